@@ -1,0 +1,186 @@
+// The Python face of the kernels: picks an instruction set, checks sizes and releases the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels.hpp"
+
+namespace nb = nanobind;
+
+namespace hush {
+namespace {
+
+using Input = nb::ndarray<const std::int64_t, nb::c_contig, nb::device::cpu>;
+using Output = nb::ndarray<std::int64_t, nb::c_contig, nb::device::cpu>;
+// An axis is its length, then its stride in the left operand, the right one and the result.
+using Axes = std::vector<std::array<size_t, 4>>;
+enum Operand { kLeft = 1, kRight, kOut };
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+std::vector<InstructionSet> supported() {
+  std::vector<InstructionSet> sets;
+#ifdef HUSH_X86
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+    sets.push_back({"avx512", &avx512});
+  if (__builtin_cpu_supports("avx2")) sets.push_back({"avx2", &avx2});
+#endif
+  sets.push_back({"portable", &portable});
+  return sets;
+}
+
+const Kernels* active = &portable;
+
+void require(bool holds) {
+  if (!holds) throw std::invalid_argument("the sizes of a kernel's buffers do not match");
+}
+
+const word* words(const Input& array, size_t expected) {
+  require(array.size() == expected);
+  return reinterpret_cast<const word*>(array.data());
+}
+
+word* words(const Output& array, size_t expected) {
+  require(array.size() == expected);
+  return reinterpret_cast<word*>(array.data());
+}
+
+size_t packed_size(size_t bits) { return (bits + 63) / 64; }
+
+size_t length(const Axes& axes) {
+  size_t total = 1;
+  for (const auto& axis : axes) require(!__builtin_mul_overflow(total, axis[0], &total));
+  return total;
+}
+
+// Where each index of the axes lies in one operand, in row-major order.
+std::vector<size_t> offsets(const Axes& axes, Operand operand, size_t operand_size) {
+  std::vector<size_t> table(length(axes), 0);
+  size_t filled = 1;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); filled *= (*axis++)[0]) {
+    const size_t count = (*axis)[0], stride = (*axis)[operand];
+    require(stride == 0 || count - 1 <= operand_size / stride);
+    for (size_t i = filled; i < count * filled; ++i) table[i] = table[i - filled] + stride;
+  }
+  return table;
+}
+
+template <class Element>
+struct Matrices {
+  Element* data;
+  std::vector<size_t> batch, rows, columns;
+
+  Matrices(Element* first, size_t size, Operand operand, const Axes& batch_axes,
+           const Axes& row_axes, const Axes& column_axes)
+      : data(first),
+        batch(offsets(batch_axes, operand, size)),
+        rows(offsets(row_axes, operand, size)),
+        columns(offsets(column_axes, operand, size)) {
+    require(batch.back() + rows.back() + columns.back() < size);
+  }
+
+  Scattered<Element> at(size_t index, bool transposed) const {
+    if (transposed) return {data + batch[index], columns.data(), rows.data()};
+    return {data + batch[index], rows.data(), columns.data()};
+  }
+};
+
+void contract(Input left, Input right, Output out, const Axes& batch, const Axes& rows,
+              const Axes& columns, const Axes& summed) {
+  const size_t m = length(rows), n = length(columns), k = length(summed);
+  if (!length(batch) || !m || !n || !k) return;
+  const Matrices a(words(left, left.size()), left.size(), kLeft, batch, rows, summed);
+  const Matrices b(words(right, right.size()), right.size(), kRight, batch, summed, columns);
+  const Matrices c(words(out, out.size()), out.size(), kOut, batch, rows, columns);
+
+  struct alignas(64) Scratch {
+    word words[kScratchWords];
+  };
+  thread_local std::vector<Scratch> scratch(1);
+  // Vectors run along the columns, so a narrow result is computed as its transpose.
+  const bool narrow = n < std::min(m, kMaxTileColumns);
+  for (size_t i = 0; i < a.batch.size(); ++i)
+    active->contract(narrow ? Contraction{b.at(i, true), a.at(i, true), c.at(i, true), n, m, k}
+                            : Contraction{a.at(i, false), b.at(i, false), c.at(i, false), m, n, k},
+                     scratch[0].words);
+}
+
+void scale_down(Input values, word fraction, Output out) {
+  const size_t count = values.size();
+  active->scale_down(words(values, count), fraction, words(out, count), count);
+}
+
+void digit_tables(Input masks, Output tables) {
+  const size_t count = masks.size(), digits = packed_size(count) * kDigits;
+  active->digit_tables(words(masks, count), words(tables, digits * kTableRows), count);
+}
+
+void look_up(Input opened, Input tables, bool leads, Output out) {
+  const size_t count = opened.size(), digits = packed_size(count) * kDigits;
+  active->look_up(words(opened, count), words(tables, digits * kTableRows), -word{leads},
+                  words(out, 2 * digits), count);
+}
+
+void gate_products(Input masks, Output products) {
+  const size_t gates = masks.size() / (2 * kFanIn);
+  active->gate_products(words(masks, gates * 2 * kFanIn), words(products, gates * kGateProducts),
+                        gates);
+}
+
+void merge_digits(Input opened, Input masks, Input products, bool leads, Output out) {
+  const size_t gates = masks.size() / (2 * kFanIn), inputs = gates * 2 * kFanIn;
+  active->merge_digits(words(opened, inputs), words(masks, inputs),
+                       words(products, gates * kGateProducts), -word{leads}, words(out, 2 * gates),
+                       gates);
+}
+
+void unpack_bits(Input packed, Output out) {
+  const size_t count = out.size();
+  active->unpack_bits(words(packed, packed_size(count)), words(out, count), count);
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& set : supported()) names.push_back(set.name);
+  return names;
+}
+
+void use(const std::string& name) {
+  for (const auto& set : supported())
+    if (name == set.name) {
+      active = set.kernels;
+      return;
+    }
+  throw std::invalid_argument("this processor has no instruction set called " + name);
+}
+
+}  // namespace
+}  // namespace hush
+
+NB_MODULE(_native, module) {
+  using namespace hush;
+  active = supported().front().kernels;
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const auto in = nb::arg();
+  const auto out = nb::arg().noconvert();  // A converted copy would swallow the result.
+  module.def("instruction_sets", instruction_sets);
+  module.def("use", use);
+  module.def("contract", contract, in, in, out, in, in, in, in, unlocked);
+  module.def("scale_down", scale_down, in, in, out, unlocked);
+  module.def("digit_tables", digit_tables, in, out, unlocked);
+  module.def("look_up", look_up, in, in, in, out, unlocked);
+  module.def("gate_products", gate_products, in, out, unlocked);
+  module.def("merge_digits", merge_digits, in, in, in, in, out, unlocked);
+  module.def("unpack_bits", unpack_bits, in, out, unlocked);
+}

@@ -1,0 +1,140 @@
+// The bit-sliced steps of a comparison. One word holds the same bit of 64 elements.
+// ring/bits.py gives the layouts, and a torch twin of each function.
+#pragma once
+
+#include "kernels.hpp"
+
+namespace hush {
+namespace {
+
+template <size_t Span>
+void swap_blocks(word* rows, word low_halves) {
+  for (size_t base = 0; base < 64; base += 2 * Span)
+    for (size_t i = base; i < base + Span; ++i) {
+      const word moved = ((rows[i] >> Span) ^ rows[i + Span]) & low_halves;
+      rows[i] ^= moved << Span;
+      rows[i + Span] ^= moved;
+    }
+}
+
+// bits[b][d] holds bit b of digit d of the first 64 values. Digit 0 is the most significant.
+void slice_digits(const word* values, size_t count, word bits[4][kDigits]) {
+  word rows[64] = {};
+  for (size_t i = 0; i < (count < 64 ? count : 64); ++i) rows[i] = values[i] << 1;
+  swap_blocks<32>(rows, 0x00000000FFFFFFFF);
+  swap_blocks<16>(rows, 0x0000FFFF0000FFFF);
+  swap_blocks<8>(rows, 0x00FF00FF00FF00FF);
+  swap_blocks<4>(rows, 0x0F0F0F0F0F0F0F0F);
+  swap_blocks<2>(rows, 0x3333333333333333);
+  swap_blocks<1>(rows, 0x5555555555555555);
+  for (size_t b = 0; b < 4; ++b)
+    for (size_t d = 0; d < kDigits; ++d) bits[b][d] = rows[4 * (kDigits - 1 - d) + b];
+}
+
+void digit_tables(const word* masks, word* tables, size_t count) {
+  for (size_t start = 0; start < count; start += 64, tables += kTableRows * kDigits) {
+    word bits[4][kDigits];
+    slice_digits(masks + start, count - start, bits);
+#pragma GCC unroll 15
+    for (size_t row = 0; row < kTableRows; ++row)
+      for (size_t d = 0; d < kDigits; ++d) {
+        word above = 0;
+        for (size_t b = 0; b < 4; ++b)
+          above = (row >> b & 1) ? above & bits[b][d] : above | bits[b][d];
+        tables[row * kDigits + d] = above;
+      }
+  }
+}
+
+// Picks, for each element, the row that its digit names out of 2^Bits rows.
+template <size_t Bits>
+word choose(const word (*rows)[kDigits], const word bits[4][kDigits], size_t d) {
+  if constexpr (Bits == 0) {
+    return rows[0][d];
+  } else {
+    const word low = choose<Bits - 1>(rows, bits, d);
+    const word high = choose<Bits - 1>(rows + (1 << (Bits - 1)), bits, d);
+    return low ^ (bits[Bits - 1][d] & (low ^ high));
+  }
+}
+
+void look_up(const word* opened, const word* tables, word one, word* out, size_t count) {
+  // Every digit is above -1 and none is above 15, which gives the first row and the last.
+  word rows[kTableRows + 2][kDigits] = {};
+  for (size_t d = 0; d < kDigits; ++d) rows[0][d] = one;
+  for (size_t start = 0; start < count; start += 64) {
+    word bits[4][kDigits];
+    slice_digits(opened + start, count - start, bits);
+    __builtin_memcpy(rows + 1, tables, kTableRows * kDigits * sizeof(word));
+    for (size_t d = 0; d < kDigits; ++d) {
+      const word less = choose<4>(rows + 1, bits, d);
+      out[2 * d] = less;
+      out[2 * d + 1] = less ^ choose<4>(rows, bits, d);
+    }
+    tables += kTableRows * kDigits;
+    out += 2 * kDigits;
+  }
+}
+
+constexpr size_t kSubsets = 1 << kFanIn;
+constexpr bool has_several(size_t subset) { return subset & (subset - 1); }
+
+void gate_products(const word* __restrict masks, word* __restrict products, size_t gates) {
+  for (size_t gate = 0; gate < gates; ++gate, masks += 2 * kFanIn) {
+    word equal[kSubsets] = {~word{0}};
+#pragma GCC unroll 16
+    for (size_t subset = 1; subset < kSubsets; ++subset) {
+      equal[subset] = equal[subset & (subset - 1)] & masks[2 * __builtin_ctzll(subset) + 1];
+      if (has_several(subset)) *products++ = equal[subset];
+    }
+#pragma GCC unroll 4
+    for (size_t digit = 1; digit < kFanIn; ++digit)
+      for (size_t subset = 1; subset < size_t{1} << digit; ++subset)
+        *products++ = masks[2 * digit] & equal[subset];
+  }
+}
+
+// Given shares of x AND each subset of the first masks: a share of x AND the first `equal` bits.
+template <size_t Digits>
+word unmask(const word* terms, const word* opened) {
+  if constexpr (Digits == 0)
+    return terms[0];
+  else
+    return (opened[2 * Digits - 1] & unmask<Digits - 1>(terms, opened)) ^
+           unmask<Digits - 1>(terms + (1 << (Digits - 1)), opened);
+}
+
+// A share of "this digit is less, and those before it are equal".
+template <size_t Digit>
+word decides(const word* opened, const word* masks, const word* equal, const word*& products) {
+  word terms[1 << Digit];
+  for (size_t subset = 0; subset < size_t{1} << Digit; ++subset)
+    terms[subset] = (subset ? *products++ : masks[2 * Digit]) ^ (opened[2 * Digit] & equal[subset]);
+  return unmask<Digit>(terms, opened);
+}
+
+void merge_digits(const word* opened, const word* masks, const word* products, word one,
+                  word* __restrict out, size_t gates) {
+  for (size_t gate = 0; gate < gates; ++gate, opened += 2 * kFanIn, masks += 2 * kFanIn) {
+    word equal[kSubsets] = {one};
+#pragma GCC unroll 16
+    for (size_t subset = 1; subset < kSubsets; ++subset)
+      equal[subset] = has_several(subset) ? *products++ : masks[2 * __builtin_ctzll(subset) + 1];
+    word less = decides<0>(opened, masks, equal, products);
+    less ^= decides<1>(opened, masks, equal, products);
+    less ^= decides<2>(opened, masks, equal, products);
+    less ^= decides<3>(opened, masks, equal, products);
+    out[2 * gate] = less;
+    out[2 * gate + 1] = unmask<kFanIn>(equal, opened);
+  }
+}
+
+void unpack_bits(const word* __restrict packed, word* __restrict out, size_t count) {
+  for (size_t start = 0; start < count; start += 64) {
+    const word bits = packed[start / 64], length = count - start < 64 ? count - start : 64;
+    for (word i = 0; i < length; ++i) out[start + i] = bits >> i & 1;
+  }
+}
+
+}  // namespace
+}  // namespace hush

@@ -1,0 +1,47 @@
+// What each instruction set's build of kernels.cpp provides. All arithmetic is mod 2^64.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hush {
+
+using std::size_t;
+using word = std::uint64_t;
+
+// A matrix whose element (i, j) lies at data[rows[i] + columns[j]].
+template <class Element>
+struct Scattered {
+  Element* data;
+  const size_t* rows;
+  const size_t* columns;
+};
+
+// out (m x n) += left (m x k) times right (k x n). Elements of `out` may coincide.
+struct Contraction {
+  Scattered<const word> left, right;
+  Scattered<word> out;
+  size_t m, n, k;
+};
+
+// The blocks of `left` that a contraction packs, and the scratch words that it needs in all.
+constexpr size_t kBlockRows = 256, kBlockDepth = 256, kMaxTileColumns = 16;
+constexpr size_t kScratchWords = (kBlockRows + kMaxTileColumns) * kBlockDepth;
+
+// A comparison cuts a value into 16 digits of 4 bits, and merges them 4 at a time.
+constexpr size_t kDigits = 16, kTableRows = 15, kFanIn = 4, kGateProducts = 22;
+
+struct Kernels {
+  void (*contract)(const Contraction&, word* scratch);
+  void (*scale_down)(const word* values, word fraction, word* out, size_t count);
+  void (*digit_tables)(const word* masks, word* tables, size_t count);
+  void (*look_up)(const word* opened, const word* tables, word one, word* out, size_t count);
+  void (*gate_products)(const word* masks, word* products, size_t gates);
+  void (*merge_digits)(const word* opened, const word* masks, const word* products, word one,
+                       word* out, size_t gates);
+  void (*unpack_bits)(const word* packed, word* out, size_t count);
+};
+
+extern const Kernels portable, avx2, avx512;
+
+}  // namespace hush

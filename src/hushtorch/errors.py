@@ -1,0 +1,33 @@
+"""Every error and warning that hushtorch raises."""
+
+
+class HushError(Exception):
+    """The base of all our errors."""
+
+
+class UsageError(HushError, ValueError):
+    """An argument that cannot work: a bad precision, a repeated holder, an unknown worker."""
+
+
+class RangeError(HushError, ValueError, OverflowError):
+    """A value that fixed point cannot hold, or that lies outside a function's domain."""
+
+
+class PlacementError(HushError, RuntimeError):
+    """Tensors that are not where an operation needs them."""
+
+
+class UnsupportedError(HushError, NotImplementedError):
+    """An op that has no rule for fixed-point and shared tensors."""
+
+
+class PrivacyError(HushError, RuntimeError):
+    """A request that would give a secret away."""
+
+
+class WorkerError(HushError, RuntimeError):
+    """A worker failed to start, failed a command or is gone."""
+
+
+class RangeWarning(UserWarning):
+    """A value that fits in fixed point, but whose square does not."""

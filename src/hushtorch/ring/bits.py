@@ -1,0 +1,144 @@
+"""The bit-sliced kernels of the tree comparison, each with its torch twin.
+
+A word holds the same bit of 64 elements, the first in its lowest place. The *digits* of a value
+are the 16 nibbles of `value << 1` (its low 63 bits), most significant first. A *verdict* on a run
+of digits is a pair of bits: less, equal. Bits are shared by XOR, and the leading holder alone
+adds public terms.
+"""
+
+import functools
+import operator
+
+import torch
+from torch import Tensor
+
+from hushtorch.ring import _native, words
+
+DIGITS = 16
+TABLE_ROWS = 15
+FAN_IN = 4
+GATE_PRODUCTS = 22
+
+_SUBSETS = range(1 << FAN_IN)
+
+
+def packed_size(count: int) -> int:
+    return -(-count // 64)
+
+
+def digit_tables(masks: Tensor) -> Tensor:
+    """[words, 15, 16]: row v of digit d says whether that digit of the mask is above v."""
+    if not words.is_native(masks):
+        return digit_tables_twin(masks)
+    tables = words.empty((packed_size(masks.numel()), TABLE_ROWS, DIGITS))
+    _native.digit_tables(words.buffer(masks), tables.numpy())
+    return tables
+
+
+def digit_tables_twin(masks: Tensor) -> Tensor:
+    digits = _digits(masks)
+    return torch.stack([_pack(digits > row) for row in range(TABLE_ROWS)], dim=1)
+
+
+def look_up(opened: Tensor, tables: Tensor, leads: bool) -> Tensor:
+    """[words, 16, 2]: shares of the verdict on each opened digit against the mask's."""
+    if not words.is_native(opened):
+        return look_up_twin(opened, tables, leads)
+    verdicts = words.empty((packed_size(opened.numel()), DIGITS, 2))
+    _native.look_up(words.buffer(opened), words.buffer(tables), leads, verdicts.numpy())
+    return verdicts
+
+
+def look_up_twin(opened: Tensor, tables: Tensor, leads: bool) -> Tensor:
+    digits = _digits(opened)
+    never = torch.zeros_like(tables[:, 0])
+    above = [never - int(leads), *tables.unbind(1), never]
+    less, equal = never, never
+    for digit in range(TABLE_ROWS + 1):
+        chosen = _pack(digits == digit)
+        less = less ^ (chosen & above[digit + 1])
+        equal = equal ^ (chosen & (above[digit] ^ above[digit + 1]))
+    return torch.stack([less, equal], dim=-1)
+
+
+def gate_products(masks: Tensor) -> Tensor:
+    """[gates, 22]: the ANDs of a gate's [4, 2] masks that merging its verdicts needs.
+
+    First each subset of two or more `equal` masks, then each `less` mask with each non-empty
+    subset of the `equal` masks before it. Subsets go in the order of their bit patterns.
+    """
+    if not words.is_native(masks):
+        return gate_products_twin(masks)
+    products = words.empty((len(masks), GATE_PRODUCTS))
+    _native.gate_products(words.buffer(masks), products.numpy())
+    return products
+
+
+def gate_products_twin(masks: Tensor) -> Tensor:
+    equal = [_all_of(masks[..., 1], subset) for subset in _SUBSETS]
+    products = [equal[subset] for subset in _SUBSETS if subset.bit_count() > 1]
+    for digit in range(FAN_IN):
+        products += [masks[:, digit, 0] & equal[subset] for subset in range(1, 1 << digit)]
+    return torch.stack(products, dim=1)
+
+
+def merge_digits(opened: Tensor, masks: Tensor, products: Tensor, leads: bool) -> Tensor:
+    """[gates, 2]: shares of one verdict from four masked ones. The first unequal digit decides."""
+    if not words.is_native(opened):
+        return merge_digits_twin(opened, masks, products, leads)
+    verdicts = words.empty((len(masks), 2))
+    _native.merge_digits(
+        words.buffer(opened), words.buffer(masks), words.buffer(products), leads, verdicts.numpy()
+    )
+    return verdicts
+
+
+def merge_digits_twin(opened: Tensor, masks: Tensor, products: Tensor, leads: bool) -> Tensor:
+    dealt = iter(products.unbind(1))
+    equal = [torch.full_like(masks[:, 0, 0], -int(leads))]
+    for subset in _SUBSETS[1:]:
+        equal.append(
+            next(dealt) if subset.bit_count() > 1 else masks[:, subset.bit_length() - 1, 1]
+        )
+
+    def unmask(terms: list[Tensor]) -> Tensor:
+        # The AND of (opened ^ mask) over some digits, expanded into one term for each subset.
+        everything = len(terms) - 1
+        parts = (term & _all_of(opened[..., 1], everything ^ s) for s, term in enumerate(terms))
+        return functools.reduce(operator.xor, parts)
+
+    less = torch.zeros_like(equal[0])
+    for digit in range(FAN_IN):
+        masked = [masks[:, digit, 0], *(next(dealt) for _subset in range(1, 1 << digit))]
+        less ^= unmask([term ^ (opened[:, digit, 0] & equal[s]) for s, term in enumerate(masked)])
+    return torch.stack([less, unmask(equal)], dim=1)
+
+
+def unpack_bits(packed: Tensor, count: int) -> Tensor:
+    """[count]: each bit as the ring element 0 or 1."""
+    if not words.is_native(packed):
+        return unpack_bits_twin(packed, count)
+    bits = words.empty((count,))
+    _native.unpack_bits(words.buffer(packed), bits.numpy())
+    return bits
+
+
+def unpack_bits_twin(packed: Tensor, count: int) -> Tensor:
+    places = torch.arange(64, device=packed.device)
+    return ((packed.reshape(-1, 1) >> places) & 1).flatten()[:count]
+
+
+def _digits(values: Tensor) -> Tensor:
+    """[words, 16, 64], padded with zeros."""
+    padded = torch.constant_pad_nd(values.flatten() << 1, (0, -values.numel() % 64))
+    shifts = torch.arange(60, -1, -4, device=values.device)
+    return (padded.view(-1, 1, 64) >> shifts[:, None]) & 15
+
+
+def _pack(bits: Tensor) -> Tensor:
+    return (bits.long() << torch.arange(64, device=bits.device)).sum(-1)
+
+
+def _all_of(columns: Tensor, subset: int) -> Tensor:
+    chosen = (columns[:, digit] for digit in range(FAN_IN) if subset >> digit & 1)
+    return functools.reduce(operator.and_, chosen, torch.full_like(columns[:, 0], -1))

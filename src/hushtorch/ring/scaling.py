@@ -1,0 +1,25 @@
+"""Multiplying by a fraction, which takes a product wider than the ring."""
+
+from torch import Tensor
+
+from hushtorch.ring import _native, words
+
+FRACTION_BITS = 62
+
+
+def scale_down(values: Tensor, fraction: int) -> Tensor:
+    """floor(values * fraction / 2^62), with `values` read as unsigned and `fraction` < 2^62."""
+    if not words.is_native(values):
+        return scale_down_twin(values, fraction)
+    out = words.empty(values.shape)
+    _native.scale_down(words.buffer(values), fraction, out.numpy())
+    return out
+
+
+def scale_down_twin(values: Tensor, fraction: int) -> Tensor:
+    # Long multiplication in limbs of 31 bits, whose products and carries fit in an int64.
+    limb = 2**31 - 1
+    low, middle, high = values & limb, (values >> 31) & limb, (values >> 62) & 3
+    fraction_high, fraction_low = divmod(fraction, 2**31)
+    carry = (low * fraction_low >> 31) + low * fraction_high + middle * fraction_low
+    return (carry >> 31) + middle * fraction_high + high * fraction

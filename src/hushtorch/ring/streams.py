@@ -1,0 +1,47 @@
+"""Secret randomness: AES-CTR under keys from the operating system. No seed reaches it."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
+
+from hushtorch.errors import PrivacyError
+from hushtorch.ring import words
+
+KEY_SHAPE = (2,)
+_ZEROS = memoryview(bytes(1 << 16))  # Small enough to stay in the cache.
+
+
+def new_key() -> Tensor:
+    return torch.frombuffer(bytearray(os.urandom(16)), dtype=torch.int64)
+
+
+class Stream:
+    """Uniform ring elements. Whoever has the same key draws the same ones.
+
+    Each step of a session has its own stretch of 2^64 blocks, so parties stay aligned even if
+    one of them abandons a step. A stream only moves forward: it cannot give an element twice.
+    """
+
+    def __init__(self, key: Tensor) -> None:
+        cipher = Cipher(algorithms.AES128(key.numpy().tobytes()), modes.CTR(bytes(16)))
+        self._keystream = cipher.encryptor()
+        self._step = 0
+
+    def advance_to(self, step: int) -> None:
+        if step <= self._step:
+            raise PrivacyError(
+                f"refusing to reuse the masks of step {step}: step {self._step} has already run"
+            )
+        self._step = step
+        self._keystream.reset_nonce(step.to_bytes(8, "big") + bytes(8))
+
+    def draw(self, shape: Sequence[int]) -> Tensor:
+        values = words.empty(shape)
+        target = values.numpy().reshape(-1).view("uint8").data
+        for start in range(0, len(target), len(_ZEROS)):
+            piece = target[start : start + len(_ZEROS)]
+            self._keystream.update_into(_ZEROS[: len(piece)], piece)
+        return values

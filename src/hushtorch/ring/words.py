@@ -1,0 +1,38 @@
+"""Ring elements as torch holds them: int64 tensors, and Python integers that fit in one."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+def empty(shape: Sequence[int]) -> Tensor:
+    return torch.empty(shape, dtype=torch.int64, device="cpu")
+
+
+def wrap(number: int) -> int:
+    """The signed 64-bit integer that equals `number` in the ring."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def top_bit(values: Tensor) -> Tensor:
+    return (values >> 63).neg_()
+
+
+def is_native(values: Tensor) -> bool:
+    """Whether the C++ kernels can take this tensor. Their torch twins take any other."""
+    return values.is_cpu and values.dtype is torch.int64
+
+
+def buffer(values: Tensor) -> NDArray[np.int64]:
+    return values.contiguous().numpy()
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> Shape:
+    # Several times quicker than torch.broadcast_shapes, which allows for symbolic sizes.
+    return tuple(np.broadcast_shapes(*shapes))
