@@ -1,0 +1,33 @@
+"""What holders and the dealer do, one protocol to a file. There is no I/O here."""
+
+from typing import TypeAlias
+
+from hushtorch.protocols.compare import Compare
+from hushtorch.protocols.linear import Combine, Concatenate, Place, PublicProduct, Put, Sum, Take
+from hushtorch.protocols.multiply import Multiply
+from hushtorch.protocols.sharing import Refresh, Reveal, Share
+from hushtorch.protocols.truncate import Truncate
+
+Operation: TypeAlias = (
+    (Share | Refresh | Reveal)
+    | (Combine | Sum | Concatenate | Place | Take | Put | PublicProduct)
+    | (Multiply | Truncate | Compare)
+)
+"""All that a worker will do with shares."""
+
+__all__ = [
+    "Combine",
+    "Compare",
+    "Concatenate",
+    "Multiply",
+    "Operation",
+    "Place",
+    "PublicProduct",
+    "Put",
+    "Refresh",
+    "Reveal",
+    "Share",
+    "Sum",
+    "Take",
+    "Truncate",
+]

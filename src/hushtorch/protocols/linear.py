@@ -1,0 +1,122 @@
+"""Linear maps of shares. Each holder works alone, so nothing is opened.
+
+Valid while every result stays within +-2^62.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hushtorch.protocols.operation import Local
+from hushtorch.ring import words
+from hushtorch.ring.bilinear import Bilinear
+from hushtorch.ring.words import Shape
+
+
+class Combine(Local, frozen=True):
+    """A constant plus a whole multiple of each input, broadcast to `shape`."""
+
+    shape: Shape
+    multiples: tuple[int, ...]
+    constant: int = 0
+
+    def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
+        return self._combine(words.empty(self.shape), inputs, self.constant if leads else 0)
+
+    def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self._combine(torch.empty(self.shape, dtype=torch.float64), inputs, self.constant)
+
+    def _combine(self, out: Tensor, inputs: Sequence[Tensor], constant: int) -> Tensor:
+        out.fill_(constant)
+        for multiple, values in zip(self.multiples, inputs, strict=True):
+            out.add_(values, alpha=multiple)
+        return out
+
+
+class Sum(Local, frozen=True):
+    """Over at least one dimension. Each is kept, with length 1."""
+
+    dims: tuple[int, ...]
+
+    def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
+        return inputs[0].sum(self.dims, keepdim=True)
+
+    def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self.apply([inputs[0].double()], leads=True)
+
+
+class Concatenate(Local, frozen=True):
+    dim: int
+
+    def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
+        return torch.cat(list(inputs), self.dim)
+
+
+class Place(Local, frozen=True):
+    """The first input, with the second written over a strided view of it, or added to that view.
+
+    A view that is added to may overlap itself, as pooling windows do.
+    """
+
+    strides: tuple[int, ...]
+    offset: int
+    adds: bool
+
+    def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
+        base, source = inputs
+        out = base.clone(memory_format=torch.contiguous_format)
+        if self.adds:
+            positions = torch.arange(out.numel()).as_strided(
+                source.shape, self.strides, self.offset
+            )
+            out.view(-1).index_add_(0, positions.flatten(), source.flatten())
+        else:
+            out.as_strided(source.shape, self.strides, self.offset).copy_(source)
+        return out
+
+    def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        return self.apply([each.double() for each in inputs], leads=True) if self.adds else None
+
+
+class Take(Local, frozen=True):
+    """The elements at public flat positions."""
+
+    def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
+        values, positions = inputs
+        return values.take(positions)
+
+
+class Put(Local, frozen=True):
+    """The first input, with the second written or added at public flat positions."""
+
+    adds: bool
+
+    def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
+        base, source, positions = inputs
+        out = base.clone(memory_format=torch.contiguous_format)
+        if self.adds:
+            out.view(-1).index_add_(0, positions.flatten(), source.flatten())
+            return out
+        # Where a position repeats, every holder must keep the same element: the last.
+        order = torch.arange(positions.numel())
+        last = torch.full((out.numel(),), -1).scatter_reduce_(0, positions.flatten(), order, "amax")
+        return out.put_(positions, source.take(last[positions]))
+
+    def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        base, source, positions = inputs
+        return self.apply([base.double(), source.double(), positions], True) if self.adds else None
+
+
+class PublicProduct(Local, frozen=True):
+    """The product of a shared operand and a public one."""
+
+    form: Bilinear
+    public_on_left: bool
+
+    def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
+        shared, public = inputs
+        return self.form(public, shared) if self.public_on_left else self.form(shared, public)
+
+    def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self.apply([each.double() for each in inputs], leads=True)

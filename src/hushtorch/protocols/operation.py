@@ -1,0 +1,51 @@
+"""The shape of a primitive: the holders' half, the dealer's half and its meaning, side by side."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import msgspec
+from torch import Tensor
+
+from hushtorch.protocols.party import Dealer, Holder, Rounds
+from hushtorch.ring.words import Shape
+
+
+class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Its fields are public, and cross the wire. Its inputs are shares, then public tensors.
+
+    It leaves its inputs as they are, and its results are contiguous.
+    """
+
+    needs_dealer: ClassVar[bool] = True
+
+    def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
+        """What each holder does with its shares."""
+        raise NotImplementedError
+
+    def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
+        """What the dealer does, from the shapes of the shared inputs alone."""
+        raise NotImplementedError
+
+    def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The same results from whole ring values, for `FixedTensor`."""
+        raise NotImplementedError
+
+    def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        """The result in float64, where nothing wraps around. None if it cannot overflow."""
+        return None
+
+
+class Local(Primitive, frozen=True):
+    """A linear map, which each holder applies to its own shares. No rounds and no bytes."""
+
+    needs_dealer: ClassVar[bool] = False
+
+    def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
+        raise NotImplementedError
+
+    def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
+        yield from ()
+        return [self.apply(inputs, holder.leads).contiguous()]
+
+    def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [self.apply(inputs, leads=True).contiguous()]

@@ -1,0 +1,54 @@
+"""Making shares, renewing them and giving them up. None of these opens anything among holders.
+
+Share    8 bytes an element to the leading holder, and a key to each of the others.
+Refresh  no traffic.
+Reveal   8 bytes an element from each holder to the coordinator.
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from hushtorch.protocols.operation import Primitive
+from hushtorch.protocols.party import Holder, Rounds
+from hushtorch.ring.streams import Stream, new_key
+from hushtorch.ring.words import Shape
+
+
+def split(values: Tensor, holders: int) -> list[Tensor]:
+    """The owner's half of `Share`: what to send to each holder, the leading one first."""
+    keys = [new_key() for _ in range(holders - 1)]
+    remainder = values.clone(memory_format=torch.contiguous_format)
+    for key in keys:
+        remainder -= Stream(key).draw(values.shape)
+    return [remainder, *keys]
+
+
+class Share(Primitive, frozen=True):
+    needs_dealer: ClassVar[bool] = False
+    shape: Shape
+
+    def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
+        yield from ()
+        (part,) = inputs
+        return [part.view(self.shape) if holder.leads else Stream(part).draw(self.shape)]
+
+
+class Refresh(Primitive, frozen=True):
+    """New shares of the same value, independent of the old ones."""
+
+    needs_dealer: ClassVar[bool] = False
+
+    def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
+        yield from ()
+        (share,) = inputs
+        return [holder.zero(share.shape).add_(share)]
+
+
+class Reveal(Refresh, frozen=True):
+    """A refresh whose shares go to the coordinator: the only shares that ever leave a holder.
+
+    Unrefreshed, a product's shares would give its inputs away to whoever knows the dealer's masks.
+    """

@@ -1,0 +1,67 @@
+"""Multiplying by a public real number and rounding. With a factor of 2^-f, that is truncation.
+
+Opens   c = x + 2^62 + r, under a fresh uniform mask r.
+Rounds  1.
+Bytes   8 an element from each holder to each other one, and 16 from the dealer.
+Range   any x within +-2^62. It never fails. The result is rounded up or down at random, without
+        bias and by less than one unit, and it is exact whenever x * factor is whole.
+
+As x + 2^62 is below 2^63, adding r wraps around exactly when r's top bit is set and c's is not.
+Call that w. Over the integers, x = c - r + 2^64 w - 2^62. For a factor m / 2^62 below one, then,
+
+    y = floor(c m / 2^62) - floor(r m / 2^62) + 4 m w - m
+
+The first term is public, and the dealer deals the second and r's top bit. No term needs x * m to
+fit in the ring, so the factor keeps all its digits and x keeps all its range.
+"""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from hushtorch.protocols.operation import Primitive
+from hushtorch.protocols.party import Dealer, Holder, Opening, Rounds
+from hushtorch.ring.encoding import RANGE_BITS
+from hushtorch.ring.scaling import FRACTION_BITS, scale_down
+from hushtorch.ring.words import Shape, top_bit, wrap
+
+_OFFSET = 1 << RANGE_BITS
+
+
+class Truncate(Primitive, frozen=True):
+    factor: float
+
+    def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
+        (x,) = inputs
+        whole, fraction = self._parts()
+        masked = holder.mask(x.shape).add_(x)
+        if holder.leads:
+            masked += _OFFSET
+        (c,) = yield Opening([masked])
+        y = holder.dealt(x.shape)
+        wrapped = holder.dealt(x.shape).bitwise_and_((c >> 63).bitwise_not_())
+        y.add_(wrapped, alpha=wrap(4 * fraction))
+        if holder.leads:
+            y.add_(scale_down(c, fraction)).sub_(fraction)
+        return [y.add_(x, alpha=whole) if whole else y]
+
+    def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
+        r = dealer.mask(shapes[0])
+        dealer.deal(scale_down(r, self._parts()[1]).neg_())
+        dealer.deal(top_bit(r))
+
+    def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        # Rounds to the nearest, so that a dry run repeats exactly.
+        (x,) = inputs
+        whole, fraction = self._parts()
+        halves = scale_down((x + _OFFSET) * 2, fraction)
+        rounded = (halves >> 1 & (2**63 - 1)) + (halves & 1)
+        return [(rounded - fraction + x * whole).contiguous()]
+
+    def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
+        return inputs[0].double() * self.factor
+
+    def _parts(self) -> tuple[int, int]:
+        whole, fraction = divmod(round(math.ldexp(self.factor, FRACTION_BITS)), 1 << FRACTION_BITS)
+        return wrap(whole), fraction

@@ -1,0 +1,156 @@
+"""Workers as processes on this machine, with TLS on every link."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+import msgspec
+from torch import Tensor
+
+from hushtorch.errors import UsageError, WorkerError
+from hushtorch.workers.hub import Hub
+from hushtorch.workers.link import Link
+from hushtorch.workers.messages import COORDINATOR, Command, Frame, Free, Run, WorkerId
+from hushtorch.workers.network import Network, open_meters, open_networks
+from hushtorch.workers.node import Node
+from hushtorch.workers.process import Contact, Roster
+from hushtorch.workers.tls import Identity
+from hushtorch.workers.worker import Worker, known_workers, require_id
+
+_PROGRAM = "from hushtorch.workers.process import main; main()"
+_ENVIRONMENT = {
+    # The processes share this machine's cores.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Has glibc reuse freed memory. Touching a fresh page costs more than the arithmetic on it.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
+}
+
+
+class ProcessWorker(Worker):
+    """A worker of a `local_cluster`."""
+
+    def __init__(
+        self, worker_id: WorkerId, network: Network, pid: int, address: tuple[str, int]
+    ) -> None:
+        super().__init__(worker_id, network)
+        self.pid = pid
+        self.address = address
+
+
+class ClusterNetwork(Network):
+    def __init__(self, links: Mapping[WorkerId, Link]) -> None:
+        self._hub = Hub(links)
+        super().__init__(Node(COORDINATOR, self._hub))
+
+    @property
+    def worker_ids(self) -> Sequence[WorkerId]:
+        return [worker_id for worker_id, link in self._hub.links.items() if not link.lost]
+
+    def deliver(self, command: Command, recipients: Mapping[WorkerId, Sequence[Tensor]]) -> None:
+        others = [worker_id for worker_id in recipients if worker_id != COORDINATOR]
+        for worker_id in others:
+            self._hub.require_alive(worker_id)
+        self._hub.finished_step = command.step - 1
+        for worker_id in others:
+            size = self._hub.send(worker_id, Frame(command, recipients[worker_id]))
+            self.count_command(command, size)
+        # Small local steps wait to share a write with the next step that makes parties talk.
+        is_local = isinstance(command, Run) and not command.operation.needs_dealer
+        if not (isinstance(command, Free) or is_local) or any(recipients.values()):
+            self.push()
+        if COORDINATOR in recipients:
+            for _pause in self.own_node.execute(command, ()):
+                pass
+
+    def push(self) -> None:
+        self._hub.flush()
+
+    def close(self) -> None:
+        open_networks.discard(self)
+        known_workers[:] = [worker for worker in known_workers if worker._network is not self]
+        for link in self._hub.links.values():
+            link.close("its local_cluster has closed. Call get() inside the `with` block.")
+
+
+@contextlib.contextmanager
+def local_cluster(*ids: WorkerId) -> Iterator[tuple[ProcessWorker, ...]]:
+    """Starts one process for each id, on loopback, and ends them all on leaving the block."""
+    _require_distinct(ids)
+    with contextlib.ExitStack() as cleanup:
+        processes = {worker_id: cleanup.enter_context(_spawn()) for worker_id in ids}
+        contacts = [(each, _read_contact(each, process)) for each, process in processes.items()]
+        identity, links = Identity(), {}
+        for place, (worker_id, contact) in enumerate(contacts):
+            later = [(peer, theirs.certificate) for peer, theirs in contacts[place + 1 :]]
+            roster = Roster(
+                worker_id, contacts[:place], [*later, (COORDINATOR, identity.certificate)]
+            )
+            try:
+                _write_roster(processes[worker_id], roster)
+                links[worker_id] = Link(identity.dial(contact.address, contact.certificate))
+            except OSError as error:
+                raise WorkerError(f"could not connect to worker {worker_id!r}: {error}") from error
+            cleanup.enter_context(links[worker_id].connection)
+
+        network = ClusterNetwork(links)
+        cleanup.callback(network.close)
+        network.count(ids[::-1])  # Last first: the others wait for its calls, so it fails first.
+        workers = tuple(
+            ProcessWorker(worker_id, network, processes[worker_id].pid, contact.address)
+            for worker_id, contact in contacts
+        )
+        known_workers.extend(workers)
+        yield workers
+        if open_meters:
+            network.count(network.worker_ids)
+
+
+def _require_distinct(ids: Sequence[WorkerId]) -> None:
+    if not ids:
+        raise UsageError('name the workers, as in local_cluster("alice", "bob", "dealer")')
+    for worker_id in ids:
+        require_id(worker_id)
+        if worker_id == COORDINATOR:
+            raise UsageError(f"the id {COORDINATOR!r} names this script: choose another")
+        if ids.count(worker_id) > 1:
+            raise UsageError(f"the id {worker_id!r} is repeated: each worker needs its own")
+
+
+@contextlib.contextmanager
+def _spawn() -> Iterator[subprocess.Popen[bytes]]:
+    # -P keeps files in the working directory from shadowing modules. The new session keeps
+    # Ctrl-C for the script, so that interrupting a notebook cell does not end the cluster.
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", _PROGRAM],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | _ENVIRONMENT,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _read_contact(worker_id: WorkerId, process: subprocess.Popen[bytes]) -> Contact:
+    assert process.stdout
+    for line in process.stdout:
+        with contextlib.suppress(msgspec.DecodeError):  # Something else printed at start-up.
+            return msgspec.json.decode(line, type=Contact)
+    raise WorkerError(
+        f"worker {worker_id!r} failed to start, with exit status {process.wait()}. "
+        "Its own error is on standard error."
+    )
+
+
+def _write_roster(process: subprocess.Popen[bytes], roster: Roster) -> None:
+    assert process.stdin
+    process.stdin.write(msgspec.json.encode(roster) + b"\n")

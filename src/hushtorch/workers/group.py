@@ -1,0 +1,111 @@
+"""A set of holders with their dealer, as the coordinator drives them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hushtorch.errors import PlacementError, UsageError
+from hushtorch.protocols import Operation
+from hushtorch.protocols.sharing import Reveal, Share
+from hushtorch.workers.messages import COORDINATOR, Ref, Roles, Run, WorkerId
+from hushtorch.workers.network import Network, next_number
+from hushtorch.workers.virtual import VirtualNetwork, local_worker
+from hushtorch.workers.worker import Worker, find_worker
+
+
+@dataclass(frozen=True)
+class Group:
+    network: Network
+    roles: Roles
+
+    @classmethod
+    def of(cls, holders: Sequence[Worker | WorkerId], dealer: Worker | WorkerId | None) -> "Group":
+        holding = [find_worker(holder) for holder in holders]
+        dealing = local_worker if dealer is None else find_worker(dealer)
+        if len(holding) < 2:
+            raise UsageError(
+                f"sharing needs at least two holders, and got {len(holding)}: one holder would "
+                "have the whole secret. Name another, as in x.share(alice, bob)."
+            )
+        for holder in holding:
+            if holding.count(holder) > 1:
+                raise UsageError(
+                    f"holder {holder.id!r} is repeated, so it would have more than one share. "
+                    "The holders must all be different workers."
+                )
+        if dealing in holding:
+            raise UsageError(
+                f"{dealing.id!r} cannot be both a holder and the dealer (crypto_provider): it "
+                "would know the masks on what it sees. Name another worker as crypto_provider."
+            )
+        network = holding[0]._network
+        for worker in holding if dealing == local_worker else [*holding, dealing]:
+            if worker._network is not network:
+                raise PlacementError(
+                    f"{holding[0]!r} and {worker!r} cannot reach each other. Use virtual workers "
+                    "only, or the workers of one cluster."
+                )
+        # The order in which holders are named makes no difference.
+        ids = sorted((holder.id for holder in holding), key=repr)
+        return cls(network, Roles(tuple(ids), dealing.id))
+
+    def __str__(self) -> str:
+        *others, last = map(repr, self.roles.holders)
+        dealer = "this script" if self.roles.dealer == COORDINATOR else repr(self.roles.dealer)
+        return f"{', '.join(others)} and {last} (dealer: {dealer})"
+
+    def run(
+        self,
+        op_name: str,
+        operation: Operation,
+        inputs: list[Ref],
+        public: Sequence[Tensor],
+        results: int,
+    ) -> list[int]:
+        """Starts a primitive, and returns the ids that its results will have."""
+        outputs = [next_number() for _ in range(results)]
+        self._start(op_name, operation, inputs, outputs, [public] * len(self.roles.holders))
+        return outputs
+
+    def hand_out(self, parts: Sequence[Tensor]) -> int:
+        """Gives each holder its part from `split`, and returns the id of the shares."""
+        output = next_number()
+        self._start("share", Share(tuple(parts[0].shape)), [], [output], [[part] for part in parts])
+        return output
+
+    def reveal(self, ref: Ref) -> Tensor:
+        holders, post = self.roles.holders, self.network.own_node.post
+        with self.network.lock:
+            step = self._start("get", Reveal(), [ref], [], [()] * len(holders))
+            total, *others = (post.tensors(holder, step, [ref.shape])[0] for holder in holders)
+        for share in others:
+            total += share
+        return total
+
+    def peek(self, ref: Ref) -> Tensor | None:
+        """The whole value, if the holders are virtual. A debugging aid, and part of no protocol."""
+        if not isinstance(self.network, VirtualNetwork):
+            return None
+        first, *others = (self.network.nodes[holder].view(ref) for holder in self.roles.holders)
+        return sum(others, first)
+
+    def _start(
+        self,
+        op_name: str,
+        operation: Operation,
+        inputs: list[Ref],
+        outputs: list[int],
+        tensors_by_holder: Sequence[Sequence[Tensor]],
+    ) -> int:
+        # The dealer goes first: in lockstep, what it deals must be there when the holders ask.
+        recipients: dict[WorkerId, Sequence[Tensor]] = {}
+        if operation.needs_dealer:
+            recipients[self.roles.dealer] = ()
+        recipients.update(zip(self.roles.holders, tensors_by_holder, strict=True))
+        with self.network.lock:
+            group_id = self.network.group_id(self.roles)
+            self.network.collect_garbage()
+            command = Run(next_number(), group_id, op_name, operation, inputs, outputs)
+            self.network.deliver(command, recipients)
+        return command.step

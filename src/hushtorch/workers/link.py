@@ -1,0 +1,120 @@
+"""Frames over one TLS connection, without ever blocking.
+
+A frame is the length of its header (4 bytes), the header (msgpack), then its tensors' raw bytes.
+"""
+
+import collections
+import ssl
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from hushtorch.ring import words
+from hushtorch.workers.messages import HEADER_LENGTH, MAX_HEADER_BYTES, Frame, parse_header
+
+_GATHER_BELOW = 1 << 14  # Smaller pieces are copied together, to share a TLS record.
+_WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_INTERRUPTED = "the script was interrupted in the middle of a message to or from it"
+
+
+def _raw(tensor: Tensor) -> memoryview:
+    return words.buffer(tensor).reshape(-1).view("uint8").data
+
+
+class Link:
+    def __init__(self, connection: ssl.SSLSocket) -> None:
+        connection.setblocking(False)
+        self.connection = connection
+        self.inbox: collections.deque[Frame] = collections.deque()
+        self.inbox_bytes = 0
+        self.lost: str | None = None
+        """Why the connection ended, once it has."""
+        self._outbox: collections.deque[memoryview] = collections.deque()
+        self._gathered = bytearray()
+        self._reader = self._read_frames()
+        self._unfilled = next(self._reader)
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._outbox or self._gathered) and not self.lost
+
+    def queue(self, frame: Frame) -> int:
+        header = frame.header()
+        if not self.lost:
+            self._gathered += HEADER_LENGTH.pack(len(header)) + header
+            for piece in map(_raw, frame.tensors):
+                if len(piece) < _GATHER_BELOW:
+                    self._gathered += piece
+                else:
+                    self._seal()
+                    self._outbox.append(piece)
+        return HEADER_LENGTH.size + len(header) + frame.payload_bytes()
+
+    def push(self) -> None:
+        """Writes as much as the connection will take now."""
+        self._seal()
+        try:
+            while self._outbox:
+                sent = self.connection.send(self._outbox[0])
+                self._outbox[0] = self._outbox[0][sent:]
+                if not self._outbox[0]:
+                    self._outbox.popleft()
+        except _WOULD_BLOCK:
+            pass
+        except OSError:
+            self.close("its connection closed")
+        except BaseException:
+            self.close(_INTERRUPTED)
+            raise
+
+    def pull(self) -> None:
+        """Reads what has arrived, up to the end of one frame."""
+        waiting, receive = len(self.inbox), self.connection.recv_into
+        try:
+            while len(self.inbox) == waiting:
+                while self._unfilled:
+                    count = receive(self._unfilled)
+                    if not count:
+                        raise ConnectionError
+                    self._unfilled = self._unfilled[count:]
+                self._unfilled = next(self._reader)
+        except _WOULD_BLOCK:
+            pass
+        except OSError:
+            self.close("its connection closed")
+        except ValueError as error:
+            self.close(str(error))
+        except BaseException:
+            self.close(_INTERRUPTED)
+            raise
+
+    def pop(self) -> Frame:
+        frame = self.inbox.popleft()
+        self.inbox_bytes -= frame.payload_bytes()
+        return frame
+
+    def close(self, reason: str) -> None:
+        self.lost = self.lost or reason
+        self._outbox.clear()
+        self.connection.close()
+
+    def _seal(self) -> None:
+        if self._gathered and not self.lost:
+            self._outbox.append(memoryview(self._gathered))
+            self._gathered = bytearray()
+
+    def _read_frames(self) -> Iterator[memoryview]:
+        """Yields each buffer for the connection to fill, so tensors are read in place."""
+        prefix = bytearray(HEADER_LENGTH.size)
+        while True:
+            yield memoryview(prefix)
+            (length,) = HEADER_LENGTH.unpack(prefix)
+            if length > MAX_HEADER_BYTES:
+                raise ValueError("malformed frame: its header is too long")
+            header = bytearray(length)
+            yield memoryview(header)
+            message, shapes = parse_header(header)
+            frame = Frame(message, [words.empty(shape) for shape in shapes])
+            yield from map(_raw, frame.tensors)
+            self.inbox.append(frame)
+            self.inbox_bytes += frame.payload_bytes()

@@ -1,0 +1,104 @@
+"""The coordinator's side of a set of workers that can reach each other."""
+
+import collections
+import itertools
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from hushtorch.errors import WorkerError
+from hushtorch.workers.messages import (
+    COORDINATOR,
+    Clear,
+    Command,
+    Count,
+    Counted,
+    Free,
+    Join,
+    Roles,
+    Traffic,
+    WorkerId,
+)
+from hushtorch.workers.node import Node
+
+next_number = itertools.count(1).__next__
+"""Numbers steps and stored objects. They only ever grow."""
+
+open_networks: "weakref.WeakSet[Network]" = weakref.WeakSet()
+open_meters: list[Traffic] = []
+"""Those of the `traffic()` blocks that are running."""
+
+
+class Network(ABC):
+    def __init__(self, own_node: Node) -> None:
+        self.own_node = own_node
+        """The coordinator as a party. It deals when no other dealer is named."""
+        self.lock = threading.RLock()
+        self._groups: dict[Roles, int] = {}
+        self._garbage: collections.deque[tuple[Roles, int]] = collections.deque()
+        open_networks.add(self)
+
+    @property
+    @abstractmethod
+    def worker_ids(self) -> Sequence[WorkerId]:
+        """The workers that can still answer, without the coordinator."""
+
+    @abstractmethod
+    def deliver(self, command: Command, recipients: Mapping[WorkerId, Sequence[Tensor]]) -> None:
+        """Has each recipient carry out the command with its own tensors. Need not wait."""
+
+    @abstractmethod
+    def push(self) -> None:
+        """Sends any commands that are still held back."""
+
+    def count_command(self, command: Command, size: int) -> None:
+        if not isinstance(command, Count):  # Measuring is not traffic.
+            self.own_node.traffic.coordinator_bytes += size
+
+    def group_id(self, roles: Roles) -> int:
+        with self.lock:
+            if roles not in self._groups:
+                join = Join(next_number(), roles)
+                self.deliver(join, dict.fromkeys([roles.dealer, *roles.holders], ()))
+                self._groups[roles] = join.step
+            return self._groups[roles]
+
+    def discard(self, roles: Roles, object_id: int) -> None:
+        """Safe in `__del__`, which can run anywhere: the id waits for the next command."""
+        self._garbage.append((roles, object_id))
+
+    def collect_garbage(self) -> None:
+        with self.lock:
+            by_holder = collections.defaultdict(list)
+            while self._garbage:
+                roles, object_id = self._garbage.popleft()
+                for holder in roles.holders:
+                    by_holder[holder].append(object_id)
+            for holder, ids in by_holder.items():
+                if holder == COORDINATOR or holder in self.worker_ids:
+                    self.deliver(Free(next_number(), ids), {holder: ()})
+
+    def clear(self, worker_id: WorkerId) -> None:
+        with self.lock:
+            self.deliver(Clear(next_number()), {worker_id: ()})
+            self.push()
+
+    def count(self, worker_ids: Sequence[WorkerId]) -> list[Counted]:
+        """Waits for the workers to finish all earlier commands, and returns their counters."""
+        with self.lock:
+            self.collect_garbage()
+            command = Count(next_number())
+            self.deliver(command, dict.fromkeys(worker_ids, ()))
+            answers = []
+            for worker_id in worker_ids:
+                answer = self.own_node.post.answer(worker_id, command.step).message
+                if not isinstance(answer, Counted):
+                    raise WorkerError(f"worker {worker_id!r} did not answer with its counters")
+                answers.append(answer)
+            for traffic in [self.own_node.take_traffic(), *(each.traffic for each in answers)]:
+                for meter in open_meters:
+                    meter.add(traffic)
+            return answers

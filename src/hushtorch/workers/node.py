@@ -1,0 +1,190 @@
+"""One party: its shares, its keys, and how it carries out a command.
+
+Virtual workers and processes run this same code. `execute` pauses wherever it has sent and is
+about to receive, which is all that lockstep in one thread needs.
+
+Note [Failed steps]
+A party that cannot finish a step tells the others in it, so that none of them waits, and stores
+the reason in place of the step's results. Whatever uses those fails for the same reason, and the
+coordinator hears of it when it asks for a value. Nothing else is affected.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from hushtorch.errors import HushError, WorkerError
+from hushtorch.protocols.party import Dealer, Holder, Opening
+from hushtorch.protocols.sharing import Reveal
+from hushtorch.ring.streams import KEY_SHAPE, Stream, new_key
+from hushtorch.workers.messages import (
+    COORDINATOR,
+    Clear,
+    Command,
+    Count,
+    Counted,
+    Data,
+    Failure,
+    Frame,
+    Free,
+    Join,
+    Ref,
+    Roles,
+    Run,
+    Traffic,
+    WorkerId,
+)
+from hushtorch.workers.post import Post
+
+_Result = TypeVar("_Result")
+_Pausing = Generator[None, None, _Result]
+
+
+@dataclass
+class _Membership:
+    roles: Roles
+    streams: dict[WorkerId, Stream]
+    """One in common with each other party of the group."""
+
+
+class Node:
+    def __init__(self, worker_id: WorkerId, post: Post) -> None:
+        self.id = worker_id
+        self.post = post
+        self.shares: dict[int, Tensor] = {}
+        self.traffic = Traffic()
+        self._failures: dict[int, str] = {}
+        self._groups: dict[int, _Membership] = {}
+
+    def execute(self, command: Command, public: Sequence[Tensor]) -> Iterator[None]:
+        match command:
+            case Run():
+                yield from self._run(command, public)
+            case Join():
+                yield from self._join(command)
+            case Free():
+                for object_id in command.ids:
+                    self.shares.pop(object_id, None)
+                    self._failures.pop(object_id, None)
+            case Clear():
+                self.shares.clear()
+                self._failures.clear()
+            case Count():
+                counted = Counted(command.step, self.take_traffic(), len(self.shares))
+                self.post.send(COORDINATOR, Frame(counted))
+        self.post.flush()
+
+    def take_traffic(self) -> Traffic:
+        taken, self.traffic = self.traffic, Traffic()
+        return taken
+
+    def view(self, ref: Ref) -> Tensor:
+        if ref.id in self._failures:
+            raise WorkerError(self._failures[ref.id])
+        if ref.id not in self.shares:
+            raise WorkerError(
+                f"worker {self.id!r} no longer has its share of this tensor: clear_objects() "
+                "removed it. Share the tensor again."
+            )
+        share = self.shares[ref.id]
+        return share.as_strided(ref.shape, ref.strides, share.storage_offset() + ref.offset)
+
+    def _join(self, command: Join) -> _Pausing[None]:
+        """Each pair of parties gets a key, made by the earlier one and sent straight over."""
+        parties = [command.roles.dealer, *command.roles.holders]
+        place = parties.index(self.id)
+        keys = {peer: new_key() for peer in parties[place + 1 :]}
+        for peer, key in keys.items():
+            self.post.send(peer, Frame(Data(command.step), [key]))
+        yield
+        try:
+            for peer in parties[:place]:
+                (keys[peer],) = self.post.tensors(peer, command.step, [KEY_SHAPE])
+        except WorkerError as error:
+            self._failures[command.step] = str(error)
+        else:
+            streams = {peer: Stream(key) for peer, key in keys.items()}
+            self._groups[command.step] = _Membership(command.roles, streams)
+
+    def _run(self, command: Run, public: Sequence[Tensor]) -> _Pausing[None]:
+        group = self._groups.get(command.group)
+        try:
+            if group is None:
+                raise WorkerError(self._failures.get(command.group, "unknown group of workers"))
+            for stream in group.streams.values():
+                stream.advance_to(command.step)
+            if self.id == group.roles.dealer:
+                self._deal(command, group)
+            else:
+                yield from self._hold(command, group, public)
+        except BaseException as error:  # Even on Ctrl-C, the others must not be left waiting.
+            self._abandon(command, group, error)
+            if not isinstance(error, Exception):
+                raise
+
+    def _deal(self, command: Run, group: _Membership) -> None:
+        holders = group.roles.holders
+
+        def to_last_holder(value: Tensor) -> None:
+            frame = Frame(Data(command.step), [value])
+            self.traffic.dealer_bytes += self.post.send(holders[-1], frame)
+
+        dealer = Dealer([group.streams[holder] for holder in holders], to_last_holder)
+        command.operation.deal(dealer, [ref.shape for ref in command.inputs])
+
+    def _hold(self, command: Run, group: _Membership, public: Sequence[Tensor]) -> _Pausing[None]:
+        step, holders, dealer = command.step, group.roles.holders, group.roles.dealer
+        place = holders.index(self.id)
+        earlier, later = holders[:place], holders[place + 1 :]
+        holder = Holder(
+            leads=place == 0,
+            with_dealer=group.streams[dealer],
+            with_earlier_holders=[group.streams[peer] for peer in earlier],
+            with_later_holders=[group.streams[peer] for peer in later],
+            from_dealer=lambda shape: self.post.tensors(dealer, step, [shape])[0],
+        )
+        rounds = command.operation.hold(holder, [*map(self.view, command.inputs), *public])
+        try:
+            opening = next(rounds)
+            while True:
+                self.traffic.rounds += holder.leads
+                opening = rounds.send((yield from self._open(opening, earlier + later, step)))
+        except StopIteration as finished:
+            results: list[Tensor] = finished.value
+        if isinstance(command.operation, Reveal):
+            self.traffic.coordinator_bytes += self.post.send(
+                COORDINATOR, Frame(Data(step), results)
+            )
+        else:
+            self.shares.update(zip(command.outputs, results, strict=True))
+
+    def _open(
+        self, opening: Opening, peers: Sequence[WorkerId], step: int
+    ) -> _Pausing[list[Tensor]]:
+        totals = [share.contiguous() for share in opening.shares]
+        frame = Frame(Data(step), totals)
+        for peer in peers:
+            self.traffic.bytes += self.post.send(peer, frame)
+        yield
+        merge = Tensor.bitwise_xor_ if opening.xor else Tensor.add_
+        for peer in peers:
+            received = self.post.tensors(peer, step, [total.shape for total in totals])
+            totals = [merge(theirs, total) for theirs, total in zip(received, totals, strict=True)]
+        self.post.flush()
+        return totals
+
+    def _abandon(self, command: Run, group: _Membership | None, error: BaseException) -> None:
+        """See Note [Failed steps]."""
+        reason = str(error)
+        if not isinstance(error, HushError):
+            reason = f"{command.op_name} failed on worker {self.id!r}: {error!r}"
+        holders = group.roles.holders if group else ()
+        if group is None or self.id in holders:
+            self._failures.update(dict.fromkeys(command.outputs, reason))
+        waiting = [peer for peer in holders if peer != self.id and command.operation.needs_dealer]
+        if isinstance(command.operation, Reveal):
+            waiting.append(COORDINATOR)
+        for peer in waiting:
+            self.post.send(peer, Frame(Failure(command.step, reason)))

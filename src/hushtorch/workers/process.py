@@ -1,0 +1,89 @@
+"""The program that each process of a local cluster runs.
+
+It makes a key and writes its `Contact` to standard output, reads the `Roster` from standard input,
+links up with everyone on it, and then obeys the coordinator until standard input closes.
+"""
+
+import contextlib
+import os
+import queue
+import socket
+import ssl
+import sys
+import threading
+
+import msgspec
+import torch
+
+from hushtorch.errors import WorkerError
+from hushtorch.workers.hub import Hub
+from hushtorch.workers.link import Link
+from hushtorch.workers.messages import COORDINATOR, Command, WorkerId
+from hushtorch.workers.node import Node
+from hushtorch.workers.tls import Identity, secure
+
+
+class Contact(msgspec.Struct):
+    certificate: bytes
+    address: tuple[str, int]
+
+
+class Roster(msgspec.Struct):
+    you: WorkerId
+    to_dial: list[tuple[WorkerId, Contact]]
+    to_accept: list[tuple[WorkerId, bytes]]
+
+
+def main() -> None:
+    identity = Identity()
+    listener = socket.create_server(("127.0.0.1", 0))
+    contact = Contact(identity.certificate, listener.getsockname())
+    print("\n" + msgspec.json.encode(contact).decode(), flush=True)
+    if not (line := sys.stdin.buffer.readline()):
+        return
+    roster = msgspec.json.decode(line, type=Roster)
+    threading.Thread(target=_exit_with_coordinator, daemon=True).start()
+    hub = Hub(_link_up(identity, listener, roster))
+    with torch.inference_mode(), contextlib.suppress(WorkerError):  # The coordinator is gone.
+        _serve(Node(roster.you, hub), hub)
+    os._exit(0)
+
+
+def _serve(node: Node, hub: Hub) -> None:
+    while True:
+        message, tensors = hub.take(COORDINATOR)
+        if isinstance(message, Command):  # Anything else was dealt for a step that failed.
+            for _pause in node.execute(message, tensors):
+                pass
+            hub.finished_step = message.step
+
+
+def _link_up(identity: Identity, listener: socket.socket, roster: Roster) -> dict[WorkerId, Link]:
+    expected = {certificate: peer for peer, certificate in roster.to_accept}
+    context = identity.context(expected, server=True)
+    arrivals: queue.SimpleQueue[tuple[WorkerId, ssl.SSLSocket]] = queue.SimpleQueue()
+
+    def admit(connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            secured = secure(connection, context)
+            peer = expected.pop(secured.getpeercert(binary_form=True) or b"", None)
+            if peer is None:
+                secured.close()
+            else:
+                arrivals.put((peer, secured))
+
+    def accept_forever() -> None:
+        # A thread each, so that a stranger who stalls in the handshake holds up nobody.
+        while True:
+            with contextlib.suppress(ConnectionError):
+                threading.Thread(target=admit, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept_forever, daemon=True).start()
+    connections = {peer: identity.dial(to.address, to.certificate) for peer, to in roster.to_dial}
+    connections.update(arrivals.get() for _ in roster.to_accept)
+    return {peer: Link(connection) for peer, connection in connections.items()}
+
+
+def _exit_with_coordinator() -> None:
+    sys.stdin.buffer.read()
+    os._exit(0)

@@ -1,0 +1,70 @@
+"""Mutual TLS 1.3 between parties that know each other's certificates. There is no authority."""
+
+import datetime
+import os
+import socket
+import ssl
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ed25519
+
+HANDSHAKE_SECONDS = 30
+
+
+class Identity:
+    """A throwaway key and its certificate. The key never leaves this process unencrypted."""
+
+    def __init__(self) -> None:
+        self._key = ed25519.Ed25519PrivateKey.generate()
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, os.urandom(16).hex())])
+        now = datetime.datetime.now(datetime.UTC)
+        self.certificate = (
+            x509.CertificateBuilder()
+            .subject_name(name)
+            .issuer_name(name)
+            .public_key(self._key.public_key())
+            .serial_number(x509.random_serial_number())
+            .not_valid_before(now - datetime.timedelta(days=1))
+            .not_valid_after(now + datetime.timedelta(days=1))
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .sign(self._key, algorithm=None)
+            .public_bytes(serialization.Encoding.DER)
+        )
+
+    def context(self, trusted: Iterable[bytes], *, server: bool) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.check_hostname = False  # A peer is known by its certificate, not by its host.
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(cadata=b"".join(trusted))
+        if server:
+            context.num_tickets = 0
+        # `ssl` reads keys from files only.
+        password = os.urandom(32).hex().encode()
+        key = self._key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.BestAvailableEncryption(password),
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            chain = Path(folder, "identity.pem")
+            chain.write_bytes(key + ssl.DER_cert_to_PEM_cert(self.certificate).encode())
+            context.load_cert_chain(chain, password=password)
+        return context
+
+    def dial(self, address: tuple[str, int], certificate: bytes) -> ssl.SSLSocket:
+        """Connects to the party that has this certificate, and to no other."""
+        context = self.context([certificate], server=False)
+        return secure(socket.create_connection(address, HANDSHAKE_SECONDS), context)
+
+
+def secure(connection: socket.socket, context: ssl.SSLContext) -> ssl.SSLSocket:
+    with connection:
+        connection.settimeout(HANDSHAKE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        return context.wrap_socket(connection, server_side=is_server)
