@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint measure benchmark install
+
+demo: install
+	$(BIN)/hushtorch demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+# The long checks of accuracy and memory. MNIST names a folder with the four idx files.
+measure: install
+	$(BIN)/python benchmarks/measure.py $(if $(MNIST),--mnist "$(MNIST)")
+
+benchmark: install .venv-crypten/installed
+	$(BIN)/python benchmarks/run.py --crypten-python .venv-crypten/bin/python
+
+install: $(VENV)/installed
+
+# torch goes in first and alone, so that no other package picks its version.
+$(VENV)/installed: pyproject.toml constraints.txt $(wildcard native/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	$(PIP) --editable ".[dev]"
+	touch $@
+
+# CrypTen's own requirements name packages that no longer install, and it runs without them.
+.venv-crypten/installed: constraints.txt
+	$(PYTHON) -m venv .venv-crypten
+	.venv-crypten/bin/pip install --quiet --constraint constraints.txt torch
+	.venv-crypten/bin/pip install --quiet numpy omegaconf onnx pyyaml
+	.venv-crypten/bin/pip install --quiet --no-deps crypten==0.4.1
+	touch $@

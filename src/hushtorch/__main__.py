@@ -1,0 +1,5 @@
+import sys
+
+from hushtorch.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,29 @@
+"""Parses the command line, and turns our errors into a line or two."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from hushtorch.cli import demo
+from hushtorch.errors import HushError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "hushtorch", description="PyTorch on data that you may not see."
+    )
+    parser.add_argument("--version", action="version", version=version("hushtorch"))
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    summary = "train a small CNN on handwritten digits under encryption"
+    demo.configure(commands.add_parser("demo", help=summary, description=summary))
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except HushError as error:
+        print(f"hushtorch: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("hushtorch: interrupted", file=sys.stderr)
+        return 130
+    return 0

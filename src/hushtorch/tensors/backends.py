@@ -1,0 +1,106 @@
+"""Where ring values live and primitives run: here in the clear, or on a group's holders."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from hushtorch.protocols import Operation
+from hushtorch.protocols.sharing import split
+from hushtorch.tensors.layout import Layout
+from hushtorch.workers.group import Group
+from hushtorch.workers.messages import Ref, Roles
+from hushtorch.workers.network import Network
+
+Handle = TypeVar("Handle")
+
+
+class Backend(ABC, Generic[Handle]):
+    """Stored values never change, and last as long as their handle."""
+
+    @abstractmethod
+    def store(self, ring: Tensor) -> Handle: ...
+
+    @abstractmethod
+    def run(
+        self,
+        op_name: str,
+        operation: Operation,
+        inputs: Sequence[tuple[Handle, Layout]],
+        public: Sequence[Tensor],
+        results: int,
+    ) -> list[Handle]: ...
+
+    @abstractmethod
+    def peek(self, handle: Handle, layout: Layout) -> Tensor | None:
+        """The ring values for checking their range, unless they are out of this process's sight."""
+
+
+class ClearBackend(Backend[Tensor]):
+    def store(self, ring: Tensor) -> Tensor:
+        # A layout counts from the start of the storage.
+        return ring.clone() if ring.storage_offset() else ring.contiguous()
+
+    def run(
+        self,
+        op_name: str,
+        operation: Operation,
+        inputs: Sequence[tuple[Tensor, Layout]],
+        public: Sequence[Tensor],
+        results: int,
+    ) -> list[Tensor]:
+        return operation.clear([*(layout.on(handle) for handle, layout in inputs), *public])
+
+    def peek(self, handle: Tensor, layout: Layout) -> Tensor:
+        return layout.on(handle)
+
+
+CLEAR = ClearBackend()
+
+
+@dataclass(slots=True, eq=False)
+class Shares:
+    """The id under which each holder keeps its share. Dropping it frees them."""
+
+    id: int
+    network: Network
+    roles: Roles
+
+    def ref(self, layout: Layout) -> Ref:
+        return Ref(self.id, *layout)
+
+    def __del__(self) -> None:
+        self.network.discard(self.roles, self.id)
+
+
+@dataclass(frozen=True)
+class SharedBackend(Backend[Shares]):
+    group: Group
+
+    def store(self, ring: Tensor) -> Shares:
+        return self.hand_out(split(ring, len(self.group.roles.holders)))
+
+    def hand_out(self, parts: Sequence[Tensor]) -> Shares:
+        return self._own(self.group.hand_out(parts))
+
+    def run(
+        self,
+        op_name: str,
+        operation: Operation,
+        inputs: Sequence[tuple[Shares, Layout]],
+        public: Sequence[Tensor],
+        results: int,
+    ) -> list[Shares]:
+        refs = [shares.ref(layout) for shares, layout in inputs]
+        return list(map(self._own, self.group.run(op_name, operation, refs, public, results)))
+
+    def peek(self, handle: Shares, layout: Layout) -> Tensor | None:
+        return self.group.peek(handle.ref(layout))
+
+    def reveal(self, handle: Shares, layout: Layout) -> Tensor:
+        return self.group.reveal(handle.ref(layout))
+
+    def _own(self, object_id: int) -> Shares:
+        return Shares(object_id, self.group.network, self.group.roles)

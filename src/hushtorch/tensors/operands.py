@@ -1,0 +1,128 @@
+"""Between an ATen call's tensors and a rule's values: where a call runs, and what it returns."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.errors import PlacementError
+from hushtorch.tensors import logic, primitives
+from hushtorch.tensors.backends import CLEAR, Backend, SharedBackend
+from hushtorch.tensors.call import Call, current_call
+from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import FixedTensor
+from hushtorch.tensors.layout import Layout, contiguous
+from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.storage import Storage
+from hushtorch.tensors.value import Operand, Value
+
+
+class Spec(NamedTuple):
+    """A tensor without its values."""
+
+    layout: Layout
+    dtype: torch.dtype
+
+
+def map_tensors(convert: Callable[[Any], Any], item: Any) -> Any:
+    """ATen arguments nest only in lists, and this is far quicker than a pytree."""
+    if isinstance(item, Tensor):
+        return convert(item)
+    if isinstance(item, list | tuple):
+        return [map_tensors(convert, each) for each in item]
+    if isinstance(item, dict):
+        return {name: map_tensors(convert, each) for name, each in item.items()}
+    return item
+
+
+def encoded_among(items: Any) -> Iterator[EncodedTensor]:
+    for item in items:
+        if isinstance(item, EncodedTensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from encoded_among(item)
+
+
+def locate(op_name: str, tensors: list[EncodedTensor]) -> Call:
+    backend: Backend[Any] = CLEAR
+    precision = 0
+    for tensor in tensors:
+        storage = tensor._live_storage
+        precision = max(precision, storage.precision)
+        if isinstance(storage.backend, SharedBackend) and storage.backend is not backend:
+            if isinstance(backend, SharedBackend) and backend != storage.backend:
+                raise PlacementError(
+                    f"the operands are on different holders: one on {backend.group}, another on "
+                    f"{storage.backend.group}. Share both with the same holders and the same "
+                    "crypto_provider."
+                )
+            backend = storage.backend
+    return Call(op_name, backend, precision)
+
+
+def to_operand(tensor: Tensor) -> Value | Tensor:
+    if not isinstance(tensor, EncodedTensor):
+        return tensor.detach().cpu()
+    if isinstance(tensor, FixedTensor) and current_call.get().backend is not CLEAR:
+        # Beside a shared tensor, a local one is public.
+        return tensor._decode(torch.float64 if tensor.is_floating_point() else tensor.dtype)
+    return tensor._read()
+
+
+def to_tensor(value: Operand, spec: Spec | None) -> EncodedTensor:
+    """A tensor with its own storage. With no spec, the value's own shape and dtype serve."""
+    if spec is None:
+        assert isinstance(value, Value)
+        spec = Spec(contiguous(value.shape), value.dtype)
+    value = logic.cast(value, spec.dtype)
+    if value.shape != spec.layout.shape:
+        value = primitives.reshape(value, spec.layout.shape)
+    return _wrap(Storage.of(primitives.lay_out(value, spec.layout)), spec)
+
+
+def public_constant(plain: Tensor) -> EncodedTensor:
+    """Takes over a new plain tensor, which stays public until a secret is written into it."""
+    call = current_call.get()
+    return _wrap(Storage(plain, call.backend, call.precision), Spec(Layout.of(plain), plain.dtype))
+
+
+def result_specs(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Spec | None]:
+    """What torch would return. It also raises torch's own errors for arguments that do not fit."""
+    return _infer(op, _signature(args), _signature(kwargs.values()), tuple(kwargs))
+
+
+def _wrap(storage: Storage, spec: Spec) -> EncodedTensor:
+    kind = FixedTensor if storage.backend is CLEAR else SharedTensor
+    return kind._over(storage, *spec)
+
+
+def _signature(items: Any) -> tuple[Any, ...]:
+    def describe(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return Spec(Layout(tuple(item.shape), item.stride()), item.dtype)
+        if isinstance(item, list | tuple):
+            return list, _signature(item)
+        # The type keeps 1, 1.0 and True apart. A float's value, such as a rate, decides no shape.
+        return type(item), 1.0 if isinstance(item, float) else item
+
+    return tuple(map(describe, items))
+
+
+@functools.lru_cache(maxsize=8192)
+def _infer(op: OpOverload, args: Any, values: Any, names: tuple[str, ...]) -> list[Spec | None]:
+    def rebuild(item: Any) -> Any:
+        if isinstance(item, Spec):
+            return item.layout.meta(item.dtype)
+        kind, content = item
+        return list(map(rebuild, content)) if kind is list else content
+
+    def dense(meta: Tensor) -> Spec:
+        layout = Layout.of(meta)
+        return Spec(layout if layout.fills(meta.numel()) else contiguous(layout.shape), meta.dtype)
+
+    results = op(*map(rebuild, args), **dict(zip(names, map(rebuild, values), strict=True)))
+    results = results if isinstance(results, list | tuple) else [results]
+    return [None if meta is None else dense(meta) for meta in results]

@@ -1,0 +1,189 @@
+"""The primitives, on values. Each is one command, and none chooses a scale."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from hushtorch import protocols
+from hushtorch.errors import RangeError
+from hushtorch.ring import encoding
+from hushtorch.ring.bilinear import Bilinear
+from hushtorch.ring.words import Shape, broadcast_shape
+from hushtorch.tensors.backends import CLEAR, Backend
+from hushtorch.tensors.call import current_call
+from hushtorch.tensors.layout import Layout, contiguous
+from hushtorch.tensors.value import EXACT, Format, Value
+
+RING_LIMIT = 1 << encoding.RANGE_BITS
+
+
+def store(
+    backend: Backend[Any], ring: Tensor, format: Format, dtype: torch.dtype | None = None
+) -> Value:
+    return Value.stored(backend, backend.store(ring), ring.shape, format, dtype)
+
+
+def constant(backend: Backend[Any], ring_value: int, format: Format, shape: Shape = ()) -> Value:
+    return combine(backend, [], ring_value, shape, format)
+
+
+def combine(
+    backend: Backend[Any],
+    terms: Sequence[tuple[int, Value]],
+    ring_constant: int,
+    shape: Shape,
+    format: Format,
+) -> Value:
+    """A constant plus whole multiples of ring values."""
+    multiples, inputs = tuple(term[0] for term in terms), [term[1] for term in terms]
+    for number in (ring_constant, *multiples):
+        _require_fit(abs(number), format)
+    operation = protocols.Combine(shape, multiples, ring_constant)
+    return _run(backend, operation, inputs, shape, format)
+
+
+def compact(value: Value) -> Value:
+    """The value in a contiguous buffer of its own."""
+    if value.is_whole_buffer:
+        return value
+    copy = combine(value.backend, [(1, value)], 0, value.shape, value.format)
+    return copy.read_as(value.format, value.dtype)
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    if not value.layout.is_contiguous():
+        value = compact(value)
+    return value.view(lambda meta: meta.view(tuple(shape)))
+
+
+def lay_out(value: Value, layout: Layout) -> Value:
+    """The value in a buffer of its own, in the order of a dense layout."""
+    if not layout.is_contiguous():
+        value = value.permute(layout.memory_order())
+    return compact(value).with_layout(layout)
+
+
+def refresh(value: Value) -> Value:
+    return _run(value.backend, protocols.Refresh(), [value], value.shape, value.format, value.dtype)
+
+
+def total(value: Value, dims: Sequence[int], keepdim: bool = False) -> Value:
+    """The sum over `dims`, which are not negative."""
+    if not dims:
+        return value
+    lengths = enumerate(value.shape)
+    shape = [1 if dim in dims else length for dim, length in lengths if keepdim or dim not in dims]
+    return _run(value.backend, protocols.Sum(tuple(dims)), [value], shape, value.format)
+
+
+def concatenate(values: Sequence[Value], dim: int) -> Value:
+    first = values[0]
+    shape = list(first.shape)
+    shape[dim] = sum(value.shape[dim] for value in values)
+    dtype = first.dtype if all(value.dtype is first.dtype for value in values) else None
+    return _run(first.backend, protocols.Concatenate(dim), values, shape, first.format, dtype)
+
+
+def place(base: Value, where: Layout, source: Value, adds: bool = False) -> Value:
+    """`base` with `source` written or added at a view of its contiguous form."""
+    operation = protocols.Place(where.strides, where.offset, adds)
+    return _run(
+        base.backend, operation, [base, source.expand(where.shape)], base.shape, base.format
+    )
+
+
+def padded(value: Value, widths: Sequence[tuple[int, int]], ring_fill: int = 0) -> Value:
+    """With a border before and after each of the last dimensions."""
+    if not any(before or after for before, after in widths):
+        return value
+    borders = [(0, 0)] * (value.ndim - len(widths)) + list(widths)
+    shape = tuple(sum(border) + n for border, n in zip(borders, value.shape, strict=True))
+    inside = tuple(slice(b[0], b[0] + n) for b, n in zip(borders, value.shape, strict=True))
+    canvas = constant(value.backend, ring_fill, value.format).expand(shape)
+    return place(canvas, Layout.of(contiguous(shape).meta()[inside]), value)
+
+
+def take(value: Value, positions: Tensor) -> Value:
+    backend, shape = value.backend, positions.shape
+    return _run(backend, protocols.Take(), [value], shape, value.format, value.dtype, [positions])
+
+
+def put(base: Value, positions: Tensor, source: Value, adds: bool) -> Value:
+    inputs = [base, source.expand(tuple(positions.shape))]
+    return _run(
+        base.backend, protocols.Put(adds), inputs, base.shape, base.format, None, [positions]
+    )
+
+
+def ring_product(form: Bilinear, left: Value, right: Value) -> Value:
+    """The product with no truncation: the scales add up. One operand may be in the clear."""
+    shape = form.shape(left.shape, right.shape)
+    format = Format(max(left.format.precision, right.format.precision), left.scale + right.scale)
+    if left.backend == right.backend:
+        return _run(left.backend, protocols.Multiply(form), [left, right], shape, format)
+    public, shared = (left, right) if left.backend is CLEAR else (right, left)
+    operation = protocols.PublicProduct(form, public_on_left=public is left)
+    ring = CLEAR.peek(public.buffer.handle, public.layout)
+    return _run(shared.backend, operation, [shared], shape, format, public=[ring])
+
+
+def truncate(value: Value, factor: float, format: Format) -> Value:
+    """The ring values times a real factor, rounded."""
+    _require_fit(abs(factor), format)
+    return _run(value.backend, protocols.Truncate(factor), [value], value.shape, format)
+
+
+def compare(relation: Literal["less", "equal"], left: Value, right: Value) -> Value:
+    shape = broadcast_shape(left.shape, right.shape)
+    return _run(left.backend, protocols.Compare(relation), [left, right], shape, EXACT, torch.bool)
+
+
+def larger(left: Value, right: Value) -> tuple[Value, Value]:
+    """The maximum, and the bit that says that it is `right`. A tie goes to `left`."""
+    backend, shape = left.backend, broadcast_shape(left.shape, right.shape)
+    bit, maximum = _start(backend, protocols.Compare("max"), [left, right], (), left.format, 2)
+    return (
+        Value.stored(backend, maximum, shape, left.format),
+        Value.stored(backend, bit, shape, EXACT, torch.bool),
+    )
+
+
+def _run(
+    backend: Backend[Any],
+    operation: protocols.Operation,
+    inputs: Sequence[Value],
+    shape: Sequence[int],
+    format: Format,
+    dtype: torch.dtype | None = None,
+    public: Sequence[Tensor] = (),
+) -> Value:
+    (handle,) = _start(backend, operation, inputs, public, format, results=1)
+    return Value.stored(backend, handle, shape, format, dtype)
+
+
+def _start(
+    backend: Backend[Any],
+    operation: protocols.Operation,
+    inputs: Sequence[Value],
+    public: Sequence[Tensor],
+    format: Format,
+    results: int,
+) -> list[object]:
+    views = [(value.buffer.handle, value.layout) for value in inputs]
+    seen = [ring for view in views if (ring := backend.peek(*view)) is not None]
+    if seen and (unwrapped := operation.unwrapped([*seen, *public])) is not None:
+        _require_fit(encoding.magnitude(unwrapped), format)
+    return backend.run(current_call.get().op_name, operation, views, public, results)
+
+
+def _require_fit(ring_magnitude: float, format: Format) -> None:
+    if ring_magnitude > RING_LIMIT:
+        remedy = ", or pass fewer precision_bits to fix_precision" if format.precision else ""
+        raise RangeError(
+            f"overflow: a result reaches {math.ldexp(ring_magnitude, -format.scale):.3g}, beyond "
+            f"the limit of {encoding.limit(format.scale):.3g} at this step. "
+            f"Scale the data down{remedy}."
+        )

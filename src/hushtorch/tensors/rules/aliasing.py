@@ -1,0 +1,138 @@
+"""Views and writes, for all ops at once."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.errors import PlacementError, UnsupportedError
+from hushtorch.tensors import arithmetic, operands
+from hushtorch.tensors.call import current_call
+from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.layout import Layout
+from hushtorch.tensors.rules.table import aten, tensor_rule
+from hushtorch.tensors.value import EXACT, Format, Number, Operand
+
+
+@tensor_rule(aten._unsafe_view.default)
+def view(op: OpOverload, base: EncodedTensor, *args: Any, **kwargs: Any) -> Any:
+    def over_base(meta: Tensor) -> Tensor:
+        if meta.dtype is not base.dtype:
+            raise UnsupportedError("an encoded tensor has no float bits to view as another dtype")
+        return type(base)._over(base._live_storage, Layout.of(meta), base.dtype)
+
+    metas = op(Layout.of(base).meta(base.dtype), *args, **kwargs)
+    # A view of an ordinary tensor is an ordinary tensor, also under inference_mode.
+    differs = torch.is_inference_mode_enabled() != base.is_inference()
+    with torch.inference_mode(base.is_inference()) if differs else contextlib.nullcontext():
+        return operands.map_tensors(over_base, metas)
+
+
+def reshape_in_place(op: OpOverload, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):
+        raise UnsupportedError(
+            "an encoded tensor cannot change its storage: use copy_ or `.data =`"
+        )
+    layout = Layout.of(op(Layout.of(tensor).meta(tensor.dtype), *args, **kwargs))
+    with torch._C._DisableTorchDispatch():
+        aten.as_strided_(tensor, *layout)
+    return tensor
+
+
+@tensor_rule(aten.copy_.default)
+def copy_(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    _require_writable(target)
+    operand: Operand = operands.to_operand(source) if isinstance(source, Tensor) else source
+    if isinstance(operand, Tensor):
+        operand = _share_data(operand, source, target)
+    return _write(target, operand)
+
+
+@tensor_rule(aten.fill_)
+def fill_(op: OpOverload, target: Tensor, filler: Tensor | Number) -> Tensor:
+    if not isinstance(filler, Tensor):
+        filler = operands.public_constant(torch.tensor(filler, dtype=target.dtype))
+    return target.copy_(filler)
+
+
+@tensor_rule(aten.zero_.default)
+def zero_(op: OpOverload, target: Tensor) -> Tensor:
+    return target.fill_(0)
+
+
+def has_pure_twin(op: OpOverload) -> bool:
+    return op._schema.is_mutable and (bool(_out_names(op)) or _twin(op) is not None)
+
+
+def compute_and_write(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """An in-place or `out=` op, as the op that returns its result and a write."""
+    out_names = _out_names(op)
+    targets = [kwargs.pop(name) for name in out_names] or [args[0]]
+    for target in targets:
+        _require_writable(target)
+    results = (op.overloadpacket if out_names else _twin(op))(*args, **kwargs)
+    for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
+        if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
+            raise RuntimeError(
+                f"{op}: a {result.dtype} result of shape {list(result.shape)} does not fit the "
+                f"{target.dtype} output of shape {list(target.shape)}"
+            )
+        copy_(op, target, result)
+    return tuple(targets) if len(targets) > 1 else targets[0]
+
+
+def for_each(op: OpOverload, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    """An optimizer's op on lists, as one op for each tensor."""
+    single = getattr(aten, op.overloadpacket.__name__.removeprefix("_foreach_"), None)
+    if single is None or not isinstance(tensors, list):
+        raise UnsupportedError(f"there is no rule for {op}: pass foreach=False")
+    results = [
+        single(tensor, *(arg[i] if isinstance(arg, list) else arg for arg in args), **kwargs)
+        for i, tensor in enumerate(tensors)
+    ]
+    return None if op._schema.is_mutable else results
+
+
+def _share_data(plain: Tensor, source: Tensor, target: Tensor) -> Operand:
+    """What is copied in from a plain tensor, such as loaded weights, is shared like any data."""
+    plain = (
+        plain
+        if plain.is_floating_point() and target.is_floating_point()
+        else plain.to(target.dtype)
+    )
+    if isinstance(source, EncodedTensor) and isinstance(source._live_storage.content, Tensor):
+        return plain
+    precision = arithmetic.default_precision()
+    format = Format(precision, precision) if target.is_floating_point() else EXACT
+    return arithmetic.lift(plain, format, current_call.get().backend)
+
+
+def _write(target: Tensor, source: Operand) -> Tensor:
+    assert isinstance(target, EncodedTensor)
+    storage, layout = target._live_storage, Layout.of(target)
+    if isinstance(storage.content, Tensor) and isinstance(source, Tensor):
+        layout.on(storage.content).copy_(source)
+    else:
+        storage.write(layout, target.dtype, source)
+    return target
+
+
+def _require_writable(target: Tensor) -> None:
+    if not isinstance(target, EncodedTensor):
+        raise PlacementError(
+            "cannot write a shared or fixed-point value into a plain tensor. Share that tensor "
+            "first (or call fix_precision on it). In an optimizer's step, share the model."
+        )
+    if target._live_storage.backend != current_call.get().backend:
+        raise PlacementError("cannot write a secret into a local tensor: share that tensor first")
+
+
+def _out_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def _twin(op: OpOverload) -> Any:
+    name = op.overloadpacket.__name__
+    return getattr(aten, name[:-1], None) if name.endswith("_") else None

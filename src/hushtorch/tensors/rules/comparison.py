@@ -1,0 +1,126 @@
+"""Comparisons, boolean logic and selection, ReLU among them."""
+
+import math
+
+import torch
+
+from hushtorch.errors import UnsupportedError
+from hushtorch.tensors import logic, primitives
+from hushtorch.tensors.arithmetic import add, secret, weighted_sum
+from hushtorch.tensors.products import multiply
+from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.value import Number, Operand, Value
+
+rule(aten.lt)(logic.less)
+rule(aten.eq)(logic.equal)
+rule(aten.maximum)(logic.maximum)
+rule(aten.minimum)(logic.minimum)
+rule(aten.where.self)(logic.where)
+
+
+@rule(aten.gt)
+def greater(left: Operand, right: Operand) -> Value:
+    return logic.less(right, left)
+
+
+@rule(aten.le)
+def at_most(left: Operand, right: Operand) -> Value:
+    return logic.invert(logic.less(right, left))
+
+
+@rule(aten.ge)
+def at_least(left: Operand, right: Operand) -> Value:
+    return logic.invert(logic.less(left, right))
+
+
+@rule(aten.ne)
+def unequal(left: Operand, right: Operand) -> Value:
+    return logic.invert(logic.equal(left, right))
+
+
+@rule(aten.logical_not)
+def logical_not(x: Value) -> Value:
+    return logic.invert(_truth(x))
+
+
+@rule(aten.logical_and)
+def logical_and(left: Operand, right: Operand) -> Value:
+    return logic.as_bit(multiply(_truth(left), _truth(right)))
+
+
+@rule(aten.logical_or)
+def logical_or(left: Operand, right: Operand) -> Value:
+    a, b = _truth(left), _truth(right)
+    return logic.as_bit(weighted_sum((1, a), (1, b), (-1, multiply(a, b))))
+
+
+@rule(aten.logical_xor)
+def logical_xor(left: Operand, right: Operand) -> Value:
+    a, b = _truth(left), _truth(right)
+    return logic.as_bit(weighted_sum((1, a), (1, b), (-2, multiply(a, b))))
+
+
+@rule(aten.bitwise_not)
+def bitwise_not(x: Value) -> Value:
+    return logic.invert(x) if x.dtype is torch.bool else add(-1, x, times=-1)
+
+
+@rule(aten.bitwise_and)
+def bitwise_and(left: Operand, right: Operand) -> Value:
+    return logical_and(*_booleans(left, right))
+
+
+@rule(aten.bitwise_or)
+def bitwise_or(left: Operand, right: Operand) -> Value:
+    return logical_or(*_booleans(left, right))
+
+
+@rule(aten.bitwise_xor)
+def bitwise_xor(left: Operand, right: Operand) -> Value:
+    return logical_xor(*_booleans(left, right))
+
+
+@rule(aten.masked_fill)
+def masked_fill(x: Operand, mask: Operand, filler: Operand) -> Value:
+    return logic.where(mask, filler, x)
+
+
+@rule(aten.clamp, aten.clamp_min)
+def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
+    if min is not None and not (isinstance(min, float) and min == -math.inf):
+        x = logic.maximum(x, min)
+    if max is not None and not (isinstance(max, float) and max == math.inf):
+        x = logic.minimum(x, max)
+    return secret(x)
+
+
+@rule(aten.clamp_max)
+def clamp_max(x: Operand, max: Operand) -> Value:
+    return clamp(x, max=max)
+
+
+@rule(aten.relu)
+def relu(x: Value) -> Value:
+    result, positive = primitives.larger(primitives.constant(x.backend, 0, x.format), x)
+    result.buffer.notes["positive"] = positive
+    return result
+
+
+@rule(aten.threshold_backward)
+def threshold_backward(grad: Operand, x: Operand, threshold: Number) -> Value:
+    if not isinstance(x, Value):
+        return multiply(grad, x > threshold)
+    if threshold == 0 and (positive := x.note("positive")):
+        return multiply(grad, primitives.reshape(positive, x.shape))
+    return multiply(grad, logic.less(threshold, x))
+
+
+def _truth(operand: Operand) -> Operand:
+    return logic.cast(operand, torch.bool) if isinstance(operand, Value) else operand != 0
+
+
+def _booleans(left: Operand, right: Operand) -> tuple[Operand, Operand]:
+    for operand in left, right:
+        if not isinstance(operand, bool) and getattr(operand, "dtype", None) is not torch.bool:
+            raise UnsupportedError("there is no rule for the bits of integers: only for booleans")
+    return left, right

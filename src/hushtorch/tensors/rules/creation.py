@@ -1,0 +1,77 @@
+"""New tensors, copies and casts, and the ops that would hand a value to Python."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.errors import UnsupportedError
+from hushtorch.tensors import operands
+from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import FixedTensor
+from hushtorch.tensors.layout import Layout
+from hushtorch.tensors.rules.table import aten, rule, tensor_rule
+from hushtorch.tensors.shared import refuse_to_reveal
+from hushtorch.tensors.value import Value
+
+_UNINITIALISED = (aten.empty_like, aten.new_empty, aten.new_empty_strided)
+
+
+@tensor_rule(aten.zeros_like, aten.ones_like, aten.full_like, *_UNINITIALISED)
+@tensor_rule(aten.new_zeros, aten.new_ones, aten.new_full)
+def constant(op: OpOverload, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    device = torch.device(kwargs.pop("device", None) or "cpu")
+    _require_real_on_cpu(kwargs.get("dtype"), None if device.type == "meta" else device)
+    plain: Tensor = op(Layout.of(like).meta(like.dtype), *args, device=device, **kwargs)
+    if plain.is_meta:
+        return plain
+    return operands.public_constant(plain.zero_() if op.overloadpacket in _UNINITIALISED else plain)
+
+
+@rule(aten.clone.default)
+def clone(x: Value, memory_format: object = None) -> Value:
+    return x
+
+
+@tensor_rule(aten._to_copy.default)
+def to_copy(
+    op: OpOverload,
+    tensor: EncodedTensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    memory_format: torch.memory_format | None = None,
+    **ignored: Any,
+) -> Tensor:
+    _require_real_on_cpu(dtype, device)
+    options = {"dtype": dtype, "memory_format": memory_format}
+    content = tensor._read()
+    if isinstance(content, Tensor):
+        return operands.public_constant(op(content, **options))
+    return operands.to_tensor(content, *operands.result_specs(op, [tensor], options))
+
+
+@rule(aten.isnan.default, aten.isinf.default)
+def never(x: Value) -> Tensor:
+    return torch.zeros(x.shape, dtype=torch.bool)
+
+
+@tensor_rule(aten._local_scalar_dense.default)
+def item(op: OpOverload, tensor: EncodedTensor) -> Any:
+    if isinstance(tensor, FixedTensor):
+        return tensor._decode(tensor.dtype).item()
+    if not isinstance(content := tensor._read(), Tensor):
+        refuse_to_reveal("item(), bool(), float() or an `if` on a shared tensor")
+    return content.item()
+
+
+@tensor_rule(aten.equal.default)
+def equal(op: OpOverload, left: Tensor, right: Tensor) -> bool:
+    return left.shape == right.shape and bool((left == right).all())
+
+
+def _require_real_on_cpu(dtype: torch.dtype | None, device: torch.device | None) -> None:
+    if dtype is not None and dtype.is_complex:
+        raise UnsupportedError("fixed point has no complex numbers: keep the two parts apart")
+    if device is not None and device.type != "cpu":
+        raise UnsupportedError(f"encoded tensors live on the CPU, and cannot move to {device}")

@@ -1,0 +1,124 @@
+"""Ops that move elements about without changing them.
+
+Torch itself works out where each element goes, by applying the op to a tensor of positions.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.errors import UnsupportedError
+from hushtorch.tensors import logic, primitives
+from hushtorch.tensors.arithmetic import align, weighted_sum
+from hushtorch.tensors.layout import contiguous
+from hushtorch.tensors.rules.table import aten, rule, tensor_rule
+from hushtorch.tensors.value import Number, Operand, Value, shape_of
+
+
+@rule(aten.cat.default)
+def cat(parts: Sequence[Value | Tensor], dim: int = 0) -> Value:
+    # Torch skips an empty vector, whatever the shape of the others.
+    kept = [part for part in parts if part.shape != (0,)] or parts
+    return primitives.concatenate(align(*kept), dim % kept[0].ndim)
+
+
+@rule(aten.constant_pad_nd.default)
+def constant_pad(x: Value, pad: Sequence[int], filler: Number = 0) -> Value:
+    widths = list(zip(pad[-2::-2], pad[::-2], strict=True))
+    lengths = x.shape[x.ndim - len(widths) :]
+    kept = (slice(max(0, -w[0]), n + min(0, w[1])) for w, n in zip(widths, lengths, strict=True))
+    x, _ = align(x[(..., *kept)], filler)
+    borders = [(max(0, before), max(0, after)) for before, after in widths]
+    return primitives.padded(x, borders, ring_fill=round(filler * 2**x.scale))
+
+
+def gather(op: OpOverload, x: Value | Tensor, *args: Any, **kwargs: Any) -> Value:
+    positions = _positions(shape_of(x), op, *args, **kwargs)
+    assert isinstance(x, Value)
+    return primitives.take(x, positions)
+
+
+for _op in (
+    *(aten.index.Tensor, aten._unsafe_index.Tensor, aten.index_select.default),
+    *(aten.gather.default, aten.take.default, aten.masked_select.default),
+    *(aten.flip.default, aten.roll.default, aten.repeat.default),
+):
+    rule(_op, infers_results=False)(functools.partial(gather, _op))
+
+
+@rule(aten.index_put.default, infers_results=False)
+def index_put(x: Value | Tensor, indices: Any, source: Operand, accumulate: bool = False) -> Value:
+    return _put(x, _positions(shape_of(x), aten.index.Tensor, indices), source, accumulate)
+
+
+@tensor_rule(aten._index_put_impl_.default)
+def index_put_unchecked(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return aten.index_put_(x, *args[:3])
+
+
+@rule(aten.index_add.default)
+def index_add(x: Value | Tensor, dim: int, index: Any, source: Operand, alpha: Number = 1) -> Value:
+    positions = _positions(shape_of(x), aten.index_select.default, dim, index)
+    return _put(x, positions, weighted_sum((alpha, source)), adds=True)
+
+
+@rule(aten.scatter.src, aten.scatter.value)
+def scatter(x: Value | Tensor, dim: int, index: Any, source: Operand, adds: bool = False) -> Value:
+    if isinstance(source, Value | Tensor):
+        source = source[tuple(map(slice, index.shape))]
+    dim %= max(1, x.ndim)
+    one_for_each_lane = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    if isinstance(index, Value) and index.shape == one_for_each_lane and not adds:
+        # The gradient of max(dim), and how one-hot labels are made.
+        places = torch.arange(x.shape[dim]).view(-1, *[1] * (x.ndim - 1 - dim))
+        return logic.where(logic.equal(index, places), source, x)
+    return _put(x, _positions(shape_of(x), aten.gather.default, dim, index), source, adds)
+
+
+@rule(aten.scatter_add.default)
+def scatter_add(x: Value | Tensor, dim: int, index: Any, source: Operand) -> Value:
+    return scatter(x, dim, index, source, adds=True)
+
+
+def _view_backward(take_view: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def backward(op: OpOverload, grad: Tensor, shape: Sequence[int], *args: Any) -> Tensor:
+        result = grad.new_zeros(shape)
+        take_view(result, *args).copy_(grad)
+        return result
+
+    return backward
+
+
+tensor_rule(aten.select_backward.default)(_view_backward(aten.select))
+tensor_rule(aten.slice_backward.default)(_view_backward(aten.slice))
+tensor_rule(aten.diagonal_backward.default)(_view_backward(aten.diagonal))
+
+
+def _put(x: Value | Tensor, positions: Tensor, source: Operand, adds: bool) -> Value:
+    base, source = align(x, source)
+    if source.ndim > positions.ndim:  # Torch allows leading dimensions of length 1.
+        source = primitives.reshape(source, source.shape[source.ndim - positions.ndim :])
+    result = primitives.put(base, positions, source, adds)
+    if x.dtype is torch.bool and adds:
+        return logic.cast(result, torch.bool)
+    return result.read_as(result.format, x.dtype)
+
+
+def _positions(shape: Sequence[int], op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """The flat positions that the op would read, in memory that grows only with its result."""
+    for argument in args:
+        for index in argument if isinstance(argument, list) else [argument]:
+            if isinstance(index, Value):
+                raise UnsupportedError(
+                    "there is no rule for a secret index or mask. Use torch.where, or multiply by "
+                    "a mask or a one-hot matrix."
+                )
+    positions: Tensor = op(torch.zeros((), dtype=torch.int64).expand(shape), *args, **kwargs)
+    for dim, stride in enumerate(contiguous(tuple(shape)).strides):
+        along = torch.arange(shape[dim]).mul_(stride).view(-1, *[1] * (len(shape) - 1 - dim))
+        positions = positions + op(along.expand(shape), *args, **kwargs)
+    return positions

@@ -1,0 +1,98 @@
+"""Matrix products and convolutions."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from hushtorch.ring.bilinear import Convolution, Matmul
+from hushtorch.ring.words import Shape
+from hushtorch.tensors import primitives
+from hushtorch.tensors.arithmetic import add, secret, weighted_sum
+from hushtorch.tensors.products import product
+from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.value import Number, Value
+
+Factor = Value | Tensor
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def matmul(left: Factor, right: Factor) -> Value:
+    return product(Matmul(), left, right)
+
+
+@rule(aten.mv.default)
+def matrix_times_vector(matrix: Factor, vector: Factor) -> Value:
+    return matmul(matrix, vector[:, None])
+
+
+@rule(aten.dot.default, aten.vdot.default)
+def dot(left: Factor, right: Factor) -> Value:
+    return matmul(left[None], right[:, None])
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def addmm(bias: Factor, left: Factor, right: Factor, beta: Number = 1, alpha: Number = 1) -> Value:
+    return weighted_sum((alpha, matmul(left, right)), (beta, bias))
+
+
+@rule(aten.convolution.default)
+def convolution(
+    x: Factor,
+    weight: Factor,
+    bias: Factor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
+    options = (stride, padding, dilation, transposed, output_padding, groups)
+    metas = (torch.empty(each.shape, device="meta") for each in (x, weight))
+    shape = aten.convolution(*metas, None, *options).shape
+    form = _form("image" if transposed else "output", shape, stride, padding, dilation, groups)
+    result = product(form, weight, x)
+    return result if bias is None else add(result, bias[(..., *[None] * (x.ndim - 2))])
+
+
+@rule(aten.convolution_backward.default)
+def convolution_backward(
+    grad: Factor,
+    x: Factor,
+    weight: Factor,
+    bias_shape: object,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Value | None, Value | None, Value | None]:
+    geometry = (stride, padding, dilation, groups)
+    for_x = _form("output" if transposed else "image", x.shape, *geometry)
+    for_weight = _form("weight", weight.shape, *geometry)
+    output, image = (x, grad) if transposed else (grad, x)
+    return (
+        product(for_x, weight, grad) if wanted[0] else None,
+        product(for_weight, output, image) if wanted[1] else None,
+        primitives.total(secret(grad), [0, *range(2, grad.ndim)]) if wanted[2] else None,
+    )
+
+
+def _form(
+    computes: Literal["output", "image", "weight"],
+    result: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Convolution:
+    def per_dim(sizes: Sequence[int]) -> Shape:
+        return tuple(sizes) * ((len(result) - 2) // len(sizes))
+
+    return Convolution(
+        computes, tuple(result), per_dim(stride), per_dim(padding), per_dim(dilation), groups
+    )

@@ -1,0 +1,162 @@
+"""Softmax, cross-entropy and squared error."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import RangeError
+from hushtorch.ring.bilinear import Elementwise
+from hushtorch.tensors import functions, primitives
+from hushtorch.tensors.arithmetic import negate, real_format, rescale, secret, subtract
+from hushtorch.tensors.layout import positive_dims
+from hushtorch.tensors.products import multiply
+from hushtorch.tensors.rules import reductions
+from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.value import Format, Operand, Value
+
+_NONE, _MEAN, _SUM = range(3)  # torch's reductions
+
+Input = Value | Tensor
+
+
+@rule(aten.mse_loss.default)
+def mse_loss(x: Operand, target: Operand, reduction: int = _MEAN) -> Value:
+    error = subtract(x, target)
+    squares = multiply(error, error)
+    if reduction == _NONE:
+        return squares
+    return reductions.mean(squares) if reduction == _MEAN else reductions.total(squares)
+
+
+@rule(aten.mse_loss_backward.default)
+def mse_loss_backward(grad: Operand, x: Operand, target: Operand, reduction: int) -> Value:
+    error = subtract(x, target)
+    count = math.prod(error.shape) if reduction == _MEAN else 1
+    return multiply(multiply(error, grad), 2 / count)
+
+
+@rule(aten._softmax.default)
+def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
+    _, exps, total, bound = _exponentials(x, dim)
+    inverse = functions.reciprocal_between(total, 0, bound, functions.WORKING)
+    return rescale(primitives.ring_product(Elementwise(), exps, inverse), real_format(x))
+
+
+@rule(aten._log_softmax.default)
+def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
+    shifted, _, total, bound = _exponentials(x, dim)
+    return subtract(shifted, rescale(functions.log_between(total, 0, bound), real_format(x)))
+
+
+@rule(aten._softmax_backward_data.default)
+def softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Value:
+    weighted = multiply(grad, output)
+    return subtract(weighted, multiply(output, _total_along(weighted, dim)))
+
+
+@rule(aten._log_softmax_backward_data.default)
+def log_softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Value:
+    probabilities: Input
+    if isinstance(output, Value):
+        probabilities = rescale(functions.exp_of_negative(output), real_format(output))
+    else:
+        probabilities = output.double().exp()
+    grad = secret(grad)
+    return subtract(grad, multiply(probabilities, _total_along(grad, dim)))
+
+
+@rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def nll_loss(
+    x: Input, target: Input, weight: Input | None, reduction: int, ignore_index: int
+) -> tuple[Value, Value]:
+    picks, total_weight, count = _picks(x, target, weight, reduction, ignore_index)
+    picked = negate(multiply(x, picks))
+    if reduction == _NONE:
+        loss = reductions.total(picked, _class_dim(x))
+    else:
+        loss = reductions.shrink(reductions.total(picked), count)
+    total_weight.buffer.notes["picks"] = picks, count
+    return loss, total_weight
+
+
+@rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def nll_loss_backward(
+    grad: Input,
+    x: Input,
+    target: Input,
+    weight: Input | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Input,
+) -> Value:
+    if isinstance(total_weight, Value) and (noted := total_weight.note("picks")):
+        picks, count = noted
+    else:
+        picks, _, count = _picks(x, target, weight, reduction, ignore_index)
+    if reduction == _NONE and x.ndim > 1:
+        grad = grad[:, None]
+    return multiply(multiply(picks, grad), -1 / count)
+
+
+def _exponentials(x: Value, dim: int) -> tuple[Value, Value, Value, int]:
+    """x less its maximum, the exp of that, its sum, and b such that 1 <= sum < 2^b."""
+    x = rescale(x, real_format(x))
+    kept = [1 if each in positive_dims(dim, x.ndim) else n for each, n in enumerate(x.shape)]
+    shifted = subtract(x, primitives.reshape(reductions.amax(x, dim), kept))
+    exps = functions.exp_of_negative(shifted)
+    classes = x.shape[dim] if x.ndim else 1
+    return shifted, exps, _total_along(exps, dim), classes.bit_length()
+
+
+def _total_along(x: Value, dim: int) -> Value:
+    return primitives.total(x, positive_dims(dim, x.ndim), keepdim=True)
+
+
+def _class_dim(x: Input) -> int:
+    return min(1, x.ndim - 1)
+
+
+def _picks(
+    x: Input, target: Input, weight: Input | None, reduction: int, ignore_index: int
+) -> tuple[Value, Value, int]:
+    """Each score's weight in the loss, the targets' total weight, and what to divide the sum by.
+
+    How many targets are ignored is a secret too. So a mean divides by the public number of
+    targets, and the picks make up the difference.
+    """
+    dim, target = _class_dim(x), secret(target)
+    classes, count = x.shape[dim], math.prod(target.shape)
+    _check_targets(target, classes, ignore_index, reduction)
+    along_classes = (..., *[None] * (x.ndim - 1 - dim))
+    labels = torch.arange(classes)
+    # No legal value equals this label, so an ignored target picks nothing.
+    labels[labels == ignore_index] = primitives.RING_LIMIT
+    candidates = primitives.store(target.backend, labels, target.format)[along_classes]
+    column = target.view(lambda meta: meta.unsqueeze(dim) if x.ndim > 1 else meta.view(1))
+    picks = primitives.compare("equal", column, candidates)
+    if weight is not None:
+        picks = multiply(picks, weight[along_classes])
+    total_weight = reductions.total(picks)
+    if reduction != _MEAN:
+        return picks, total_weight, 1
+
+    format = real_format(x if isinstance(x, Value) else picks)
+    if weight is None:
+        fine = Format(format.precision, functions.RECIPROCAL_SCALE)
+        inverse = functions.reciprocal_between(total_weight, 0, count.bit_length(), fine)
+    else:
+        inverse = functions.divide(1, total_weight)
+    return multiply(picks, rescale(inverse, format, count)), total_weight, count
+
+
+def _check_targets(target: Value, classes: int, ignore_index: int, reduction: int) -> None:
+    if reduction == _MEAN and not math.prod(target.shape):
+        raise RangeError("the mean loss of no targets is NaN, which fixed point cannot hold")
+    if (seen := target.peek()) is None:
+        return
+    counted = seen[seen != ignore_index]
+    if ((counted < 0) | (counted >= classes)).any():
+        raise RangeError(f"a target is out of bounds: class indices run from 0 to {classes - 1}")
+    if reduction == _MEAN and not counted.numel():
+        raise RangeError("every target is ignored, so the mean loss is NaN")

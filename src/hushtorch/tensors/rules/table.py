@@ -1,0 +1,53 @@
+"""The table of rules, which `FixedTensor` and `SharedTensor` both use."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Entry = TypeVar("_Entry")
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    infers_results: bool
+
+
+VALUE_RULES: dict[object, Rule] = {}
+TENSOR_RULES: dict[object, Callable[..., Any]] = {}
+
+
+def rule(*ops: object, infers_results: bool = True) -> Callable[[_Function], _Function]:
+    """Registers a function of the op's own arguments, for one overload or for all of an op's.
+
+    Each tensor arrives as a `Value`, or as a plain tensor if it is public. The function returns a
+    value or a tuple of them, which get the dtype, shape and strides that torch would give. The
+    op's in-place and `out=` forms then work too.
+
+    `infers_results=False` is for an op whose shape torch cannot tell without a public operand's
+    values. The result then keeps the value's own shape and dtype.
+    """
+
+    def register(function: _Function) -> _Function:
+        VALUE_RULES.update(dict.fromkeys(ops, Rule(function, infers_results)))
+        return function
+
+    return register
+
+
+def tensor_rule(*ops: object) -> Callable[[_Function], _Function]:
+    """Registers a function of the op and its arguments that works on the tensors themselves."""
+
+    def register(function: _Function) -> _Function:
+        TENSOR_RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def find(table: dict[object, _Entry], op: OpOverload) -> _Entry | None:
+    return table.get(op) or table.get(op.overloadpacket)

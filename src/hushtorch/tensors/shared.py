@@ -1,0 +1,97 @@
+"""Tensors that are secret-shared among workers."""
+
+from typing import NoReturn, Self
+
+from torch import Tensor
+
+from hushtorch.errors import PrivacyError
+from hushtorch.ring import encoding
+from hushtorch.tensors import primitives
+from hushtorch.tensors.backends import CLEAR, SharedBackend
+from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import FixedTensor, with_grad_flag
+from hushtorch.tensors.layout import contiguous
+from hushtorch.tensors.storage import Storage
+from hushtorch.tensors.value import Format, Value
+from hushtorch.workers.messages import WorkerId
+
+
+class SharedTensor(EncodedTensor):
+    """Additive shares mod 2^64. The script knows the shape, and nothing of the values."""
+
+    @staticmethod
+    def _from_fixed(fixed: FixedTensor, backend: SharedBackend) -> "SharedTensor":
+        content = fixed._read()
+        if isinstance(content, Value):
+            ring, format = fixed._ring(content), content.format
+        else:
+            bits = fixed.precision_bits or encoding.DEFAULT_PRECISION
+            format = Format(*[bits if content.is_floating_point() else 0] * 2)
+            ring = encoding.encode(content, format.scale)
+        value = primitives.store(backend, ring, format)
+        shared = SharedTensor._over(Storage.of(value), value.layout, fixed.dtype)
+        return with_grad_flag(shared, fixed.requires_grad)
+
+    @property
+    def holders(self) -> tuple[WorkerId, ...]:
+        """The ids of the workers that have a share."""
+        return self._backend.group.roles.holders
+
+    @property
+    def _backend(self) -> SharedBackend:
+        backend = self._live_storage.backend
+        assert isinstance(backend, SharedBackend)
+        return backend
+
+    def get(self) -> Tensor:
+        """Reveals it to this script and frees the shares: fixed-point, or plain for integers."""
+        revealed = self._reveal()
+        self._storage = None
+        return revealed
+
+    def decrypt(self) -> Tensor:
+        """Reveals it as a plain tensor, and leaves the shares."""
+        revealed = self._reveal()
+        return revealed.float_precision() if isinstance(revealed, FixedTensor) else revealed
+
+    def refresh(self) -> Self:
+        """Replaces the shares with fresh ones of the same value."""
+        storage = self._live_storage
+        if isinstance(storage.content, Value):
+            whole = storage.content.with_layout(contiguous((storage.content.buffer.size,)))
+            storage.content = primitives.refresh(whole)
+        return self
+
+    def _reveal(self) -> Tensor:
+        content = self._read()
+        if isinstance(content, Value):
+            ring = self._backend.reveal(content.buffer.handle, content.layout)
+            storage = Storage.of(primitives.store(CLEAR, ring, content.format))
+        else:
+            storage = Storage(content.flatten().clone(), CLEAR, self.precision_bits)
+        fixed = FixedTensor._over(storage, contiguous(tuple(self.shape)), self.dtype)
+        if not self.is_floating_point():
+            return fixed.float_precision()
+        return with_grad_flag(fixed, self.requires_grad and self.is_leaf)
+
+    def tolist(self) -> NoReturn:
+        refuse_to_reveal("tolist()")
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        refuse_to_reveal("numpy()")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        place = "freed by get()" if self._storage is None else f"held by {self._backend.group}"
+        return f"SharedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {place})"
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            refuse_to_reveal("formatting it as a number")
+        return repr(self)
+
+
+def refuse_to_reveal(action: str) -> NoReturn:
+    raise PrivacyError(
+        f"{action} would reveal a secret. If you mean to reveal it, call get() first, as in "
+        "x.copy().get().float_precision(). To choose by a secret, use torch.where."
+    )

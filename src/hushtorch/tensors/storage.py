@@ -1,0 +1,54 @@
+"""What a tensor and its views have in common, and how they write to it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushtorch.tensors import arithmetic, logic, primitives
+from hushtorch.tensors.backends import Backend
+from hushtorch.tensors.layout import Layout, contiguous
+from hushtorch.tensors.value import Operand, Value
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    """Buffers never change, so a write points the storage at a new one, and all views follow.
+
+    A write that fails therefore changes nothing, and a clone costs nothing.
+    """
+
+    content: Value | Tensor
+    """A plain tensor is a public constant, as from `ones_like`, that has not met a secret yet."""
+    backend: Backend[Any]
+    precision: int
+
+    @staticmethod
+    def of(value: Value) -> "Storage":
+        """For a value that fills its buffer."""
+        return Storage(value, value.backend, value.format.precision)
+
+    def read(self, layout: Layout, dtype: torch.dtype) -> Value | Tensor:
+        if isinstance(self.content, Tensor):
+            return layout.on(self.content)
+        return Value(self.content.buffer, layout, self.content.format, dtype)
+
+    def write(self, layout: Layout, dtype: torch.dtype, source: Operand) -> None:
+        """Keeps the storage's precision. The extra bits are those of the coarsest part."""
+        if any(n > 1 and step == 0 for n, step in zip(layout.shape, layout.strides, strict=True)):
+            raise RuntimeError("cannot write to an expanded tensor: clone() it first")
+        if isinstance(self.content, Value):
+            size, kept = self.content.buffer.size, self.precision
+        else:
+            size, kept = self.content.untyped_storage().nbytes() // self.content.element_size(), 0
+        if isinstance(source, Value):
+            source = logic.cast(source, dtype)
+        if layout.fills(size):
+            (value,) = arithmetic.align(source, precision=kept)
+            content = primitives.lay_out(value.expand(layout.shape), layout)
+        else:
+            before = self.read(contiguous((size,)), dtype)
+            before, value = arithmetic.align(before, source, precision=kept)
+            content = primitives.place(before, layout, value)
+        self.content, self.precision = content, content.format.precision
