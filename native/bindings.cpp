@@ -3,12 +3,14 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <array>
 #include <stdexcept>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "kernels.hpp"
@@ -145,9 +147,17 @@ void merge_digits(Input opened, Input masks, Input products, bool leads, Output 
                        gates);
 }
 
-void unpack_bits(Input packed, Output out) {
-  const size_t count = out.size();
-  active->unpack_bits(words(packed, packed_size(count)), words(out, count), count);
+void top_bits(Input values, Output packed) {
+  const size_t count = values.size();
+  active->top_bits(words(values, count), words(packed, packed_size(count)), count);
+}
+
+void complement(Input packed, Output parts, const std::variant<std::int64_t, Input>& whole) {
+  const size_t count = parts.size();
+  const Input* wholes = std::get_if<Input>(&whole);
+  active->complement(words(packed, packed_size(count)), words(parts, count),
+                     wholes ? words(*wholes, count) : nullptr, wholes ? 0 : std::get<0>(whole),
+                     count);
 }
 
 std::vector<std::string> instruction_sets() {
@@ -182,5 +192,6 @@ NB_MODULE(_native, module) {
   module.def("look_up", look_up, in, in, in, out, unlocked);
   module.def("gate_products", gate_products, in, out, unlocked);
   module.def("merge_digits", merge_digits, in, in, in, in, out, unlocked);
-  module.def("unpack_bits", unpack_bits, in, out, unlocked);
+  module.def("top_bits", top_bits, in, out, unlocked);
+  module.def("complement", complement, in, out, in, unlocked);
 }

@@ -2,33 +2,51 @@
 // ring/bits.py gives the layouts, and a torch twin of each function.
 #pragma once
 
-#include "kernels.hpp"
+#include "vector.hpp"
 
 namespace hush {
 namespace {
 
+// One stage of transposing 64 rows of 64 bits: rows that are Span apart swap half of their bits.
 template <size_t Span>
-void swap_blocks(word* rows, word low_halves) {
-  for (size_t base = 0; base < 64; base += 2 * Span)
-    for (size_t i = base; i < base + Span; ++i) {
-      const word moved = ((rows[i] >> Span) ^ rows[i + Span]) & low_halves;
+void swap_blocks(Vector* rows, word low_halves) {
+#pragma GCC unroll 16
+  for (size_t i = 0; i < 64 / kLanes; ++i)
+    if constexpr (Span < kLanes) {
+      Vector partner, is_second;
+#pragma GCC unroll 8
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        partner[lane] = rows[i][lane ^ Span];
+        is_second[lane] = lane & Span ? ~word{0} : 0;
+      }
+      const Vector kept = is_second ^ low_halves;
+      const Vector moved = (is_second & (partner >> Span)) | (~is_second & (partner << Span));
+      rows[i] = (rows[i] & kept) | (moved & ~kept);
+    } else if (!(i & (Span / kLanes))) {
+      const Vector moved = ((rows[i] >> Span) ^ rows[i + Span / kLanes]) & low_halves;
       rows[i] ^= moved << Span;
-      rows[i + Span] ^= moved;
+      rows[i + Span / kLanes] ^= moved;
     }
 }
 
 // bits[b][d] holds bit b of digit d of the first 64 values. Digit 0 is the most significant.
 void slice_digits(const word* values, size_t count, word bits[4][kDigits]) {
-  word rows[64] = {};
-  for (size_t i = 0; i < (count < 64 ? count : 64); ++i) rows[i] = values[i] << 1;
+  word last[64];
+  if (count < 64) {
+    for (size_t i = 0; i < 64; ++i) last[i] = i < count ? values[i] : 0;
+    values = last;
+  }
+  Vector rows[64 / kLanes];
+  for (size_t i = 0; i < 64 / kLanes; ++i) rows[i] = load(values + i * kLanes) << 1;
   swap_blocks<32>(rows, 0x00000000FFFFFFFF);
   swap_blocks<16>(rows, 0x0000FFFF0000FFFF);
   swap_blocks<8>(rows, 0x00FF00FF00FF00FF);
   swap_blocks<4>(rows, 0x0F0F0F0F0F0F0F0F);
   swap_blocks<2>(rows, 0x3333333333333333);
   swap_blocks<1>(rows, 0x5555555555555555);
-  for (size_t b = 0; b < 4; ++b)
-    for (size_t d = 0; d < kDigits; ++d) bits[b][d] = rows[4 * (kDigits - 1 - d) + b];
+  const word* planes = reinterpret_cast<const word*>(rows);
+  for (size_t d = 0; d < kDigits; ++d)
+    for (size_t b = 0; b < 4; ++b) bits[b][d] = planes[4 * (kDigits - 1 - d) + b];
 }
 
 void digit_tables(const word* masks, word* tables, size_t count) {
@@ -48,31 +66,36 @@ void digit_tables(const word* masks, word* tables, size_t count) {
 
 // Picks, for each element, the row that its digit names out of 2^Bits rows.
 template <size_t Bits>
-word choose(const word (*rows)[kDigits], const word bits[4][kDigits], size_t d) {
+[[gnu::always_inline]] inline Vector choose(const Vector* rows, const Vector* digit_bits) {
   if constexpr (Bits == 0) {
-    return rows[0][d];
+    return rows[0];
   } else {
-    const word low = choose<Bits - 1>(rows, bits, d);
-    const word high = choose<Bits - 1>(rows + (1 << (Bits - 1)), bits, d);
-    return low ^ (bits[Bits - 1][d] & (low ^ high));
+    const Vector low = choose<Bits - 1>(rows, digit_bits);
+    const Vector high = choose<Bits - 1>(rows + (1 << (Bits - 1)), digit_bits);
+    return low ^ (digit_bits[Bits - 1] & (low ^ high));
   }
 }
 
 void look_up(const word* opened, const word* tables, word one, word* out, size_t count) {
-  // Every digit is above -1 and none is above 15, which gives the first row and the last.
-  word rows[kTableRows + 2][kDigits] = {};
-  for (size_t d = 0; d < kDigits; ++d) rows[0][d] = one;
-  for (size_t start = 0; start < count; start += 64) {
+  for (size_t start = 0; start < count; start += 64, tables += kTableRows * kDigits) {
     word bits[4][kDigits];
     slice_digits(opened + start, count - start, bits);
-    __builtin_memcpy(rows + 1, tables, kTableRows * kDigits * sizeof(word));
-    for (size_t d = 0; d < kDigits; ++d) {
-      const word less = choose<4>(rows + 1, bits, d);
-      out[2 * d] = less;
-      out[2 * d + 1] = less ^ choose<4>(rows, bits, d);
+    for (size_t d = 0; d < kDigits; d += kLanes) {
+      Vector digit_bits[4], rows[kTableRows + 2];
+      for (size_t b = 0; b < 4; ++b) digit_bits[b] = load(bits[b] + d);
+      // Every digit is above -1 and none is above 15, which gives the first row and the last.
+      rows[0] = Vector{} + one;
+      rows[kTableRows + 1] = Vector{};
+#pragma GCC unroll 15
+      for (size_t row = 0; row < kTableRows; ++row) rows[row + 1] = load(tables + row * kDigits + d);
+      const Vector less = choose<4>(rows + 1, digit_bits);
+      const Vector equal = less ^ choose<4>(rows, digit_bits);
+#pragma GCC unroll 8
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        *out++ = less[lane];
+        *out++ = equal[lane];
+      }
     }
-    tables += kTableRows * kDigits;
-    out += 2 * kDigits;
   }
 }
 
@@ -129,10 +152,22 @@ void merge_digits(const word* opened, const word* masks, const word* products, w
   }
 }
 
-void unpack_bits(const word* __restrict packed, word* __restrict out, size_t count) {
+void top_bits(const word* __restrict values, word* __restrict packed, size_t count) {
   for (size_t start = 0; start < count; start += 64) {
-    const word bits = packed[start / 64], length = count - start < 64 ? count - start : 64;
-    for (word i = 0; i < length; ++i) out[start + i] = bits >> i & 1;
+    word bits = 0;
+    for (word i = 0; i < smaller(64, count - start); ++i) bits |= values[start + i] >> 63 << i;
+    packed[start / 64] = bits;
+  }
+}
+
+void complement(const word* __restrict packed, word* parts, const word* wholes, word whole,
+                size_t count) {
+  for (size_t start = 0; start < count; start += 64) {
+    const word bits = packed[start / 64], length = smaller(64, count - start);
+    for (word i = 0; i < length; ++i) {
+      const word part = parts[start + i], chosen = -(bits >> i & 1);
+      parts[start + i] = part ^ (chosen & (part ^ ((wholes ? wholes[start + i] : whole) - part)));
+    }
   }
 }
 

@@ -2,25 +2,15 @@
 // gathers its operands through tables of offsets, so that no im2col matrix is ever built.
 #pragma once
 
-#include "kernels.hpp"
+#include "vector.hpp"
 
 namespace hush {
 namespace {
 
 // A tile of the result is as large as the registers can hold.
-#if defined(__AVX512DQ__)
-constexpr size_t kLanes = 8, kTileRows = 8;
-#elif defined(__AVX2__)
-constexpr size_t kLanes = 4, kTileRows = 4;
-#else
-constexpr size_t kLanes = 1, kTileRows = 4;
-#endif
+constexpr size_t kTileRows = kLanes == 8 ? 8 : 4;
 constexpr size_t kTileVectors = 2, kTileColumns = kTileVectors * kLanes;
 static_assert(kTileColumns <= kMaxTileColumns && kBlockRows % kTileRows == 0);
-
-typedef word Vector __attribute__((vector_size(kLanes * sizeof(word)), aligned(8), may_alias));
-
-constexpr size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 template <size_t Width>
 bool is_full_run(const size_t* offsets, size_t count) {

@@ -14,6 +14,6 @@ void scale_down(const word* values, word fraction, word* out, size_t count) {
 }  // namespace
 
 const Kernels HUSH_KERNELS = {contract,      scale_down,   digit_tables, look_up,
-                              gate_products, merge_digits, unpack_bits};
+                              gate_products, merge_digits, top_bits,     complement};
 
 }  // namespace hush

@@ -39,7 +39,9 @@ struct Kernels {
   void (*gate_products)(const word* masks, word* products, size_t gates);
   void (*merge_digits)(const word* opened, const word* masks, const word* products, word one,
                        word* out, size_t gates);
-  void (*unpack_bits)(const word* packed, word* out, size_t count);
+  void (*top_bits)(const word* values, word* packed, size_t count);
+  // Where its bit is set, a part becomes wholes[i] - part, or whole - part if `wholes` is null.
+  void (*complement)(const word* packed, word* parts, const word* wholes, word whole, size_t count);
 };
 
 extern const Kernels portable, avx2, avx512;

@@ -29,7 +29,7 @@ from torch import Tensor
 from hushtorch.protocols.operation import Primitive
 from hushtorch.protocols.party import Dealer, Holder, Opening, Rounds
 from hushtorch.ring import bits
-from hushtorch.ring.words import Shape, broadcast_shape, top_bit
+from hushtorch.ring.words import Shape, broadcast_shape
 
 
 def _gates_by_level(words: int) -> tuple[int, int]:
@@ -57,17 +57,17 @@ class Compare(Primitive, frozen=True):
 
         less, equal = verdicts.unbind(1)
         wanted = equal if self.relation == "equal" else less
-        (opened,) = yield Opening([wanted ^ holder.mask((words,))], xor=True)
-        inverted = bits.unpack_bits(opened, x.numel()).view(x.shape)
+        (inverted,) = yield Opening([wanted ^ holder.mask((words,))], xor=True)
         if self.relation != "equal":
-            inverted ^= top_bit(c)
+            inverted ^= bits.top_bits(c)
 
         hidden = holder.dealt(x.shape)
-        answer = _invert(inverted, hidden, whole=int(holder.leads))
         if self.relation != "max":
-            return [answer]
+            return [bits.complement(inverted, hidden, whole=int(holder.leads))]
         hidden_times_x = holder.dealt(x.shape).addcmul_(hidden, c)
-        return [answer, _invert(inverted, hidden_times_x, whole=x).neg_().add_(left)]
+        answer = bits.complement(inverted, hidden, whole=int(holder.leads))
+        answer_times_x = bits.complement(inverted, hidden_times_x, whole=x)
+        return [answer, torch.sub(left, answer_times_x, out=answer_times_x)]
 
     def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
         shape = broadcast_shape(*shapes)
@@ -77,9 +77,10 @@ class Compare(Primitive, frozen=True):
         for gates in _gates_by_level(words):
             dealer.deal_bits(bits.gate_products(dealer.bit_mask((gates, bits.FAN_IN, 2))))
 
-        hidden = bits.unpack_bits(dealer.bit_mask((words,)), r.numel()).view(shape)
+        flip = dealer.bit_mask((words,))
         if self.relation != "equal":
-            hidden ^= top_bit(r)
+            flip ^= bits.top_bits(r)
+        hidden = bits.complement(flip, torch.zeros_like(r), whole=1)
         dealt = [hidden, r.mul_(hidden).neg_()] if self.relation == "max" else [hidden]
         for value in dealt:
             dealer.deal(value)
@@ -90,8 +91,3 @@ class Compare(Primitive, frozen=True):
         if self.relation == "max":
             results.append(torch.maximum(left, right))
         return [result.contiguous() for result in results]
-
-
-def _invert(where: Tensor, part: Tensor, whole: Tensor | int) -> Tensor:
-    """A share of `whole - part` where the public bit is set, and of `part` elsewhere."""
-    return part.mul(-2).add_(whole).mul_(where).add_(part)

@@ -22,14 +22,19 @@ class Combine(Local, frozen=True):
     constant: int = 0
 
     def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
-        return self._combine(words.empty(self.shape), inputs, self.constant if leads else 0)
+        out = torch.from_numpy(words.allocate(self.shape))
+        return self._combine(out, inputs, self.constant if leads else 0)
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         return self._combine(torch.empty(self.shape, dtype=torch.float64), inputs, self.constant)
 
     def _combine(self, out: Tensor, inputs: Sequence[Tensor], constant: int) -> Tensor:
-        out.fill_(constant)
-        for multiple, values in zip(self.multiples, inputs, strict=True):
+        terms = list(zip(self.multiples, inputs, strict=True))
+        if terms and terms[0][0] == 1 and not constant:
+            out.copy_(terms.pop(0)[1])
+        else:
+            out.fill_(constant)
+        for multiple, values in terms:
             out.add_(values, alpha=multiple)
         return out
 

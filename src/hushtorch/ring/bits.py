@@ -30,9 +30,9 @@ def digit_tables(masks: Tensor) -> Tensor:
     """[words, 15, 16]: row v of digit d says whether that digit of the mask is above v."""
     if not words.is_native(masks):
         return digit_tables_twin(masks)
-    tables = words.empty((packed_size(masks.numel()), TABLE_ROWS, DIGITS))
-    _native.digit_tables(words.buffer(masks), tables.numpy())
-    return tables
+    tables = words.allocate((packed_size(masks.numel()), TABLE_ROWS, DIGITS))
+    _native.digit_tables(words.buffer(masks), tables)
+    return torch.from_numpy(tables)
 
 
 def digit_tables_twin(masks: Tensor) -> Tensor:
@@ -44,9 +44,9 @@ def look_up(opened: Tensor, tables: Tensor, leads: bool) -> Tensor:
     """[words, 16, 2]: shares of the verdict on each opened digit against the mask's."""
     if not words.is_native(opened):
         return look_up_twin(opened, tables, leads)
-    verdicts = words.empty((packed_size(opened.numel()), DIGITS, 2))
-    _native.look_up(words.buffer(opened), words.buffer(tables), leads, verdicts.numpy())
-    return verdicts
+    verdicts = words.allocate((packed_size(opened.numel()), DIGITS, 2))
+    _native.look_up(words.buffer(opened), words.buffer(tables), leads, verdicts)
+    return torch.from_numpy(verdicts)
 
 
 def look_up_twin(opened: Tensor, tables: Tensor, leads: bool) -> Tensor:
@@ -69,9 +69,9 @@ def gate_products(masks: Tensor) -> Tensor:
     """
     if not words.is_native(masks):
         return gate_products_twin(masks)
-    products = words.empty((len(masks), GATE_PRODUCTS))
-    _native.gate_products(words.buffer(masks), products.numpy())
-    return products
+    products = words.allocate((len(masks), GATE_PRODUCTS))
+    _native.gate_products(words.buffer(masks), products)
+    return torch.from_numpy(products)
 
 
 def gate_products_twin(masks: Tensor) -> Tensor:
@@ -86,11 +86,11 @@ def merge_digits(opened: Tensor, masks: Tensor, products: Tensor, leads: bool) -
     """[gates, 2]: shares of one verdict from four masked ones. The first unequal digit decides."""
     if not words.is_native(opened):
         return merge_digits_twin(opened, masks, products, leads)
-    verdicts = words.empty((len(masks), 2))
+    verdicts = words.allocate((len(masks), 2))
     _native.merge_digits(
-        words.buffer(opened), words.buffer(masks), words.buffer(products), leads, verdicts.numpy()
+        words.buffer(opened), words.buffer(masks), words.buffer(products), leads, verdicts
     )
-    return verdicts
+    return torch.from_numpy(verdicts)
 
 
 def merge_digits_twin(opened: Tensor, masks: Tensor, products: Tensor, leads: bool) -> Tensor:
@@ -114,18 +114,34 @@ def merge_digits_twin(opened: Tensor, masks: Tensor, products: Tensor, leads: bo
     return torch.stack([less, unmask(equal)], dim=1)
 
 
-def unpack_bits(packed: Tensor, count: int) -> Tensor:
-    """[count]: each bit as the ring element 0 or 1."""
-    if not words.is_native(packed):
-        return unpack_bits_twin(packed, count)
-    bits = words.empty((count,))
-    _native.unpack_bits(words.buffer(packed), bits.numpy())
-    return bits
+def top_bits(values: Tensor) -> Tensor:
+    """[words]: the top bit of each value."""
+    if not words.is_native(values):
+        return top_bits_twin(values)
+    packed = words.allocate((packed_size(values.numel()),))
+    _native.top_bits(words.buffer(values), packed)
+    return torch.from_numpy(packed)
 
 
-def unpack_bits_twin(packed: Tensor, count: int) -> Tensor:
-    places = torch.arange(64, device=packed.device)
-    return ((packed.reshape(-1, 1) >> places) & 1).flatten()[:count]
+def top_bits_twin(values: Tensor) -> Tensor:
+    return _pack(
+        torch.constant_pad_nd(values.flatten(), (0, -values.numel() % 64)).view(-1, 64) < 0
+    )
+
+
+def complement(packed: Tensor, parts: Tensor, whole: Tensor | int) -> Tensor:
+    """In place: `whole - parts` where the element's bit is set. `parts` is contiguous."""
+    if not words.is_native(parts):
+        return complement_twin(packed, parts, whole)
+    wholes = words.buffer(whole) if isinstance(whole, Tensor) else whole
+    _native.complement(words.buffer(packed), parts.numpy(), wholes)
+    return parts
+
+
+def complement_twin(packed: Tensor, parts: Tensor, whole: Tensor | int) -> Tensor:
+    bits = (packed.reshape(-1, 1) >> torch.arange(64, device=packed.device)) & 1
+    chosen = bits.flatten()[: parts.numel()].view(parts.shape).bool()
+    return parts.copy_(torch.where(chosen, whole - parts, parts))
 
 
 def _digits(values: Tensor) -> Tensor:

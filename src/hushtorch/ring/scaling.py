@@ -1,5 +1,6 @@
 """Multiplying by a fraction, which takes a product wider than the ring."""
 
+import torch
 from torch import Tensor
 
 from hushtorch.ring import _native, words
@@ -11,9 +12,9 @@ def scale_down(values: Tensor, fraction: int) -> Tensor:
     """floor(values * fraction / 2^62), with `values` read as unsigned and `fraction` < 2^62."""
     if not words.is_native(values):
         return scale_down_twin(values, fraction)
-    out = words.empty(values.shape)
-    _native.scale_down(words.buffer(values), fraction, out.numpy())
-    return out
+    out = words.allocate(values.shape)
+    _native.scale_down(words.buffer(values), fraction, out)
+    return torch.from_numpy(out)
 
 
 def scale_down_twin(values: Tensor, fraction: int) -> Tensor:

@@ -39,9 +39,9 @@ class Stream:
         self._keystream.reset_nonce(step.to_bytes(8, "big") + bytes(8))
 
     def draw(self, shape: Sequence[int]) -> Tensor:
-        values = words.empty(shape)
-        target = values.numpy().reshape(-1).view("uint8").data
+        values = words.allocate(shape)
+        target = words.as_bytes(values)
         for start in range(0, len(target), len(_ZEROS)):
             piece = target[start : start + len(_ZEROS)]
             self._keystream.update_into(_ZEROS[: len(piece)], piece)
-        return values
+        return torch.from_numpy(values)

@@ -11,8 +11,13 @@ from torch import Tensor
 Shape: TypeAlias = tuple[int, ...]
 
 
-def empty(shape: Sequence[int]) -> Tensor:
-    return torch.empty(shape, dtype=torch.int64, device="cpu")
+def allocate(shape: Sequence[int]) -> NDArray[np.int64]:
+    """Uninitialised. NumPy allocates faster than torch, and asks for huge pages where they pay."""
+    return np.empty(shape, np.int64)
+
+
+def as_bytes(array: NDArray[np.int64]) -> memoryview:
+    return array.data.cast("B") if array.size else memoryview(bytearray())
 
 
 def wrap(number: int) -> int:
@@ -35,4 +40,5 @@ def buffer(values: Tensor) -> NDArray[np.int64]:
 
 def broadcast_shape(*shapes: Sequence[int]) -> Shape:
     # Several times quicker than torch.broadcast_shapes, which allows for symbolic sizes.
-    return tuple(np.broadcast_shapes(*shapes))
+    distinct = {tuple(shape) for shape in shapes if shape}
+    return distinct.pop() if len(distinct) == 1 else tuple(np.broadcast_shapes(*distinct))

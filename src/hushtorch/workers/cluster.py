@@ -1,6 +1,7 @@
 """Workers as processes on this machine, with TLS on every link."""
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -29,6 +30,8 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
 }
+# Small commands go out in batches, as each write wakes a process. Costs are counted in elements.
+_COMMAND_COST, _BATCH_COST = 1 << 12, 1 << 17
 
 
 class ProcessWorker(Worker):
@@ -59,16 +62,25 @@ class ClusterNetwork(Network):
         for worker_id in others:
             size = self._hub.send(worker_id, Frame(command, recipients[worker_id]))
             self.count_command(command, size)
-        # Small local steps wait to share a write with the next step that makes parties talk.
-        is_local = isinstance(command, Run) and not command.operation.needs_dealer
-        if not (isinstance(command, Free) or is_local) or any(recipients.values()):
-            self.push()
         if COORDINATOR in recipients:
-            for _pause in self.own_node.execute(command, ()):
-                pass
+            self._deal(command)
+        elif isinstance(command, Run) and not any(recipients.values()):
+            self.held_back += _COMMAND_COST + sum(math.prod(ref.shape) for ref in command.inputs)
+            if self.held_back >= _BATCH_COST:
+                self.push()
+        elif not isinstance(command, Free):
+            self.push()
 
     def push(self) -> None:
+        self.held_back = 0
         self._hub.flush()
+
+    def _deal(self, command: Command) -> None:
+        try:
+            for _pause in self.own_node.execute(command, ()):
+                pass
+        finally:
+            self.push()
 
     def close(self) -> None:
         open_networks.discard(self)

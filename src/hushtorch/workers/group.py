@@ -78,6 +78,7 @@ class Group:
         holders, post = self.roles.holders, self.network.own_node.post
         with self.network.lock:
             step = self._start("get", Reveal(), [ref], [], [()] * len(holders))
+            self.network.push()
             total, *others = (post.tensors(holder, step, [ref.shape])[0] for holder in holders)
         for share in others:
             total += share
@@ -105,7 +106,8 @@ class Group:
         recipients.update(zip(self.roles.holders, tensors_by_holder, strict=True))
         with self.network.lock:
             group_id = self.network.group_id(self.roles)
-            self.network.collect_garbage()
+            if not self.network.held_back:  # Once a batch.
+                self.network.collect_garbage()
             command = Run(next_number(), group_id, op_name, operation, inputs, outputs)
             self.network.deliver(command, recipients)
         return command.step

@@ -32,9 +32,17 @@ class Hub(Post):
         while self._push():
             self._wait(awaited=None)
 
+    def flush_if_large(self) -> None:
+        """Lets a few small frames wait for more. They leave at the latest when this party waits."""
+        if any(link.has_large_backlog for link in self.links.values()):
+            self.flush()
+
     def peek(self, peer: WorkerId) -> Frame:
         link = self.links[peer]
         while not link.inbox:
+            if link.has_unread:
+                link.pull()
+                continue
             self._push()
             self.require_alive(peer)
             self._wait(awaited=link)
@@ -59,10 +67,6 @@ class Hub(Post):
 
     def _wait(self, awaited: Link | None) -> None:
         """Sleeps until some link can move, and reads from it. See Note [No deadlock]."""
-        # TLS may hold bytes that it has already taken from the socket, where poll cannot see them.
-        if awaited and awaited.connection.pending():
-            awaited.pull()
-            return
         poller, by_descriptor = select.poll(), {}
         for link in self.links.values():
             while link.inbox and link.inbox[0].message.step <= self.finished_step:

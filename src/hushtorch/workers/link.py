@@ -7,7 +7,7 @@ import collections
 import ssl
 from collections.abc import Iterator
 
-from torch import Tensor
+import torch
 
 from hushtorch.ring import words
 from hushtorch.workers.messages import HEADER_LENGTH, MAX_HEADER_BYTES, Frame, parse_header
@@ -15,10 +15,6 @@ from hushtorch.workers.messages import HEADER_LENGTH, MAX_HEADER_BYTES, Frame, p
 _GATHER_BELOW = 1 << 14  # Smaller pieces are copied together, to share a TLS record.
 _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _INTERRUPTED = "the script was interrupted in the middle of a message to or from it"
-
-
-def _raw(tensor: Tensor) -> memoryview:
-    return words.buffer(tensor).reshape(-1).view("uint8").data
 
 
 class Link:
@@ -38,11 +34,21 @@ class Link:
     def has_backlog(self) -> bool:
         return bool(self._outbox or self._gathered) and not self.lost
 
+    @property
+    def has_large_backlog(self) -> bool:
+        return bool(self._outbox) or len(self._gathered) >= _GATHER_BELOW
+
+    @property
+    def has_unread(self) -> bool:
+        """TLS may hold bytes that it has already taken from the socket, where poll cannot see."""
+        return not self.lost and self.connection.pending() > 0
+
     def queue(self, frame: Frame) -> int:
         header = frame.header()
         if not self.lost:
             self._gathered += HEADER_LENGTH.pack(len(header)) + header
-            for piece in map(_raw, frame.tensors):
+            for tensor in frame.tensors:
+                piece = words.as_bytes(words.buffer(tensor))
                 if len(piece) < _GATHER_BELOW:
                     self._gathered += piece
                 else:
@@ -114,7 +120,8 @@ class Link:
             header = bytearray(length)
             yield memoryview(header)
             message, shapes = parse_header(header)
-            frame = Frame(message, [words.empty(shape) for shape in shapes])
-            yield from map(_raw, frame.tensors)
+            arrays = [words.allocate(shape) for shape in shapes]
+            yield from map(words.as_bytes, arrays)
+            frame = Frame(message, [torch.from_numpy(array) for array in arrays])
             self.inbox.append(frame)
             self.inbox_bytes += frame.payload_bytes()

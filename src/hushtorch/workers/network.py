@@ -37,6 +37,8 @@ class Network(ABC):
         self.own_node = own_node
         """The coordinator as a party. It deals when no other dealer is named."""
         self.lock = threading.RLock()
+        self.held_back = 0
+        """The work in commands that wait to be sent together."""
         self._groups: dict[Roles, int] = {}
         self._garbage: collections.deque[tuple[Roles, int]] = collections.deque()
         open_networks.add(self)

@@ -74,7 +74,6 @@ class Node:
             case Count():
                 counted = Counted(command.step, self.take_traffic(), len(self.shares))
                 self.post.send(COORDINATOR, Frame(counted))
-        self.post.flush()
 
     def take_traffic(self) -> Traffic:
         taken, self.traffic = self.traffic, Traffic()
@@ -167,12 +166,12 @@ class Node:
         frame = Frame(Data(step), totals)
         for peer in peers:
             self.traffic.bytes += self.post.send(peer, frame)
+        self.post.flush()
         yield
         merge = Tensor.bitwise_xor_ if opening.xor else Tensor.add_
         for peer in peers:
             received = self.post.tensors(peer, step, [total.shape for total in totals])
             totals = [merge(theirs, total) for theirs, total in zip(received, totals, strict=True)]
-        self.post.flush()
         return totals
 
     def _abandon(self, command: Run, group: _Membership | None, error: BaseException) -> None:

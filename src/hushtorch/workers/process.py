@@ -5,6 +5,7 @@ links up with everyone on it, and then obeys the coordinator until standard inpu
 """
 
 import contextlib
+import gc
 import os
 import queue
 import socket
@@ -44,6 +45,7 @@ def main() -> None:
     roster = msgspec.json.decode(line, type=Roster)
     threading.Thread(target=_exit_with_coordinator, daemon=True).start()
     hub = Hub(_link_up(identity, listener, roster))
+    gc.freeze()  # Or each full collection would walk all that importing torch made.
     with torch.inference_mode(), contextlib.suppress(WorkerError):  # The coordinator is gone.
         _serve(Node(roster.you, hub), hub)
     os._exit(0)
@@ -56,6 +58,7 @@ def _serve(node: Node, hub: Hub) -> None:
             for _pause in node.execute(message, tensors):
                 pass
             hub.finished_step = message.step
+            hub.flush_if_large()
 
 
 def _link_up(identity: Identity, listener: socket.socket, roster: Roster) -> dict[WorkerId, Link]:

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from hushtorch.errors import RangeError
 from hushtorch.ring.bilinear import Elementwise
-from hushtorch.tensors import functions, primitives
-from hushtorch.tensors.arithmetic import negate, real_format, rescale, secret, subtract
+from hushtorch.tensors import functions, logic, primitives
+from hushtorch.tensors.arithmetic import lift, negate, real_format, rescale, secret, subtract
+from hushtorch.tensors.backends import CLEAR
 from hushtorch.tensors.layout import positive_dims
 from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules import reductions
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import Format, Operand, Value
+from hushtorch.tensors.value import Operand, Value
 
 _NONE, _MEAN, _SUM = range(3)  # torch's reductions
 
@@ -36,17 +37,38 @@ def mse_loss_backward(grad: Operand, x: Operand, target: Operand, reduction: int
     return multiply(multiply(error, grad), 2 / count)
 
 
+class _Softmax:
+    """The work that softmax and its logarithm have in common."""
+
+    def __init__(self, x: Value, dim: int) -> None:
+        self._format = real_format(x)
+        x = rescale(x, self._format)
+        kept = [1 if each in positive_dims(dim, x.ndim) else n for each, n in enumerate(x.shape)]
+        self._shifted = subtract(x, primitives.reshape(reductions.amax(x, dim), kept))
+        self._exps = functions.exp_of_negative(self._shifted)
+        classes = x.shape[dim] if x.ndim else 1
+        self._total = functions.Normalised(_total_along(self._exps, dim), 0, classes.bit_length())
+
+    def probabilities(self) -> Value:
+        inverse = self._total.reciprocal(functions.WORKING)
+        return rescale(primitives.ring_product(Elementwise(), self._exps, inverse), self._format)
+
+    def logs(self) -> Value:
+        return subtract(self._shifted, rescale(self._total.log(), self._format))
+
+
 @rule(aten._softmax.default)
 def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    _, exps, total, bound = _exponentials(x, dim)
-    inverse = functions.reciprocal_between(total, 0, bound, functions.WORKING)
-    return rescale(primitives.ring_product(Elementwise(), exps, inverse), real_format(x))
+    return _Softmax(x, dim).probabilities()
 
 
 @rule(aten._log_softmax.default)
 def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    shifted, _, total, bound = _exponentials(x, dim)
-    return subtract(shifted, rescale(functions.log_between(total, 0, bound), real_format(x)))
+    work = _Softmax(x, dim)
+    logs = work.logs()
+    if torch.is_grad_enabled():
+        logs.buffer.notes["softmax"] = work
+    return logs
 
 
 @rule(aten._softmax_backward_data.default)
@@ -58,10 +80,12 @@ def softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Val
 @rule(aten._log_softmax_backward_data.default)
 def log_softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Value:
     probabilities: Input
-    if isinstance(output, Value):
-        probabilities = rescale(functions.exp_of_negative(output), real_format(output))
-    else:
+    if isinstance(output, Tensor):
         probabilities = output.double().exp()
+    elif work := output.note("softmax"):
+        probabilities = work.probabilities()
+    else:
+        probabilities = rescale(functions.exp_of_negative(output), real_format(output))
     grad = secret(grad)
     return subtract(grad, multiply(probabilities, _total_along(grad, dim)))
 
@@ -99,16 +123,6 @@ def nll_loss_backward(
     return multiply(multiply(picks, grad), -1 / count)
 
 
-def _exponentials(x: Value, dim: int) -> tuple[Value, Value, Value, int]:
-    """x less its maximum, the exp of that, its sum, and b such that 1 <= sum < 2^b."""
-    x = rescale(x, real_format(x))
-    kept = [1 if each in positive_dims(dim, x.ndim) else n for each, n in enumerate(x.shape)]
-    shifted = subtract(x, primitives.reshape(reductions.amax(x, dim), kept))
-    exps = functions.exp_of_negative(shifted)
-    classes = x.shape[dim] if x.ndim else 1
-    return shifted, exps, _total_along(exps, dim), classes.bit_length()
-
-
 def _total_along(x: Value, dim: int) -> Value:
     return primitives.total(x, positive_dims(dim, x.ndim), keepdim=True)
 
@@ -142,12 +156,14 @@ def _picks(
         return picks, total_weight, 1
 
     format = real_format(x if isinstance(x, Value) else picks)
-    if weight is None:
-        fine = Format(format.precision, functions.RECIPROCAL_SCALE)
-        inverse = functions.reciprocal_between(total_weight, 0, count.bit_length(), fine)
+    if weight is None:  # The total is one of so few integers that a table is quickest.
+        totals = torch.arange(1, count + 1)
+        table = lift(count / totals.double(), format, CLEAR)
+        looked_up = primitives.ring_product(Elementwise(), logic.equal(total_weight, totals), table)
+        ratio = reductions.total(looked_up)
     else:
-        inverse = functions.divide(1, total_weight)
-    return multiply(picks, rescale(inverse, format, count)), total_weight, count
+        ratio = rescale(functions.divide(1, total_weight), format, count)
+    return multiply(picks, ratio), total_weight, count
 
 
 def _check_targets(target: Value, classes: int, ignore_index: int, reduction: int) -> None:
