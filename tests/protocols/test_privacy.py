@@ -1,0 +1,287 @@
+"""What each party sees. Every check is also run on a broken protocol, which it must catch."""
+
+import collections
+import contextlib
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from support import plain
+from torch import nn
+
+import hushtorch as sy
+from hushtorch.protocols.party import Dealer, Holder
+from hushtorch.protocols.sharing import Reveal
+from hushtorch.ring import streams
+from hushtorch.workers.messages import Data, Run
+from hushtorch.workers.node import Node
+from hushtorch.workers.virtual import MemoryPost, virtual_network
+
+FALSE_ALARM = 1e-9
+DEALER = "provider"
+
+
+class Wiretap:
+    def __init__(self):
+        self.commands = collections.defaultdict(list)
+        self.received = collections.defaultdict(list)
+        self.opened = []
+        """Each value that the holders open, and whether they opened it by XOR."""
+
+    def view(self, party):
+        """All that a holder is sent, and all that it can work out by opening."""
+        return self.received[party] + [value for value, _ in self.opened]
+
+
+@contextlib.contextmanager
+def wiretap():
+    tap, send, execute, open_ = Wiretap(), MemoryPost.send, Node.execute, Node._open
+
+    def tapped_send(post, peer, frame):
+        tap.received[peer] += [tensor.clone() for tensor in frame.tensors]
+        return send(post, peer, frame)
+
+    def tapped_execute(node, command, public):
+        tap.received[node.id] += [tensor.clone() for tensor in public]
+        if isinstance(command, Run):
+            tap.commands[node.id].append(command)
+        return execute(node, command, public)
+
+    def tapped_open(node, opening, peers, step):
+        values = yield from open_(node, opening, peers, step)
+        if node.id == "holder0":
+            tap.opened += [(value.clone(), opening.xor) for value in values]
+        return values
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MemoryPost, "send", tapped_send)
+        patch.setattr(Node, "execute", tapped_execute)
+        patch.setattr(Node, "_open", tapped_open)
+        yield tap
+
+
+def training_step(secret, holders=2):
+    """Taps one step that uses every protocol, with every input and weight made from `secret`."""
+    workers = [sy.VirtualWorker(id=f"holder{i}") for i in range(holders)]
+    dealer = sy.VirtualWorker(id=DEALER)
+    torch.zeros(1).share(*workers, crypto_provider=dealer)  # The keys are agreed here.
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten())
+    model.append(nn.Linear(36, 10))
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, secret / 8)
+    images, labels = torch.full((64, 1, 8, 8), secret), torch.full((64,), abs(int(secret)))
+    with wiretap() as tap:
+        model, images, labels = (
+            each.share(*workers, crypto_provider=dealer) for each in (model, images, labels)
+        )
+        nn.functional.cross_entropy(model(images), labels).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01).step()
+    return tap
+
+
+def byte_counts(tensor):
+    """[8, 256]: a histogram for each byte of a word, so that one biased place stands out."""
+    places = tensor.numpy().reshape(-1, 1).view(np.uint8).T
+    return np.stack([np.bincount(place, minlength=256) for place in places])
+
+
+def are_distinguishable(first, second):
+    """Whether two views differ in their shapes, or in the distribution of any one message."""
+    if [each.shape for each in first] != [each.shape for each in second]:
+        return True
+    p_values = []
+    for ours, theirs in zip(first, second, strict=True):
+        for table in zip(byte_counts(ours), byte_counts(theirs), strict=True):
+            table = np.array(table)
+            if ours.numel() < 2000:  # Too few for 256 bins.
+                table = table.reshape(2, 2, -1).sum(-1)
+            if ours.numel() >= 30:
+                p_values.append(stats.chi2_contingency(table[:, table.any(0)]).pvalue)
+    return min(p_values) < FALSE_ALARM / len(p_values)
+
+
+def looks_uniform(view):
+    def p_value(counts):
+        return stats.chisquare(counts.ravel()).pvalue
+
+    large = [byte_counts(each) for each in view if each.numel() >= 2000]
+    p_values = [p_value(each) for each in [*large, sum(map(byte_counts, view))]]
+    return min(p_values) > FALSE_ALARM / len(p_values)
+
+
+def has_reused_mask(tap):
+    """Two openings under one mask differ by their secrets alone, so their top bits agree."""
+    tops = np.concatenate([value.numpy().ravel() for value, _ in tap.opened]) >> 30
+    by_chance = len(tops) ** 2 / 2 / 2**34
+    return len(tops) - len(np.unique(tops)) > stats.poisson.isf(FALSE_ALARM, by_chance)
+
+
+@pytest.mark.parametrize("holders", [2, 3])
+def test_a_holder_sees_the_same_for_two_secrets(holders):
+    zeros, others = training_step(0.0, holders), training_step(-3.0, holders)
+    for holder in (f"holder{i}" for i in range(holders)):
+        assert not are_distinguishable(zeros.view(holder), others.view(holder))
+        assert public_part(zeros.commands[holder]) == public_part(others.commands[holder])
+    assert looks_uniform([value for value, _ in zeros.opened])
+    assert not has_reused_mask(zeros)
+
+
+def public_part(commands):
+    """Commands without their serial numbers."""
+    return [(c.op_name, c.operation, [(r.shape, r.strides) for r in c.inputs]) for c in commands]
+
+
+def test_the_dealer_is_sent_the_same_commands_and_no_values():
+    zeros, others = training_step(0.0), training_step(-3.0)
+    assert zeros.received[DEALER] == others.received[DEALER] == []
+    assert len(zeros.commands[DEALER]) > 50
+    assert public_part(zeros.commands[DEALER]) == public_part(others.commands[DEALER])
+    assert sy.VirtualWorker(id=DEALER)._objects == {}
+
+
+def test_nothing_reaches_the_coordinator_without_a_reveal():
+    tap = training_step(1.0)
+    assert tap.received["me"] == []
+    assert not any(isinstance(each.operation, Reveal) for each in tap.commands["holder0"])
+
+
+def test_torchs_seed_does_not_repeat_a_run():
+    first, second = training_step(1.0), training_step(1.0)
+    for (ours, _), (theirs, _) in zip(first.opened, second.opened, strict=True):
+        assert not (ours == theirs).any()
+    for holder in "holder0", "holder1":  # The first thing that each is sent is its share.
+        assert not (first.received[holder][0] == second.received[holder][0]).any()
+
+
+def test_protocols_leave_torchs_generator_alone(share):
+    before = torch.get_rng_state()
+    x = share(torch.ones(5))
+    plain((x * x).relu().refresh())
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_weak_masks_are_caught(monkeypatch):
+    draw = streams.Stream.draw
+    monkeypatch.setattr(streams.Stream, "draw", lambda stream, shape: draw(stream, shape) >> 40)
+    zeros, others = training_step(0.0), training_step(-3.0)
+    assert are_distinguishable(zeros.view("holder0"), others.view("holder0"))
+    assert not looks_uniform([value for value, _ in zeros.opened])
+
+
+def test_a_deliberately_reused_mask_is_caught(monkeypatch):
+    def advance_to(stream, step):
+        stream._keystream.reset_nonce(bytes(16))
+
+    monkeypatch.setattr(streams.Stream, "advance_to", advance_to)
+    assert has_reused_mask(training_step(1.0))
+
+
+def test_one_mask_for_both_operands_of_a_product_is_caught(monkeypatch, share):
+    def remembering(mask):
+        def same_again(party, shape):
+            if not hasattr(party, "first"):
+                party.first = mask(party, shape)
+            return party.first.clone()
+
+        return same_again
+
+    x, y = share(torch.arange(1000)), share(torch.ones(1000, dtype=torch.int64))
+    monkeypatch.setattr(Holder, "mask", remembering(Holder.mask))
+    monkeypatch.setattr(Dealer, "mask", remembering(Dealer.mask))
+    with wiretap() as tap:
+        x * y
+    assert has_reused_mask(tap)
+
+
+def test_workers_refuse_to_run_a_step_twice(share):
+    x = share(torch.ones(4))
+    with wiretap() as tap:
+        kept = x.relu()
+    command = tap.commands["holder0"][-1]
+    with wiretap() as tap:
+        virtual_network.deliver(command, dict.fromkeys([DEALER, "holder0", "holder1"], ()))
+    assert not any(tap.received.values())
+    with pytest.raises(sy.WorkerError, match="refusing to reuse the masks"):
+        plain(kept)
+    assert torch.equal(plain(x.relu()), torch.ones(4))
+
+
+def dealing_coordinators_guess(secret):
+    """Tries to get x out of the revealed shares of x * 0, knowing all that the dealer knows.
+
+    The second holder's share is c + e*b + a*f, of which only e = x - a is unknown to it.
+    """
+    holders = [sy.VirtualWorker(id=f"holder{i}") for i in range(2)]
+    x, zero = secret.share(*holders), torch.zeros_like(secret).share(*holders)
+    drawn, draw = collections.defaultdict(list), streams.Stream.draw
+
+    def recorded(stream, shape):
+        drawn[stream].append(draw(stream, shape))
+        return drawn[stream][-1].clone()
+
+    with wiretap() as tap, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streams.Stream, "draw", recorded)
+        assert not (x * zero).get().any()
+    (a0, b0, _), (a1, b1) = itertools.islice(drawn.values(), 2)
+    c1, share1 = tap.received["holder1"][0], tap.received["me"][-1]
+    e_times_b1 = share1 - c1 - a1 * (0 - b0 - b1)
+    guesses = [
+        (product * pow(b, -1, 2**64) + a) % 2**64 if b % 2 else None
+        for product, b, a in zip(*(t.tolist() for t in (e_times_b1, b1, a0 + a1)), strict=True)
+    ]
+    return guesses, tap.received["me"][0]
+
+
+def test_a_coordinator_that_deals_learns_only_the_value(monkeypatch):
+    secret = torch.randint(1, 1000, (4000,))
+
+    def recovered(guesses):
+        return sum(guess == value for guess, value in zip(guesses, secret.tolist(), strict=True))
+
+    guesses, revealed_share = dealing_coordinators_guess(secret)
+    assert recovered(guesses) == 0
+    assert looks_uniform([revealed_share])
+
+    monkeypatch.setattr(Holder, "zero", lambda holder, shape: torch.zeros(shape, dtype=torch.int64))
+    assert recovered(dealing_coordinators_guess(secret)[0]) > 1500
+
+
+def test_pairwise_keys_go_straight_from_holder_to_holder(monkeypatch):
+    routes, send = [], MemoryPost.send
+
+    def tapped_send(post, peer, frame):
+        assert isinstance(frame.message, Data)
+        routes.append((post.owner, peer, tuple(frame.tensors[0].tolist())))
+        return send(post, peer, frame)
+
+    monkeypatch.setattr(MemoryPost, "send", tapped_send)
+    torch.ones(1).share(*(sy.VirtualWorker(id=f"new{i}") for i in range(3)))
+    parties = ["me", "new0", "new1", "new2"]
+    assert sorted(route[:2] for route in routes) == list(itertools.combinations(parties, 2))
+    assert len({key for *_, key in routes}) == len(routes)
+
+
+def test_any_holders_but_one_have_uniform_shares():
+    holders = [sy.VirtualWorker(id=f"holder{i}").clear_objects() for i in range(3)]
+    x = torch.zeros(5000).share(*holders)
+    shares = [next(iter(holder._objects.values())) for holder in holders]
+    assert not sum(shares).any()
+    assert looks_uniform(shares + [a + b for a, b in itertools.combinations(shares, 2)])
+
+    x.refresh()
+    fresh = [next(iter(holder._objects.values())) for holder in holders]
+    assert not sum(fresh).any()
+    assert looks_uniform([new - old for new, old in zip(fresh, shares, strict=True)])
+
+
+def test_weights_loaded_into_a_shared_model_are_shared(share):
+    model, weights = share(nn.Linear(100, 50)), nn.Linear(100, 50).state_dict()
+    x = share(torch.ones(50, 100))
+    with wiretap() as tap:
+        model.load_state_dict(weights)
+        model(x)
+    assert looks_uniform(tap.view("holder0"))
+    assert looks_uniform(tap.view("holder1"))

@@ -1,0 +1,103 @@
+"""Each instruction set against the torch twins, and the twins against independent oracles."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ring_values
+
+from hushtorch.ring import _native, bits, contraction, scaling
+from hushtorch.ring.bilinear import Convolution, Matmul
+
+COUNTS = [0, 1, 63, 64, 65, 1000]
+
+
+@pytest.fixture(params=_native.instruction_sets(), autouse=True, scope="module")
+def instruction_set(request):
+    _native.use(request.param)
+    yield
+    _native.use(_native.instruction_sets()[0])
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 1, 1), (8, 16, 16), (7, 300, 33), (300, 5, 2), (257, 257, 17), (3, 0, 4)]
+)
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_matmul_wraps_as_torch_does(batch, m, k, n):
+    left, right = ring_values(*batch, m, k), ring_values(*batch, n, k).mT
+    assert torch.equal(Matmul()(left, right), left @ right)
+
+
+@st.composite
+def convolutions(draw):
+    rank = draw(st.integers(1, 3))
+    kernel, stride, dilation = (draw(st.tuples(*[st.integers(1, 3)] * rank)) for _ in range(3))
+    padding = draw(st.tuples(*[st.integers(0, 2)] * rank))
+    groups, batch, inputs, outputs = (draw(st.integers(1, 3)) for _ in range(4))
+    slack = st.integers(1, 20 // rank**2)
+    size = [gap * (k - 1) + draw(slack) for k, gap in zip(kernel, dilation, strict=True)]
+    shapes = (batch, groups * inputs, *size), (groups * outputs, inputs, *kernel)
+    return shapes, (stride, padding, dilation, groups)
+
+
+@given(convolutions())
+def test_convolution_and_its_gradients(case):
+    shapes, (stride, padding, dilation, groups) = case
+    image, weight = (torch.randint(-99, 99, s).double().requires_grad_() for s in shapes)
+    output = torch.convolution(
+        image, weight, None, stride, padding, dilation, False, [0] * len(stride), groups
+    )
+    grad = torch.randint(-99, 99, output.shape).double()
+    output.backward(grad)
+    for computes, left, right, expected in [
+        ("output", weight, image, output),
+        ("image", weight, grad, image.grad),
+        ("weight", grad, image, weight.grad),
+    ]:
+        form = Convolution(computes, tuple(expected.shape), stride, padding, dilation, groups)
+        assert torch.equal(form(left.long(), right.long()), expected.long())
+
+        left, right = ring_values(*left.shape), ring_values(*right.shape)
+        native = form(left, right)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("hushtorch.ring.bilinear.contract", contraction.contract_twin)
+            assert torch.equal(native, form(left, right))
+
+
+@pytest.mark.parametrize("fraction", [0, 1, 2**42, 2**62 - 1, 0x1234_5678_9ABC_DEF1])
+def test_scale_down_is_exact(fraction):
+    values = torch.cat([ring_values(200), torch.tensor([0, 1, -1, 2**63 - 1, -(2**63)])])
+    expected = [value % 2**64 * fraction >> 62 for value in values.tolist()]
+    for kernel in scaling.scale_down, scaling.scale_down_twin:
+        assert [value % 2**64 for value in kernel(values, fraction).tolist()] == expected
+
+
+@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("leads", [False, True])
+def test_bit_kernels_equal_their_twins(count, leads):
+    values, words = ring_values(count), bits.packed_size(count)
+    tables, masks = ring_values(words, 15, 16), ring_values(words, 4, 2)
+    for name, arguments in {
+        "digit_tables": [values],
+        "top_bits": [values],
+        "look_up": [values, tables, leads],
+        "gate_products": [masks],
+        "merge_digits": [ring_values(words, 4, 2), masks, ring_values(words, 22), leads],
+    }.items():
+        twin = getattr(bits, f"{name}_twin")
+        assert torch.equal(getattr(bits, name)(*arguments), twin(*arguments)), name
+    packed = ring_values(words)
+    for whole in int(leads), ring_values(count):
+        expected = bits.complement_twin(packed, values.clone(), whole)
+        assert torch.equal(bits.complement(packed, values.clone(), whole), expected)
+
+
+def test_kernels_refuse_buffers_of_the_wrong_size():
+    small = np.zeros(4, np.int64)
+    with pytest.raises(ValueError, match="sizes"):
+        _native.digit_tables(small, small)
+    with pytest.raises(ValueError, match="sizes"):
+        _native.contract(small, small, small, [], [(5, 1, 0, 1)], [], [])
+    with pytest.raises(ValueError, match="sizes"):
+        _native.contract(small, small, small, [], [(3, 2**63, 0, 1)], [], [])
