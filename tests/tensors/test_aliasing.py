@@ -53,6 +53,7 @@ def test_assignment_by_index(hide):
         x[0] = 1.5
         x[1, 1:] = y[:3]
         x[2] += y
+        x[x < -1] = 0.5
         x[[3, 4], [0, 1]] = y[2:]
         x[torch.tensor([False, False, False, False, True])] *= 2
         return x

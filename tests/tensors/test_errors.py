@@ -101,7 +101,7 @@ def test_operands_on_different_holders(trio):
 @pytest.mark.parametrize(
     ("error", "cause", "attempt"),
     [
-        (sy.UnsupportedError, "no rule for aten._linalg_svd", lambda x: torch.linalg.svd(x)),
+        (sy.UnsupportedError, "_linalg_svd: there is no rule", lambda x: torch.linalg.svd(x)),
         (sy.UnsupportedError, r"aten.lgamma: there is no rule", lambda x: x.lgamma()),
         (sy.UnsupportedError, "shape of its result would reveal", lambda x: x.nonzero()),
         (sy.UnsupportedError, "secret index or mask", lambda x: x[x > 0]),
@@ -120,6 +120,13 @@ def test_operands_on_different_holders(trio):
         (sy.PlacementError, "Share that tensor first", lambda x: torch.ones(2, 2).add_(x)),
         (sy.PlacementError, "Share that tensor first", lambda x: torch.ones(2, 2).copy_(x)),
         (sy.PlacementError, "share that tensor", lambda x: torch.ones(2, 2).fix_prec().add_(x)),
+        (sy.PlacementError, "Share that tensor first", lambda x: setattr(torch.ones(2), "data", x)),
+        (sy.UnsupportedError, "another process", lambda x: x.share_memory_()),
+        (sy.UnsupportedError, "no rule", lambda x: functional.adaptive_max_pool2d(x[None], 3)),
+        (sy.UnsupportedError, "to float", lambda x: functional.avg_pool2d(x.long()[None], 2)),
+        (sy.UnsupportedError, "would not be secret", torch.bernoulli),
+        (sy.UnsupportedError, "complex", lambda x: x * 1j),
+        (sy.RangeError, "does not fit torch.uint8", lambda x: x.byte() * 200 + x.byte() * 200),
         (sy.RangeError, "division by zero", lambda x: x / 0),
         (sy.RangeError, "secret divisor", lambda x: x / (x - x)),
         (sy.RangeError, "infinity", lambda x: x + math.inf),

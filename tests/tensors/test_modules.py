@@ -116,7 +116,8 @@ def test_get_frees_the_shares_and_a_copy_does_not(trio):
 def test_printing_shows_the_shape_and_the_holders(trio):
     alice, bob, dealer = trio
     x = torch.full((2, 3), 0.625).share(bob, alice, crypto_provider=dealer)
-    expected = "SharedTensor(shape=(2, 3), dtype=torch.float32, held by 'alice' and 'bob' (dealer: 'carol'))"
+    place = "held by 'alice' and 'bob' (dealer: 'carol')"
+    expected = f"SharedTensor(shape=(2, 3), dtype=torch.float32, {place})"
     assert str(x) == f"{x}" == expected
     assert "0.625" in repr(x.get())
     assert "freed" in repr(x)

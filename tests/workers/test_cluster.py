@@ -104,6 +104,16 @@ def test_an_error_that_arrives_late_names_the_op_and_the_worker(share):
     assert plain(x).shape == (3,)
 
 
+def test_a_forked_child_cannot_break_the_links(share):
+    x = share(reals(4, 2))
+    loader = torch.utils.data.DataLoader(
+        x, num_workers=1, multiprocessing_context="fork", collate_fn=lambda rows: rows[0].decrypt()
+    )
+    with pytest.raises(sy.WorkerError, match="num_workers=0"):
+        list(loader)
+    assert plain(x).shape == (4, 2)
+
+
 def test_virtual_and_real_workers_do_not_mix(cluster, trio):
     with pytest.raises(sy.PlacementError, match="cannot reach each other"):
         torch.ones(1).share(cluster[0], trio[0])

@@ -6,7 +6,7 @@ in-place op is its pure twin and a write, and anything else goes to torch's deco
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.operands import map_tensors
 from hushtorch.tensors.rules import aliasing
 from hushtorch.tensors.rules.table import TENSOR_RULES, VALUE_RULES, Rule, find
+from hushtorch.tensors.value import Value
 
 _Handler = Callable[..., Any]
 
@@ -60,30 +61,40 @@ def _plan(op: OpOverload) -> tuple[_Handler, bool]:
         return op.decompose, False
     if op.is_view:
         return functools.partial(aliasing.view, op), False
-    if op.name().startswith("aten::_foreach_"):
+    if op.name().startswith(("aten::_foreach_", "aten::_fused_sgd", "aten::_fused_ada")):
         return functools.partial(aliasing.for_each, op), False
 
-    # Noise from torch's generator would pass for a secret. Dropout's mask need not be one.
-    is_noise = torch.Tag.nondeterministic_seeded in op.tags and "bernoulli" not in op.name()
+    if torch.Tag.nondeterministic_seeded in op.tags and "dropout" not in op.name():
+        # Noise from torch's generator would pass for a secret. Dropout's mask need not be one.
+        return _refuse_noise, "bernoulli" in op.name()
     if rule:
         return functools.partial(_apply, rule, op), True
-    if aliasing.has_pure_twin(op) and not is_noise:
+    if aliasing.has_pure_twin(op):
         return functools.partial(aliasing.compute_and_write, op), True
-    if op in decomposition_table and (not is_noise or "dropout" in op.name()):
-        return decomposition_table[op], not is_noise
-    return functools.partial(_refuse, op, is_noise), not is_noise
+    return functools.partial(_decompose, op), True
 
 
 def _apply(rule: Rule, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     specs = operands.result_specs(op, args, kwargs) if rule.infers_results else [None]
     convert = functools.partial(map_tensors, operands.to_operand)
     results = rule.function(*convert(args), **convert(kwargs))
-    if not isinstance(results, tuple):
-        return operands.to_tensor(results, specs[0])
-    return tuple(
-        None if value is None else operands.to_tensor(value, spec)
-        for value, spec in zip(results, specs, strict=True)
-    )
+    if isinstance(results, tuple):
+        pairs = zip(results, specs, strict=True)
+        return tuple(
+            None if each is None else operands.to_tensor(each, spec) for each, spec in pairs
+        )
+    (spec,) = specs
+    if isinstance(results, Value) and results.scale and spec and not spec.dtype.is_floating_point:
+        raise UnsupportedError("this would round to integers: convert the operands to float")
+    return operands.to_tensor(results, spec)
+
+
+def _decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    decomposition = decomposition_table.get(op)
+    result = decomposition(*args, **kwargs) if decomposition else NotImplemented
+    if result is NotImplemented:
+        _refuse(op)
+    return result
 
 
 def _is_constant(tensor: EncodedTensor) -> bool:
@@ -107,18 +118,22 @@ def _on_constants(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(wrapped) if isinstance(results, tuple) else wrapped
 
 
-def _refuse(op: OpOverload, is_noise: bool, *args: Any, **kwargs: Any) -> Any:
-    if is_noise:
-        raise UnsupportedError(
-            "random values from torch's generator would not be secret. Draw them as a plain "
-            "tensor, and share that."
-        )
+def _refuse_noise(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedError(
+        "random values from torch's generator would not be secret. Draw them as a plain tensor, "
+        "and share that."
+    )
+
+
+def _refuse(op: OpOverload) -> NoReturn:
     if torch.Tag.dynamic_output_shape in op.tags:
         raise UnsupportedError(
-            f"there is no rule for {op}, as the shape of its result would reveal the values. "
+            "there is no rule for this op, as the shape of its result would reveal the values. "
             "Keep the shape: use torch.where, or multiply by a mask."
         )
+    is_a_step = op.namespace == "aten" and _name(op) != current_call.get().op_name.rstrip("_")
+    missing = f"{_name(op)}, which it needs," if is_a_step else "this op"
     raise UnsupportedError(
-        f"there is no rule for {op} on fixed-point or shared tensors. Write it with ops that "
+        f"there is no rule for {missing} on fixed-point or shared tensors. Write it with ops that "
         "have one, or apply it before sharing or after get()."
     )

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from hushtorch import tensors
 from hushtorch.errors import PlacementError, UnsupportedError
+from hushtorch.tensors import data_guard
 from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.value import Value
@@ -29,7 +30,9 @@ class EncodedTensor(Tensor):
 
     @classmethod
     def _over(cls, storage: Storage, layout: Layout, dtype: torch.dtype) -> Self:
-        tensor = Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=_CPU)
+        tensor = Tensor._make_wrapper_subclass(
+            cls, *layout, dtype=dtype, device=_CPU, _extra_dispatch_keys=data_guard.keys()
+        )
         tensor._storage = storage
         return tensor
 
@@ -80,6 +83,16 @@ class EncodedTensor(Tensor):
         attributes = {name: each for name, each in vars(self).items() if name != "_storage"}
         vars(duplicate).update(copy.deepcopy(attributes, memo))
         return duplicate
+
+    # Torch's own versions of these two trip over the dispatch key of `data_guard`.
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        return torch.empty(0, dtype=self.dtype).new_tensor(*args, **kwargs)
+
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.empty(0, dtype=self.dtype).new(*args, **kwargs)
+
+    def share_memory_(self) -> NoReturn:
+        raise UnsupportedError(f"a {type(self).__name__} cannot be used from another process")
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UnsupportedError(

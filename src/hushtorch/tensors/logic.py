@@ -13,6 +13,8 @@ from hushtorch.tensors.primitives import RING_LIMIT
 from hushtorch.tensors.products import multiply
 from hushtorch.tensors.value import EXACT, Number, Operand, Value, shape_of
 
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
+
 
 def less(left: Operand, right: Operand) -> Value:
     shape = broadcast_shape(shape_of(left), shape_of(right))
@@ -79,6 +81,10 @@ def cast(operand: Operand, dtype: torch.dtype) -> Value:
         nearby = rescale(magnitude, EXACT)
         too_high = primitives.compare("less", magnitude, rescale(nearby, value.format))
         value = multiply(subtract(nearby, too_high), sign)
+    if dtype in _NARROW_INTEGERS and (seen := value.peek()) is not None:
+        bounds = torch.iinfo(dtype)
+        if ((seen < bounds.min) | (seen > bounds.max)).any():  # Shares do not wrap as torch would.
+            raise RangeError(f"overflow: a result does not fit {dtype}. Convert with long() first.")
     return value.read_as(value.format, dtype)
 
 

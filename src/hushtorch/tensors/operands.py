@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from hushtorch.errors import PlacementError
+from hushtorch.errors import PlacementError, UnsupportedError
 from hushtorch.tensors import logic, primitives
 from hushtorch.tensors.backends import CLEAR, Backend, SharedBackend
 from hushtorch.tensors.call import Call, current_call
@@ -120,6 +120,8 @@ def _infer(op: OpOverload, args: Any, values: Any, names: tuple[str, ...]) -> li
         return list(map(rebuild, content)) if kind is list else content
 
     def dense(meta: Tensor) -> Spec:
+        if meta.is_complex():
+            raise UnsupportedError("fixed point has no complex numbers: keep the two parts apart")
         layout = Layout.of(meta)
         return Spec(layout if layout.fills(meta.numel()) else contiguous(layout.shape), meta.dtype)
 

@@ -39,8 +39,11 @@ def combine(
 ) -> Value:
     """A constant plus whole multiples of ring values."""
     multiples, inputs = tuple(term[0] for term in terms), [term[1] for term in terms]
-    for number in (ring_constant, *multiples):
-        _require_fit(abs(number), format)
+    _require_fit(abs(ring_constant), format)
+    if any(abs(multiple) > RING_LIMIT for multiple in multiples):
+        raise RangeError(
+            "overflow: this factor takes all but zero past the limit. Use a smaller one."
+        )
     operation = protocols.Combine(shape, multiples, ring_constant)
     return _run(backend, operation, inputs, shape, format)
 
@@ -132,7 +135,6 @@ def ring_product(form: Bilinear, left: Value, right: Value) -> Value:
 
 def truncate(value: Value, factor: float, format: Format) -> Value:
     """The ring values times a real factor, rounded."""
-    _require_fit(abs(factor), format)
     return _run(value.backend, protocols.Truncate(factor), [value], value.shape, format)
 
 

@@ -32,6 +32,8 @@ _ENVIRONMENT = {
 }
 # Small commands go out in batches, as each write wakes a process. Costs are counted in elements.
 _COMMAND_COST, _BATCH_COST = 1 << 12, 1 << 17
+_CLOSED = "its local_cluster has closed. Call get() inside the `with` block."
+_FORKED = "a forked process cannot use its parent's workers. In a DataLoader, set num_workers=0."
 
 
 class ProcessWorker(Worker):
@@ -82,11 +84,11 @@ class ClusterNetwork(Network):
         finally:
             self.push()
 
-    def close(self) -> None:
+    def close(self, reason: str) -> None:
         open_networks.discard(self)
         known_workers[:] = [worker for worker in known_workers if worker._network is not self]
         for link in self._hub.links.values():
-            link.close("its local_cluster has closed. Call get() inside the `with` block.")
+            link.close(reason)
 
 
 @contextlib.contextmanager
@@ -110,7 +112,7 @@ def local_cluster(*ids: WorkerId) -> Iterator[tuple[ProcessWorker, ...]]:
             cleanup.enter_context(links[worker_id].connection)
 
         network = ClusterNetwork(links)
-        cleanup.callback(network.close)
+        cleanup.callback(network.close, _CLOSED)
         network.count(ids[::-1])  # Last first: the others wait for its calls, so it fails first.
         workers = tuple(
             ProcessWorker(worker_id, network, processes[worker_id].pid, contact.address)
@@ -120,6 +122,16 @@ def local_cluster(*ids: WorkerId) -> Iterator[tuple[ProcessWorker, ...]]:
         yield workers
         if open_meters:
             network.count(network.worker_ids)
+
+
+def _leave_clusters_to_the_parent() -> None:
+    """One write from a forked child would break the parent's TLS connection."""
+    for network in list(open_networks):
+        if isinstance(network, ClusterNetwork):
+            network.close(_FORKED)
+
+
+os.register_at_fork(after_in_child=_leave_clusters_to_the_parent)
 
 
 def _require_distinct(ids: Sequence[WorkerId]) -> None:

@@ -44,7 +44,7 @@ def reshape_in_place(op: OpOverload, tensor: Tensor, *args: Any, **kwargs: Any) 
 @tensor_rule(aten.copy_.default)
 def copy_(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     _require_writable(target)
-    operand: Operand = operands.to_operand(source) if isinstance(source, Tensor) else source
+    operand: Operand = operands.to_operand(source)
     if isinstance(operand, Tensor):
         operand = _share_data(operand, source, target)
     return _write(target, operand)
@@ -85,9 +85,10 @@ def compute_and_write(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def for_each(op: OpOverload, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
     """An optimizer's op on lists, as one op for each tensor."""
-    single = getattr(aten, op.overloadpacket.__name__.removeprefix("_foreach_"), None)
-    if single is None or not isinstance(tensors, list):
-        raise UnsupportedError(f"there is no rule for {op}: pass foreach=False")
+    name = op.overloadpacket.__name__
+    single = getattr(aten, name.removeprefix("_foreach_"), None)
+    if "_fused_" in name or single is None or not isinstance(tensors, list):
+        raise UnsupportedError("there is no rule for this op: pass foreach=False and fused=False")
     results = [
         single(tensor, *(arg[i] if isinstance(arg, list) else arg for arg in args), **kwargs)
         for i, tensor in enumerate(tensors)

@@ -52,6 +52,13 @@ for _op in (
 
 @rule(aten.index_put.default, infers_results=False)
 def index_put(x: Value | Tensor, indices: Any, source: Operand, accumulate: bool = False) -> Value:
+    mask = indices[0]
+    is_secret_mask = len(indices) == 1 and isinstance(mask, Value) and mask.dtype is torch.bool
+    if is_secret_mask and not shape_of(source) and not accumulate:  # x[x < 0] = 0
+        if mask.shape != x.shape[: mask.ndim]:
+            raise IndexError(f"a mask of shape {mask.shape} does not fit a tensor of {x.shape}")
+        result = logic.where(mask[(..., *[None] * (x.ndim - mask.ndim))], source, x)
+        return result.read_as(result.format, x.dtype)
     return _put(x, _positions(shape_of(x), aten.index.Tensor, indices), source, accumulate)
 
 
