@@ -45,14 +45,14 @@ class Workload:
 
     def error(self, results: list[Tensor]) -> float:
         """The relative L2 error of a first run's output, or of its change to the weights."""
-        exact = self.converted(lambda x: x.double() if is_real(x) else x).runner()()
+        exact = self.converted(to_double).runner()()
         start = [p.detach() for p in self.model.parameters()] if self.loss else [0 * exact[0]]
         got, exact, start = (nn.utils.parameters_to_vector(x) for x in (results, exact, start))
         return ((got - exact).norm() / (exact - start).norm()).item()
 
 
-def is_real(item: nn.Module | Tensor) -> bool:
-    return isinstance(item, nn.Module) or item.is_floating_point()
+def to_double(item: nn.Module | Tensor) -> nn.Module | Tensor:
+    return item.double() if isinstance(item, nn.Module) or item.is_floating_point() else item
 
 
 def _classify(model: nn.Sequential, shape: tuple[int, ...], loss: str | None = None) -> Workload:

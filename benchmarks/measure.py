@@ -1,0 +1,144 @@
+"""The long checks of memory and accuracy, on real processes and against float64 torch."""
+
+import argparse
+import contextlib
+import copy
+import gzip
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from workloads import WORKLOADS, Workload, to_double
+
+import hushtorch as sy
+from hushtorch import zoo
+
+UNIT = 2.0**-20
+Finding = tuple[str, bool]
+
+
+@contextlib.contextmanager
+def sharing(holders: int) -> Iterator[Callable]:
+    with sy.local_cluster(*range(holders), "dealer") as (*holding, dealer):
+        yield lambda target: sy.share(target, *holding, crypto_provider=dealer)
+
+
+def peak_memory() -> Iterator[Finding]:
+    if sys.platform != "linux":
+        return
+    with sy.local_cluster("alice", "bob", "dealer") as workers:
+        alice, bob, dealer = workers
+        workload = WORKLOADS["network2-step"]()
+        step = workload.converted(
+            lambda x: sy.share(x, alice, bob, crypto_provider=dealer)
+        ).runner()
+        for _ in range(5):
+            step()
+        sy.synchronize()
+        for name, pid in [*((worker.id, worker.pid) for worker in workers), ("script", "self")]:
+            status = Path(f"/proc/{pid}/status").read_text()
+            peak = int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+            yield f"5 network2 steps, {name}: peak memory {peak / 1e6:.0f} MB", peak < 1e9
+
+
+def gradients() -> Iterator[Finding]:
+    def regression(rows: int, columns: int) -> Workload:
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, columns))
+        return Workload(model, torch.randn(rows, 2), "mse", torch.randn(rows, columns) + 1)
+
+    workloads = {
+        "network1 step": WORKLOADS["network1-step"](),
+        "network2 step": WORKLOADS["network2-step"](),
+        "mean over 10^4 x 10^3": regression(10**4, 10**3),
+        "mean over 10^7 x 1": regression(10**7, 1),
+    }
+    for holders in 2, 3, 5:
+        with sharing(holders) as share:
+            for name, workload in workloads.items():
+                ours, exact = workload.converted(share), workload.converted(to_double)
+                ours.runner()()
+                exact.runner()()
+                worst = max(
+                    ((sy.decrypt(p.grad) - q.grad).norm() / q.grad.norm()).item()
+                    for p, q in zip(ours.model.parameters(), exact.model.parameters(), strict=True)
+                )
+                yield f"{name}, {holders} holders: worst gradient off by {worst:.4%}", worst < 0.01
+
+
+def products() -> Iterator[Finding]:
+    count = 10**7
+    for holders in 2, 3:
+        x, y = (torch.randint(990 << 20, 1010 << 20, (count,)) for _ in range(2))
+        y *= 2 * torch.randint(2, (count,)) - 1
+        with sharing(holders) as share:
+            got = sy.decrypt(share(x.double() * UNIT) * share(y.double() * UNIT))
+        errors = ((got / UNIT).long() * 2**20 - x * y).double() * UNIT
+        wrong, bias, noise = (errors.abs() >= 1).sum(), errors.mean(), errors.std() / count**0.5
+        yield (
+            f"10^7 products near 1000 x 1000, {holders} holders: {wrong} off by a unit or more, "
+            f"mean error {bias:+.5f} +- {noise:.5f} units",
+            wrong == 0 and abs(bias) < 5 * noise,
+        )
+
+
+def read_mnist(folder: Path, split: str) -> tuple[Tensor, Tensor]:
+    def read(name: str, header_bytes: int) -> Tensor:
+        raw = gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes())
+        return torch.frombuffer(bytearray(raw[header_bytes:]), dtype=torch.uint8)
+
+    images = read("images-idx3", 16).view(-1, 1, 28, 28) / 255
+    return (images - 0.1307) / 0.3081, read("labels-idx1", 8).long()
+
+
+def mnist_epoch(folder: Path) -> Iterator[Finding]:
+    (images, labels), (test_images, test_labels) = (
+        read_mnist(folder, s) for s in ("train", "t10k")
+    )
+
+    def accuracy_after_training(model: nn.Module, hide: Callable, show: Callable) -> float:
+        optimizer = torch.optim.SGD(hide(model).parameters(), lr=0.01, momentum=0.9)
+        for x, y in zip(images.split(128), labels.split(128), strict=True):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(hide(x)), hide(y)).backward()
+            optimizer.step()
+        with torch.no_grad():
+            correct = model(hide(test_images)).argmax(1).eq(hide(test_labels)).sum()
+        return show(correct).item() / len(test_labels)
+
+    model = zoo.network1()
+    plain = accuracy_after_training(copy.deepcopy(model), lambda x: x, lambda x: x)
+    with sharing(2) as share:
+        started = time.perf_counter()
+        encrypted = accuracy_after_training(model, share, sy.decrypt)
+        seconds = time.perf_counter() - started
+    yield (
+        f"One epoch of network1 on MNIST: {encrypted:.2%} encrypted in {seconds:.0f} s, "
+        f"{plain:.2%} in the clear",
+        abs(encrypted - plain) <= 0.005,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mnist", type=Path, help="a folder with MNIST's four .gz files")
+    options = parser.parse_args()
+    # Memory goes first, while this process's own peak is still that of its start.
+    checks = [peak_memory(), gradients(), products()]
+    if options.mnist:
+        checks.append(mnist_epoch(options.mnist))
+    failures = 0
+    for check in checks:
+        torch.manual_seed(0)
+        for finding, holds in check:
+            print("ok    " if holds else "FAILED", finding, flush=True)
+            failures += not holds
+    sys.exit(f"{failures} checks failed" if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
