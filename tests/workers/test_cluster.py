@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -18,6 +19,7 @@ from torch.nn import functional
 import hushtorch as sy
 from hushtorch import zoo
 from hushtorch.workers.tls import Identity, secure
+from hushtorch.workers.virtual import MemoryPost
 
 
 @pytest.fixture
@@ -102,6 +104,37 @@ def test_an_error_that_arrives_late_names_the_op_and_the_worker(share):
     with pytest.raises(sy.WorkerError, match=r"aten\.mul failed on worker 'ann'"):
         (x.as_strided([9], [1]) * 2).get()
     assert plain(x).shape == (3,)
+
+
+@pytest.mark.parametrize("dealer", ["dee", None])
+def test_ctrl_c_leaves_the_cluster_usable(cluster, dealer):
+    values = reals(20_000)
+    x = values.share(*cluster[:2], crypto_provider=dealer)
+    for delay in torch.rand(15).mul(0.05).tolist():
+        alarm = threading.Timer(delay, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+        with pytest.raises(KeyboardInterrupt):
+            alarm.start()
+            while alarm.is_alive():
+                plain((x * values).relu())
+            os.kill(os.getpid(), signal.SIGINT)  # Python drops one that lands in a __del__.
+        alarm.join()
+        assert_matches(x.relu(), values.relu())
+
+
+def test_a_dealer_that_dies_while_keys_are_agreed_leaves_nobody_waiting(monkeypatch):
+    send, sent = MemoryPost.send, []
+
+    def lossy(post, peer, frame):
+        sent.append((post.owner, peer, type(frame.message).__name__))
+        return 0 if sent[-1] == ("dying", "late", "Data") else send(post, peer, frame)
+
+    monkeypatch.setattr(MemoryPost, "send", lossy)
+    monkeypatch.setattr("hushtorch.workers.group.Group.peek", lambda group, ref: None)
+    early, late, dying = (sy.VirtualWorker(id=name) for name in ("early", "late", "dying"))
+    x = torch.ones(2).share(early, late, crypto_provider=dying).relu()
+    assert ("late", "early", "Failure") in sent
+    with pytest.raises(sy.WorkerError, match="'dying'"):
+        x.get()
 
 
 def test_a_forked_child_cannot_break_the_links(share):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hushtorch.errors import UsageError, WorkerError
 from hushtorch.workers.hub import Hub
+from hushtorch.workers.interrupts import deferred_interrupts
 from hushtorch.workers.link import Link
 from hushtorch.workers.messages import COORDINATOR, Command, Frame, Free, Run, WorkerId
 from hushtorch.workers.network import Network, open_meters, open_networks
@@ -61,12 +62,14 @@ class ClusterNetwork(Network):
         for worker_id in others:
             self._hub.require_alive(worker_id)
         self._hub.finished_step = command.step - 1
-        for worker_id in others:
-            size = self._hub.send(worker_id, Frame(command, recipients[worker_id]))
-            self.count_command(command, size)
-        if COORDINATOR in recipients:
-            self._deal(command)
-        elif isinstance(command, Run) and not any(recipients.values()):
+        with deferred_interrupts:  # All the recipients get the command, or none.
+            for worker_id in others:
+                size = self._hub.send(worker_id, Frame(command, recipients[worker_id]))
+                self.count_command(command, size)
+            if COORDINATOR in recipients:
+                for _pause in self.own_node.execute(command, ()):
+                    pass
+        if isinstance(command, Run) and not any(recipients.values()) and others == [*recipients]:
             self.held_back += _COMMAND_COST + sum(math.prod(ref.shape) for ref in command.inputs)
             if self.held_back >= _BATCH_COST:
                 self.push()
@@ -76,13 +79,6 @@ class ClusterNetwork(Network):
     def push(self) -> None:
         self.held_back = 0
         self._hub.flush()
-
-    def _deal(self, command: Command) -> None:
-        try:
-            for _pause in self.own_node.execute(command, ()):
-                pass
-        finally:
-            self.push()
 
     def close(self, reason: str) -> None:
         open_networks.discard(self)

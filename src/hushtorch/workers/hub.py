@@ -11,6 +11,7 @@ import select
 from collections.abc import Mapping
 
 from hushtorch.errors import WorkerError
+from hushtorch.workers.interrupts import deferred_interrupts
 from hushtorch.workers.link import Link
 from hushtorch.workers.messages import Frame, WorkerId
 from hushtorch.workers.post import Post
@@ -29,8 +30,9 @@ class Hub(Post):
         return self.links[peer].queue(frame)
 
     def flush(self) -> None:
-        while self._push():
-            self._wait(awaited=None)
+        with deferred_interrupts:
+            while self._push():
+                self._wait(awaited=None)
 
     def flush_if_large(self) -> None:
         """Lets a few small frames wait for more. They leave at the latest when this party waits."""
@@ -39,13 +41,9 @@ class Hub(Post):
 
     def peek(self, peer: WorkerId) -> Frame:
         link = self.links[peer]
-        while not link.inbox:
-            if link.has_unread:
-                link.pull()
-                continue
-            self._push()
-            self.require_alive(peer)
-            self._wait(awaited=link)
+        if not link.inbox:
+            with deferred_interrupts:
+                self._fill(peer, link)
         return link.inbox[0]
 
     def take(self, peer: WorkerId) -> Frame:
@@ -55,6 +53,15 @@ class Hub(Post):
     def require_alive(self, peer: WorkerId) -> None:
         if reason := self.links[peer].lost:
             raise WorkerError(f"worker {peer!r} is gone: {reason}")
+
+    def _fill(self, peer: WorkerId, link: Link) -> None:
+        while not link.inbox:
+            if link.has_unread:
+                link.pull()
+                continue
+            self._push()
+            self.require_alive(peer)
+            self._wait(awaited=link)
 
     def _push(self) -> bool:
         """Writes what it can, and says whether a backlog remains."""
@@ -76,6 +83,7 @@ class Hub(Post):
             if events and not link.lost:
                 poller.register(link.connection, events)
                 by_descriptor[link.connection.fileno()] = link
-        ready = [by_descriptor[fd] for fd, events in poller.poll() if events & ~select.POLLOUT]
+        polled = deferred_interrupts.poll(poller)
+        ready = [by_descriptor[fd] for fd, events in polled if events & ~select.POLLOUT]
         for link in [awaited] if awaited in ready else ready:
             link.pull()

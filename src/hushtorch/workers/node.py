@@ -47,6 +47,7 @@ class _Membership:
     roles: Roles
     streams: dict[WorkerId, Stream]
     """One in common with each other party of the group."""
+    failure: str | None = None
 
 
 class Node:
@@ -102,7 +103,7 @@ class Node:
             for peer in parties[:place]:
                 (keys[peer],) = self.post.tensors(peer, command.step, [KEY_SHAPE])
         except WorkerError as error:
-            self._failures[command.step] = str(error)
+            self._groups[command.step] = _Membership(command.roles, {}, failure=str(error))
         else:
             streams = {peer: Stream(key) for peer, key in keys.items()}
             self._groups[command.step] = _Membership(command.roles, streams)
@@ -110,8 +111,8 @@ class Node:
     def _run(self, command: Run, public: Sequence[Tensor]) -> _Pausing[None]:
         group = self._groups.get(command.group)
         try:
-            if group is None:
-                raise WorkerError(self._failures.get(command.group, "unknown group of workers"))
+            if group is None or group.failure:
+                raise WorkerError(group.failure if group else "unknown group of workers")
             for stream in group.streams.values():
                 stream.advance_to(command.step)
             if self.id == group.roles.dealer:

@@ -1,0 +1,49 @@
+"""Holds Ctrl-C back while a frame is half written or half read, so that the links survive it."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` spends 10 us a call on enums.
+import select
+import threading
+from types import FrameType
+from typing import Any
+
+
+class _Deferral(threading.local):
+    def __init__(self) -> None:
+        self._depth = 0
+        self._handler: Any = None
+        self._is_pending = self._is_waiting = False
+
+    def __enter__(self) -> None:
+        if not self._depth and threading.current_thread() is threading.main_thread():
+            self._handler = _signal.getsignal(_signal.SIGINT)
+            if callable(self._handler):
+                _signal.signal(_signal.SIGINT, self._catch)
+        self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if not self._depth and callable(self._handler):
+            _signal.signal(_signal.SIGINT, self._handler)
+            self._release()
+
+    def poll(self, poller: "select.poll") -> list[tuple[int, int]]:
+        """A wait may be endless, and leaves nothing half done: there, Ctrl-C acts at once."""
+        try:
+            self._is_waiting = True
+            self._release()
+            return poller.poll()
+        finally:
+            self._is_waiting = False
+
+    def _catch(self, number: int, frame: FrameType | None) -> None:
+        self._is_pending = True
+        if self._is_waiting:
+            self._release()
+
+    def _release(self) -> None:
+        if self._is_pending:
+            self._is_pending = self._is_waiting = False
+            self._handler(_signal.SIGINT, None)
+
+
+deferred_interrupts = _Deferral()
