@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import astuple
 from scipy import stats
 from support import plain
 from torch import nn
@@ -21,6 +23,7 @@ from hushtorch.workers.virtual import MemoryPost, virtual_network
 
 FALSE_ALARM = 1e-9
 DEALER = "provider"
+BY_DEALER = {"crypto_provider": DEALER}
 
 
 class Wiretap:
@@ -131,7 +134,7 @@ def test_a_holder_sees_the_same_for_two_secrets(holders):
 
 def public_part(commands):
     """Commands without their serial numbers."""
-    return [(c.op_name, c.operation, [(r.shape, r.strides) for r in c.inputs]) for c in commands]
+    return [(c.op_name, c.operation, [astuple(r)[1:] for r in c.inputs]) for c in commands]
 
 
 def test_the_dealer_is_sent_the_same_commands_and_no_values():
@@ -285,3 +288,81 @@ def test_weights_loaded_into_a_shared_model_are_shared(share):
         model(x)
     assert looks_uniform(tap.view("holder0"))
     assert looks_uniform(tap.view("holder1"))
+
+
+def unmasked_by_coalitions(holders):
+    """Each opening, less the masks that all the holders but one have drawn for it."""
+    drawn, mask, openings = collections.defaultdict(list), Holder.mask, []
+    open_ = Node._open
+
+    def recorded(holder, shape):
+        drawn[holder.with_dealer].append(mask(holder, shape))
+        return drawn[holder.with_dealer][-1].clone()
+
+    def tapped_open(node, opening, peers, step):
+        values = yield from open_(node, opening, peers, step)
+        if node.id == "holder0":
+            masks = [each[-len(values) :] for each in drawn.values()]
+            for place, value in enumerate(values):
+                openings.append((value.clone(), opening.xor, [each[place] for each in masks]))
+        return values
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Holder, "mask", recorded)
+        patch.setattr(Node, "_open", tapped_open)
+        training_step(0.0, holders)
+    for left_out in range(holders):
+        view = []
+        for value, xor, masks in openings:
+            known = functools.reduce(
+                torch.bitwise_xor if xor else torch.add, masks[:left_out] + masks[left_out + 1 :]
+            )
+            view += [value ^ known] if xor else [value - known, value + known]
+        yield view
+
+
+@pytest.mark.parametrize("holders", [2, 3])
+def test_openings_stay_uniform_to_all_the_holders_but_one(holders):
+    assert all(map(looks_uniform, unmasked_by_coalitions(holders)))
+
+
+def test_masks_that_one_holder_knows_are_caught(monkeypatch):
+    mask = Holder.mask
+    monkeypatch.setattr(Holder, "mask", lambda holder, shape: mask(holder, shape) * holder.leads)
+    monkeypatch.setattr("hushtorch.workers.group.Group.peek", lambda group, ref: None)
+    _, seen_by_the_leader = unmasked_by_coalitions(2)
+    assert not looks_uniform(seen_by_the_leader)
+
+
+@pytest.mark.parametrize(
+    "bring_in",
+    [
+        lambda blank, data: blank.add_(data),
+        lambda blank, data: (blank + 1) * data,
+        lambda blank, data: blank.scatter_(1, data.argmax(1, keepdim=True), 1.0),
+        lambda blank, data: torch.cat([blank[:10], data[10:]]),
+        lambda blank, data: blank.fill_(data[0, 0].item()).share(*blank.holders, **BY_DEALER),
+        lambda blank, data: blank.refresh().index_put_([torch.tensor(0)], data[0, 0]),
+    ],
+)
+def test_data_that_enters_through_a_constant_is_shared(share, bring_in):
+    def tapped(data):
+        x = share(torch.ones(60, 60))
+        with wiretap() as tap:
+            result = bring_in(torch.zeros_like(x), data) @ x
+        assert plain(result).any()
+        return tap
+
+    first, second = tapped(torch.randn(60, 60)), tapped(torch.randn(60, 60) + 5)
+    assert public_part(first.commands["holder0"]) == public_part(second.commands["holder0"])
+    assert looks_uniform([each for each in first.view("holder0") if each.numel() > 60])
+
+
+def test_sharing_does_not_tell_what_the_owner_divided_by(share):
+    def commands(spread):
+        x = share(torch.ones(3).fix_precision() / spread)
+        with wiretap() as tap:
+            x * x
+        return public_part(tap.commands[DEALER])
+
+    assert commands(3) == commands(3000)

@@ -44,7 +44,7 @@ def cases(table):
         "gather": lambda x, y: (x + y)[0].gather(0, ORDER[None]),
         "flip-roll-repeat": lambda x, y: x.flip(0, 2).roll(1, 1) + y.repeat(2, 1, 4),
         "pad": lambda x, y: functional.pad(x + y, (1, -1, 0, 2), value=0.5),
-        "new": lambda x, y: x + y.new_tensor([1, 2, 3, 4]) + y.new([2]) + y.new_ones(4),
+        "new": lambda x, y: x + y.new_tensor([1, 2, 3, 4]) + y.new([2]) + y.new_ones(4) - y,
         "tril": lambda x, y: (x + y).tril(),
     }
 )

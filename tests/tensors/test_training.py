@@ -67,14 +67,16 @@ def test_sgd_follows_torch(hide, options):
     assert_same_weights(model, reference)
 
 
-def test_momentum_follows_the_model_there_and_back(share):
+def test_momentum_follows_the_model_into_shares_and_is_never_revealed(share):
     x, y, model = reals(40, 4), torch.randint(3, (40,)), small_model()
     reference = copy.deepcopy(model)
     ours, theirs = (torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (model, reference))
     take_steps(reference, theirs, x, y, steps=6)
     take_steps(model, ours, x, y, steps=2)
     take_steps(share(model), ours, share(x), share(y), steps=2)
-    take_steps(model.get().float_precision(), ours, x, y, steps=2)
+    with pytest.raises(sy.PrivacyError, match="momentum_buffer is still secret"):
+        take_steps(model.get().float_precision(), ours, x, y, steps=1)
+    take_steps(share(model), ours, share(x), share(y), steps=2)
     assert_same_weights(model, reference)
 
 

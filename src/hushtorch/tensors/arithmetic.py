@@ -99,6 +99,14 @@ def secret(operand: Operand) -> Value:
     return operand if isinstance(operand, Value) else align(operand)[0]
 
 
+def conceal(operand: Operand) -> Operand:
+    """Shares a plain tensor that is written into a secret, even if its elements are all alike."""
+    if not isinstance(operand, Tensor):
+        return operand
+    precision = default_precision() if operand.is_floating_point() else 0
+    return lift(operand, Format(precision, precision), current_call.get().backend)
+
+
 def lift(tensor: Tensor, format: Format, backend: Backend[Any]) -> Value:
     """Encodes a plain tensor onto a back end. Holders get proper shares of it."""
     return primitives.store(backend, encoding.encode(tensor, format.scale), format, tensor.dtype)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from hushtorch.errors import PlacementError, UnsupportedError, UsageError
+from hushtorch.errors import PlacementError, PrivacyError, UnsupportedError, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
@@ -157,6 +157,7 @@ def _share(tensor: Tensor, backend: SharedBackend, precision: int) -> SharedTens
                 f"this tensor is already held by {tensor._backend.group}. To share it with others, "
                 "reveal it first with get()."
             )
+        tensor._live_storage.conceal()
         return tensor
     fixed = (
         tensor if isinstance(tensor, FixedTensor) else FixedTensor._from_plain(tensor, precision)
@@ -189,8 +190,15 @@ def _bring_state_to_parameters(optimizer: Optimizer, args: Any, kwargs: Any) -> 
         for name, tensor in state.items():
             if not isinstance(tensor, Tensor) or name == "step" or tensor.shape != parameter.shape:
                 continue
-            if _place(tensor) != _place(parameter):
-                state[name] = torch.empty_like(parameter).copy_(_plain(tensor))
+            if _place(tensor) == _place(parameter):
+                continue
+            if isinstance(tensor, SharedTensor):
+                raise PrivacyError(
+                    f"the optimizer's {name} is still secret, and its parameter is no longer with "
+                    "the same holders. Share the model with them again, or drop the optimizer's "
+                    "state with optimizer.state.clear()."
+                )
+            state[name] = torch.empty_like(parameter).copy_(float_precision(tensor))
 
 
 def _place(tensor: Tensor) -> object:

@@ -23,7 +23,9 @@ def keys() -> torch._C.DispatchKeySet:
     everything.fallback(fallthrough_kernel, _KEY)
     aten.impl("_has_compatible_shallow_copy_type", can_become, _KEY)
     _libraries.extend([everything, aten])
-    return torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))
+    key = torch._C._parse_dispatch_key(_KEY)
+    assert key is not None
+    return torch._C.DispatchKeySet(key)
 
 
 def can_become(target: Tensor, source: Tensor) -> bool:

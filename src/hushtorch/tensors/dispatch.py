@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 
 from hushtorch.errors import HushError, UnsupportedError
 from hushtorch.tensors import operands
+from hushtorch.tensors.backends import CLEAR
 from hushtorch.tensors.call import current_call
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.operands import map_tensors
@@ -34,7 +35,9 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             handler, works_on_constants = _plan(op)
             if works_on_constants and all(map(_is_constant, tensors)):
-                return _on_constants(op, args, kwargs)
+                takes_data = _takes_plain_data([*args, *kwargs.values()])
+                if not (takes_data and op._schema.is_mutable):
+                    return _on_constants(op, args, kwargs, conceals=takes_data)
             return handler(*args, **kwargs)
         finally:
             current_call.reset(token)
@@ -66,7 +69,7 @@ def _plan(op: OpOverload) -> tuple[_Handler, bool]:
 
     if torch.Tag.nondeterministic_seeded in op.tags and "dropout" not in op.name():
         # Noise from torch's generator would pass for a secret. Dropout's mask need not be one.
-        return _refuse_noise, "bernoulli" in op.name()
+        return _refuse_noise, op.overloadpacket is torch.ops.aten.bernoulli_
     if rule:
         return functools.partial(_apply, rule, op), True
     if aliasing.has_pure_twin(op):
@@ -101,7 +104,15 @@ def _is_constant(tensor: EncodedTensor) -> bool:
     return isinstance(tensor._live_storage.content, Tensor)
 
 
-def _on_constants(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _takes_plain_data(items: Any) -> bool:
+    """What a plain tensor brings to a shared constant must not reach the holders in the clear."""
+    return current_call.get().backend is not CLEAR and any(
+        _takes_plain_data(item) if isinstance(item, list | tuple) else operands.is_plain(item)
+        for item in items
+    )
+
+
+def _on_constants(op: OpOverload, args: Any, kwargs: dict[str, Any], conceals: bool) -> Any:
     originals = {}
 
     def unwrap(tensor: Tensor) -> Any:
@@ -110,7 +121,12 @@ def _on_constants(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         return plain
 
     def wrap(plain: Tensor) -> Tensor:
-        return originals[id(plain)] if id(plain) in originals else operands.public_constant(plain)
+        if id(plain) in originals:
+            return originals[id(plain)]
+        result = operands.public_constant(plain)
+        if conceals:
+            result._live_storage.conceal()
+        return result
 
     plain_args, plain_kwargs = map_tensors(unwrap, args), map_tensors(unwrap, kwargs)
     results = op(*plain_args, **plain_kwargs)

@@ -38,6 +38,10 @@ def map_tensors(convert: Callable[[Any], Any], item: Any) -> Any:
     return item
 
 
+def is_plain(item: object) -> bool:
+    return isinstance(item, Tensor) and not isinstance(item, EncodedTensor)
+
+
 def encoded_among(items: Any) -> Iterator[EncodedTensor]:
     for item in items:
         if isinstance(item, EncodedTensor):

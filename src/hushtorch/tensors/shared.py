@@ -5,8 +5,9 @@ from typing import NoReturn, Self
 from torch import Tensor
 
 from hushtorch.errors import PrivacyError
-from hushtorch.ring import encoding
+from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors import primitives
+from hushtorch.tensors.arithmetic import lift, rescale
 from hushtorch.tensors.backends import CLEAR, SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, with_grad_flag
@@ -21,14 +22,13 @@ class SharedTensor(EncodedTensor):
 
     @staticmethod
     def _from_fixed(fixed: FixedTensor, backend: SharedBackend) -> "SharedTensor":
-        content = fixed._read()
+        # Extra bits are dropped: they would tell the holders what the owner had scaled it by.
+        bits = (fixed.precision_bits or DEFAULT_PRECISION) if fixed.is_floating_point() else 0
+        content, format = fixed._read(), Format(bits, bits)
         if isinstance(content, Value):
-            ring, format = fixed._ring(content), content.format
+            value = primitives.store(backend, fixed._ring(rescale(content, format)), format)
         else:
-            bits = fixed.precision_bits or encoding.DEFAULT_PRECISION
-            format = Format(*[bits if content.is_floating_point() else 0] * 2)
-            ring = encoding.encode(content, format.scale)
-        value = primitives.store(backend, ring, format)
+            value = lift(content, format, backend)
         shared = SharedTensor._over(Storage.of(value), value.layout, fixed.dtype)
         return with_grad_flag(shared, fixed.requires_grad)
 
@@ -60,6 +60,7 @@ class SharedTensor(EncodedTensor):
         if isinstance(storage.content, Value):
             whole = storage.content.with_layout(contiguous((storage.content.buffer.size,)))
             storage.content = primitives.refresh(whole)
+        storage.conceal()
         return self
 
     def _reveal(self) -> Tensor:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors import arithmetic, logic, primitives
 from hushtorch.tensors.backends import Backend
 from hushtorch.tensors.layout import Layout, contiguous
-from hushtorch.tensors.value import Operand, Value
+from hushtorch.tensors.value import Format, Operand, Value
 
 
 @dataclass(slots=True, eq=False)
@@ -34,14 +35,19 @@ class Storage:
             return layout.on(self.content)
         return Value(self.content.buffer, layout, self.content.format, dtype)
 
+    def conceal(self) -> None:
+        """Turns a public constant into shares, as it may now stand for data."""
+        if isinstance(self.content, Tensor):
+            bits = (self.precision or DEFAULT_PRECISION) if self.content.is_floating_point() else 0
+            whole = contiguous((self._size(),)).on(self.content)
+            self.content = arithmetic.lift(whole, Format(bits, bits), self.backend)
+            self.precision = bits
+
     def write(self, layout: Layout, dtype: torch.dtype, source: Operand) -> None:
         """Keeps the storage's precision. The extra bits are those of the coarsest part."""
         if any(n > 1 and step == 0 for n, step in zip(layout.shape, layout.strides, strict=True)):
             raise RuntimeError("cannot write to an expanded tensor: clone() it first")
-        if isinstance(self.content, Value):
-            size, kept = self.content.buffer.size, self.precision
-        else:
-            size, kept = self.content.untyped_storage().nbytes() // self.content.element_size(), 0
+        size, kept = self._size(), self.precision if isinstance(self.content, Value) else 0
         if isinstance(source, Value):
             source = logic.cast(source, dtype)
         if layout.fills(size):
@@ -52,3 +58,8 @@ class Storage:
             before, value = arithmetic.align(before, source, precision=kept)
             content = primitives.place(before, layout, value)
         self.content, self.precision = content, content.format.precision
+
+    def _size(self) -> int:
+        if isinstance(self.content, Value):
+            return self.content.buffer.size
+        return self.content.untyped_storage().nbytes() // self.content.element_size()

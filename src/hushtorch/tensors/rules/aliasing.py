@@ -13,7 +13,7 @@ from hushtorch.tensors.call import current_call
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.rules.table import aten, tensor_rule
-from hushtorch.tensors.value import EXACT, Format, Number, Operand
+from hushtorch.tensors.value import Number, Operand
 
 
 @tensor_rule(aten._unsafe_view.default)
@@ -105,9 +105,7 @@ def _share_data(plain: Tensor, source: Tensor, target: Tensor) -> Operand:
     )
     if isinstance(source, EncodedTensor) and isinstance(source._live_storage.content, Tensor):
         return plain
-    precision = arithmetic.default_precision()
-    format = Format(precision, precision) if target.is_floating_point() else EXACT
-    return arithmetic.lift(plain, format, current_call.get().backend)
+    return arithmetic.conceal(plain)
 
 
 def _write(target: Tensor, source: Operand) -> Tensor:

@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from hushtorch.errors import UnsupportedError
 from hushtorch.tensors import logic, primitives
-from hushtorch.tensors.arithmetic import align, weighted_sum
+from hushtorch.tensors.arithmetic import align, conceal, weighted_sum
 from hushtorch.tensors.layout import contiguous
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
 from hushtorch.tensors.value import Number, Operand, Value, shape_of
@@ -57,7 +57,7 @@ def index_put(x: Value | Tensor, indices: Any, source: Operand, accumulate: bool
     if is_secret_mask and not shape_of(source) and not accumulate:  # x[x < 0] = 0
         if mask.shape != x.shape[: mask.ndim]:
             raise IndexError(f"a mask of shape {mask.shape} does not fit a tensor of {x.shape}")
-        result = logic.where(mask[(..., *[None] * (x.ndim - mask.ndim))], source, x)
+        result = logic.where(mask[(..., *[None] * (x.ndim - mask.ndim))], conceal(source), x)
         return result.read_as(result.format, x.dtype)
     return _put(x, _positions(shape_of(x), aten.index.Tensor, indices), source, accumulate)
 
@@ -70,7 +70,7 @@ def index_put_unchecked(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) ->
 @rule(aten.index_add.default)
 def index_add(x: Value | Tensor, dim: int, index: Any, source: Operand, alpha: Number = 1) -> Value:
     positions = _positions(shape_of(x), aten.index_select.default, dim, index)
-    return _put(x, positions, weighted_sum((alpha, source)), adds=True)
+    return _put(x, positions, weighted_sum((alpha, conceal(source))), adds=True)
 
 
 @rule(aten.scatter.src, aten.scatter.value)
@@ -106,7 +106,7 @@ tensor_rule(aten.diagonal_backward.default)(_view_backward(aten.diagonal))
 
 
 def _put(x: Value | Tensor, positions: Tensor, source: Operand, adds: bool) -> Value:
-    base, source = align(x, source)
+    base, source = align(x, conceal(source))
     if source.ndim > positions.ndim:  # Torch allows leading dimensions of length 1.
         source = primitives.reshape(source, source.shape[source.ndim - positions.ndim :])
     result = primitives.put(base, positions, source, adds)
