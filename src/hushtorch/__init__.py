@@ -12,6 +12,9 @@ from hushtorch.errors import (
     UsageError,
     WorkerError,
 )
+from hushtorch.federated.averaging import Optims, federated_avg
+from hushtorch.federated.datasets import BaseDataset, FederatedDataset, federate
+from hushtorch.federated.loader import FederatedDataLoader
 from hushtorch.pysyft.hook import TorchHook
 from hushtorch.tensors.conversions import (
     cross_entropy,
@@ -19,10 +22,13 @@ from hushtorch.tensors.conversions import (
     encrypt,
     fix_precision,
     float_precision,
-    get,
     share,
 )
 from hushtorch.tensors.fixed import FixedTensor
+from hushtorch.tensors.remote.identity import describe, tag
+from hushtorch.tensors.remote.pointer import RemoteTensor
+from hushtorch.tensors.remote.search import PrivateGridNetwork
+from hushtorch.tensors.remote.travel import get, get_, move, send, send_
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.workers.cluster import local_cluster
 from hushtorch.workers.messages import Traffic
@@ -33,12 +39,18 @@ from hushtorch.workers.worker import Worker
 __version__ = version("hushtorch")
 
 __all__ = [
+    "BaseDataset",
+    "FederatedDataLoader",
+    "FederatedDataset",
     "FixedTensor",
     "HushError",
+    "Optims",
     "PlacementError",
     "PrivacyError",
+    "PrivateGridNetwork",
     "RangeError",
     "RangeWarning",
+    "RemoteTensor",
     "SharedTensor",
     "TorchHook",
     "Traffic",
@@ -49,13 +61,21 @@ __all__ = [
     "WorkerError",
     "cross_entropy",
     "decrypt",
+    "describe",
     "encrypt",
+    "federate",
+    "federated_avg",
     "fix_precision",
     "float_precision",
     "get",
+    "get_",
     "local_cluster",
     "local_worker",
+    "move",
+    "send",
+    "send_",
     "share",
     "synchronize",
+    "tag",
     "traffic",
 ]

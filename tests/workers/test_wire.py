@@ -50,9 +50,11 @@ def framed(*header):
         (b"\xff\xff\xff\xff", "too long"),
         (b"\x03\x00\x00\x00abc", "malformed"),
         (framed(["Exec", 1], []), "malformed"),
-        (framed(["Data", 1], [[-1]]), "negative"),
-        (framed(["Data", 1], [[2**40, 0]]), "limit"),
-        (framed(["Data", 1], [[9]]) + b"short", "closed"),
+        (framed(["Data", 1], [["int64", [-1]]]), "negative"),
+        (framed(["Data", 1], [["int64", [2**40, 0]]]), "limit"),
+        (framed(["Data", 1], [["float32", [9]]]), "dtype"),
+        (framed(["Tensors", 1, []], [["object", [9]]]), "dtype"),
+        (framed(["Data", 1], [["int64", [9]]]) + b"short", "closed"),
     ],
 )
 def test_a_bad_frame_ends_the_link_with_its_reason(ends, sent, cause):

@@ -22,7 +22,10 @@ class Combine(Local, frozen=True):
     constant: int = 0
 
     def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
-        out = torch.from_numpy(words.allocate(self.shape))
+        if inputs and not words.is_native(inputs[0]):
+            out = inputs[0].new_empty(self.shape)
+        else:
+            out = torch.from_numpy(words.allocate(self.shape))
         return self._combine(out, inputs, self.constant if leads else 0)
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -105,7 +108,8 @@ class Put(Local, frozen=True):
             return out
         # Where a position repeats, every holder must keep the same element: the last.
         order = torch.arange(positions.numel())
-        last = torch.full((out.numel(),), -1).scatter_reduce_(0, positions.flatten(), order, "amax")
+        last = positions.new_full((out.numel(),), -1)
+        last.scatter_reduce_(0, positions.flatten(), order, "amax")
         return out.put_(positions, source.take(last[positions]))
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor | None:

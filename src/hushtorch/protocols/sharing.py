@@ -26,6 +26,11 @@ def split(values: Tensor, holders: int) -> list[Tensor]:
     return [remainder, *keys]
 
 
+def expand(part: Tensor, shape: Shape, leads: bool) -> Tensor:
+    """A holder's share, from what `split` made for it."""
+    return part.view(shape) if leads else Stream(part).draw(shape)
+
+
 class Share(Primitive, frozen=True):
     needs_dealer: ClassVar[bool] = False
     shape: Shape
@@ -33,7 +38,7 @@ class Share(Primitive, frozen=True):
     def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         yield from ()
         (part,) = inputs
-        return [part.view(self.shape) if holder.leads else Stream(part).draw(self.shape)]
+        return [expand(part, self.shape, holder.leads)]
 
 
 class Refresh(Primitive, frozen=True):

@@ -8,64 +8,115 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import Dataset
 
+from hushtorch.federated.datasets import federate
 from hushtorch.tensors import conversions
+from hushtorch.tensors.remote import identity, travel
+from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers import virtual
-from hushtorch.workers.worker import Worker
+from hushtorch.workers.worker import Party, Worker, find_worker
+
+
+def _send(target: Any, *workers: Party, **options: bool) -> Any:
+    is_one = len(workers) == 1 and not isinstance(workers[0], list | tuple)
+    if is_one and find_worker(workers[0])._speaks_2018 and not options:
+        return travel.send_(target, *workers)
+    return travel.send(target, *workers, **options)
+
+
+def _get(target: Any) -> Any:
+    """Pointers and shared tensors have their own, so this is for modules and local tensors."""
+    is_local = not any(isinstance(each, WrapperTensor) for each in travel.tensors_of(target))
+    return target if is_local and virtual.local_worker._speaks_2018 else travel.get(target)
+
+
+def _get_in_place(target: Any) -> Any:
+    is_local = not any(isinstance(each, WrapperTensor) for each in travel.tensors_of(target))
+    return target if is_local and virtual.local_worker._speaks_2018 else travel.get_(target)
 
 
 def _copy_tensor(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-def _refresh_unshared(tensor: Tensor) -> Tensor:
-    """There are no shares to renew, so a dry run can use the same loop."""
-    return tensor
+def _unchanged(target: Any, *args: Any, **kwargs: Any) -> Any:
+    return target
 
 
-def _same_optimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Optimizer:
-    """An optimizer needs no converting."""
-    return optimizer
+class _Default:
+    """An attribute of every instance, until one is given its own."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return self if instance is None else self._read(instance)
 
 
-_CONVERSIONS: dict[str, Callable[..., Any]] = {
-    "fix_precision": conversions.fix_precision,
-    "fix_prec": conversions.fix_precision,
-    "float_precision": conversions.float_precision,
-    "float_prec": conversions.float_precision,
-    "share": conversions.share,
-    "get": conversions.get,
-    "encrypt": conversions.encrypt,
-    "decrypt": conversions.decrypt,
-}
 _REGISTERING = {
     method.__code__
     for method in (nn.Module.add_module, nn.Module.register_buffer, nn.Module.register_parameter)
 }
 
 
-class _ModuleMethod:
-    """A method that gives way to a module's own child, parameter or buffer of the same name."""
+class _ModuleMember:
+    """Gives way to a module's own child, parameter or buffer of the same name."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, member: Any) -> None:
         self._name = name
-        self._function = function
+        self._member = member
 
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
         if module is None:
-            return self._function
+            return self._member
         members = (vars(module).get(kind, ()) for kind in ("_parameters", "_buffers", "_modules"))
-        # Torch will not register a name that `hasattr` finds, so the method hides from that check.
+        # Torch will not register a name that `hasattr` finds, so the member hides from that check.
         if any(self._name in each for each in members) or sys._getframe(1).f_code in _REGISTERING:
             raise AttributeError(self._name)  # Python goes on to Module.__getattr__.
-        return self._function.__get__(module, owner)
+        return self._member.__get__(module, owner)
+
+
+_COMMON: dict[str, Any] = {
+    "send": _send,
+    "send_": travel.send_,
+    "get": _get,
+    "get_": _get_in_place,
+    "move": travel.move,
+    "fix_precision": conversions.fix_precision,
+    "fix_prec": conversions.fix_precision,
+    "float_precision": conversions.float_precision,
+    "float_prec": conversions.float_precision,
+    "share": conversions.share,
+    "encrypt": conversions.encrypt,
+    "decrypt": conversions.decrypt,
+}
+_ON_TENSORS = _COMMON | {
+    "copy": _copy_tensor,
+    "refresh": _unchanged,  # There are no shares to renew, so a dry run can use the same loop.
+    "cross_entropy": conversions.cross_entropy,
+    "tag": identity.tag,
+    "describe": identity.describe,
+    "tags": None,
+    "description": None,
+    "location": None,
+    "id_at_location": None,
+    "is_wrapper": False,
+    "is_pointer": False,
+    "id": _Default(identity.id_of),
+    "owner": virtual.local_worker,
+    "owners": _Default(lambda tensor: [virtual.local_worker]),
+}
+_ON_MODULES = _COMMON | {"copy": copy.deepcopy, "location": _Default(travel.location_of)}
 
 
 class TorchHook:
-    """Makes `x.fix_precision()`, `model.share(...)` and the rest work. Harmless to call again.
+    """Makes `x.send(bob)`, `model.share(...)` and the rest work. Harmless to call again.
 
     The arguments are accepted for programs written for PySyft.
     """
+
+    _pointer_type: type[Tensor] | None = None
 
     def __init__(
         self,
@@ -75,18 +126,16 @@ class TorchHook:
         verbose: bool = False,
     ) -> None:
         self.local_worker = local_worker or virtual.local_worker
-        tensor_methods = _CONVERSIONS | {
-            "copy": _copy_tensor,
-            "refresh": _refresh_unshared,
-            "cross_entropy": conversions.cross_entropy,
-        }
-        module_methods = _CONVERSIONS | {"copy": copy.deepcopy}
-        _add(Tensor, tensor_methods)
-        _add(nn.Module, {name: _ModuleMethod(name, each) for name, each in module_methods.items()})
-        _add(Optimizer, dict.fromkeys(["fix_precision", "fix_prec"], _same_optimizer))
+        Worker._default_pointer_type = virtual.local_worker._pointer_type = self._pointer_type
+        add_members(Tensor, _ON_TENSORS)
+        add_members(
+            nn.Module, {name: _ModuleMember(name, _ON_MODULES[name]) for name in _ON_MODULES}
+        )
+        add_members(Optimizer, dict.fromkeys(["fix_precision", "fix_prec"], _unchanged))
+        add_members(Dataset, {"federate": federate})
 
 
-def _add(owner: type, members: dict[str, Any]) -> None:
+def add_members(owner: type, members: dict[str, Any]) -> None:
     for name, member in members.items():
         if not hasattr(owner, name):
             setattr(owner, name, member)

@@ -31,7 +31,7 @@ def top_bit(values: Tensor) -> Tensor:
 
 def is_native(values: Tensor) -> bool:
     """Whether the C++ kernels can take this tensor. Their torch twins take any other."""
-    return values.is_cpu and values.dtype is torch.int64
+    return type(values) is Tensor and values.is_cpu and values.dtype is torch.int64
 
 
 def buffer(values: Tensor) -> NDArray[np.int64]:

@@ -1,5 +1,5 @@
-"""Fixed-point and shared tensors under torch's own autograd."""
+"""Remote, fixed-point and shared tensors under torch's own autograd."""
 
-from hushtorch.tensors import dispatch
+from hushtorch.tensors import dispatch, remote
 
-__all__ = ["dispatch"]
+__all__ = ["dispatch", "remote"]

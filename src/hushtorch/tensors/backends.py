@@ -10,6 +10,7 @@ from torch import Tensor
 from hushtorch.protocols import Operation
 from hushtorch.protocols.sharing import split
 from hushtorch.tensors.layout import Layout
+from hushtorch.workers import site
 from hushtorch.workers.group import Group
 from hushtorch.workers.messages import Ref, Roles
 from hushtorch.workers.network import Network
@@ -36,6 +37,20 @@ class Backend(ABC, Generic[Handle]):
     @abstractmethod
     def peek(self, handle: Handle, layout: Layout) -> Tensor | None:
         """The ring values for checking their range, unless they are out of this process's sight."""
+
+    def describe(self) -> str:
+        return "local"
+
+
+class DistantBackend(Backend[Handle]):
+    """Its values are on workers."""
+
+    @abstractmethod
+    def reveal(self, handle: Handle, layout: Layout) -> Tensor: ...
+
+    @abstractmethod
+    def confirm(self, handle: Handle) -> None:
+        """Waits until the workers have the values, and raises if they cannot."""
 
 
 class ClearBackend(Backend[Tensor]):
@@ -76,7 +91,7 @@ class Shares:
 
 
 @dataclass(frozen=True)
-class SharedBackend(Backend[Shares]):
+class SharedBackend(DistantBackend[Shares]):
     group: Group
 
     def store(self, ring: Tensor) -> Shares:
@@ -84,6 +99,9 @@ class SharedBackend(Backend[Shares]):
 
     def hand_out(self, parts: Sequence[Tensor]) -> Shares:
         return self._own(self.group.hand_out(parts))
+
+    def hand_out_from(self, ring: site.Handle) -> Shares:
+        return self._own(self.group.hand_out_from(ring))
 
     def run(
         self,
@@ -101,6 +119,12 @@ class SharedBackend(Backend[Shares]):
 
     def reveal(self, handle: Shares, layout: Layout) -> Tensor:
         return self.group.reveal(handle.ref(layout))
+
+    def confirm(self, handle: Shares) -> None:
+        self.group.confirm(handle.id)
+
+    def describe(self) -> str:
+        return f"held by {self.group}"
 
     def _own(self, object_id: int) -> Shares:
         return Shares(object_id, self.group.network, self.group.roles)

@@ -1,29 +1,28 @@
 """Taking tensors and modules from plain to fixed-point to shared, and back.
 
-A tensor gives a new tensor. A module is changed in place, and returned.
+A tensor gives a new tensor. A module is changed in place, and returned. A pointer gives a pointer,
+and the work is done by its worker.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from hushtorch.errors import PlacementError, PrivacyError, UnsupportedError, UsageError
+from hushtorch.errors import PlacementError, UnsupportedError, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, precision_in_bits
-from hushtorch.tensors.modules import convert_in_place, tensors_of
+from hushtorch.tensors.modules import Target, convert_in_place, require_tensor, tensors_of
+from hushtorch.tensors.optimizers import have_state_follow
+from hushtorch.tensors.remote import carriage, owned
+from hushtorch.tensors.remote.bundles import NestedPointer
+from hushtorch.tensors.remote.pointer import RemoteTensor
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.workers.group import Group
-from hushtorch.workers.messages import WorkerId
-from hushtorch.workers.worker import Worker
-
-Party = Worker | WorkerId
-Target = TypeVar("Target", bound=Tensor | nn.Module)
+from hushtorch.workers.worker import Party
 
 
 def fix_precision(
@@ -44,11 +43,16 @@ def fix_precision(
     was_chosen = precision_fractional is not None or precision_bits is not None
 
     def encode(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, EncodedTensor):
+        inner = tensor
+        while isinstance(inner, NestedPointer):
+            inner = inner._inner
+        if not isinstance(inner, EncodedTensor):
+            if isinstance(tensor, RemoteTensor):
+                return _keep_flag(owned.encode(tensor, precision), tensor)
             return FixedTensor._from_plain(tensor, precision)
-        if was_chosen and tensor.precision_bits not in (0, precision):
+        if was_chosen and inner.precision_bits not in (0, precision):
             raise PlacementError(
-                f"this tensor already has {tensor.precision_bits} fractional bits. Choose the "
+                f"this tensor already has {inner.precision_bits} fractional bits. Choose the "
                 "precision once, on the plain tensor."
             )
         return tensor
@@ -64,6 +68,9 @@ def float_precision(target: Target) -> Target:
             raise PlacementError(
                 "float_precision() would reveal a secret. If you mean to, call get() first."
             )
+        if isinstance(tensor, RemoteTensor):
+            decoded = owned.decode(tensor)
+            return _keep_flag(decoded, tensor) if tensor.is_leaf else decoded
         return tensor.float_precision() if isinstance(tensor, FixedTensor) else tensor
 
     return _convert(target, decode)
@@ -88,17 +95,6 @@ def share(
     return _share_all(target, backend, DEFAULT_PRECISION, requires_grad)
 
 
-def get(target: Target) -> Target:
-    """Reveals to this script and frees the shares. Floats come back in fixed point.
-
-    A module's gradients are revealed with it: call `zero_grad()` first to drop them unseen.
-    """
-    _require_shared(target, "get()")
-    if isinstance(target, SharedTensor):
-        return cast(Target, target.get())
-    return _convert(target, lambda each: each._reveal() if isinstance(each, SharedTensor) else each)
-
-
 def encrypt(
     target: Target,
     protocol: str = "mpc",
@@ -119,7 +115,11 @@ def encrypt(
 
 def decrypt(target: Target) -> Target:
     """`get` and `float_precision` in one step. A tensor keeps its shares."""
-    _require_shared(target, "decrypt()")
+    tensors = tensors_of(target)
+    if tensors and not any(isinstance(tensor, SharedTensor) for tensor in tensors):
+        raise PlacementError(
+            f"decrypt() has nothing to reveal: this {type(target).__name__} is not shared"
+        )
     return _convert(target, _plain)
 
 
@@ -129,15 +129,17 @@ def cross_entropy(logits: Tensor, one_hot: Tensor) -> Tensor:
 
 
 def _convert(target: Target, convert: Callable[[Tensor], Tensor]) -> Target:
-    if isinstance(target, nn.Module):
-        _have_optimizers_follow()
-        return cast(Target, convert_in_place(target, convert))
-    if not isinstance(target, Tensor):
-        raise UsageError(
-            f"expected a tensor or a module, not {type(target).__name__}: "
-            "make a tensor first, with torch.as_tensor"
-        )
-    return cast(Target, convert(target))
+    if not isinstance(target, nn.Module):
+        return cast(Target, convert(require_tensor(target)))
+
+    def convert_all(tensors: list[Tensor]) -> list[Tensor]:
+        converted = [convert(tensor) for tensor in tensors]
+        carriage.confirm_all([each for each in converted if isinstance(each, RemoteTensor)])
+        return converted
+
+    have_state_follow()
+    convert_in_place(target, convert_all)
+    return target
 
 
 def _share_all(
@@ -150,14 +152,11 @@ def _share_all(
     return shared
 
 
-def _share(tensor: Tensor, backend: SharedBackend, precision: int) -> SharedTensor:
+def _share(tensor: Tensor, backend: SharedBackend, precision: int) -> Tensor:
+    if isinstance(tensor, RemoteTensor):
+        return _keep_flag(owned.share(tensor, backend, precision), tensor)
     if isinstance(tensor, SharedTensor):
-        if tensor._backend != backend:
-            raise PlacementError(
-                f"this tensor is already held by {tensor._backend.group}. To share it with others, "
-                "reveal it first with get()."
-            )
-        tensor._live_storage.conceal()
+        tensor._require_backend(backend)
         return tensor
     fixed = (
         tensor if isinstance(tensor, FixedTensor) else FixedTensor._from_plain(tensor, precision)
@@ -169,37 +168,5 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.decrypt() if isinstance(tensor, SharedTensor) else float_precision(tensor)
 
 
-def _require_shared(target: Tensor | nn.Module, action: str) -> None:
-    tensors = list(tensors_of(target)) if isinstance(target, nn.Module) else [target]
-    if tensors and not any(isinstance(tensor, SharedTensor) for tensor in tensors):
-        raise PlacementError(
-            f"{action} has nothing to reveal: this {type(target).__name__} is not shared"
-        )
-
-
-@functools.cache
-def _have_optimizers_follow() -> None:
-    register_optimizer_step_pre_hook(_bring_state_to_parameters)
-
-
-def _bring_state_to_parameters(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Converts momentum and the like as its parameter has been converted since the last step."""
-    for parameter, state in optimizer.state.items():
-        if not isinstance(parameter, Tensor) or not isinstance(state, dict):
-            continue
-        for name, tensor in state.items():
-            if not isinstance(tensor, Tensor) or name == "step" or tensor.shape != parameter.shape:
-                continue
-            if _place(tensor) == _place(parameter):
-                continue
-            if isinstance(tensor, SharedTensor):
-                raise PrivacyError(
-                    f"the optimizer's {name} is still secret, and its parameter is no longer with "
-                    "the same holders. Share the model with them again, or drop the optimizer's "
-                    "state with optimizer.state.clear()."
-                )
-            state[name] = torch.empty_like(parameter).copy_(float_precision(tensor))
-
-
-def _place(tensor: Tensor) -> object:
-    return tensor._live_storage.backend if isinstance(tensor, EncodedTensor) else None
+def _keep_flag(converted: Tensor, original: Tensor) -> Tensor:
+    return converted.requires_grad_() if original.requires_grad else converted

@@ -31,7 +31,8 @@ def keys() -> torch._C.DispatchKeySet:
 def can_become(target: Tensor, source: Tensor) -> bool:
     if type(target) is not type(source):
         raise PlacementError(
-            "cannot assign a shared or fixed-point value to the `.data` of a plain tensor. Share "
-            "that tensor first (or call fix_precision on it). For a parameter, share its module."
+            "cannot assign a pointer, or a shared or fixed-point value, to the `.data` of a plain "
+            "tensor. Share that tensor first, or send it, or call fix_precision on it. For a "
+            "parameter, do that to its module."
         )
     return True

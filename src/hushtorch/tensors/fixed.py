@@ -24,15 +24,13 @@ class FixedTensor(EncodedTensor):
 
     @staticmethod
     def _from_plain(tensor: Tensor, precision: int) -> "FixedTensor":
-        if tensor.is_complex() or tensor.is_quantized or tensor.layout is not torch.strided:
-            raise UnsupportedError(
-                "only dense real tensors can be encoded: convert this one first, with "
-                "view_as_real(), dequantize() or to_dense()"
-            )
+        require_encodable(tensor)
         plain = tensor.detach().cpu()
         format = Format(precision, precision) if plain.is_floating_point() else EXACT
         value = arithmetic.lift(plain, format, CLEAR)
-        _warn_if_large(encoding.magnitude(CLEAR.peek(value.buffer.handle, value.layout)), format)
+        largest = math.ldexp(encoding.magnitude(FixedTensor._ring(value)), -format.scale)
+        if largest >= largest_with_a_square(format):
+            warn_of_square(f"a value of size {largest:.3g}", format)
         fixed = FixedTensor._over(Storage.of(value), value.layout, tensor.dtype)
         return with_grad_flag(fixed, tensor.requires_grad)
 
@@ -88,18 +86,26 @@ def precision_in_bits(digits: int | None, bits: int | None, base: int) -> int:
     return bits or encoding.DEFAULT_PRECISION
 
 
-def _warn_if_large(ring_magnitude: float, format: Format) -> None:
-    safe = math.sqrt(encoding.limit(2 * format.scale))
-    largest = math.ldexp(ring_magnitude, -format.scale)
-    if largest < safe:
-        return
+def require_encodable(tensor: Tensor) -> None:
+    if tensor.is_complex() or tensor.is_quantized or tensor.layout is not torch.strided:
+        raise UnsupportedError(
+            "only dense real tensors can be encoded: convert this one first, with "
+            "view_as_real(), dequantize() or to_dense()"
+        )
+
+
+def largest_with_a_square(format: Format) -> float:
+    return math.sqrt(encoding.limit(2 * format.scale))
+
+
+def warn_of_square(subject: str, format: Format) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("hushtorch."):
         level, frame = level + 1, frame.f_back
     warnings.warn(
-        f"a value of size {largest:.3g} fits, but its square would overflow: products must stay "
-        f"below {safe**2:.3g}, and real workers cannot notice when one does not. Standardise the "
-        "data, or pass fewer precision_bits to fix_precision.",
+        f"{subject} fits, but its square would overflow: products must stay below "
+        f"{encoding.limit(2 * format.scale):.3g}, and real workers cannot notice when one does not. "
+        "Standardise the data, or pass fewer precision_bits to fix_precision.",
         RangeWarning,
         stacklevel=level,
     )

@@ -1,55 +1,103 @@
-"""Converting a module's tensors in place."""
+"""Converting tensors together with their gradients, and in place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.errors import UsageError
+from hushtorch.tensors.wrapper import CONTENT, WrapperTensor
+
+Target = TypeVar("Target", bound=Tensor | nn.Module)
+Converter: TypeAlias = Callable[[list[Tensor]], list[Tensor]]
+"""Gives a new tensor for each, or the same one if it needs no change."""
 
 
-def tensors_of(module: nn.Module) -> Iterator[Tensor]:
+def require_tensor(target: object) -> Tensor:
+    if not isinstance(target, Tensor):
+        raise UsageError(
+            f"expected a tensor or a module, not {type(target).__name__}: "
+            "make a tensor first, with torch.as_tensor"
+        )
+    return target
+
+
+def tensors_of(target: Tensor | nn.Module) -> list[Tensor]:
     """Each parameter and buffer once, however often it is tied."""
-    return iter({id(each): each for each in [*module.parameters(), *module.buffers()]}.values())
+    if not isinstance(target, nn.Module):
+        return [require_tensor(target)]
+    return list({id(each): each for each in [*target.parameters(), *target.buffers()]}.values())
 
 
-def convert_in_place(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Converts parameters, their gradients and buffers: all of them, or after an error none.
+def grad_of(tensor: Tensor) -> Tensor | None:
+    grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    return None if isinstance(grad, WrapperTensor) and grad._is_spent else grad
+
+
+def with_grad(tensor: Tensor, convert: Converter) -> Tensor:
+    """A converted copy, with a converted copy of the gradient."""
+    ((converted, grad),) = _convert_with_grads([tensor], convert)
+    converted.grad = grad
+    return converted
+
+
+def convert_in_place(target: Tensor | nn.Module, convert: Converter) -> list[Tensor]:
+    """Converts tensors and their gradients: all of them, or after an error none.
 
     Each stays the same Python object, so ties hold and an optimizer built earlier still works.
+    Returns what they were, which graphs from before may still refer to.
     """
-    converted = []
-    for tensor in tensors_of(module):
-        grad = tensor.grad if tensor.is_leaf else None
-        if isinstance(grad, EncodedTensor) and grad._storage is None:
-            grad = None  # Already taken by get().
-        converted.append((tensor, convert(tensor), None if grad is None else convert(grad)))
-    for tensor, replacement, grad in converted:
+    tensors, formers = tensors_of(target), []
+    for tensor, (replacement, grad) in zip(
+        tensors, _convert_with_grads(tensors, convert), strict=True
+    ):
         if replacement is not tensor:
-            _become(tensor, replacement)
-        tensor.grad = None if grad is None else grad.detach()
-    return module
+            if tensor.is_leaf and tensor.requires_grad:
+                replacement.requires_grad = True
+            become(tensor, replacement)
+            formers.append(replacement)
+        tensor.grad = grad
+    return formers
 
 
-def _become(tensor: Tensor, replacement: Tensor) -> None:
-    """Gives `tensor` the other's class and data. Views and graphs from before keep the old values.
+def become(tensor: Tensor, replacement: Tensor) -> None:
+    """Swaps the two's classes and data. Views and graphs from before keep the old values.
 
     torch.utils.swap_tensors would refuse a tensor that has a weak reference, a view or a graph.
     """
-    is_parameter, hooks = isinstance(tensor, nn.Parameter), tensor._backward_hooks
-    replacement.requires_grad = tensor.requires_grad or replacement.requires_grad
+    is_parameter = isinstance(tensor, nn.Parameter)
+    hooks = {name: getattr(tensor, name) for name in _HOOKS} if tensor.is_leaf else {}
     kind = type(replacement)
-    if is_parameter and not isinstance(replacement, EncodedTensor):
+    if is_parameter and not isinstance(replacement, WrapperTensor):
         kind = nn.Parameter
-    own = {
-        name: each for name, each in vars(tensor).items() if name not in ("_storage", "_is_param")
-    }
-    state = vars(replacement) | own
+    own = {name: each for name, each in vars(tensor).items() if name not in (*CONTENT, "_is_param")}
+    state = own | vars(replacement)
     if is_parameter and kind is not nn.Parameter:
         state["_is_param"] = True  # How torch marks a subclass's instance as a parameter.
 
+    torch._C._swap_tensor_impl(tensor, replacement)
     replacement.__class__, replacement.__dict__ = tensor.__class__, tensor.__dict__
     tensor.__class__, tensor.__dict__ = kind, state
-    torch._C._swap_tensor_impl(tensor, replacement)
-    if hooks:
-        tensor._backward_hooks = hooks
+    for name, registered in hooks.items():
+        if registered:
+            setattr(tensor, name, registered)
+    if isinstance(tensor, WrapperTensor) and tensor.is_leaf and tensor.requires_grad:
+        tensor.requires_grad = True  # A pointer takes note of which object it now is.
+
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _convert_with_grads(
+    tensors: list[Tensor], convert: Converter
+) -> list[tuple[Tensor, Tensor | None]]:
+    grads = [grad_of(tensor) for tensor in tensors]
+    converted = convert([*tensors, *(grad for grad in grads if grad is not None)])
+    new_grads = (
+        grad.requires_grad_(False) if grad.is_leaf else grad for grad in converted[len(tensors) :]
+    )
+    return [
+        (tensor, None if grad is None else next(new_grads))
+        for tensor, grad in zip(converted, grads, strict=False)
+    ]

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from hushtorch.errors import PlacementError, UnsupportedError
 from hushtorch.tensors import logic, primitives
-from hushtorch.tensors.backends import CLEAR, Backend, SharedBackend
+from hushtorch.tensors.backends import CLEAR, Backend
 from hushtorch.tensors.call import Call, current_call
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
@@ -18,6 +18,7 @@ from hushtorch.tensors.layout import Layout, contiguous
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.value import Operand, Value
+from hushtorch.tensors.wrapper import WrapperTensor
 
 
 class Spec(NamedTuple):
@@ -48,6 +49,11 @@ def encoded_among(items: Any) -> Iterator[EncodedTensor]:
             yield item
         elif isinstance(item, list | tuple):
             yield from encoded_among(item)
+        elif isinstance(item, WrapperTensor):
+            raise PlacementError(
+                f"one operand is shared or in fixed point, and another is a pointer: {item!r}. "
+                "Share that one too, with share(...).get(), or fetch it with get()."
+            )
 
 
 def locate(op_name: str, tensors: list[EncodedTensor]) -> Call:
@@ -56,11 +62,11 @@ def locate(op_name: str, tensors: list[EncodedTensor]) -> Call:
     for tensor in tensors:
         storage = tensor._live_storage
         precision = max(precision, storage.precision)
-        if isinstance(storage.backend, SharedBackend) and storage.backend is not backend:
-            if isinstance(backend, SharedBackend) and backend != storage.backend:
+        if storage.backend is not CLEAR and storage.backend is not backend:
+            if backend is not CLEAR and backend != storage.backend:
                 raise PlacementError(
-                    f"the operands are on different holders: one on {backend.group}, another on "
-                    f"{storage.backend.group}. Share both with the same holders and the same "
+                    f"the operands are on different holders: one {backend.describe()}, another "
+                    f"{storage.backend.describe()}. Share both with the same holders and the same "
                     "crypto_provider."
                 )
             backend = storage.backend

@@ -1,14 +1,14 @@
 """Tensors that are secret-shared among workers."""
 
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from torch import Tensor
 
-from hushtorch.errors import PrivacyError
+from hushtorch.errors import PlacementError, PrivacyError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors import primitives
 from hushtorch.tensors.arithmetic import lift, rescale
-from hushtorch.tensors.backends import CLEAR, SharedBackend
+from hushtorch.tensors.backends import CLEAR, DistantBackend, SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, with_grad_flag
 from hushtorch.tensors.layout import contiguous
@@ -35,13 +35,22 @@ class SharedTensor(EncodedTensor):
     @property
     def holders(self) -> tuple[WorkerId, ...]:
         """The ids of the workers that have a share."""
-        return self._backend.group.roles.holders
+        backend = self._backend
+        return backend.group.roles.holders if isinstance(backend, SharedBackend) else ()
 
     @property
-    def _backend(self) -> SharedBackend:
+    def _backend(self) -> DistantBackend[Any]:
         backend = self._live_storage.backend
-        assert isinstance(backend, SharedBackend)
+        assert isinstance(backend, DistantBackend)
         return backend
+
+    def _require_backend(self, backend: SharedBackend) -> None:
+        if self._backend != backend:
+            raise PlacementError(
+                f"this tensor is already {self._backend.describe()}. To share it with others, "
+                "reveal it first with get()."
+            )
+        self._live_storage.conceal()
 
     def get(self) -> Tensor:
         """Reveals it to this script and frees the shares: fixed-point, or plain for integers."""
@@ -82,7 +91,7 @@ class SharedTensor(EncodedTensor):
         refuse_to_reveal("numpy()")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        place = "freed by get()" if self._storage is None else f"held by {self._backend.group}"
+        place = "freed by get()" if self._storage is None else self._backend.describe()
         return f"SharedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {place})"
 
     def __format__(self, spec: str) -> str:

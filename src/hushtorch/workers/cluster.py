@@ -14,10 +14,22 @@ from hushtorch.errors import UsageError, WorkerError
 from hushtorch.workers.hub import Hub
 from hushtorch.workers.interrupts import deferred_interrupts
 from hushtorch.workers.link import Link
-from hushtorch.workers.messages import COORDINATOR, Command, Frame, Free, Run, WorkerId
+from hushtorch.workers.messages import (
+    COORDINATOR,
+    Call,
+    Command,
+    Frame,
+    Free,
+    Keep,
+    Run,
+    Store,
+    Tag,
+    WorkerId,
+)
 from hushtorch.workers.network import Network, open_meters, open_networks
 from hushtorch.workers.node import Node
-from hushtorch.workers.process import Contact, Roster
+from hushtorch.workers.process import Contact, Loader, Roster
+from hushtorch.workers.site import Site
 from hushtorch.workers.tls import Identity
 from hushtorch.workers.worker import Worker, known_workers, require_id
 
@@ -43,7 +55,7 @@ class ProcessWorker(Worker):
     def __init__(
         self, worker_id: WorkerId, network: Network, pid: int, address: tuple[str, int]
     ) -> None:
-        super().__init__(worker_id, network)
+        super().__init__(Site(worker_id, network))
         self.pid = pid
         self.address = address
 
@@ -70,15 +82,25 @@ class ClusterNetwork(Network):
                 for _pause in self.own_node.execute(command, ()):
                     pass
         if isinstance(command, Run) and not any(recipients.values()) and others == [*recipients]:
-            self.held_back += _COMMAND_COST + sum(math.prod(ref.shape) for ref in command.inputs)
-            if self.held_back >= _BATCH_COST:
-                self.push()
+            self._hold_back(sum(math.prod(ref.shape) for ref in command.inputs))
+        elif isinstance(command, Store | Keep | Tag):
+            self._hub.flush_if_large()  # A large tensor is still in its caller's memory.
         elif not isinstance(command, Free):
             self.push()
+
+    def stream(self, worker_id: WorkerId, call: Call, size: int) -> None:
+        self._hub.require_alive(worker_id)
+        self.own_node.traffic.coordinator_bytes += self._hub.send(worker_id, Frame(call))
+        self._hold_back(size)
 
     def push(self) -> None:
         self.held_back = 0
         self._hub.flush()
+
+    def _hold_back(self, size: int) -> None:
+        self.held_back += _COMMAND_COST + size
+        if self.held_back >= _BATCH_COST:
+            self.push()
 
     def close(self, reason: str) -> None:
         open_networks.discard(self)
@@ -88,18 +110,24 @@ class ClusterNetwork(Network):
 
 
 @contextlib.contextmanager
-def local_cluster(*ids: WorkerId) -> Iterator[tuple[ProcessWorker, ...]]:
-    """Starts one process for each id, on loopback, and ends them all on leaving the block."""
+def local_cluster(
+    *ids: WorkerId, data: Mapping[WorkerId, str] | None = None
+) -> Iterator[tuple[ProcessWorker, ...]]:
+    """Starts one process for each id, on loopback, and ends them all on leaving the block.
+
+    `data` names a "module:function" for some of the ids. That worker calls it with its own id, and
+    hosts the tagged tensors that it returns, so they never pass through this script.
+    """
     _require_distinct(ids)
+    loaders = _checked_loaders(data or {}, ids)
     with contextlib.ExitStack() as cleanup:
         processes = {worker_id: cleanup.enter_context(_spawn()) for worker_id in ids}
         contacts = [(each, _read_contact(each, process)) for each, process in processes.items()]
         identity, links = Identity(), {}
         for place, (worker_id, contact) in enumerate(contacts):
             later = [(peer, theirs.certificate) for peer, theirs in contacts[place + 1 :]]
-            roster = Roster(
-                worker_id, contacts[:place], [*later, (COORDINATOR, identity.certificate)]
-            )
+            to_accept = [*later, (COORDINATOR, identity.certificate)]
+            roster = Roster(worker_id, contacts[:place], to_accept, loaders.get(worker_id))
             try:
                 _write_roster(processes[worker_id], roster)
                 links[worker_id] = Link(identity.dial(contact.address, contact.certificate))
@@ -139,6 +167,20 @@ def _require_distinct(ids: Sequence[WorkerId]) -> None:
             raise UsageError(f"the id {COORDINATOR!r} names this script: choose another")
         if ids.count(worker_id) > 1:
             raise UsageError(f"the id {worker_id!r} is repeated: each worker needs its own")
+
+
+def _checked_loaders(
+    data: Mapping[WorkerId, str], ids: Sequence[WorkerId]
+) -> dict[WorkerId, Loader]:
+    for worker_id, name in data.items():
+        if worker_id not in ids:
+            raise UsageError(f"data names the unknown worker {worker_id!r}")
+        if not isinstance(name, str) or ":" not in name:
+            raise UsageError(
+                f'the data of {worker_id!r} must be a "module:function" that loads it. To give '
+                "a worker tensors from this script, send() them."
+            )
+    return {worker_id: Loader(name, [*map(str, sys.path)]) for worker_id, name in data.items()}
 
 
 @contextlib.contextmanager

@@ -8,8 +8,9 @@ from torch import Tensor
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.protocols import Operation
 from hushtorch.protocols.sharing import Reveal, Share
-from hushtorch.workers.messages import COORDINATOR, Ref, Roles, Run, WorkerId
+from hushtorch.workers.messages import COORDINATOR, Confirm, Ref, Roles, Run, Split, WorkerId
 from hushtorch.workers.network import Network, next_number
+from hushtorch.workers.site import Handle
 from hushtorch.workers.virtual import VirtualNetwork, local_worker
 from hushtorch.workers.worker import Worker, find_worker
 
@@ -73,6 +74,29 @@ class Group:
         output = next_number()
         self._start("share", Share(tuple(parts[0].shape)), [], [output], [[part] for part in parts])
         return output
+
+    def require_reach(self, owner: Worker) -> None:
+        if owner._network is not self.network:
+            raise PlacementError(
+                f"the owner {owner!r} cannot reach {self}. Use virtual workers only, or the "
+                "workers of one cluster."
+            )
+
+    def hand_out_from(self, ring: Handle) -> int:
+        """Has an owner share its ring values, and returns the id of the shares."""
+        owner, holders, output = ring.worker.id, self.roles.holders, next_number()
+        with self.network.lock:
+            command = Split(next_number(), owner, ring.id, ring.spec.shape, holders, output)
+            self.network.deliver(command, dict.fromkeys([owner, *holders], ()))
+        return output
+
+    def confirm(self, object_id: int) -> None:
+        """Waits until every holder has its share, and raises if one cannot."""
+        with self.network.lock:
+            command = Confirm(next_number(), [object_id])
+            self.network.deliver(command, dict.fromkeys(self.roles.holders, ()))
+            for holder in self.roles.holders:
+                self.network.own_node.post.answer(holder, command.step)
 
     def reveal(self, ref: Ref) -> Tensor:
         holders, post = self.roles.holders, self.network.own_node.post

@@ -7,10 +7,19 @@ import collections
 import ssl
 from collections.abc import Iterator
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from hushtorch.ring import words
-from hushtorch.workers.messages import HEADER_LENGTH, MAX_HEADER_BYTES, Frame, parse_header
+from hushtorch.workers.aten.specs import DTYPES
+from hushtorch.workers.messages import (
+    HEADER_LENGTH,
+    MAX_HEADER_BYTES,
+    Frame,
+    holds_ring_values,
+    parse_header,
+)
 
 _GATHER_BELOW = 1 << 14  # Smaller pieces are copied together, to share a TLS record.
 _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -47,8 +56,9 @@ class Link:
         header = frame.header()
         if not self.lost:
             self._gathered += HEADER_LENGTH.pack(len(header)) + header
+            is_ring = holds_ring_values(frame.message)
             for tensor in frame.tensors:
-                piece = words.as_bytes(words.buffer(tensor))
+                piece = words.as_bytes(words.buffer(tensor)) if is_ring else _memory_of(tensor)
                 if len(piece) < _GATHER_BELOW:
                     self._gathered += piece
                 else:
@@ -119,9 +129,24 @@ class Link:
                 raise ValueError("malformed frame: its header is too long")
             header = bytearray(length)
             yield memoryview(header)
-            message, shapes = parse_header(header)
-            arrays = [words.allocate(shape) for shape in shapes]
-            yield from map(words.as_bytes, arrays)
-            frame = Frame(message, [torch.from_numpy(array) for array in arrays])
+            message, parts = parse_header(header)
+            if holds_ring_values(message):
+                arrays = [words.allocate(shape) for _, shape in parts]
+                yield from map(words.as_bytes, arrays)
+                tensors = [torch.from_numpy(array) for array in arrays]
+            else:
+                tensors = [_allocate(dtype, shape) for dtype, shape in parts]
+                yield from map(_memory_of, tensors)
+            frame = Frame(message, tensors)
             self.inbox.append(frame)
             self.inbox_bytes += frame.payload_bytes()
+
+
+def _allocate(dtype: str, shape: words.Shape) -> Tensor:
+    return torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
+
+
+def _memory_of(tensor: Tensor) -> memoryview:
+    # Unlike numpy(), DLPack leaves the tensor free to be resized.
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return np.from_dlpack(flat.view(torch.uint8)).data if len(flat) else memoryview(bytearray())

@@ -1,4 +1,4 @@
-"""All that parties say to each other. A frame is one message and some ring tensors."""
+"""All that parties say to each other. A frame is one message and some tensors."""
 
 import math
 import struct
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from hushtorch.protocols import Operation
 from hushtorch.ring.words import Shape
+from hushtorch.workers.aten.forms import Item, Scalar
+from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES, Spec
 
 WorkerId: TypeAlias = str | int
 COORDINATOR = "me"
@@ -43,15 +45,30 @@ class Traffic(msgspec.Struct, array_like=True):
     rounds: int = 0
     """Openings among holders."""
     bytes: int = 0
-    """Among holders, both ways."""
+    """From worker to worker, both ways, but for what the dealer sends."""
     dealer_bytes: int = 0
     """From the dealer, also when the script deals."""
     coordinator_bytes: int = 0
-    """Commands, inputs and revealed shares: to and from the script."""
+    """Commands, inputs and results: to and from the script."""
 
     def add(self, other: "Traffic") -> None:
         for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+class Label(_Record, frozen=True):
+    tags: list[str]
+    description: str | None
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Label":
+        return Label(sorted(vars(tensor).get("tags") or ()), vars(tensor).get("description"))
+
+
+class Entry(_Record, frozen=True):
+    id: int
+    spec: Spec
+    label: Label
 
 
 class _Message(_Record, frozen=True, tag=True):
@@ -75,6 +92,103 @@ class Run(_Message, frozen=True):
     outputs: list[int]
 
 
+class Split(_Message, frozen=True):
+    """The owner splits one of its plain tensors, and sends each holder its part."""
+
+    owner: WorkerId
+    source: int
+    shape: Shape
+    holders: tuple[WorkerId, ...]
+    output: int
+
+
+class Store(_Message, frozen=True):
+    """Keep the frame's tensors."""
+
+    ids: list[int]
+    specs: list[Spec]
+
+
+class Call(_Message, frozen=True):
+    """Run an op on plain tensors."""
+
+    form: bytes
+    """An encoded `Form`."""
+    inputs: list[int]
+    numbers: list[Scalar]
+    outputs: list[int]
+    frees: list[int]
+    seed: int | None
+
+
+class Ask(_Message, frozen=True):
+    """Run an op, and answer with `Results`."""
+
+    form: bytes
+    inputs: list[int]
+    numbers: list[Scalar]
+    seed: int | None
+
+
+class Keep(_Message, frozen=True):
+    """Ids for the tensors among the last `Results`."""
+
+    ids: list[int]
+
+
+class Program(_Record, frozen=True):
+    """A plan's ops. The ids in it are its own, and name nothing on the worker."""
+
+    inputs: list[int]
+    calls: list[Call]
+    outputs: list[int]
+
+
+class Define(_Message, frozen=True):
+    id: int
+    program: Program
+
+
+class Play(_Message, frozen=True):
+    program: int
+    inputs: list[int]
+    outputs: list[int]
+    frees: list[int]
+    seed: int | None
+
+
+class Fetch(_Message, frozen=True):
+    """Ask for `Tensors`."""
+
+    ids: list[int]
+
+
+class Transfer(_Message, frozen=True):
+    """The source sends `Tensors` to the destination, which keeps them."""
+
+    source: WorkerId
+    destination: WorkerId
+    ids: list[int]
+    new_ids: list[int]
+
+
+class Confirm(_Message, frozen=True):
+    """Ask for empty `Data` if these tensors or shares are there, and else for a `Failure`."""
+
+    ids: list[int]
+
+
+class Tag(_Message, frozen=True):
+    id: int
+    label: Label
+
+
+class Search(_Message, frozen=True):
+    """Ask for `Found`."""
+
+    tags: list[str]
+
+
 class Free(_Message, frozen=True):
     ids: list[int]
 
@@ -88,13 +202,27 @@ class Count(_Message, frozen=True):
 
 
 class Data(_Message, frozen=True):
-    pass
+    """Carries ring tensors."""
+
+
+class Tensors(_Message, frozen=True):
+    specs: list[Spec]
+
+
+class Results(_Message, frozen=True):
+    results: list[Item]
+
+
+class Found(_Message, frozen=True):
+    entries: list[Entry]
 
 
 class Counted(_Message, frozen=True):
     traffic: Traffic
     """Since the last `Count`."""
     objects: int
+    failure: str | None
+    """See Note [Late errors]."""
 
 
 class Failure(_Message, frozen=True):
@@ -103,11 +231,18 @@ class Failure(_Message, frozen=True):
     reason: str
 
 
-Command: TypeAlias = Join | Run | Free | Clear | Count
-Message: TypeAlias = Command | Data | Counted | Failure
+Question: TypeAlias = Ask | Fetch | Confirm | Search
+Command: TypeAlias = (
+    (Join | Run | Split)
+    | (Store | Call | Keep | Define | Play | Transfer | Tag | Question)
+    | (Free | Clear | Count)
+)
+Message: TypeAlias = Command | Data | Tensors | Results | Found | Counted | Failure
+Part: TypeAlias = tuple[str, Shape]
+"""The dtype and shape of one of a frame's tensors."""
 
 _encoder = msgspec.msgpack.Encoder()
-_decoder = msgspec.msgpack.Decoder(tuple[Message, list[Shape]])
+_decoder = msgspec.msgpack.Decoder(tuple[Message, list[Part]])
 
 
 class Frame(NamedTuple):
@@ -115,20 +250,34 @@ class Frame(NamedTuple):
     tensors: Sequence[Tensor] = ()
 
     def header(self) -> bytes:
-        return _encoder.encode((self.message, [tuple(tensor.shape) for tensor in self.tensors]))
+        parts = [(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for tensor in self.tensors]
+        return _encoder.encode((self.message, parts))
 
     def payload_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
 
-def parse_header(header: bytes | bytearray) -> tuple[Message, list[Shape]]:
-    """The message and its tensors' shapes. Raises ValueError on anything malformed."""
+def holds_ring_values(message: Message) -> bool:
+    return not isinstance(message, Store | Tensors)
+
+
+def size_in_bytes(dtype: str, shape: Sequence[int]) -> int:
+    return DTYPES[dtype].itemsize * math.prod(shape)
+
+
+def parse_header(header: bytes | bytearray) -> tuple[Message, list[Part]]:
+    """Raises ValueError on anything malformed."""
     try:
-        message, shapes = _decoder.decode(header)
-    except msgspec.DecodeError as error:
+        message, parts = _decoder.decode(header)
+    except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"malformed frame: {error}") from None
-    if any(length < 0 for shape in shapes for length in shape):
-        raise ValueError("malformed frame: a negative length")
-    if 8 * sum(math.prod(length or 1 for length in shape) for shape in shapes) > MAX_PAYLOAD_BYTES:
+    size = 0
+    for dtype, shape in parts:
+        if dtype != "int64" and (holds_ring_values(message) or dtype not in DTYPES):
+            raise ValueError("malformed frame: a tensor of the wrong dtype")
+        if any(length < 0 for length in shape):
+            raise ValueError("malformed frame: a negative length")
+        size += size_in_bytes(dtype, [length or 1 for length in shape])
+    if size > MAX_PAYLOAD_BYTES:
         raise ValueError(f"a frame is larger than the limit of {MAX_PAYLOAD_BYTES >> 30} GiB")
-    return message, shapes
+    return message, parts

@@ -12,6 +12,7 @@ from torch import Tensor
 from hushtorch.errors import WorkerError
 from hushtorch.workers.messages import (
     COORDINATOR,
+    Call,
     Clear,
     Command,
     Count,
@@ -33,6 +34,8 @@ open_meters: list[Traffic] = []
 
 
 class Network(ABC):
+    is_in_process = False
+
     def __init__(self, own_node: Node) -> None:
         self.own_node = own_node
         """The coordinator as a party. It deals when no other dealer is named."""
@@ -41,6 +44,8 @@ class Network(ABC):
         """The work in commands that wait to be sent together."""
         self._groups: dict[Roles, int] = {}
         self._garbage: collections.deque[tuple[Roles, int]] = collections.deque()
+        self.dropped_tensors: dict[WorkerId, collections.deque[int]] = {}
+        """The same for plain tensors, by worker."""
         open_networks.add(self)
 
     @property
@@ -51,6 +56,10 @@ class Network(ABC):
     @abstractmethod
     def deliver(self, command: Command, recipients: Mapping[WorkerId, Sequence[Tensor]]) -> None:
         """Has each recipient carry out the command with its own tensors. Need not wait."""
+
+    @abstractmethod
+    def stream(self, worker_id: WorkerId, call: Call, size: int) -> None:
+        """`deliver`, made quick for an op on about `size` plain elements."""
 
     @abstractmethod
     def push(self) -> None:
@@ -79,6 +88,9 @@ class Network(ABC):
                 roles, object_id = self._garbage.popleft()
                 for holder in roles.holders:
                     by_holder[holder].append(object_id)
+            for worker_id, dropped in self.dropped_tensors.items():
+                while dropped:
+                    by_holder[worker_id].append(dropped.popleft())
             for holder, ids in by_holder.items():
                 if holder == COORDINATOR or holder in self.worker_ids:
                     self.deliver(Free(next_number(), ids), {holder: ()})
@@ -103,4 +115,6 @@ class Network(ABC):
             for traffic in [self.own_node.take_traffic(), *(each.traffic for each in answers)]:
                 for meter in open_meters:
                     meter.add(traffic)
+            if failures := [each.failure for each in answers if each.failure]:
+                raise WorkerError("\n".join(dict.fromkeys(failures)))
             return answers

@@ -1,4 +1,4 @@
-"""One party: its shares, its keys, and how it carries out a command.
+"""One party: its shares, its keys, and how it carries out a command. See also `keeper`.
 
 Virtual workers and processes run this same code. `execute` pauses wherever it has sent and is
 about to receive, which is all that lockstep in one thread needs.
@@ -13,16 +13,19 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from hushtorch.errors import HushError, WorkerError
 from hushtorch.protocols.party import Dealer, Holder, Opening
-from hushtorch.protocols.sharing import Reveal
+from hushtorch.protocols.sharing import Reveal, expand, split
 from hushtorch.ring.streams import KEY_SHAPE, Stream, new_key
+from hushtorch.workers.keeper import Keeper
 from hushtorch.workers.messages import (
     COORDINATOR,
     Clear,
     Command,
+    Confirm,
     Count,
     Counted,
     Data,
@@ -33,10 +36,12 @@ from hushtorch.workers.messages import (
     Ref,
     Roles,
     Run,
+    Split,
     Traffic,
     WorkerId,
 )
 from hushtorch.workers.post import Post
+from hushtorch.workers.store import TensorStore
 
 _Result = TypeVar("_Result")
 _Pausing = Generator[None, None, _Result]
@@ -51,12 +56,14 @@ class _Membership:
 
 
 class Node:
-    def __init__(self, worker_id: WorkerId, post: Post) -> None:
+    def __init__(self, worker_id: WorkerId, post: Post, raises_at_once: bool = False) -> None:
         self.id = worker_id
         self.post = post
         self.shares: dict[int, Tensor] = {}
         self.traffic = Traffic()
-        self._failures: dict[int, str] = {}
+        self.store = TensorStore(worker_id, raises_at_once)
+        self._keeper = Keeper(self.store, post)
+        self._failures = self.store.failures
         self._groups: dict[int, _Membership] = {}
 
     def execute(self, command: Command, public: Sequence[Tensor]) -> Iterator[None]:
@@ -65,16 +72,24 @@ class Node:
                 yield from self._run(command, public)
             case Join():
                 yield from self._join(command)
+            case Split():
+                yield from self._split(command)
             case Free():
                 for object_id in command.ids:
                     self.shares.pop(object_id, None)
-                    self._failures.pop(object_id, None)
+                self.store.free(command.ids)
             case Clear():
                 self.shares.clear()
-                self._failures.clear()
+                self.store.clear()
             case Count():
-                counted = Counted(command.step, self.take_traffic(), len(self.shares))
+                objects, failure = len(self.shares) + len(self.store), self.store.take_unreported()
+                counted = Counted(command.step, self.take_traffic(), objects, failure)
                 self.post.send(COORDINATOR, Frame(counted))
+            case Confirm():
+                others = [each for each in command.ids if each not in self.shares]
+                yield from self._keeper.execute(Confirm(command.step, others), (), self.traffic)
+            case _:
+                yield from self._keeper.execute(command, public, self.traffic)
 
     def take_traffic(self) -> Traffic:
         taken, self.traffic = self.traffic, Traffic()
@@ -107,6 +122,38 @@ class Node:
         else:
             streams = {peer: Stream(key) for peer, key in keys.items()}
             self._groups[command.step] = _Membership(command.roles, streams)
+
+    def _split(self, command: Split) -> _Pausing[None]:
+        step, holders = command.step, command.holders
+        if self.id == command.owner:
+            try:
+                (ring,) = self.store.look_up([command.source])
+                if ring.dtype is not torch.int64:
+                    raise TypeError("the values are not in the ring")
+                frames = [Frame(Data(step), [part]) for part in split(ring, len(holders))]
+            except Exception as error:
+                frames = [Frame(Failure(step, self.store.explain("share", error)))] * len(holders)
+            for holder, frame in zip(holders, frames, strict=True):
+                if holder == self.id:
+                    own = frame
+                else:
+                    self.traffic.bytes += self.post.send(holder, frame)
+            self.post.flush()
+        yield
+        if self.id not in holders:
+            return
+        leads = self.id == holders[0]
+        try:
+            if self.id != command.owner:
+                expected = command.shape if leads else KEY_SHAPE
+                (part,) = self.post.tensors(command.owner, step, [expected])
+            elif isinstance(own.message, Failure):
+                raise WorkerError(own.message.reason)
+            else:
+                (part,) = own.tensors
+            self.shares[command.output] = expand(part, command.shape, leads)
+        except Exception as error:
+            self._failures[command.output] = self.store.explain("share", error)
 
     def _run(self, command: Run, public: Sequence[Tensor]) -> _Pausing[None]:
         group = self._groups.get(command.group)

@@ -7,6 +7,7 @@ links up with everyone on it, and then obeys the coordinator until standard inpu
 import contextlib
 import gc
 import os
+import pkgutil
 import queue
 import socket
 import ssl
@@ -19,7 +20,7 @@ import torch
 from hushtorch.errors import WorkerError
 from hushtorch.workers.hub import Hub
 from hushtorch.workers.link import Link
-from hushtorch.workers.messages import COORDINATOR, Command, WorkerId
+from hushtorch.workers.messages import COORDINATOR, Call, Command, WorkerId
 from hushtorch.workers.node import Node
 from hushtorch.workers.tls import Identity, secure
 
@@ -29,10 +30,18 @@ class Contact(msgspec.Struct):
     address: tuple[str, int]
 
 
+class Loader(msgspec.Struct):
+    """The function that gives a worker its data. Only the parent process names one, never a peer."""
+
+    name: str
+    import_path: list[str]
+
+
 class Roster(msgspec.Struct):
     you: WorkerId
     to_dial: list[tuple[WorkerId, Contact]]
     to_accept: list[tuple[WorkerId, bytes]]
+    loader: Loader | None = None
 
 
 def main() -> None:
@@ -45,16 +54,30 @@ def main() -> None:
     roster = msgspec.json.decode(line, type=Roster)
     threading.Thread(target=_exit_with_coordinator, daemon=True).start()
     hub = Hub(_link_up(identity, listener, roster))
+    node = Node(roster.you, hub)
+    if roster.loader:
+        _load(node, roster.loader)
     gc.freeze()  # Or each full collection would walk all that importing torch made.
     with torch.inference_mode(), contextlib.suppress(WorkerError):  # The coordinator is gone.
-        _serve(Node(roster.you, hub), hub)
+        _serve(node, hub)
     os._exit(0)
+
+
+def _load(node: Node, loader: Loader) -> None:
+    sys.path += [folder for folder in loader.import_path if folder not in sys.path]
+    os.dup2(2, 1)  # Nobody reads standard output any more, so a print there could block.
+    try:
+        node.store.host(pkgutil.resolve_name(loader.name)(node.id))
+    except Exception as error:
+        node.store.fail(node.store.explain(f"loading {loader.name}", error), [], has_effects=True)
 
 
 def _serve(node: Node, hub: Hub) -> None:
     while True:
         message, tensors = hub.take(COORDINATOR)
-        if isinstance(message, Command):  # Anything else was dealt for a step that failed.
+        if isinstance(message, Call):  # The commonest, and it sends nothing.
+            node.store.call(message)
+        elif isinstance(message, Command):  # Anything else was dealt for a step that failed.
             for _pause in node.execute(message, tensors):
                 pass
             hub.finished_step = message.step

@@ -1,16 +1,17 @@
 """Workers in this process, stepped in lockstep. For tests, notebooks and finding overflows."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from hushtorch.errors import UnsupportedError, WorkerError
-from hushtorch.workers.messages import COORDINATOR, HEADER_LENGTH, Command, Frame, WorkerId
-from hushtorch.workers.network import Network
+from hushtorch.errors import UsageError, WorkerError
+from hushtorch.workers.messages import COORDINATOR, HEADER_LENGTH, Call, Command, Frame, WorkerId
+from hushtorch.workers.network import Network, open_meters
 from hushtorch.workers.node import Node
 from hushtorch.workers.post import Post
+from hushtorch.workers.site import Site
 from hushtorch.workers.worker import Worker, known_workers, require_id
 
 _Mailboxes = collections.defaultdict[tuple[WorkerId, WorkerId], collections.deque[Frame]]
@@ -47,14 +48,24 @@ class MemoryPost(Post):
 
 
 class VirtualNetwork(Network):
+    is_in_process = True
+
     def __init__(self) -> None:
         self._mailboxes: _Mailboxes = collections.defaultdict(collections.deque)
         self.nodes: dict[WorkerId, Node] = {}
-        super().__init__(self.node(COORDINATOR))
+        self._sites: dict[WorkerId, Site] = {}
+        super().__init__(self._add_node(COORDINATOR))
 
-    def node(self, worker_id: WorkerId) -> Node:
+    def site(self, worker_id: WorkerId) -> Site:
         if worker_id not in self.nodes:
-            self.nodes[worker_id] = Node(worker_id, MemoryPost(worker_id, self._mailboxes))
+            self._add_node(worker_id)
+        if worker_id not in self._sites:
+            self._sites[worker_id] = Site(worker_id, self)
+        return self._sites[worker_id]
+
+    def _add_node(self, worker_id: WorkerId) -> Node:
+        post = MemoryPost(worker_id, self._mailboxes)
+        self.nodes[worker_id] = Node(worker_id, post, raises_at_once=True)
         return self.nodes[worker_id]
 
     @property
@@ -71,6 +82,11 @@ class VirtualNetwork(Network):
         while running:
             running = [party for party in running if next(party, "done") is None]
 
+    def stream(self, worker_id: WorkerId, call: Call, size: int) -> None:
+        if open_meters and worker_id != COORDINATOR:
+            self.count_command(call, _copy(Frame(call))[1])
+        self.nodes[worker_id].store.call(call)
+
     def push(self) -> None:
         pass
 
@@ -81,31 +97,50 @@ virtual_network = VirtualNetwork()
 class VirtualWorker(Worker):
     """A worker in this process. It hides nothing from the script, and it checks for overflow.
 
-    Workers with the same id are the same worker, so a notebook cell can run twice. `hook` and
-    `verbose` are accepted for programs written for PySyft, and have no effect.
+    Workers with the same id are the same worker, so a notebook cell can run twice. It hosts copies
+    of the tensors in `data`, which `search` finds by their tags. `verbose` and `is_client_worker`
+    are accepted for programs written for PySyft, and have no effect.
     """
 
     def __init__(
         self,
         hook: object = None,
         id: WorkerId = 0,
-        data: None = None,
+        data: Iterable[Tensor] | None = None,
         verbose: bool | None = None,
+        is_client_worker: bool = False,
     ) -> None:
+        if isinstance(hook, str | int):
+            raise UsageError(f"the first argument is the hook: write VirtualWorker(id={hook!r})")
         require_id(id)
-        if data:
-            raise UnsupportedError("workers cannot host data yet: share the tensors instead")
-        super().__init__(id, virtual_network)
-        self._node = virtual_network.node(id)
+        super().__init__(virtual_network.site(id), hook)
+        self._node = virtual_network.nodes[id]
+        if data is not None:
+            self._node.store.host(data)
         if self in known_workers:
             known_workers.remove(self)
         known_workers.append(self)
 
     @property
     def _objects(self) -> dict[int, Tensor]:
-        """What this worker stores, by id."""
+        """What this worker stores now, by id. A tensor has a `.grad` where its pointer has."""
         virtual_network.collect_garbage()
-        return self._node.shares
+        stored = self._node.store.tensors
+        noted = {handle.id: handle for handle in self._site.noted.values()}
+        objects = dict(self._node.shares)
+        for object_id, tensor in stored.items():
+            handle = noted.get(object_id)
+            public_id = (handle and handle.public_id) or object_id
+            if handle and handle.stands_for is not None:
+                objects[public_id] = handle.stands_for
+                continue
+            vars(tensor).update(id=public_id, owner=self, owners=[self])
+            pointer = handle.pointer() if handle and handle.pointer else None
+            grad = pointer.grad if pointer is not None and pointer.is_leaf else None
+            is_here = getattr(grad, "_handle", None) and grad._handle.id in stored  # type: ignore[union-attr]
+            tensor.grad = stored[grad._handle.id] if is_here else None  # type: ignore[union-attr]
+            objects[public_id] = tensor
+        return objects
 
 
 local_worker = VirtualWorker(id=COORDINATOR)

@@ -1,33 +1,61 @@
 """The handle by which a script names a party."""
 
-from typing import Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self, TypeAlias
 
 from hushtorch.errors import UsageError
 from hushtorch.workers.messages import WorkerId
-from hushtorch.workers.network import Network
+from hushtorch.workers.site import Site
 
 known_workers: list["Worker"] = []
 """Where ids are looked up. The latest worker with an id hides earlier ones."""
 
 
 class Worker:
-    """A party that can hold shares or deal. Make one with `VirtualWorker` or `local_cluster`."""
+    """A party that can hold tensors or deal. Make one with `VirtualWorker` or `local_cluster`."""
 
-    def __init__(self, worker_id: WorkerId, network: Network) -> None:
-        self.id = worker_id
-        self._network = network
+    _search: ClassVar[Callable[..., list[Any]]]
+    """Set by `tensors.remote`, which knows how to make pointers."""
+    _default_pointer_type: ClassVar[Any] = None
+
+    def __init__(self, site: Site, hook: object = None) -> None:
+        self.id = site.worker_id
+        self._site = site
+        self._network = site.network
+        self._pointer_type = getattr(hook, "_pointer_type", Worker._default_pointer_type)
+        """None, but for the 2018 dialect of PySyft, whose pointers have a class of their own."""
+
+    @property
+    def _speaks_2018(self) -> bool:
+        return self._pointer_type is not None
+
+    def add_worker(self, worker: "Party") -> Self:
+        """Only checks that there is such a worker: those of one network all know each other."""
+        find_worker(worker)
+        return self
+
+    def add_workers(self, workers: Iterable["Party"]) -> Self:
+        for worker in workers:
+            self.add_worker(worker)
+        return self
+
+    def search(self, *tags: str) -> list[Any]:
+        """Pointers to its tensors that have all these tags. Dropping them deletes nothing."""
+        return Worker._search(self, *tags)
 
     def clear_objects(self) -> Self:
-        """Deletes every share that this worker holds."""
-        self._network.clear(self.id)
+        """Deletes every tensor and share that this worker was given. What it hosts is spared."""
+        self._site.clear()
         return self
 
     def object_count(self) -> int:
-        """How many shares this worker holds, once it has done all that it was told."""
+        """How many tensors, shares and plans it holds, once it has done all that it was told."""
         return self._network.count([self.id])[0].objects
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Worker) and (self.id, self._network) == (other.id, other._network)
+        if isinstance(other, Worker):
+            return self._site is other._site
+        return self._speaks_2018 and isinstance(other, str | int) and other == self.id
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -39,6 +67,9 @@ class Worker:
         return f"<{type(self).__name__} {self.id!r}>"
 
 
+Party: TypeAlias = Worker | WorkerId
+
+
 def require_id(worker_id: object) -> None:
     if isinstance(worker_id, bool) or not isinstance(worker_id, str | int):
         raise UsageError(f"a worker's id is a string or an integer, not {type(worker_id).__name__}")
@@ -46,13 +77,13 @@ def require_id(worker_id: object) -> None:
         raise UsageError("an integer id must fit in 64 bits: use a string instead")
 
 
-def find_worker(worker: Worker | WorkerId) -> Worker:
+def find_worker(worker: Party) -> Worker:
     if isinstance(worker, Worker):
         return worker
     if not isinstance(worker, str | int):
         raise UsageError(
             f"expected a worker or its id, not {type(worker).__name__}. "
-            "Pass holders one by one, as in x.share(alice, bob)."
+            "Pass workers one by one, as in x.share(alice, bob)."
         )
     for known in reversed(known_workers):
         if known.id == worker:

@@ -1,0 +1,75 @@
+"""Helpers for a loop in which each worker trains its own copy of a model."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hushtorch.errors import UsageError
+from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.modules import tensors_of
+from hushtorch.workers.messages import WorkerId
+from hushtorch.workers.worker import Party, Worker
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def federated_avg(models: Mapping[object, _Model] | Iterable[_Model]) -> _Model:
+    """A new model with the plain mean of these models' parameters and buffers.
+
+    They must be in one place: all local, all on one worker, or all shared among the same holders.
+    Integer buffers are rounded down. Shared ones cannot be, and are the first model's.
+    """
+    members = list(models.values() if isinstance(models, Mapping) else models)
+    if not members or not all(isinstance(each, nn.Module) for each in members):
+        raise UsageError("federated_avg needs a dict of one or more models")
+    if any(_outline(each) != _outline(members[0]) for each in members):
+        raise UsageError("the models differ in their layers or shapes, so they have no mean")
+    average = copy.deepcopy(members[0])
+    average.zero_grad()
+    with torch.no_grad():
+        for target, *sources in zip(*map(tensors_of, [average, *members]), strict=True):
+            target.copy_(_mean(torch.stack(sources)))
+    return average
+
+
+class Optims:
+    """One optimizer for each worker, over the same parameters, each with its own state."""
+
+    def __init__(self, workers: Iterable[Party], optim: Optimizer) -> None:
+        parameters = [each for group in optim.param_groups for each in group["params"]]
+        self.optimizers = {
+            _id(worker): copy.deepcopy(optim, {id(each): each for each in parameters})
+            for worker in workers
+        }
+
+    def get_optim(self, worker: Party) -> Optimizer:
+        if _id(worker) not in self.optimizers:
+            raise UsageError(
+                f"there is no optimizer for {_id(worker)!r}, only for {list(self.optimizers)}"
+            )
+        return self.optimizers[_id(worker)]
+
+    def count(self) -> int:
+        return len(self.optimizers)
+
+
+def _mean(stacked: Tensor) -> Tensor:
+    if stacked.is_floating_point() or stacked.is_complex():
+        return stacked.mean(0)
+    if isinstance(stacked, EncodedTensor):
+        return stacked[0]
+    return stacked.sum(0) // len(stacked)
+
+
+def _outline(model: nn.Module) -> list[tuple[str, torch.Size]]:
+    return [
+        (name, each.shape) for name, each in [*model.named_parameters(), *model.named_buffers()]
+    ]
+
+
+def _id(worker: Party) -> WorkerId:
+    return worker.id if isinstance(worker, Worker) else worker

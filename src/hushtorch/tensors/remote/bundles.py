@@ -1,0 +1,143 @@
+"""Pointers that stand for other tensors. An op on one is the same op on each of its parts."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import PlacementError
+from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import FixedTensor
+from hushtorch.tensors.remote.pointer import RemoteTensor
+from hushtorch.tensors.remote.signatures import Signature, raise_apart, tensors_in
+from hushtorch.workers.aten.specs import Spec
+from hushtorch.workers.worker import Worker
+
+
+class Bundle(RemoteTensor):
+    _parts: list[Tensor]
+    """Outside any autograd graph: the bundle itself is what torch differentiates."""
+
+    def _over(self, parts: list[Tensor]) -> Self:
+        """A bundle like this one, of other parts."""
+        raise NotImplementedError
+
+    def _alias(self) -> Self:
+        alias = type(self)._shaped_as(Spec.of(self))
+        alias._handle, alias._parts = self._handle, self._parts
+        return alias
+
+
+class NestedPointer(Bundle):
+    """A pointer to another pointer, or to a fixed-point or shared tensor.
+
+    Its worker holds only a note of the inner tensor, whose commands go straight to the values.
+    """
+
+    @classmethod
+    def _at(cls, worker: Worker, inner: Tensor) -> Self:
+        pointer = cls._shaped_as(Spec.of(inner))
+        (note,) = worker._site.store(worker, [torch.empty(0)])
+        note.stands_for = inner
+        worker._site.note(note)
+        pointer._handle, pointer._parts = note, [inner]
+        return pointer
+
+    @property
+    def _inner(self) -> Tensor:
+        handle = self._live_handle
+        handle.site.require_present([handle.id])
+        return self._parts[0]
+
+    def _over(self, parts: list[Tensor]) -> Self:
+        return self._at(self.location, *parts)
+
+    @property
+    def _place(self) -> str:
+        holder, inner = super()._place, self._parts[0]
+        if isinstance(inner, RemoteTensor):
+            return f"{inner._place}, through {holder}"
+        assert isinstance(inner, EncodedTensor)
+        return f"{holder}, {inner._live_storage.backend.describe()}"
+
+
+class MultiPointer(Bundle):
+    """One pointer to a copy on each of several workers."""
+
+    @classmethod
+    def _of(cls, parts: list[Tensor]) -> Self:
+        if len({part.shape for part in parts}) > 1:
+            raise PlacementError("the workers' results differ in shape: point to each one apart")
+        pointer = cls._shaped_as(Spec.of(parts[0]))
+        pointer._parts = parts
+        return pointer
+
+    def _over(self, parts: list[Tensor]) -> Self:
+        return self._of(parts)
+
+    @property
+    def _pointers(self) -> list[RemoteTensor]:
+        self._require_values()
+        return [part for part in self._parts if isinstance(part, RemoteTensor)]
+
+    @property
+    def _place(self) -> str:
+        return " and ".join(part._place for part in self._pointers)
+
+    @property
+    def owners(self) -> list[Worker]:
+        return [part.location for part in self._pointers]
+
+    @property
+    def child(self) -> Any:
+        """The pointer to each worker, by its id."""
+        return {part.location.id: part for part in self._pointers}
+
+
+def dispatch(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensors = list(tensors_in([*args, *kwargs.values()]))
+    first = next(each for each in tensors if isinstance(each, Bundle))
+    for tensor in tensors:
+        if isinstance(tensor, RemoteTensor):
+            if not first._is_kin(tensor):
+                raise_apart(first, tensor)
+            if isinstance(tensor, NestedPointer):
+                _ = tensor._inner  # Raises if its note was cleared.
+        elif not isinstance(tensor, FixedTensor) or tensor.requires_grad:
+            signature.require_constant(tensor, first)
+
+    # An op that reshapes gets aliases, as other bundles may have the same parts.
+    written = {
+        id(each): [part.detach() for part in each._parts]
+        for each in signature.targets(args, kwargs)
+        if isinstance(each, Bundle)
+    }
+
+    def part_of(item: Any, index: int) -> Any:
+        if isinstance(item, list):
+            return [part_of(each, index) for each in item]
+        return written.get(id(item), item._parts)[index] if isinstance(item, Bundle) else item
+
+    results = [
+        signature.op(*part_of([*args], index), **{k: part_of(kwargs[k], index) for k in kwargs})
+        for index in range(len(first._parts))
+    ]
+    for target in signature.targets(args, kwargs):
+        assert isinstance(target, Bundle)
+        parts = written[id(target)]
+        if signature.reshapes or Spec.of(parts[0]) != Spec.of(target):
+            target._take_after(target._over(parts))
+    if signature.returned:
+        return signature.returned_operands(args, kwargs)
+    return _bundle_up(first, results)
+
+
+def _bundle_up(like: Bundle, results: list[Any]) -> Any:
+    if isinstance(results[0], Tensor):
+        return like._over(results)
+    if isinstance(results[0], list | tuple):
+        return tuple(_bundle_up(like, list(each)) for each in zip(*results, strict=True))
+    if any(result != results[0] for result in results):
+        raise PlacementError("the workers' answers differ: point to each one apart")
+    return results[0]

@@ -1,0 +1,233 @@
+"""Turns each ATen call on pointers into one command to their worker.
+
+The results' shapes and strides are predicted, and cached by the op and its operands' specs, so the
+script goes on at once. Where they depend on the values, it asks the worker and waits.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.errors import PlacementError, UnsupportedError
+from hushtorch.tensors import data_guard
+from hushtorch.tensors.remote import bundles
+from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, point_to
+from hushtorch.tensors.remote.prediction import Prediction, predict
+from hushtorch.tensors.remote.signatures import Signature, raise_apart, signature_of, tensors_in
+from hushtorch.workers.aten import forms
+from hushtorch.workers.aten.allowed import is_composite
+from hushtorch.workers.aten.forms import Number, Operand, Scalar
+from hushtorch.workers.site import Handle
+
+aten = torch.ops.aten
+
+_Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
+_NUMBER_TYPES = frozenset([bool, int, float, complex])
+_PREDICTIONS_KEPT = 1024
+"""For each op."""
+
+
+def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+    try:
+        return _handler(op)(args, kwargs or {})
+    except (PlacementError, UnsupportedError) as error:
+        if not str(error).startswith(f"{op.namespace}."):
+            pointers = [each for each in tensors_in(args) if is_direct(each) and each._handle]  # type: ignore[attr-defined]
+            place = f" on {pointers[0]._place}" if pointers else ""  # type: ignore[attr-defined]
+            error.args = (f"{op.overloadpacket}{place}: {error}",)
+        raise
+
+
+@functools.cache
+def _handler(op: OpOverload) -> _Handler:
+    if local := _LOCAL.get(op):
+        return lambda args, kwargs: local(*args, **kwargs)
+    if is_composite(op):  # These arrive whole under inference_mode.
+        key = torch._C.DispatchKey.CompositeImplicitAutograd
+        return lambda args, kwargs: op._op_dk(key, *args, **kwargs)
+    if op.namespace == "torch_nn":  # Torch writes these in Python, with ordinary ops.
+        key = torch._C.DispatchKey.CompositeExplicitAutograd
+        return lambda args, kwargs: op._op_dk(key, *args, **kwargs)
+    return _Sender(signature_of(op)).send
+
+
+class _NotAllDirectError(Exception):
+    pass
+
+
+class _Sender:
+    """Sends the calls of one op."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._predictions: dict[tuple[Any, ...], Prediction] = {}
+
+    def send(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        signature = self._signature
+        generator = kwargs.pop("generator", None) if kwargs else None
+        key: list[Any] = [torch.get_default_dtype()]
+        handles: list[Handle] = []
+        numbers: list[Scalar] = []
+        try:
+            self._gather(enumerate(args), key, handles, numbers)
+            if kwargs:
+                key += kwargs
+                self._gather(kwargs.items(), key, handles, numbers)
+        except _NotAllDirectError:
+            return self._send_mixed(args, kwargs, generator)
+        worker, site = handles[0].worker, handles[0].site
+        inputs = []
+        for handle in handles:
+            if handle.site is not site:
+                raise_apart(point_to(handles[0]), point_to(handle))
+            if handle.id < site.cleared_at:
+                site.require_present([handle.id])
+            inputs.append(handle.id)
+
+        prediction = self._predictions.get(tuple(key)) or self._predict(
+            tuple(key), args, kwargs, handles, numbers
+        )
+        form, reshaped, specs, nesting, size = prediction
+        seed = site.draw_seed(generator) if signature.is_random else None
+        if specs is None:
+            results = site.ask(worker, form, inputs, numbers, seed)
+        elif nesting is True and not reshaped:
+            result = Handle(worker, specs[0])
+            site.call(form, inputs, numbers, [result.id], seed, size)
+            return point_to(result)
+        else:
+            results = [Handle(worker, spec) for spec in specs]
+            site.call(form, inputs, numbers, [each.id for each in results], seed, size)
+            if nesting is not None:
+                fresh = iter(results[len(reshaped) :])
+                results[len(reshaped) :] = [_nest(nesting, fresh)]
+        if reshaped:
+            operands = list(tensors_in([*args, *kwargs.values()]))
+            for index, handle in zip(reshaped, results, strict=False):
+                operands[index]._take_after(point_to(handle))  # type: ignore[attr-defined]
+        if signature.returned:
+            return signature.returned_operands(args, kwargs)
+        return _to_pointers(results[-1]) if len(results) > len(reshaped) else None
+
+    def _gather(
+        self, items: Any, key: list[Any], handles: list[Handle], numbers: list[Scalar]
+    ) -> None:
+        """Splits the arguments into what decides the results' specs, and what does not."""
+        signature = self._signature
+        for place, item in items:
+            if isinstance(item, Tensor):
+                handle = item._handle if isinstance(item, RemoteTensor) else None
+                if handle is None or handle.stands_for is not None:
+                    raise _NotAllDirectError
+                handles.append(handle)
+                key.append(handle.spec if signature.is_view else handle.spec_at_zero)
+            elif (kind := type(item)) is list:
+                key.append((len(item),))
+                self._gather(zip(itertools.repeat(place), item), key, handles, numbers)
+            elif kind in _NUMBER_TYPES and signature.varies[place]:
+                numbers.append(forms.encode(item) if kind is complex else item)  # type: ignore[arg-type]
+                key.append(kind)
+            else:
+                key.append(item)
+
+    def _predict(
+        self,
+        key: tuple[Any, ...],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        handles: list[Handle],
+        numbers: list[Scalar],
+    ) -> Prediction:
+        signature = self._signature
+        operand_count, number_count = itertools.count(), itertools.count()
+
+        def stand_in(place: int | str, item: Any) -> Any:
+            if isinstance(item, Tensor):
+                return Operand(next(operand_count))
+            if type(item) is list:
+                return [stand_in(place, each) for each in item]
+            varies = type(item) in _NUMBER_TYPES and signature.varies[place]
+            return Number(next(number_count)) if varies else item
+
+        prediction = predict(
+            signature,
+            [stand_in(place, item) for place, item in enumerate(args)],
+            {name: stand_in(name, item) for name, item in kwargs.items()},
+            [handle.spec for handle in handles],
+            numbers,
+        )
+        if len(self._predictions) >= _PREDICTIONS_KEPT:
+            self._predictions.pop(next(iter(self._predictions)), None)
+        self._predictions[key] = prediction
+        return prediction
+
+    def _send_mixed(
+        self, args: Sequence[Any], kwargs: dict[str, Any], generator: torch.Generator | None
+    ) -> Any:
+        """Some operand is local, spent, or a pointer to pointers."""
+        signature = self._signature
+        tensors = list(tensors_in([*args, *kwargs.values()]))
+        pointers = [each for each in tensors if isinstance(each, RemoteTensor)]
+        for pointer in pointers:
+            pointer._require_values()
+        signature.require_remote_targets(args, kwargs, pointers[0])
+        if generator is not None:
+            kwargs["generator"] = generator
+        if not all(map(is_direct, pointers)):
+            return bundles.dispatch(signature, args, kwargs)
+        constants = [each for each in tensors if not isinstance(each, RemoteTensor)]
+        for constant in constants:
+            signature.require_constant(constant, pointers[0])
+        worker = pointers[0].location
+        sent = map(point_to, worker._site.store(worker, constants))
+
+        def swap(item: Any) -> Any:
+            if isinstance(item, list):
+                return [swap(each) for each in item]
+            is_local = isinstance(item, Tensor) and not isinstance(item, RemoteTensor)
+            return next(sent) if is_local else item
+
+        return self.send(swap([*args]), {name: swap(item) for name, item in kwargs.items()})
+
+
+def _nest(nesting: Any, handles: Any) -> Any:
+    if isinstance(nesting, list):
+        return [_nest(each, handles) for each in nesting]
+    return next(handles) if nesting else None
+
+
+def _to_pointers(result: Any) -> Any:
+    if isinstance(result, list):
+        return tuple(map(_to_pointers, result))
+    return point_to(result) if isinstance(result, Handle) else result
+
+
+def _alias(pointer: RemoteTensor) -> RemoteTensor:
+    """Stored tensors never change shape, so two pointers can share one, and no command is sent."""
+    pointer._require_values()
+    if isinstance(pointer, bundles.Bundle):
+        return pointer._alias()
+    return point_to(pointer._live_handle)
+
+
+def _pack_padded_sequence(*args: Any) -> Any:
+    """Its batch sizes come from local lengths, and torch's RNNs need them to stay local."""
+    key = torch._C.DispatchKey.CompositeExplicitAutograd
+    return aten._pack_padded_sequence.default._op_dk(key, *args)
+
+
+_LOCAL: dict[OpOverload, Callable[..., Any]] = {
+    aten.detach.default: _alias,
+    aten.alias.default: _alias,
+    aten._has_compatible_shallow_copy_type.default: data_guard.can_become,
+    aten.is_same_size.default: lambda first, second: first.shape == second.shape,
+    aten.is_pinned.default: lambda *args: False,
+    aten._pack_padded_sequence.default: _pack_padded_sequence,
+    # Keeps TransformerEncoder off its path for nested tensors.
+    aten._nested_tensor_from_mask_left_aligned.default: lambda *args: False,
+}

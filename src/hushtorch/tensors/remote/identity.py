@@ -1,0 +1,75 @@
+"""The id, tags and description by which users know a tensor, wherever it goes."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import UsageError
+from hushtorch.tensors.remote.bundles import MultiPointer
+from hushtorch.tensors.remote.pointer import RemoteTensor
+from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.messages import Label
+from hushtorch.workers.network import next_number
+
+_AnyTensor = TypeVar("_AnyTensor", bound=Tensor)
+
+
+def id_of(tensor: Tensor) -> int:
+    if isinstance(tensor, RemoteTensor):
+        return tensor.id
+    record, key = _record(tensor)
+    if key not in record:
+        record[key] = next_number()
+    return record[key]
+
+
+def set_id(tensor: Tensor, public_id: int) -> None:
+    record, key = _record(tensor)
+    record[key] = public_id
+
+
+def tag(tensor: _AnyTensor, *tags: str) -> _AnyTensor:
+    """Adds tags, by which `search` finds it on a worker."""
+    vars(tensor)["tags"] = {*Label.of(tensor).tags, *require_tags(tags)}
+    return _tell_worker(tensor)
+
+
+def describe(tensor: _AnyTensor, description: str) -> _AnyTensor:
+    if not isinstance(description, str):
+        raise UsageError(f"a description is a string, not {type(description).__name__}")
+    vars(tensor)["description"] = description
+    return _tell_worker(tensor)
+
+
+def relabel(tensor: _AnyTensor, label: Label) -> _AnyTensor:
+    if label.tags or label.description is not None:
+        vars(tensor).update(tags=set(label.tags), description=label.description)
+        _tell_worker(tensor)
+    return tensor
+
+
+def require_tags(tags: tuple[object, ...]) -> list[str]:
+    """Takes them one by one, or as one list."""
+    if len(tags) == 1 and isinstance(tags[0], list | tuple | set):
+        tags = tuple(tags[0])
+    for each in tags:
+        if not isinstance(each, str):
+            raise UsageError(f"a tag is a string, not {type(each).__name__}")
+    return [str(each) for each in tags]
+
+
+def _tell_worker(tensor: _AnyTensor) -> _AnyTensor:
+    if isinstance(tensor, RemoteTensor):
+        for pointer in tensor._pointers if isinstance(tensor, MultiPointer) else [tensor]:
+            handle = pointer._live_handle
+            handle.site.tag(handle, Label.of(tensor))
+    return tensor
+
+
+def _record(tensor: Tensor) -> tuple[dict[object, int], object]:
+    """Kept on the storage where it can be: there `x.data` finds it, and `torch.save` does not."""
+    if isinstance(tensor, WrapperTensor) or tensor.layout is not torch.strided or tensor._is_view():
+        return vars(tensor), "_public_id"  # type: ignore[return-value]
+    record = vars(tensor.untyped_storage()).setdefault("_public_ids", {})
+    return record, (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)

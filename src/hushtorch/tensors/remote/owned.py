@@ -1,0 +1,196 @@
+"""Fixed point on a worker's own data, and sharing from there. The script never sees the values.
+
+Both give a `NestedPointer`. Inside it is an encoded tensor, whose ring values are either still
+with their owner or shared among holders.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import PlacementError, RangeError
+from hushtorch.protocols import Operation
+from hushtorch.ring import encoding
+from hushtorch.tensors import fixed
+from hushtorch.tensors.arithmetic import rescale
+from hushtorch.tensors.backends import DistantBackend, SharedBackend
+from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import FixedTensor
+from hushtorch.tensors.layout import Layout, contiguous
+from hushtorch.tensors.remote.bundles import MultiPointer, NestedPointer
+from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
+from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.storage import Storage
+from hushtorch.tensors.value import EXACT, Format, Value
+from hushtorch.workers.virtual import VirtualWorker
+from hushtorch.workers.worker import Worker
+
+
+@dataclass(frozen=True)
+class OwnerBackend(DistantBackend[RemoteTensor]):
+    """What `FixedTensor` does locally, done through pointers."""
+
+    owner: Worker
+
+    def store(self, ring: Tensor) -> RemoteTensor:
+        return point_to(*self.owner._site.store(self.owner, [ring.contiguous()]))
+
+    def run(
+        self,
+        op_name: str,
+        operation: Operation,
+        inputs: Sequence[tuple[RemoteTensor, Layout]],
+        public: Sequence[Tensor],
+        results: int,
+    ) -> list[RemoteTensor]:
+        views = [layout.on(ring) for ring, layout in inputs]
+        rings = operation.clear([*views, *map(self.store, public)])
+        return [each if isinstance(each, RemoteTensor) else self.store(each) for each in rings]
+
+    def peek(self, handle: RemoteTensor, layout: Layout) -> Tensor | None:
+        if not isinstance(self.owner, VirtualWorker):
+            return None
+        return layout.on(*self.owner._node.store.look_up([handle._live_handle.id]))
+
+    def reveal(self, handle: RemoteTensor, layout: Layout) -> Tensor:
+        return _fetch(layout.on(handle).contiguous())
+
+    def confirm(self, handle: RemoteTensor) -> None:
+        self.owner._site.confirm([handle._live_handle])
+
+    def describe(self) -> str:
+        return "in fixed point"
+
+
+def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
+    """The script learns only whether all the values fit, and whether their squares would."""
+    if isinstance(pointer, MultiPointer):
+        return pointer._over([encode(part, precision) for part in pointer._pointers])
+    if isinstance(pointer, NestedPointer):
+        inner = pointer._inner
+        is_done = isinstance(inner, EncodedTensor)
+        return pointer if is_done else pointer._over([encode(inner, precision)])  # type: ignore[arg-type]
+    fixed.require_encodable(pointer)
+    format = Format(precision, precision) if pointer.is_floating_point() else EXACT
+    plain = pointer.detach()
+    sizes = plain.double().abs()
+    limit, safe = encoding.limit(format.scale), fixed.largest_with_a_square(format)
+    fits, is_small = _fetch(torch.stack([(sizes < limit).all(), (sizes < safe).all()])).tolist()
+    if not fits:
+        raise RangeError(
+            f"cannot encode a tensor on {pointer._place}: it has NaN, infinity or a value beyond "
+            f"the limit of {limit:.3g}. Replace or scale such values first, as with nan_to_num."
+        )
+    if not is_small:
+        fixed.warn_of_square(f"a value on {pointer._place}", format)
+    scaled = plain.double().mul(2.0**format.scale).round_() if format.scale else plain
+    ring = scaled.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    assert isinstance(ring, RemoteTensor)
+    return _hold(OwnerBackend(pointer.location), ring, pointer, format, pointer.location)
+
+
+def decode(pointer: RemoteTensor) -> RemoteTensor:
+    if isinstance(pointer, MultiPointer):
+        return pointer._over([decode(part) for part in pointer._pointers])
+    if not isinstance(pointer, NestedPointer):
+        return pointer
+    if isinstance(pointer._inner, RemoteTensor):
+        return pointer._over([decode(pointer._inner)])
+    if not is_with_owner(pointer):
+        raise PlacementError(
+            "float_precision() would reveal a secret. If you mean to, call get() twice: once for "
+            "the shared tensor, and once for its value."
+        )
+    value = _value(pointer)
+    plain = encoding.decode(value.layout.on(value.buffer.handle), value.scale, pointer.dtype)
+    assert isinstance(plain, RemoteTensor)
+    return plain
+
+
+def share(pointer: RemoteTensor, backend: SharedBackend, precision: int) -> RemoteTensor:
+    """The owner splits its values, and sends the parts straight to the holders."""
+    if isinstance(pointer, MultiPointer):
+        return pointer._over([share(part, backend, precision) for part in pointer._pointers])
+    if isinstance(pointer, NestedPointer) and isinstance(pointer._inner, RemoteTensor):
+        return pointer._over([share(pointer._inner, backend, precision)])
+    backend.group.require_reach(pointer.location)
+    encoded = encode(pointer, precision)
+    assert isinstance(encoded, NestedPointer)
+    if not is_with_owner(encoded):
+        assert isinstance(encoded._inner, SharedTensor)
+        encoded._inner._require_backend(backend)
+        return encoded
+    value = _value(encoded)
+    # Extra bits are dropped: they would tell the holders what the owner had scaled it by.
+    value = rescale(value, Format(value.format.precision, value.format.precision))
+    ring = value.layout.on(value.buffer.handle)
+    assert isinstance(ring, RemoteTensor)
+    shares = backend.hand_out_from(ring._live_handle)
+    return _hold(backend, shares, pointer, value.format, pointer.location)
+
+
+def send_fixed(tensor: FixedTensor, worker: Worker) -> RemoteTensor:
+    tensor._live_storage.conceal()
+    value, backend = tensor._read(), OwnerBackend(worker)
+    assert isinstance(value, Value)
+    return _hold(backend, backend.store(tensor._ring(value)), tensor, value.format, worker)
+
+
+def move_nested(pointer: NestedPointer, worker: Worker) -> RemoteTensor:
+    if not is_with_owner(pointer):
+        return NestedPointer._at(worker, pointer._inner)
+    value = _value(pointer)
+    ring = value.layout.on(value.buffer.handle).contiguous()
+    assert isinstance(ring, RemoteTensor)
+    (copy,) = ring.location._site.transfer([ring._live_handle], worker)
+    return _hold(OwnerBackend(worker), point_to(copy), pointer, value.format, worker)
+
+
+def unwrap(pointer: NestedPointer) -> Tensor:
+    """What is inside it, as a tensor of its own."""
+    inner = pointer._inner
+    if isinstance(inner, SharedTensor) and is_with_owner(pointer):
+        inner._live_storage.conceal()
+        revealed = inner._reveal()
+        return revealed if isinstance(revealed, FixedTensor) else revealed.clone()
+    return inner.detach()
+
+
+def confirm(tensor: EncodedTensor) -> None:
+    storage = tensor._live_storage
+    if isinstance(storage.backend, DistantBackend) and isinstance(storage.content, Value):
+        storage.backend.confirm(storage.content.buffer.handle)
+
+
+def is_with_owner(pointer: NestedPointer) -> bool:
+    inner = pointer._inner
+    return isinstance(inner, SharedTensor) and isinstance(inner._backend, OwnerBackend)
+
+
+def _value(pointer: NestedPointer) -> Value:
+    inner = pointer._inner
+    assert isinstance(inner, EncodedTensor)
+    inner._live_storage.conceal()
+    value = inner._read()
+    assert isinstance(value, Value)
+    return value
+
+
+def _hold(
+    backend: DistantBackend[Any],
+    handle: object,
+    like: Tensor,
+    format: Format,
+    worker: Worker,
+) -> NestedPointer:
+    value = Value.stored(backend, handle, like.shape, format)
+    inner = SharedTensor._over(Storage.of(value), contiguous(tuple(like.shape)), like.dtype)
+    return NestedPointer._at(worker, inner)
+
+
+def _fetch(pointer: Tensor) -> Tensor:
+    assert isinstance(pointer, RemoteTensor)
+    return pointer.location._site.fetch([pointer._live_handle])[0]

@@ -1,0 +1,153 @@
+"""Works out what an op will return without running it, so that the script need not wait."""
+
+import contextlib
+import functools
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from hushtorch.tensors.layout import Layout
+from hushtorch.tensors.remote.signatures import Signature
+from hushtorch.workers.aten import forms
+from hushtorch.workers.aten.allowed import require_allowed
+from hushtorch.workers.aten.forms import Form, Number, Operand, Scalar
+from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES, Spec
+
+# Torch's predictions for these are not what its CPU kernels give, or depend on a number's value.
+_UNPREDICTABLE = frozenset(
+    """
+    arange resize_ resize_as_ _to_sparse _sparse_coo_tensor_with_dims_and_tensors
+    _embedding_bag _embedding_bag_forward_only _embedding_bag_backward
+    """.split()  # noqa: SIM905
+)
+
+
+class Prediction(NamedTuple):
+    form: bytes
+    reshaped: list[int]
+    """The operands that get a new shape. Their specs come first among the results."""
+    results: list[Spec] | None
+    """None if the worker must be asked."""
+    nesting: Any
+    """The op's own results, with True for each tensor. None if it has none."""
+    size: int
+
+
+def predict(
+    signature: Signature,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    specs: Sequence[Spec],
+    numbers: Sequence[Scalar],
+) -> Prediction:
+    """`args` and `kwargs` have an `Operand` or a `Number` in place of each spec and number."""
+    require_allowed(signature.op)
+    encoded = [*map(forms.encode, args)], {name: forms.encode(kwargs[name]) for name in kwargs}
+    written = [
+        each.index
+        for place, name in signature.written
+        for each in forms.leaves(args[place] if place < len(args) else kwargs.get(name))
+        if isinstance(each, Operand)
+    ]
+    may_reshape = written if signature.reshapes or set(kwargs) & _out_names(signature) else []
+    try:
+        reshaped, results, nesting = _rehearse(signature, args, kwargs, specs, numbers, may_reshape)
+    except Exception:  # Also for bad arguments: the worker then gives torch's real error.
+        reshaped, results, nesting = may_reshape, None, None
+    overload, default_dtype = signature.op._overloadname, DTYPE_NAMES[torch.get_default_dtype()]
+    form = Form(signature.name, overload, *encoded, default_dtype, reshaped, results)
+    return Prediction(
+        msgspec.msgpack.encode(form),
+        reshaped,
+        None if results is None else [spec for spec in results if spec],
+        nesting,
+        0 if signature.is_view else sum(math.prod(spec.shape) for spec in specs),
+    )
+
+
+def _rehearse(
+    signature: Signature,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    specs: Sequence[Spec],
+    numbers: Sequence[Scalar],
+    may_reshape: list[int],
+) -> tuple[list[int], list[Spec | None], Any]:
+    if signature.name in _UNPREDICTABLE or any(spec.strides is None for spec in specs):
+        raise NotImplementedError
+
+    def fill(item: Any) -> Any:
+        if isinstance(item, list):
+            return [fill(each) for each in item]
+        if isinstance(item, Number):
+            return forms.decode(numbers[item.index])
+        return stand_ins[item.index] if isinstance(item, Operand) else item
+
+    # A view is the same on any device. Other ops' strides are not, so those need fake CPU tensors.
+    with contextlib.nullcontext() if signature.is_view else _quiet_fake_mode():
+        stand_ins = [(_meta if signature.is_view else _fake)(spec) for spec in specs]
+        before = [Spec.of(stand_ins[index]) for index in may_reshape]
+        returned = signature.op(*fill(args), **{name: fill(kwargs[name]) for name in kwargs})
+    reshaped = [
+        index
+        for index, spec in zip(may_reshape, before, strict=True)
+        if signature.reshapes or Spec.of(stand_ins[index]) != spec
+    ]
+    own = [] if signature.returned or returned is None else forms.leaves(returned)
+    made = [*(stand_ins[index] for index in reshaped), *own]
+    results = [None if each is None else Spec.of(each) for each in made]
+    if not signature.is_view and not all(spec.is_dense() for spec in results if spec):
+        raise NotImplementedError
+    if reshaped and not signature.is_view and any(specs[index].offset for index in reshaped):
+        raise NotImplementedError
+    has_own = not signature.returned and returned is not None
+    return reshaped, results, _nesting(returned) if has_own else None
+
+
+def _nesting(returned: Any) -> Any:
+    if isinstance(returned, list | tuple):
+        return [_nesting(each) for each in returned]
+    return None if returned is None else True
+
+
+def _meta(spec: Spec) -> Tensor:
+    assert spec.strides is not None
+    view = Layout(spec.shape, spec.strides, spec.offset).meta(DTYPES[spec.dtype])
+    return spec.set_lazy_bits(view.detach())
+
+
+def _fake(spec: Spec) -> Tensor:
+    assert spec.strides is not None
+    dtype = DTYPES[spec.dtype]
+    return spec.set_lazy_bits(
+        torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device="cpu")
+    )
+
+
+@functools.cache
+def _fake_mode() -> FakeTensorMode:
+    mode = FakeTensorMode(allow_fallback_kernels=False)
+    mode.cache_enabled = False
+    return mode
+
+
+@contextlib.contextmanager
+def _quiet_fake_mode() -> Iterator[None]:
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"), _fake_mode():
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _out_names(signature: Signature) -> set[str]:
+    return {argument.name for argument in signature.op._schema.arguments if argument.is_out}

@@ -1,0 +1,101 @@
+"""What an op's schema says about it, worked out once."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.errors import PlacementError
+from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
+from hushtorch.tensors.wrapper import WrapperTensor
+
+_VIEWS_IN_ALL_BUT_NAME = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
+class Signature:
+    def __init__(self, op: OpOverload) -> None:
+        schema = op._schema
+        self.op = op
+        self.name = op.overloadpacket.__name__
+        self.written = [
+            (place, argument.name)
+            for place, argument in enumerate(schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+        self.returned = [
+            (place, argument.name)
+            for result in schema.returns
+            if result.alias_info and result.alias_info.is_write
+            for place, argument in enumerate(schema.arguments)
+            if argument.alias_info
+            and argument.alias_info.before_set == result.alias_info.before_set
+        ]
+        """The operands that it returns, as in-place and `out=` ops do."""
+        self.varies: dict[int | str, bool] = {
+            key: str(argument.type).replace("Optional[", "").replace("List[", "").rstrip("]")
+            in ("number", "Tensor")
+            for place, argument in enumerate(schema.arguments)
+            for key in (place, argument.name)
+        }
+        """By position and by name: whether a number there is data, which decides no shape."""
+        self.reshapes = torch.Tag.inplace_view in op.tags
+        self.is_view = op.is_view or self.reshapes or self.name in _VIEWS_IN_ALL_BUT_NAME
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+
+    def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+        """The tensors that it writes to."""
+        return tensors_in(_pick(self.written, args, kwargs))
+
+    def returned_operands(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        operands = _pick(self.returned, args, kwargs)
+        return operands[0] if len(operands) == 1 else tuple(operands)
+
+    def require_remote_targets(
+        self, args: Sequence[Any], kwargs: dict[str, Any], pointer: Tensor
+    ) -> None:
+        written = list(self.targets(args, kwargs))
+        if self.name == "native_batch_norm" and args[5]:  # Its schema does not admit to this.
+            written += tensors_in(args[3:5])
+        for target in written:
+            if not isinstance(target, RemoteTensor):
+                raise PlacementError(
+                    f"cannot write a value that is {place_of(pointer)} into a tensor that is "
+                    f"{place_of(target)}. Send that tensor there first (for a parameter or a "
+                    "buffer, its module), or call get() on the pointer."
+                )
+
+    def require_constant(self, local: Tensor, pointer: Tensor) -> None:
+        """A local operand is sent along, unless that would cut a graph or leak a model."""
+        is_copied_in = self.name in ("copy_", "set_") and not torch.is_grad_enabled()
+        if isinstance(local, WrapperTensor):
+            raise_apart(pointer, local)
+        if local.requires_grad and not is_copied_in:
+            raise PlacementError(
+                f"one operand is {place_of(pointer)}, and another is {place_of(local)} and needs "
+                "a gradient. Send it, or its model, there first. If it is a constant, detach() it."
+            )
+
+
+signature_of: Callable[[OpOverload], Signature] = functools.cache(Signature)
+
+
+def raise_apart(first: Tensor, second: Tensor) -> None:
+    raise PlacementError(
+        f"the operands are in different places: one is {place_of(first)}, and another is "
+        f"{place_of(second)}. Bring them together first, with move(), send() or get()."
+    )
+
+
+def tensors_in(items: Any) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from tensors_in(item)
+
+
+def _pick(wanted: list[tuple[int, str]], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [args[place] if place < len(args) else kwargs.get(name) for place, name in wanted]

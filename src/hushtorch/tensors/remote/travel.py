@@ -1,0 +1,217 @@
+"""`send`, `get` and `move`. A module, and a tensor by `send_`, `get_` or `move`, changes in place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hushtorch.errors import PlacementError, UnsupportedError, UsageError
+from hushtorch.tensors import modules, optimizers
+from hushtorch.tensors.modules import Converter, Target, become, grad_of, tensors_of
+from hushtorch.tensors.remote import carriage
+from hushtorch.tensors.remote.bundles import MultiPointer, NestedPointer
+from hushtorch.tensors.remote.carriage import Carry
+from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct
+from hushtorch.tensors.shared import SharedTensor
+from hushtorch.workers.virtual import local_worker
+from hushtorch.workers.worker import Party, Worker, find_worker
+
+_Pointer = TypeVar("_Pointer", bound=RemoteTensor)
+_SENT_TO = "_sent_to"
+"""Where a module with no tensors remembers its location."""
+
+
+def send(
+    target: Target, *workers: Party, requires_grad: bool = False, garbage_collect_data: bool = True
+) -> Target:
+    """A pointer to a copy on each worker, with its gradient. A module is sent in place.
+
+    With `requires_grad=True`, gradients flow back from the worker into the local graph.
+    """
+    destinations = _distinct(workers)
+    if isinstance(target, nn.Module):
+        return send_(target, *destinations)
+    tensor = modules.require_tensor(target)
+    if requires_grad and tensor.requires_grad and torch.is_grad_enabled():
+        if len(destinations) > 1 or isinstance(tensor, RemoteTensor):
+            raise UnsupportedError("gradients flow back from one worker only: send to each apart")
+        pointer = Carry.apply(tensor, *destinations)
+    else:
+        pointer = modules.with_grad(tensor, lambda each: carriage.send_all(each, destinations))
+        if requires_grad and pointer.is_floating_point():
+            pointer.requires_grad = True
+    if not garbage_collect_data:
+        for part in pointer._pointers if isinstance(pointer, MultiPointer) else [pointer]:
+            part.garbage_collect_data = False
+    return pointer  # type: ignore[no-any-return]
+
+
+def send_(target: Target, *workers: Party) -> Target:
+    destinations = _distinct(workers)
+
+    def is_away(tensor: Tensor) -> bool:
+        is_there = is_direct(tensor) and tensor.owners == destinations  # type: ignore[attr-defined]
+        return not (is_there and isinstance(target, nn.Module))
+
+    _replace(target, _where(is_away, lambda each: carriage.send_all(each, destinations)))
+    return _remember(target, destinations[0] if len(destinations) == 1 else None)
+
+
+def get(target: Target, sum_results: bool = False) -> Any:
+    """Fetches what a pointer points to, or reveals a secret, and deletes it where it was.
+
+    A module changes in place, and its gradients come with it: call `zero_grad()` first to drop
+    them unseen. Shared floats come back in fixed point. A pointer to several workers gives a list,
+    or with `sum_results` the sum.
+    """
+    if isinstance(target, nn.Module):
+        return get_(target)
+    _require_away(target)
+    if isinstance(target, SharedTensor):
+        return target.get()
+    assert isinstance(target, RemoteTensor)
+    if isinstance(target, MultiPointer):
+        value = _fetch_copies(target)
+        value = sum(value[1:], value[0]) if sum_results else value  # type: ignore[assignment]
+    else:
+        value = modules.with_grad(target, carriage.fetch_all)  # type: ignore[assignment]
+    if not target.is_leaf or not target.requires_grad:
+        # A graph that saved it, for a backward pass still to come, keeps the values.
+        become(target, target.detach())
+    target._spend()
+    return value
+
+
+def get_(target: Target) -> Target:
+    _require_away(target)
+    fetch = _where(lambda each: isinstance(each, RemoteTensor), carriage.fetch_all)
+    reveal = _where(
+        lambda each: isinstance(each, SharedTensor),
+        lambda secrets: [each._reveal() for each in secrets],  # type: ignore[attr-defined]
+    )
+    # Secrets first, so that a pointer to a secret stops at the secret.
+    _replace(target, lambda tensors: fetch(reveal(tensors)), confirms=False)
+    return _remember(target, None)
+
+
+def get_in_dialect(target: Target, sum_results: bool = False) -> Any:
+    """`get`, but in place for a worker that was made in the 2018 dialect."""
+    is_one = isinstance(target, RemoteTensor) and target._handle is not None
+    if is_one and target.location._speaks_2018:  # type: ignore[union-attr]
+        return get_(target)
+    return get(target, sum_results)
+
+
+def move(target: Target, worker: Party, requires_grad: bool = False) -> Target:
+    """From one worker straight to another, in place.
+
+    With `requires_grad=True` a result stays in its graph, and its gradient will make the trip back.
+    """
+    destination = find_worker(worker)
+    if destination == local_worker and location_of(target) != destination:
+        return get_(target)
+    is_result = isinstance(target, Tensor) and not target.is_leaf
+    if requires_grad and is_result and isinstance(target, RemoteTensor):
+        if target.location != destination:
+            with torch.enable_grad():
+                moved = Carry.apply(target, destination)
+            carriage.confirm_all([target, moved])
+            become(target, moved)
+        return target
+
+    def convert(pointers: list[Tensor]) -> list[Tensor]:
+        moved = carriage.move_all(pointers, destination)
+        carriage.confirm_all(pointers)
+        return moved
+
+    _replace(target, convert)
+    if requires_grad and isinstance(target, Tensor) and target.is_floating_point():
+        target.requires_grad = True
+    return _remember(target, destination)
+
+
+def remote_get(pointer: _Pointer) -> _Pointer:
+    """Has the worker in the middle fetch the values, so that this points straight to them."""
+    if not isinstance(pointer, NestedPointer) or not isinstance(pointer._inner, RemoteTensor):
+        raise PlacementError(
+            f"remote_get() needs a pointer to a pointer, and this one is on {pointer._place}"
+        )
+    middle = pointer.location
+
+    def shorten(pointers: list[Tensor]) -> list[Tensor]:
+        inner = carriage.fetch_all(pointers)
+        if is_direct(inner[0]):
+            return carriage.move_all(inner, middle)
+        return carriage.send_all(carriage.fetch_all(inner), [middle])
+
+    _replace(pointer, shorten)
+    return pointer
+
+
+def location_of(target: Tensor | nn.Module) -> Worker | None:
+    """The worker that it was sent to, or None."""
+    for tensor in tensors_of(target):
+        is_located = isinstance(tensor, RemoteTensor) and not isinstance(tensor, MultiPointer)
+        return tensor.location if is_located else None  # type: ignore[attr-defined]
+    return vars(target).get(_SENT_TO)
+
+
+def _replace(target: Tensor | nn.Module, convert: Converter, confirms: bool = True) -> None:
+    def convert_safely(tensors: list[Tensor]) -> list[Tensor]:
+        converted = convert(tensors)
+        if confirms:
+            carriage.confirm_all(converted)
+        return converted
+
+    optimizers.have_state_follow()
+    for former in modules.convert_in_place(target, convert_safely):
+        # A graph holds on to its leaves. That must not keep them on the worker.
+        if isinstance(former, RemoteTensor) and former.is_leaf and former.requires_grad:
+            former._spend()
+
+
+def _where(is_chosen: Callable[[Tensor], bool], convert: Converter) -> Converter:
+    def convert_some(tensors: list[Tensor]) -> list[Tensor]:
+        choices = [is_chosen(each) for each in tensors]
+        converted = iter(convert([each for each, c in zip(tensors, choices, strict=True) if c]))
+        return [next(converted) if c else each for each, c in zip(tensors, choices, strict=True)]
+
+    return convert_some
+
+
+def _fetch_copies(pointer: MultiPointer) -> list[Tensor]:
+    values, grad = carriage.fetch_all(pointer._pointers), grad_of(pointer)
+    if pointer.is_leaf and pointer.requires_grad:
+        for value in values:
+            value.requires_grad = True
+    if isinstance(grad, MultiPointer):
+        for value, its_grad in zip(values, carriage.fetch_all(grad._pointers), strict=True):
+            value.grad = its_grad
+    return values
+
+
+def _remember(target: Target, location: Worker | None) -> Target:
+    for module in target.modules() if isinstance(target, nn.Module) else ():
+        vars(module).pop(_SENT_TO, None)
+        if location is not None and not tensors_of(module):
+            vars(module)[_SENT_TO] = location
+    return target
+
+
+def _distinct(workers: Sequence[Any]) -> list[Worker]:
+    if len(workers) == 1 and isinstance(workers[0], list | tuple):
+        workers = workers[0]
+    found = [find_worker(worker) for worker in workers]
+    if not found or len(set(found)) < len(found):
+        raise UsageError("send() needs one worker, or several different ones, as in x.send(bob)")
+    return found
+
+
+def _require_away(target: Tensor | nn.Module) -> None:
+    tensors = tensors_of(target)
+    if tensors and not any(isinstance(each, RemoteTensor | SharedTensor) for each in tensors):
+        raise PlacementError(
+            f"get() has nothing to fetch or reveal: this {type(target).__name__} was not sent, "
+            "and is not shared"
+        )

@@ -1,0 +1,81 @@
+"""The base of all our tensors: real shapes, strides and dtypes, and no data."""
+
+import copy
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import UnsupportedError
+
+CPU = torch.device("cpu")
+PLAIN_DATA: Any = vars(torch._C.TensorBase)["data"]
+CONTENT = ("_storage", "_handle", "_parts")
+"""The attributes in which the subclasses say where their values are."""
+
+
+class WrapperTensor(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def _is_spent(self) -> bool:
+        """Whether `get()` has taken its values."""
+        raise NotImplementedError
+
+    def _require_values(self) -> None:
+        """Raises if it is spent."""
+        raise NotImplementedError
+
+    def _is_kin(self, other: Tensor) -> bool:
+        """Whether its `.data` can become that tensor's without a copy."""
+        return type(other) is type(self)
+
+    @property
+    def data(self) -> Tensor:
+        alias: Tensor = PLAIN_DATA.__get__(self)
+        return alias
+
+    @data.setter
+    def data(self, source: Tensor) -> None:
+        if not self._is_kin(source):
+            source = self.new_empty(source.shape, dtype=source.dtype).copy_(source.detach())
+        assert isinstance(source, WrapperTensor)
+        source._require_values()
+        self._take_after(source)
+
+    def _take_after(self, source: "WrapperTensor") -> None:
+        # Torch's own setter copies the metadata and bypasses dispatch, so the values stay behind.
+        PLAIN_DATA.__set__(self, source)
+        vars(self).update({name: each for name, each in vars(source).items() if name in CONTENT})
+
+    def copy(self) -> Self:
+        """The same values, outside any autograd graph. `x.copy().get()` leaves `x` where it is."""
+        duplicate = self.detach().clone()
+        assert isinstance(duplicate, type(self))
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if not self.is_leaf:
+            raise RuntimeError("only leaves of the autograd graph can be deep-copied: use copy()")
+        duplicate = self.copy().requires_grad_(self.requires_grad)
+        assert isinstance(duplicate, type(self))
+        duplicate.grad = copy.deepcopy(self.grad, memo)
+        attributes = {name: each for name, each in vars(self).items() if name not in CONTENT}
+        vars(duplicate).update(copy.deepcopy(attributes, memo))
+        return duplicate
+
+    # Torch's own versions of these two trip over the dispatch key of `data_guard`.
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        return torch.empty(0, dtype=self.dtype).new_tensor(*args, **kwargs)
+
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.empty(0, dtype=self.dtype).new(*args, **kwargs)
+
+    def share_memory_(self) -> NoReturn:
+        raise UnsupportedError(f"a {type(self).__name__} cannot be used from another process")
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UnsupportedError(
+            f"a {type(self).__name__} cannot be pickled or saved with torch.save. "
+            "Bring it back to a plain tensor first, with get() and float_precision()."
+        )

@@ -1,0 +1,1 @@
+"""ATen calls on plain tensors: how they are written down, which are allowed, and how they run."""

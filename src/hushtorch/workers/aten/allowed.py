@@ -1,0 +1,38 @@
+"""The ops that a worker will run. `allowed_ops.txt` has the list, and says what is left off it."""
+
+from importlib import resources
+
+import torch
+from torch._ops import OpOverload
+
+from hushtorch.errors import UnsupportedError
+
+_LINES = resources.files(__package__).joinpath("allowed_ops.txt").read_text().splitlines()
+_NAMES = frozenset(name for line in _LINES for name in line.partition("#")[0].split())
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines it by other ops. The script expands it, so that each is checked."""
+    has_kernel = op.has_kernel_for_dispatch_key
+    keys = torch._C.DispatchKey
+    return has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
+
+
+def require_allowed(op: OpOverload) -> None:
+    name = op.overloadpacket.__name__
+    if not name.endswith("__"):
+        name = name.removeprefix("_foreach_").removesuffix("_")
+    is_listed = name in _NAMES or name.removesuffix("_copy") in _NAMES
+    if op.namespace != "aten" or not is_listed or is_composite(op):
+        raise UnsupportedError(
+            "this op is not on the allow-list of ops that workers run. Write it with other ops, "
+            "or call get() and run it here."
+        )
+
+
+def find_op(name: str, overload: str) -> OpOverload:
+    op = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    if not isinstance(op, OpOverload):
+        raise UnsupportedError(f"this worker's torch {torch.__version__} has no such op")
+    require_allowed(op)
+    return op

@@ -1,0 +1,130 @@
+"""Runs a `Form` on a worker's tensors."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from hushtorch.workers.aten import forms, guards
+from hushtorch.workers.aten.allowed import find_op
+from hushtorch.workers.aten.forms import Form, Item, Items, Number, Operand, Scalar
+from hushtorch.workers.aten.specs import DTYPES, Spec
+
+_Getter = Callable[[Sequence[Tensor], Sequence[Scalar]], Any]
+_decoder = msgspec.msgpack.Decoder(Form)
+
+
+class Prepared:
+    """A form, checked and ready to run many times."""
+
+    def __init__(self, form: Form) -> None:
+        op = find_op(form.name, form.overload)
+        self._kernel = guards.guarded(op)
+        self._args = [_getter(item) for item in form.args]
+        self._kwargs = [(name, _getter(item)) for name, item in form.kwargs.items()]
+        self._default_dtype = DTYPES[form.default_dtype]
+        self._reshaped = form.reshaped
+        self._expected = form.results or []
+        self._returns_operands = any(
+            result.alias_info and result.alias_info.is_write for result in op._schema.returns
+        )
+        self._may_copy = not (op.is_view or op._schema.is_mutable or "unsafe" in form.name)
+
+    def run(self, operands: list[Tensor], numbers: Sequence[Scalar]) -> list[Any]:
+        """The operands that it may have reshaped, then its own results."""
+        if torch.get_default_dtype() is not self._default_dtype:
+            torch.set_default_dtype(self._default_dtype)
+        made = []
+        for index in self._reshaped:  # Other pointers may rely on the stored tensor's shape.
+            operands[index] = operands[index].detach()
+            made.append(operands[index])
+        args = [get(operands, numbers) for get in self._args]
+        if self._kwargs:
+            kwargs = {name: get(operands, numbers) for name, get in self._kwargs}
+            result = self._kernel(*args, **kwargs)
+        else:
+            result = self._kernel(*args)
+        if result is not None and not self._returns_operands:
+            made.append(result)
+        return made
+
+    def run_as_expected(self, operands: list[Tensor], numbers: Sequence[Scalar]) -> list[Any]:
+        """The same, flat, and with the very strides that the script has assumed."""
+        made = self.run(operands, numbers)
+        if made and not isinstance(made[-1], Tensor):
+            made = forms.leaves(made)
+        return [
+            tensor if _has_layout(tensor, spec) else self._conform(tensor, spec)
+            for tensor, spec in zip(made, self._expected, strict=True)
+            if spec is not None
+        ]
+
+    def _conform(self, tensor: Tensor | None, spec: Spec) -> Tensor:
+        if tensor is None:
+            raise RuntimeError(f"it gave nothing, where torch had predicted {spec}")
+        actual = Spec.of(tensor)
+        if (actual.dtype, actual.shape) != (spec.dtype, spec.shape) or spec.strides is None:
+            raise RuntimeError(f"it gave {actual}, where torch had predicted {spec}")
+        strides = zip(spec.shape, spec.strides, tensor.stride(), strict=True)
+        only_unused_differ = all(ours == theirs or n == 1 for n, ours, theirs in strides)
+        if not tensor.numel() or (only_unused_differ and actual.offset == spec.offset):
+            return tensor.as_strided(spec.shape, spec.strides, spec.offset)
+        if not self._may_copy:
+            raise RuntimeError(f"it gave {actual}, where torch had predicted {spec}")
+        copy = torch.empty_strided(spec.shape, spec.strides, dtype=tensor.dtype)
+        if not spec.is_dense():
+            guards.bytes_of(copy).zero_()
+        return spec.set_lazy_bits(copy).copy_(tensor)
+
+
+@functools.lru_cache(maxsize=8192)
+def prepare(form: bytes) -> Prepared:
+    return Prepared(_decoder.decode(form))
+
+
+def name_of(form: bytes) -> str:
+    with contextlib.suppress(msgspec.DecodeError):
+        return f"aten.{_decoder.decode(form).name}"
+    return "a malformed op"
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    if seed is None:
+        yield
+        return
+    generator = torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+def _has_layout(tensor: Tensor | None, spec: Spec) -> bool:
+    return (
+        tensor is not None
+        and tensor.shape == spec.shape
+        and tensor.stride() == spec.strides
+        and tensor.dtype is DTYPES[spec.dtype]
+        and tensor.storage_offset() == spec.offset
+    )
+
+
+def _getter(item: Item) -> _Getter:
+    if isinstance(item, Operand):
+        index = item.index
+        return lambda operands, numbers: operands[index]
+    if isinstance(item, Number):
+        index = item.index
+        return lambda operands, numbers: forms.decode(numbers[index])
+    if isinstance(item, Items) and any(isinstance(each, Operand | Number) for each in item.items):
+        getters = [_getter(each) for each in item.items]
+        return lambda operands, numbers: [get(operands, numbers) for get in getters]
+    constant = forms.decode(item)
+    return lambda operands, numbers: constant

@@ -1,0 +1,103 @@
+"""An ATen call as plain data.
+
+A `Form` is all that stays the same when a loop repeats a call: the op, its options and what it will
+return. Both ends cache it, so a repeated call costs only its ids and numbers.
+"""
+
+from typing import Any, TypeAlias
+
+import msgspec
+import torch
+
+from hushtorch.errors import UnsupportedError
+from hushtorch.workers.aten.specs import DTYPES, Spec
+
+_CONSTANTS: dict[str, object] = DTYPES | {
+    "cpu": torch.device("cpu"),
+    "strided": torch.strided,
+    "sparse_coo": torch.sparse_coo,
+    "contiguous_format": torch.contiguous_format,
+    "preserve_format": torch.preserve_format,
+    "channels_last": torch.channels_last,
+    "channels_last_3d": torch.channels_last_3d,
+}
+_NAMES = {constant: name for name, constant in _CONSTANTS.items()}
+
+
+class _Item(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Operand(_Item, frozen=True):
+    """Stands for one of the call's tensors."""
+
+    index: int
+
+
+class Number(_Item, frozen=True):
+    """Stands for one of the call's numbers, such as a learning rate."""
+
+    index: int
+
+
+class Constant(_Item, frozen=True):
+    """A dtype, a layout, a memory format or the CPU."""
+
+    name: str
+
+
+class Complex(_Item, frozen=True):
+    real: float
+    imaginary: float
+
+
+class Items(_Item, frozen=True):
+    items: "list[Item]"
+
+
+Scalar: TypeAlias = bool | int | float | Complex
+Item: TypeAlias = Scalar | str | Operand | Number | Constant | Spec | Items | None
+
+
+class Form(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    overload: str
+    args: list[Item]
+    kwargs: dict[str, Item]
+    default_dtype: str
+    """The script's. It decides what dividing two integers gives."""
+    reshaped: list[int]
+    """Operands whose shape or strides the op may change. Each comes back as a first result."""
+    results: list[Spec | None] | None
+    """None if only the worker can tell."""
+
+
+def encode(value: Any) -> Item:
+    if value is None or isinstance(value, bool | int | float | str | _Item | Spec):
+        return value  # type: ignore[return-value]
+    if isinstance(value, complex):
+        return Complex(value.real, value.imag)
+    if isinstance(value, list | tuple):
+        return Items([encode(each) for each in value])
+    if isinstance(value, torch.device):
+        value = torch.device(value.type)
+    if value not in _NAMES:
+        raise UnsupportedError(
+            f"the argument {value!r} cannot be sent. Workers keep dense and sparse COO tensors, "
+            "on their CPU: call get() first."
+        )
+    return Constant(_NAMES[value])
+
+
+def decode(item: Item) -> Any:
+    if isinstance(item, Items):
+        return [decode(each) for each in item.items]
+    if isinstance(item, Complex):
+        return complex(item.real, item.imaginary)
+    return _CONSTANTS[item.name] if isinstance(item, Constant) else item
+
+
+def leaves(nested: Any) -> list[Any]:
+    if isinstance(nested, list | tuple):
+        return [leaf for each in nested for leaf in leaves(each)]
+    return [nested]

@@ -1,0 +1,220 @@
+"""The script's side of one worker's plain tensors: a handle on each, and the commands."""
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from hushtorch.errors import PlacementError, UsageError, WorkerError
+from hushtorch.workers import messages
+from hushtorch.workers.aten import forms
+from hushtorch.workers.aten.forms import Scalar
+from hushtorch.workers.aten.specs import Spec, pack, unpack
+from hushtorch.workers.messages import Command, Entry, Frame, Label, Program, WorkerId
+from hushtorch.workers.network import Network, next_number
+
+if TYPE_CHECKING:
+    from hushtorch.workers.worker import Worker
+
+_Answer = TypeVar("_Answer")
+
+
+class Handle:
+    """One object on a worker. Dropping the handle frees it."""
+
+    is_owned = True
+    public_id: int | None = None
+    """The id of the tensor that was sent, which users know this one by."""
+    stands_for: Tensor | None = None
+    """Set if the object is only a note, which refers to this tensor."""
+    pointer: "Callable[[], Tensor | None] | None" = None
+    """A weak reference to a pointer that may have a gradient."""
+
+    def __init__(self, worker: "Worker", spec: Spec, object_id: int | None = None) -> None:
+        self.id = object_id or next_number()
+        self.worker = worker
+        self.site = worker._site
+        self.spec = spec
+        self.spec_at_zero = msgspec.structs.replace(spec, offset=0) if spec.offset else spec
+
+    def __del__(self) -> None:
+        if self.is_owned:
+            self.site.dropped.append(self.id)
+
+
+class Site:
+    def __init__(self, worker_id: WorkerId, network: Network) -> None:
+        self.worker_id = worker_id
+        self.network = network
+        self.dropped = network.dropped_tensors.setdefault(worker_id, collections.deque())
+        self.cleared_at = 0
+        """Ids only grow, so all the positive ones below this are gone."""
+        self.noted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        """By public id, the handles that `search` and `_objects` have something to learn from."""
+
+    def note(self, handle: Handle, public_id: int | None = None) -> None:
+        """A tensor may be sent twice. The newer copy gets its id, and the older keeps its own."""
+        handle.public_id = public_id or handle.public_id or handle.id
+        older = self.noted.get(handle.public_id)
+        if older is not None and older is not handle:
+            older.public_id = next_number()
+            self.noted[older.public_id] = older
+        self.noted[handle.public_id] = handle
+
+    def clear(self) -> None:
+        self.cleared_at = next_number()
+        self.network.clear(self.worker_id)
+
+    def require_present(self, ids: Sequence[int]) -> None:
+        if any(0 < each < self.cleared_at for each in ids):
+            raise PlacementError(
+                f"this tensor was on {self.worker_id!r}, and clear_objects() removed it. "
+                "Send it again."
+            )
+
+    def draw_seed(self, generator: torch.Generator | None = None) -> int | None:
+        """So that `manual_seed` repeats a run. A virtual worker has the script's own generator."""
+        if generator is None and self.network.is_in_process:
+            return None
+        return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+    def call(
+        self,
+        form: bytes,
+        inputs: list[int],
+        numbers: list[Scalar],
+        outputs: list[int],
+        seed: int | None,
+        size: int,
+    ) -> None:
+        """Starts an op on about `size` elements."""
+        dropped = self.dropped
+        with self.network.lock:
+            frees = [dropped.popleft() for _ in range(len(dropped))] if dropped else []
+            call = messages.Call(next_number(), form, inputs, numbers, outputs, frees, seed)
+            self.network.stream(self.worker_id, call, size)
+
+    def ask(
+        self,
+        worker: "Worker",
+        form: bytes,
+        inputs: list[int],
+        numbers: list[Scalar],
+        seed: int | None,
+    ) -> list[Any]:
+        """Runs an op and waits. Its results come back with a handle in place of each tensor."""
+        handles = []
+
+        def claim(result: Any) -> Any:
+            if isinstance(result, Spec):
+                handles.append(Handle(worker, result))
+                return handles[-1]
+            return [claim(each) for each in result] if isinstance(result, list) else result
+
+        with self.network.lock:
+            answer, _ = self._request(messages.Results, messages.Ask, form, inputs, numbers, seed)
+            results = [claim(forms.decode(item)) for item in answer.results]
+            if handles:
+                self._tell(messages.Keep, [handle.id for handle in handles])
+        return results
+
+    def store(self, worker: "Worker", tensors: Sequence[Tensor]) -> list[Handle]:
+        packed = [pack(tensor) for tensor in tensors]
+        parts = [part for _, parts in packed for part in parts]
+        _require_sendable(sum(part.nbytes for part in parts))
+        handles = [Handle(worker, spec) for spec, _ in packed]
+        ids, specs = [each.id for each in handles], [each.spec for each in handles]
+        self._tell(messages.Store, ids, specs, parts=parts)
+        return handles
+
+    def fetch(self, handles: Sequence[Handle]) -> list[Tensor]:
+        _require_sendable(_dense_bytes(handles))
+        answer, parts = self._request(messages.Tensors, messages.Fetch, self._ids(handles))
+        if answer.specs != [handle.spec.packed() for handle in handles]:
+            raise WorkerError(f"worker {self.worker_id!r} sent other tensors than were asked for")
+        remaining = iter(parts)
+        return [unpack(spec, remaining) for spec in answer.specs]
+
+    def transfer(self, handles: Sequence[Handle], to: "Worker") -> list[Handle]:
+        """Has the worker send copies straight to another."""
+        if to._network is not self.network:
+            raise PlacementError(
+                f"{self.worker_id!r} and {to.id!r} cannot reach each other. Use virtual workers "
+                "only, or the workers of one cluster, or call get() and then send()."
+            )
+        _require_sendable(_dense_bytes(handles))
+        ids, copies = self._ids(handles), [Handle(to, each.spec.packed()) for each in handles]
+        with self.network.lock:
+            self.network.collect_garbage()
+            command = messages.Transfer(
+                next_number(), self.worker_id, to.id, ids, [copy.id for copy in copies]
+            )
+            self.network.deliver(command, {self.worker_id: (), to.id: ()})
+        return copies
+
+    def confirm(self, handles: Sequence[Handle]) -> None:
+        """Waits until the worker has these, and raises if it cannot."""
+        self._request(messages.Data, messages.Confirm, self._ids(handles))
+
+    def tag(self, handle: Handle, label: Label) -> None:
+        self.note(handle)
+        self._tell(messages.Tag, *self._ids([handle]), label)
+
+    def search(self, tags: list[str]) -> list[Entry]:
+        return self._request(messages.Found, messages.Search, tags)[0].entries
+
+    def define(self, worker: "Worker", program: Program) -> Handle:
+        handle = Handle(worker, Spec("uint8", (0,), (1,)))
+        self._tell(messages.Define, handle.id, program)
+        return handle
+
+    def play(
+        self, program: Handle, inputs: Sequence[Handle], outputs: Sequence[Handle], seed: int | None
+    ) -> None:
+        program_id, *input_ids = self._ids([program, *inputs])
+        with self.network.lock:
+            frees = [self.dropped.popleft() for _ in range(len(self.dropped))]
+            output_ids = [each.id for each in outputs]
+            play = messages.Play(next_number(), program_id, input_ids, output_ids, frees, seed)
+            self.network.deliver(play, {self.worker_id: ()})
+
+    def _ids(self, handles: Sequence[Handle]) -> list[int]:
+        ids = [handle.id for handle in handles]
+        self.require_present(ids)
+        return ids
+
+    def _tell(
+        self, kind: Callable[..., Command], *fields: Any, parts: Sequence[Tensor] = ()
+    ) -> int:
+        with self.network.lock:
+            self.network.collect_garbage()
+            command = kind(next_number(), *fields)
+            self.network.deliver(command, {self.worker_id: parts})
+        return command.step
+
+    def _request(
+        self, expected: type[_Answer], kind: Callable[..., Command], *fields: Any
+    ) -> tuple[_Answer, Sequence[Tensor]]:
+        with self.network.lock:
+            step = self._tell(kind, *fields)
+            frame: Frame = self.network.own_node.post.answer(self.worker_id, step)
+        if not isinstance(frame.message, expected):
+            raise WorkerError(f"worker {self.worker_id!r} gave an answer of the wrong kind")
+        return frame.message, frame.tensors
+
+
+def _dense_bytes(handles: Sequence[Handle]) -> int:
+    specs = [handle.spec for handle in handles if handle.spec.strides is not None]
+    return sum(messages.size_in_bytes(spec.dtype, spec.shape) for spec in specs)
+
+
+def _require_sendable(size: int) -> None:
+    if size > messages.MAX_PAYLOAD_BYTES:
+        raise UsageError(
+            f"{size / 2**30:.0f} GiB is past the limit of {messages.MAX_PAYLOAD_BYTES >> 30} GiB "
+            "for one transfer. Move it in parts."
+        )

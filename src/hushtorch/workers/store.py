@@ -1,0 +1,179 @@
+"""The plain tensors that a worker holds, and the commands on them. Shares are out of their reach.
+
+Note [Late errors]
+The script does not wait for an op. One that fails leaves its reason in place of its results, as in
+Note [Failed steps]. An in-place op has no results, and its target keeps its values. So that this
+cannot pass unseen, the reason also takes the place of the worker's next answer, once.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from hushtorch.errors import UsageError, WorkerError
+from hushtorch.workers.aten import execution, forms, guards
+from hushtorch.workers.aten.specs import Spec, pack, unpack
+from hushtorch.workers.messages import (
+    Ask,
+    Call,
+    Entry,
+    Frame,
+    Label,
+    Play,
+    Program,
+    Results,
+    Tensors,
+    WorkerId,
+)
+
+
+class TensorStore:
+    def __init__(self, worker_id: WorkerId, raises_at_once: bool) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        """What the owner hosts has a negative id. A stored tensor's shape never changes."""
+        self.labels: dict[int, Label] = {}
+        self.programs: dict[int, Program] = {}
+        self.failures: dict[int, str] = {}
+        self.worker_id = worker_id
+        self._raises_at_once = raises_at_once
+        self._unreported: str | None = None
+        self._unclaimed: list[Tensor] = []
+        self._hosted_ids = itertools.count(-1, -1)
+
+    def __len__(self) -> int:
+        return len(self.tensors) + len(self.programs)
+
+    def host(self, data: Iterable[Tensor]) -> None:
+        """Keeps copies of these, with their tags, in place of what it hosted before."""
+        copies = []
+        for tensor in [data] if isinstance(data, Tensor) else data:
+            if type(tensor) not in (Tensor, nn.Parameter):
+                raise UsageError(f"a worker hosts plain tensors, not {type(tensor).__name__}")
+            spec, parts = pack(tensor)
+            copies.append((unpack(spec, (part.clone() for part in parts)), Label.of(tensor)))
+        self.free([each for each in self.tensors if each < 0])
+        for copy, label in copies:
+            object_id = next(self._hosted_ids)
+            self.tensors[object_id], self.labels[object_id] = copy, label
+
+    def free(self, ids: Iterable[int]) -> None:
+        for object_id in ids:
+            if self.tensors.pop(object_id, None) is None:
+                self.programs.pop(object_id, None)
+                self.failures.pop(object_id, None)
+            if self.labels:
+                self.labels.pop(object_id, None)
+
+    def clear(self) -> None:
+        self.free([each for each in [*self.tensors, *self.programs, *self.failures] if each > 0])
+        self._unreported = None
+
+    def look_up(self, ids: Iterable[int]) -> list[Tensor]:
+        try:
+            tensors = self.tensors
+            return [tensors[each] for each in ids]
+        except KeyError as missing:
+            gone = f"worker {self.worker_id!r} no longer has this tensor"
+            raise WorkerError(self.failures.get(missing.args[0], gone)) from None
+
+    def export(self, step: int, ids: Iterable[int]) -> Frame:
+        packed = [pack(tensor) for tensor in self.look_up(ids)]
+        parts = [part for _, parts in packed for part in parts]
+        return Frame(Tensors(step, [spec for spec, _ in packed]), parts)
+
+    def take_in(self, ids: Sequence[int], specs: Sequence[Spec], parts: Sequence[Tensor]) -> None:
+        remaining = iter(parts)
+        self.tensors.update(zip(ids, [unpack(spec, remaining) for spec in specs], strict=True))
+
+    def search(self, tags: Sequence[str]) -> list[Entry]:
+        return [
+            Entry(object_id, Spec.of(self.tensors[object_id]), label)
+            for object_id, label in self.labels.items()
+            if object_id in self.tensors and set(tags) <= set(label.tags)
+        ]
+
+    def call(self, call: Call) -> None:
+        if call.frees:
+            self.free(call.frees)
+        try:
+            _run(call, self.look_up(call.inputs), self.tensors)
+        except Exception as error:
+            reason = self.explain(execution.name_of(call.form), error)
+            self.fail(reason, call.outputs, has_effects=not call.outputs)
+
+    def ask(self, ask: Ask) -> Results:
+        """Runs an op whose results only it can describe. They wait for `keep` to name them."""
+        try:
+            operands = self.look_up(ask.inputs)
+            for tensor in operands:
+                if tensor.is_sparse:
+                    guards.require_valid_sparse(tensor)
+            with execution.seeded(ask.seed):
+                made = execution.prepare(ask.form).run(operands, ask.numbers)
+            results = Results(ask.step, [forms.encode(_describe(each)) for each in made])
+        except Exception as error:
+            raise WorkerError(self.explain(execution.name_of(ask.form), error)) from None
+        self._unclaimed = [each for each in forms.leaves(made) if isinstance(each, Tensor)]
+        return results
+
+    def keep(self, ids: Sequence[int]) -> None:
+        self.tensors.update(zip(ids, self._unclaimed, strict=True))
+        self._unclaimed = []
+
+    def play(self, play: Play) -> None:
+        self.free(play.frees)
+        doing = "a plan"
+        try:
+            program = self.programs[play.program]
+            slots = dict(zip(program.inputs, self.look_up(play.inputs), strict=True))
+            with execution.seeded(play.seed):
+                for call in program.calls:
+                    for slot in call.frees:
+                        slots.pop(slot, None)
+                    try:
+                        _run(call, [slots[slot] for slot in call.inputs], slots)
+                    except Exception:
+                        doing = f"{execution.name_of(call.form)}, in a plan,"
+                        raise
+            results = [slots[slot] for slot in program.outputs]
+            self.tensors.update(zip(play.outputs, results, strict=True))
+        except Exception as error:
+            has_effects = play.program not in self.programs or not all(
+                call.outputs for call in self.programs[play.program].calls
+            )
+            self.fail(self.explain(doing, error), play.outputs, has_effects)
+
+    def take_unreported(self) -> str | None:
+        reason, self._unreported = self._unreported, None
+        return reason
+
+    def explain(self, doing: str, error: Exception) -> str:
+        if isinstance(error, WorkerError):  # An earlier failure, passed on.
+            return str(error)
+        return f"{doing} failed on worker {self.worker_id!r}: {str(error) or repr(error)}"
+
+    def fail(self, reason: str, outputs: Sequence[int], has_effects: bool = False) -> None:
+        """See Note [Late errors]."""
+        if self._raises_at_once:
+            raise WorkerError(reason) from None
+        self.failures.update(dict.fromkeys(outputs, reason))
+        if has_effects:
+            self._unreported = self._unreported or reason
+
+
+def _run(call: Call, operands: list[Tensor], destination: dict[int, Tensor]) -> None:
+    prepared = execution.prepare(call.form)
+    if call.seed is None:
+        results = prepared.run_as_expected(operands, call.numbers)
+    else:
+        with execution.seeded(call.seed):
+            results = prepared.run_as_expected(operands, call.numbers)
+    destination.update(zip(call.outputs, results, strict=True))
+
+
+def _describe(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return [_describe(each) for each in result]
+    return Spec.of(result) if isinstance(result, Tensor) else result
