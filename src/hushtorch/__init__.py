@@ -26,6 +26,7 @@ from hushtorch.tensors.conversions import (
 )
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote.identity import describe, tag
+from hushtorch.tensors.remote.plans import Plan, PlanPointer, func2plan
 from hushtorch.tensors.remote.pointer import RemoteTensor
 from hushtorch.tensors.remote.search import PrivateGridNetwork
 from hushtorch.tensors.remote.travel import get, get_, move, send, send_
@@ -46,6 +47,8 @@ __all__ = [
     "HushError",
     "Optims",
     "PlacementError",
+    "Plan",
+    "PlanPointer",
     "PrivacyError",
     "PrivateGridNetwork",
     "RangeError",
@@ -67,6 +70,7 @@ __all__ = [
     "federated_avg",
     "fix_precision",
     "float_precision",
+    "func2plan",
     "get",
     "get_",
     "local_cluster",

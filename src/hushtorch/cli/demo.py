@@ -1,8 +1,9 @@
-"""`hushtorch demo`: one training loop, run in the clear and then on secret shares."""
+"""`hushtorch demo`: one training loop, run on two owners' digits in the clear and then on shares."""
 
 import argparse
 import copy
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from hushtorch.errors import UsageError
 from hushtorch.protocols.sharing import split
 from hushtorch.ring.encoding import DEFAULT_PRECISION, encode
 from hushtorch.tensors.backends import SharedBackend
-from hushtorch.tensors.conversions import share
+from hushtorch.tensors.conversions import float_precision, share
+from hushtorch.tensors.remote.travel import get, location_of, move, send
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.value import Format, Value
@@ -23,16 +25,14 @@ from hushtorch.workers.cluster import local_cluster
 from hushtorch.workers.group import Group
 from hushtorch.workers.traffic import synchronize, traffic
 from hushtorch.workers.worker import Worker
-from hushtorch.zoo import digits_cnn
+from hushtorch.zoo import digits, digits_cnn
 
 _BATCH_SIZE = 64
 
 
-class Digits(NamedTuple):
-    train_images: Tensor
-    train_labels: Tensor
-    test_images: Tensor
-    test_labels: Tensor
+class Batches(NamedTuple):
+    train: list[tuple[Tensor, Tensor]]
+    test: list[tuple[Tensor, Tensor]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,25 +49,30 @@ def run(options: argparse.Namespace) -> None:
         require_plottable(options.plot)
 
     torch.manual_seed(0)
-    digits, model = _load_digits(), digits_cnn()
-    print(f"Training a CNN on {len(digits.train_images):,} handwritten digits.")
-    in_the_clear = _train(copy.deepcopy(model), digits, options.epochs, "in the clear")
-
-    with local_cluster("alice", "bob", "dealer") as workers:
-        print(
-            "Three processes, linked by TLS:", ", ".join(f"{w.id} (pid {w.pid})" for w in workers)
-        )
+    model = digits_cnn()
+    hosted = dict.fromkeys(digits.OWNERS, f"{digits.__name__}:{digits.owners_half.__name__}")
+    with local_cluster(*digits.OWNERS, "dealer", data=hosted) as workers:
         alice, bob, dealer = workers
+        pointers = _batches([alice, bob], lambda pointer: pointer)
+        print(
+            f"Training a CNN on {sum(len(labels) for _, labels in pointers.train):,} handwritten "
+            "digits. alice and bob own half each, and this script never has them.\n"
+            "Three processes, linked by TLS:",
+            ", ".join(f"{worker.id} (pid {worker.pid})" for worker in workers),
+        )
+        travelling = send(copy.deepcopy(model), alice)
+        in_the_clear = _train(travelling, pointers, options.epochs, "in the clear")
+
         started = time.perf_counter()
         with traffic() as sent:
-            share(model, alice, bob, crypto_provider=dealer)
-            images, alices_share = _share_and_keep_receipt(digits.train_images, alice, bob, dealer)
-            rest = (share(each, alice, bob, crypto_provider=dealer) for each in digits[1:])
-            secret = Digits(images, *rest)
-            encrypted = _train(model, secret, options.epochs, "encrypted")
+            weights, alices_share = _share_model_and_keep_receipt(model, alice, bob, dealer)
+            secrets = _batches(
+                [alice, bob],
+                lambda pointer: get(share(pointer, alice, bob, crypto_provider=dealer)),
+            )
+            encrypted = _train(model, secrets, options.epochs, "encrypted")
         seconds = time.perf_counter() - started
 
-    pixels = (0, 0, 3, slice(2, 5))
     print(
         f"\nTest accuracy   {encrypted.accuracy[-1]:.1%} encrypted, "
         f"{in_the_clear.accuracy[-1]:.1%} in the clear\n"
@@ -76,69 +81,76 @@ def run(options: argparse.Namespace) -> None:
         f"Bytes           {sent.bytes / 1e6:,.0f} MB between the holders, "
         f"{sent.dealer_bytes / 1e6:,.0f} MB from the dealer\n"
         f"Revealed        each epoch's loss and test accuracy, and only to this script\n\n"
-        f"Three pixels    {digits.train_images[pixels].tolist()}\n"
-        f"What alice has  {alices_share[pixels].tolist()}"
+        f"First weights   {[round(weight, 4) for weight in weights.flatten()[:3].tolist()]}\n"
+        f"What alice has  {alices_share.flatten()[:3].tolist()}"
     )
     if options.plot:
         plot({"encrypted": encrypted, "in the clear": in_the_clear}, options.plot)
         print(f"\nThe curves are in {options.plot}")
 
 
-def _train(model: nn.Module, digits: Digits, epochs: int, title: str) -> Curves:
-    """Stock PyTorch. It does not know whether its tensors are shared."""
+def _batches(owners: Sequence[Worker], convert: Callable[[Tensor], Tensor]) -> Batches:
+    def of_split(split_tag: str) -> list[tuple[Tensor, Tensor]]:
+        batches: list[tuple[Tensor, Tensor]] = []
+        for owner in owners:
+            images, labels = (
+                convert(*owner.search(split_tag, tag)) for tag in ("#images", "#labels")
+            )
+            count = round(len(images) / _BATCH_SIZE)
+            batches += zip(images.tensor_split(count), labels.tensor_split(count), strict=True)
+        return batches
+
+    return Batches(of_split("#train"), of_split("#test"))
+
+
+def _train(model: nn.Module, batches: Batches, epochs: int, title: str) -> Curves:
+    """Stock PyTorch, but for taking a model that is in the clear to each batch's owner."""
     from tqdm import tqdm
 
+    def predict(images: Tensor) -> Tensor:
+        if owner := location_of(images):
+            move(model, owner)
+        logits: Tensor = model(images)
+        return logits
+
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
-    batches = list(
-        zip(
-            digits.train_images.split(_BATCH_SIZE),
-            digits.train_labels.split(_BATCH_SIZE),
-            strict=True,
-        )
-    )
-    curves = Curves()
-    with tqdm(total=epochs * len(batches), desc=f"{title:>12}", unit="batch") as progress:
+    curves, test_count = Curves(), sum(len(labels) for _, labels in batches.test)
+    with tqdm(total=epochs * len(batches.train), desc=f"{title:>12}", unit="batch") as progress:
         for _ in range(epochs):
             losses = []
-            for images, labels in batches:
+            for images, labels in batches.train:
                 optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(model(images), labels)
+                loss = nn.functional.cross_entropy(predict(images), labels)
                 loss.backward()
                 optimizer.step()
                 losses.append(loss.detach())
                 synchronize()  # Or the bar would show what was asked for, not what is done.
                 progress.update()
             with torch.no_grad():
-                correct = model(digits.test_images).argmax(1).eq(digits.test_labels).sum()
-            curves.loss.append(_reveal(torch.stack(losses).mean()))
-            curves.accuracy.append(_reveal(correct) / len(digits.test_labels))
+                correct = [predict(x).argmax(1).eq(y).sum() for x, y in batches.test]
+            curves.loss.append(_reveal_sum(losses) / len(losses))
+            curves.accuracy.append(_reveal_sum(correct) / test_count)
             progress.set_postfix(
                 loss=f"{curves.loss[-1]:.3f}", accuracy=f"{curves.accuracy[-1]:.1%}"
             )
     return curves
 
 
-def _share_and_keep_receipt(
-    images: Tensor, alice: Worker, bob: Worker, dealer: Worker
+def _reveal_sum(scalars: list[Tensor]) -> float:
+    if isinstance(scalars[0], SharedTensor):
+        scalars = [torch.stack(scalars).sum()]
+    return sum(float(float_precision(get(each))) for each in scalars)
+
+
+def _share_model_and_keep_receipt(
+    model: nn.Module, alice: Worker, bob: Worker, dealer: Worker
 ) -> tuple[Tensor, Tensor]:
-    """`share`, by hand, with a copy of what alice is sent. No worker will give its share out."""
-    backend = SharedBackend(Group.of([alice, bob], dealer))
-    parts = split(encode(images, DEFAULT_PRECISION), holders=2)
+    """Its first weights, and what alice is sent for them. No worker will give its share out."""
+    first = next(model.parameters())
+    weights, backend = first.detach().clone(), SharedBackend(Group.of([alice, bob], dealer))
+    parts = split(encode(weights, DEFAULT_PRECISION), holders=2)
     format = Format(DEFAULT_PRECISION, DEFAULT_PRECISION)
-    value = Value.stored(backend, backend.hand_out(parts), images.shape, format)
-    return SharedTensor._over(Storage.of(value), value.layout, images.dtype), parts[0]
-
-
-def _reveal(scalar: Tensor) -> float:
-    return float(scalar.decrypt() if isinstance(scalar, SharedTensor) else scalar)
-
-
-def _load_digits() -> Digits:
-    from sklearn.datasets import load_digits
-
-    pixels, classes = load_digits(return_X_y=True)
-    images = (torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) - 4) / 8
-    order = torch.randperm(len(images))
-    train, test = order.tensor_split([len(order) * 4 // 5])
-    labels = torch.tensor(classes, dtype=torch.int64)
-    return Digits(images[train], labels[train], images[test], labels[test])
+    value = Value.stored(backend, backend.hand_out(parts), weights.shape, format)
+    share(model, alice, bob, crypto_provider=dealer)
+    first.data = SharedTensor._over(Storage.of(value), value.layout, weights.dtype)
+    return weights, parts[0]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from hushtorch.cli import demo
+from hushtorch.cli import demo, run
 from hushtorch.errors import HushError
 
 
@@ -17,6 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     summary = "train a small CNN on handwritten digits under encryption"
     demo.configure(commands.add_parser("demo", help=summary, description=summary))
+    summary = "run a program written for PySyft"
+    run.configure(commands.add_parser("run", help=summary, description=summary))
     options = parser.parse_args(arguments)
     try:
         options.run(options)

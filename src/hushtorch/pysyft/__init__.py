@@ -1,1 +1,5 @@
-"""PySyft's way of calling: methods on torch's own classes. Nothing but the front depends on it."""
+"""The names by which PySyft programs know this package."""
+
+from hushtorch.pysyft.aliases import install
+
+__all__ = ["install"]

@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 from hushtorch import tensors
 from hushtorch.errors import PlacementError
-from hushtorch.tensors import data_guard
+from hushtorch.tensors import early_kernels
 from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.value import Value
@@ -27,7 +27,7 @@ class EncodedTensor(WrapperTensor):
     @classmethod
     def _over(cls, storage: Storage, layout: Layout, dtype: torch.dtype) -> Self:
         tensor = Tensor._make_wrapper_subclass(
-            cls, *layout, dtype=dtype, device=CPU, _extra_dispatch_keys=data_guard.keys()
+            cls, *layout, dtype=dtype, device=CPU, _extra_dispatch_keys=early_kernels.keys()
         )
         tensor._storage = storage
         return tensor

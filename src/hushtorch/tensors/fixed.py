@@ -104,8 +104,8 @@ def warn_of_square(subject: str, format: Format) -> None:
         level, frame = level + 1, frame.f_back
     warnings.warn(
         f"{subject} fits, but its square would overflow: products must stay below "
-        f"{encoding.limit(2 * format.scale):.3g}, and real workers cannot notice when one does not. "
-        "Standardise the data, or pass fewer precision_bits to fix_precision.",
+        f"{encoding.limit(2 * format.scale):.3g}, and real workers cannot notice when one does "
+        "not. Standardise the data, or pass fewer precision_bits to fix_precision.",
         RangeWarning,
         stacklevel=level,
     )

@@ -57,7 +57,8 @@ def convert_in_place(target: Tensor | nn.Module, convert: Converter) -> list[Ten
                 replacement.requires_grad = True
             become(tensor, replacement)
             formers.append(replacement)
-        tensor.grad = grad
+        if grad is not None or (tensor.is_leaf and tensor.grad is not None):
+            tensor.grad = grad
     return formers
 
 

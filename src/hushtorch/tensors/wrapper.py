@@ -64,7 +64,7 @@ class WrapperTensor(Tensor):
         vars(duplicate).update(copy.deepcopy(attributes, memo))
         return duplicate
 
-    # Torch's own versions of these two trip over the dispatch key of `data_guard`.
+    # Torch's own versions of these two trip over the dispatch key of `early_kernels`.
     def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
         return torch.empty(0, dtype=self.dtype).new_tensor(*args, **kwargs)
 

@@ -140,6 +140,8 @@ class Program(_Record, frozen=True):
     """A plan's ops. The ids in it are its own, and name nothing on the worker."""
 
     inputs: list[int]
+    rebased: int
+    """So many of the first inputs were traced at offset 0, and may come at any."""
     calls: list[Call]
     outputs: list[int]
 

@@ -31,7 +31,7 @@ class Contact(msgspec.Struct):
 
 
 class Loader(msgspec.Struct):
-    """The function that gives a worker its data. Only the parent process names one, never a peer."""
+    """What gives a worker its data. Only the parent process names one, never a peer."""
 
     name: str
     import_path: list[str]

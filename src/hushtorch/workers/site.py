@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from hushtorch.workers.worker import Worker
 
 _Answer = TypeVar("_Answer")
+OPAQUE = Spec("uint8", (0,), (1,))
+"""For an object that the script only ever names."""
 
 
 class Handle:
@@ -168,7 +170,7 @@ class Site:
         return self._request(messages.Found, messages.Search, tags)[0].entries
 
     def define(self, worker: "Worker", program: Program) -> Handle:
-        handle = Handle(worker, Spec("uint8", (0,), (1,)))
+        handle = Handle(worker, OPAQUE)
         self._tell(messages.Define, handle.id, program)
         return handle
 

@@ -127,7 +127,9 @@ class TensorStore:
         doing = "a plan"
         try:
             program = self.programs[play.program]
-            slots = dict(zip(program.inputs, self.look_up(play.inputs), strict=True))
+            inputs = self.look_up(play.inputs)
+            inputs[: program.rebased] = map(_at_offset_zero, inputs[: program.rebased])
+            slots = dict(zip(program.inputs, inputs, strict=True))
             with execution.seeded(play.seed):
                 for call in program.calls:
                     for slot in call.frees:
@@ -171,6 +173,14 @@ def _run(call: Call, operands: list[Tensor], destination: dict[int, Tensor]) -> 
         with execution.seeded(call.seed):
             results = prepared.run_as_expected(operands, call.numbers)
     destination.update(zip(call.outputs, results, strict=True))
+
+
+def _at_offset_zero(tensor: Tensor) -> Tensor:
+    """An alias, over the end of the same storage."""
+    if tensor.is_sparse or not tensor.storage_offset():
+        return tensor
+    rest = tensor.untyped_storage()[int(tensor.storage_offset()) * tensor.itemsize :]
+    return tensor.detach().set_(rest, 0, tensor.shape, tensor.stride())
 
 
 def _describe(result: Any) -> Any:

@@ -14,17 +14,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import PlacementError, UnsupportedError
-from hushtorch.tensors import data_guard
 from hushtorch.tensors.remote import bundles
+from hushtorch.tensors.remote.expansions import expansion_of
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, point_to
 from hushtorch.tensors.remote.prediction import Prediction, predict
 from hushtorch.tensors.remote.signatures import Signature, raise_apart, signature_of, tensors_in
 from hushtorch.workers.aten import forms
-from hushtorch.workers.aten.allowed import is_composite
 from hushtorch.workers.aten.forms import Number, Operand, Scalar
 from hushtorch.workers.site import Handle
-
-aten = torch.ops.aten
 
 _Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 _NUMBER_TYPES = frozenset([bool, int, float, complex])
@@ -36,23 +33,17 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None)
     try:
         return _handler(op)(args, kwargs or {})
     except (PlacementError, UnsupportedError) as error:
-        if not str(error).startswith(f"{op.namespace}."):
-            pointers = [each for each in tensors_in(args) if is_direct(each) and each._handle]  # type: ignore[attr-defined]
-            place = f" on {pointers[0]._place}" if pointers else ""  # type: ignore[attr-defined]
-            error.args = (f"{op.overloadpacket}{place}: {error}",)
+        if not str(error).startswith("aten."):
+            pointers = (each for each in tensors_in(args) if isinstance(each, RemoteTensor))
+            places = [f" on {each._place}" for each in pointers if not each._is_spent]
+            error.args = (f"{op.overloadpacket}{''.join(places[:1])}: {error}",)
         raise
 
 
 @functools.cache
 def _handler(op: OpOverload) -> _Handler:
-    if local := _LOCAL.get(op):
-        return lambda args, kwargs: local(*args, **kwargs)
-    if is_composite(op):  # These arrive whole under inference_mode.
-        key = torch._C.DispatchKey.CompositeImplicitAutograd
-        return lambda args, kwargs: op._op_dk(key, *args, **kwargs)
-    if op.namespace == "torch_nn":  # Torch writes these in Python, with ordinary ops.
-        key = torch._C.DispatchKey.CompositeExplicitAutograd
-        return lambda args, kwargs: op._op_dk(key, *args, **kwargs)
+    if expansion := expansion_of(op):
+        return lambda args, kwargs: expansion(*args, **kwargs)
     return _Sender(signature_of(op)).send
 
 
@@ -205,29 +196,3 @@ def _to_pointers(result: Any) -> Any:
     if isinstance(result, list):
         return tuple(map(_to_pointers, result))
     return point_to(result) if isinstance(result, Handle) else result
-
-
-def _alias(pointer: RemoteTensor) -> RemoteTensor:
-    """Stored tensors never change shape, so two pointers can share one, and no command is sent."""
-    pointer._require_values()
-    if isinstance(pointer, bundles.Bundle):
-        return pointer._alias()
-    return point_to(pointer._live_handle)
-
-
-def _pack_padded_sequence(*args: Any) -> Any:
-    """Its batch sizes come from local lengths, and torch's RNNs need them to stay local."""
-    key = torch._C.DispatchKey.CompositeExplicitAutograd
-    return aten._pack_padded_sequence.default._op_dk(key, *args)
-
-
-_LOCAL: dict[OpOverload, Callable[..., Any]] = {
-    aten.detach.default: _alias,
-    aten.alias.default: _alias,
-    aten._has_compatible_shallow_copy_type.default: data_guard.can_become,
-    aten.is_same_size.default: lambda first, second: first.shape == second.shape,
-    aten.is_pinned.default: lambda *args: False,
-    aten._pack_padded_sequence.default: _pack_padded_sequence,
-    # Keeps TransformerEncoder off its path for nested tensors.
-    aten._nested_tensor_from_mask_left_aligned.default: lambda *args: False,
-}

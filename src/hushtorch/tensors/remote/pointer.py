@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import PlacementError
-from hushtorch.tensors import data_guard, remote
+from hushtorch.tensors import early_kernels, remote
 from hushtorch.tensors.wrapper import CPU, WrapperTensor
 from hushtorch.workers.aten.specs import DTYPES, Spec
 from hushtorch.workers.site import Handle
@@ -53,11 +53,11 @@ class RemoteTensor(WrapperTensor):
             cls,
             spec.shape,
             strides,
-            spec.offset,
+            None if strides is None else spec.offset,
             dtype=DTYPES[spec.dtype],
             layout=torch.sparse_coo if strides is None else torch.strided,
             device=CPU,
-            _extra_dispatch_keys=data_guard.keys(),
+            _extra_dispatch_keys=early_kernels.keys(),
         )
         if spec.is_conj or spec.is_neg:
             spec.set_lazy_bits(pointer)

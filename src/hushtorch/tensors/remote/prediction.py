@@ -25,6 +25,7 @@ _UNPREDICTABLE = frozenset(
     """
     arange resize_ resize_as_ _to_sparse _sparse_coo_tensor_with_dims_and_tensors
     _embedding_bag _embedding_bag_forward_only _embedding_bag_backward
+    max_unpool2d multilabel_margin_loss_forward
     """.split()  # noqa: SIM905
 )
 

@@ -1,10 +1,11 @@
-"""`send`, `get` and `move`. A module, and a tensor by `send_`, `get_` or `move`, changes in place."""
+"""`send`, `get` and `move`. A module changes in place, as a tensor does in `send_` and `get_`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from hushtorch.errors import PlacementError, UnsupportedError, UsageError
 from hushtorch.tensors import modules, optimizers
@@ -52,7 +53,7 @@ def send_(target: Target, *workers: Party) -> Target:
 
     def is_away(tensor: Tensor) -> bool:
         is_there = is_direct(tensor) and tensor.owners == destinations  # type: ignore[attr-defined]
-        return not (is_there and isinstance(target, nn.Module))
+        return not (isinstance(target, nn.Module) and (is_there or is_lazy(tensor)))
 
     _replace(target, _where(is_away, lambda each: carriage.send_all(each, destinations)))
     return _remember(target, destinations[0] if len(destinations) == 1 else None)
@@ -125,7 +126,7 @@ def move(target: Target, worker: Party, requires_grad: bool = False) -> Target:
         carriage.confirm_all(pointers)
         return moved
 
-    _replace(target, convert)
+    _replace(target, _where(lambda each: not is_lazy(each), convert))
     if requires_grad and isinstance(target, Tensor) and target.is_floating_point():
         target.requires_grad = True
     return _remember(target, destination)
@@ -151,7 +152,7 @@ def remote_get(pointer: _Pointer) -> _Pointer:
 
 def location_of(target: Tensor | nn.Module) -> Worker | None:
     """The worker that it was sent to, or None."""
-    for tensor in tensors_of(target):
+    for tensor in _made_tensors(target):
         is_located = isinstance(tensor, RemoteTensor) and not isinstance(tensor, MultiPointer)
         return tensor.location if is_located else None  # type: ignore[attr-defined]
     return vars(target).get(_SENT_TO)
@@ -194,9 +195,26 @@ def _fetch_copies(pointer: MultiPointer) -> list[Tensor]:
 def _remember(target: Target, location: Worker | None) -> Target:
     for module in target.modules() if isinstance(target, nn.Module) else ():
         vars(module).pop(_SENT_TO, None)
-        if location is not None and not tensors_of(module):
+        hooks = module._forward_pre_hooks
+        for key in [key for key in hooks if hooks[key] is _send_once_made]:
+            del hooks[key]
+        if location is None:
+            continue
+        if not _made_tensors(module):
             vars(module)[_SENT_TO] = location
+        if any(map(is_lazy, [*module.parameters(recurse=False), *module.buffers(recurse=False)])):
+            module.register_forward_pre_hook(_send_once_made)
     return target
+
+
+def _send_once_made(lazy_module: nn.Module, inputs: Any) -> None:
+    """A lazy module makes its parameters here, just before its first forward pass."""
+    located = [each.location for each in tensors_of(lazy_module) if isinstance(each, RemoteTensor)]
+    send_(lazy_module, vars(lazy_module).get(_SENT_TO) or located[0])
+
+
+def _made_tensors(target: Tensor | nn.Module) -> list[Tensor]:
+    return [tensor for tensor in tensors_of(target) if not is_lazy(tensor)]
 
 
 def _distinct(workers: Sequence[Any]) -> list[Worker]:
@@ -209,7 +227,7 @@ def _distinct(workers: Sequence[Any]) -> list[Worker]:
 
 
 def _require_away(target: Tensor | nn.Module) -> None:
-    tensors = tensors_of(target)
+    tensors = _made_tensors(target)
     if tensors and not any(isinstance(each, RemoteTensor | SharedTensor) for each in tensors):
         raise PlacementError(
             f"get() has nothing to fetch or reveal: this {type(target).__name__} was not sent, "

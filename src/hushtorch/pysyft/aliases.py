@@ -1,0 +1,94 @@
+"""Makes `import syft` give this package. No package of that name is installed."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from typing import Any, NoReturn
+
+import torch
+
+from hushtorch.errors import UnsupportedError, UsageError
+from hushtorch.pysyft import dialect_2018, json_2018
+from hushtorch.tensors.remote.bundles import MultiPointer
+
+
+class WebsocketClientWorker:
+    """Importable, so that a program with an option for virtual workers can start."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _refuse_other_machines()
+
+
+class WebsocketServerWorker(WebsocketClientWorker):
+    pass
+
+
+def install() -> None:
+    """After this, `syft` and its old module paths name hushtorch. Harmless to call again."""
+    if "syft" in sys.modules:
+        if not hasattr(sys.modules["syft"], "_is_hushtorch"):
+            raise UsageError(
+                "another package called syft is already imported. Restart Python, and call "
+                "hushtorch.pysyft.install() before `import syft`."
+            )
+        return
+    for path, members in _modules().items():
+        spec = importlib.machinery.ModuleSpec(path, None, is_package=True)
+        module = sys.modules[path] = importlib.util.module_from_spec(spec)
+        vars(module).update(members, _is_hushtorch=True)
+        parent, _, name = path.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], name, module)
+
+
+def _modules() -> dict[str, dict[str, Any]]:
+    """Parents come before their children."""
+    ours = sys.modules["hushtorch"]
+
+    def take(*names: str) -> dict[str, Any]:
+        return {name: getattr(ours, name) for name in names}
+
+    hook = {"TorchHook": dialect_2018.TorchHook}
+    client = {"WebsocketClientWorker": WebsocketClientWorker}
+    server = {"WebsocketServerWorker": WebsocketServerWorker}
+    workers = take("VirtualWorker") | {"BaseWorker": ours.Worker} | client | server
+    data = take("BaseDataset", "FederatedDataset", "FederatedDataLoader")
+    old_names = {
+        "PointerTensor": ours.RemoteTensor,
+        "MultiPointerTensor": MultiPointer,
+        "FixedPrecisionTensor": ours.FixedTensor,
+        "AdditiveSharingTensor": ours.SharedTensor,
+        "Var": torch.autograd.Variable,
+        "Variable": torch.autograd.Variable,
+    } | {name: getattr(torch, name) for name in dialect_2018.TENSOR_TYPES}
+    return {
+        "syft": take(*ours.__all__, "__version__") | hook | workers | old_names,
+        "syft.workers": workers,
+        "syft.workers.virtual": take("VirtualWorker"),
+        "syft.workers.websocket_client": client,
+        "syft.workers.websocket_server": server,
+        "syft.frameworks": {},
+        "syft.frameworks.torch": {},
+        "syft.frameworks.torch.fl": data,
+        "syft.frameworks.torch.fl.utils": take("federated_avg"),
+        "syft.frameworks.torch.federated": data,
+        "syft.frameworks.torch.federated.utils": take("federated_avg"),
+        "syft.federated": {},
+        "syft.federated.floptimizer": take("Optims"),
+        "syft.grid": {},
+        "syft.grid.private_grid": take("PrivateGridNetwork"),
+        "syft.core": {},
+        "syft.core.hooks": hook | {"torch": torch},
+        "syft.core.workers": workers,
+        "syft.core.utils": {
+            "PythonEncoder": json_2018.PythonEncoder,
+            "PythonJSONDecoder": json_2018.PythonJSONDecoder,
+        },
+    }
+
+
+def _refuse_other_machines() -> NoReturn:
+    raise UnsupportedError(
+        "workers on other machines are not available yet. Use VirtualWorker, or local_cluster for "
+        "separate processes on this machine."
+    )

@@ -1,0 +1,49 @@
+"""PySyft as it was in 2018, when `send` and `get` worked in place."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushtorch.pysyft import hook
+from hushtorch.tensors import conversions
+from hushtorch.tensors.remote import travel
+from hushtorch.tensors.remote.pointer import RemoteTensor
+from hushtorch.workers.worker import Worker
+
+TENSOR_TYPES = [
+    f"{kind}Tensor" for kind in ("Float", "Double", "Half", "Byte", "Char", "Short", "Int", "Long")
+]
+_GIVE_NUMBERS = (torch.dot, torch.dist, Tensor.dot, Tensor.dist)
+
+
+class Pointer2018(RemoteTensor):
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+        # On variables, these gave variables then too.
+        if function in _GIVE_NUMBERS and not result.requires_grad:
+            return travel.get(result).item()
+        return result
+
+
+class TorchHook(hook.TorchHook):
+    """The hook under the name `syft`. Without `torch`, it selects the 2018 dialect."""
+
+    def __init__(
+        self,
+        torch: ModuleType | None = None,
+        local_worker: Worker | None = None,
+        is_client: bool = True,
+        verbose: bool = False,
+    ) -> None:
+        if torch is None:
+            self._pointer_type = Pointer2018
+            hook.add_members(Tensor, {"decode": conversions.float_precision})
+        super().__init__(torch, local_worker, is_client, verbose)
+        vars(sys.modules["syft"])["hook"] = self

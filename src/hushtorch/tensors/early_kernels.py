@@ -1,0 +1,59 @@
+"""The few ops that our tensors must see before autograd does.
+
+Our tensors carry a dispatch key above autograd that no others have. These ops have a kernel on it,
+and every other op falls through.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import Library, fallthrough_kernel
+
+from hushtorch.errors import PlacementError
+
+_KEY = "TESTING_ONLY_GenericWrapper"  # The one key above autograd that torch leaves unused.
+_libraries: list[Library] = []  # Dropping a library would undo its registrations.
+
+
+@functools.cache
+def keys() -> torch._C.DispatchKeySet:
+    _libraries.append(Library("_", "IMPL"))
+    _libraries[-1].fallback(fallthrough_kernel, _KEY)
+    for name, kernel in KERNELS.items():
+        _libraries.append(Library(name.partition("::")[0], "IMPL"))
+        _libraries[-1].impl(name, kernel, _KEY)
+    key = torch._C._parse_dispatch_key(_KEY)
+    assert key is not None
+    return torch._C.DispatchKeySet(key)
+
+
+def can_become(target: Tensor, source: Tensor) -> bool:
+    """The only op that `plain.data = ours` calls. It would leave a null pointer, and crash."""
+    if type(target) is not type(source):
+        raise PlacementError(
+            "cannot assign a pointer, or a shared or fixed-point value, to the `.data` of a plain "
+            "tensor. Share that tensor first, or send it, or call fix_precision on it. For a "
+            "parameter, do that to its module."
+        )
+    return True
+
+
+def _lstm_from_plain_ops(*args: Any) -> Any:
+    """On the CPU torch would pick oneDNN's LSTM, whose saved state is an opaque block of memory."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        key = torch._C.DispatchKey.CompositeImplicitAutograd
+        return torch.ops.aten.lstm.input._op_dk(key, *args)
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "aten::_has_compatible_shallow_copy_type": can_become,
+    "aten::lstm.input": _lstm_from_plain_ops,
+}
+"""Registered when the first of our tensors is made."""

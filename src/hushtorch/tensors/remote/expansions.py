@@ -1,0 +1,85 @@
+"""The few ops on pointers that the script answers itself, or expands into others."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from hushtorch.tensors import early_kernels
+from hushtorch.tensors.remote.bundles import Bundle
+from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
+from hushtorch.tensors.remote.signatures import tensors_in
+from hushtorch.workers.aten.allowed import is_composite
+
+aten = torch.ops.aten
+
+
+def expansion_of(op: OpOverload) -> Callable[..., Any] | None:
+    if op in _ANSWERS:
+        return _ANSWERS[op]
+    if is_composite(op):  # These arrive whole under inference_mode.
+        return functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
+    if op is aten._pack_padded_sequence.default:  # RNNs need its batch sizes to stay local.
+        return functools.partial(op._op_dk, DispatchKey.CompositeExplicitAutograd)
+    if op.namespace == "torch_nn":
+        return functools.partial(_run_python_kernel, op)
+    return None
+
+
+def _alias(pointer: RemoteTensor) -> RemoteTensor:
+    """Stored tensors never change shape, so two pointers can share one, and no command is sent."""
+    pointer._require_values()
+    return pointer._alias() if isinstance(pointer, Bundle) else point_to(pointer._live_handle)
+
+
+def _run_python_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Torch writes some of its own ops in Python, with ordinary ops on buffers that they make."""
+    pointer = next(each for each in tensors_in(args) if isinstance(each, RemoteTensor))
+    with _BuffersBeside(pointer):
+        return op._op_dk(DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+class _BuffersBeside(TorchDispatchMode):
+    def __init__(self, pointer: RemoteTensor) -> None:
+        super().__init__()
+        self._pointer = pointer
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if type(result) is not Tensor or any(True for _ in tensors_in(args)):
+            return result
+        if op.overloadpacket in (aten.empty, aten.empty_strided, aten.zeros):
+            return self._pointer.new_zeros(result.shape, dtype=result.dtype)
+        return self._pointer._beside(result)
+
+
+def _chunked_losses(*args: Any) -> Tensor:
+    """The backward pass of this op is such Python too, and autograd calls it directly."""
+    with torch._C._ExcludeDispatchKeyGuard(early_kernels.keys()):
+        losses: Tensor = getattr(torch.ops.torch_nn, _CHUNKED_LOSSES)(*args)
+    if isinstance(losses, RemoteTensor) and losses.grad_fn is not None:
+        mode = _BuffersBeside(losses.detach())
+        losses.grad_fn.register_prehook(lambda *gradients: _push_mode(mode))
+        losses.grad_fn.register_hook(lambda *gradients: _pop_mode() and None)
+    return losses
+
+
+_CHUNKED_LOSSES = "_linear_cross_entropy_batch_chunked_no_reduction"
+early_kernels.KERNELS[f"torch_nn::{_CHUNKED_LOSSES}"] = _chunked_losses
+
+_ANSWERS: dict[OpOverload, Callable[..., Any]] = {
+    aten.detach.default: _alias,
+    aten.alias.default: _alias,
+    aten._has_compatible_shallow_copy_type.default: early_kernels.can_become,
+    aten.is_same_size.default: lambda first, second: first.shape == second.shape,
+    aten.is_pinned.default: lambda *args: False,
+    # Keeps TransformerEncoder off its path for nested tensors.
+    aten._nested_tensor_from_mask_left_aligned.default: lambda *args: False,
+}

@@ -1,0 +1,216 @@
+"""Plans: computations that a worker keeps, and runs on one message."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from hushtorch.errors import PlacementError, UnsupportedError, UsageError
+from hushtorch.tensors.remote import travel
+from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, place_of, point_to
+from hushtorch.tensors.remote.tracing import Trace, outline, state_of, trace
+from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.site import OPAQUE, Handle
+from hushtorch.workers.worker import Party, Worker, find_worker
+
+_TRACES_KEPT = 32
+
+
+class Plan(nn.Module):
+    """A module that can be sent as a list of ops. Called here, it is an ordinary module."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name or type(self).__name__
+        self._example: Any = None
+
+    @property
+    def is_built(self) -> bool:
+        return self._example is not None
+
+    def build(self, *args: Any, **kwargs: Any) -> Self:
+        """Checks that it can be traced, on arguments like these. Their values are never used."""
+        example = pytree.tree_map_only(Tensor, _without_values, (args, kwargs))
+        trace(self, example)
+        self._example = example
+        return self
+
+    def send(self, worker: Party) -> "PlanPointer":
+        """A callable pointer to a copy of it, with its parameters. This one stays."""
+        if not self.is_built:
+            raise PlacementError(
+                f"the plan {self.name} is not built, so it cannot be sent. Call build() with "
+                "example arguments, or give func2plan their args_shape."
+            )
+        return PlanPointer(self, find_worker(worker))
+
+
+class PlanPointer:
+    """Runs in one message. The first call with new shapes traces the plan for them, and sends that."""
+
+    def __init__(self, plan: Plan, worker: Worker) -> None:
+        self.location = worker
+        self._plan: Plan | None = travel.send(copy.deepcopy(plan), worker)
+        self._sent: dict[object, _Sent] = {}
+        self._find_trace(plan._example)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = pytree.tree_map_only(Tensor, self._bring, (args, kwargs))
+        given = [each for each in pytree.tree_leaves(arguments) if isinstance(each, Tensor)]
+        sent = self._find_trace(arguments)
+        return sent.trace.rebuild(_Play.apply(sent, *given, *state_of(self._live_plan).values()))
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Pointers, which an optimizer can train."""
+        return self._live_plan.parameters()
+
+    def train(self, mode: bool = True) -> Self:
+        self._live_plan.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def get(self) -> Plan:
+        plan = travel.get_(self._live_plan)
+        self._plan = None
+        self._sent.clear()
+        return plan
+
+    def __repr__(self) -> str:
+        return f"<PlanPointer on {self.location.id!r}>"
+
+    @property
+    def _live_plan(self) -> Plan:
+        if self._plan is None:
+            raise PlacementError(f"get() has already taken this plan from {self.location.id!r}")
+        return self._plan
+
+    def _bring(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, WrapperTensor) and not tensor.requires_grad:
+            return travel.send(tensor, self.location)
+        if not is_direct(tensor) or travel.location_of(tensor) != self.location:
+            raise PlacementError(
+                f"the plan {self._live_plan.name} is on {self.location.id!r}, and an argument is "
+                f"{place_of(tensor)}. Send or move it there first."
+            )
+        return tensor
+
+    def _find_trace(self, arguments: Any) -> "_Sent":
+        plan, (leaves, nesting) = self._live_plan, pytree.tree_flatten(arguments)
+        operands = (
+            outline(each) if isinstance(each, Tensor) else (type(each), each)
+            for each in [*leaves, *state_of(plan).values()]
+        )
+        key = (nesting, plan.training, torch.is_grad_enabled(), *operands)
+        if key not in self._sent:
+            if len(self._sent) >= _TRACES_KEPT:
+                del self._sent[next(iter(self._sent))]
+            self._sent[key] = _Sent.to(self.location, trace(plan, arguments))
+        return self._sent[key]
+
+
+class State:
+    """The tensors that a function's plan carries with it."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = list(tensors)
+
+    def read(self) -> list[Tensor]:
+        return self._tensors
+
+
+def func2plan(
+    args_shape: Sequence[Sequence[int]] | None = None, state: Sequence[Tensor] | None = None
+) -> Callable[[Callable[..., Any]], Plan]:
+    """Makes a function a plan, built at once if `args_shape` is given. A length may be -1.
+
+    With `state`, the function gets a `State` as its last argument.
+    """
+    if callable(args_shape):
+        raise UsageError("func2plan takes options: write @func2plan(), with the brackets")
+
+    def decorate(function: Callable[..., Any]) -> Plan:
+        plan = _FunctionPlan(function, state)
+        if args_shape is None:
+            return plan
+        shapes = ([1 if length == -1 else length for length in shape] for shape in args_shape)
+        return plan.build(*(torch.empty(shape, device="meta") for shape in shapes))
+
+    return decorate
+
+
+class _FunctionPlan(Plan):
+    def __init__(self, function: Callable[..., Any], state: Sequence[Tensor] | None) -> None:
+        super().__init__(getattr(function, "__name__", None))
+        self._function = functools.partial(function)
+        self._state_names = None if state is None else [f"state{i}" for i in range(len(state))]
+        for name, tensor in zip(self._state_names or (), state or (), strict=True):
+            if tensor.requires_grad:
+                is_one = isinstance(tensor, nn.Parameter)
+                self.register_parameter(name, tensor if is_one else nn.Parameter(tensor))  # type: ignore[arg-type]
+            else:
+                self.register_buffer(name, tensor)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._state_names is not None:
+            args = (*args, State([getattr(self, name) for name in self._state_names]))
+        return self._function(*args, **kwargs)
+
+
+class _Sent(NamedTuple):
+    trace: Trace
+    forward: Handle
+    backward: Handle | None
+    constants: list[Handle]
+
+    @staticmethod
+    def to(worker: Worker, traced: Trace) -> "_Sent":
+        site = worker._site
+        backward = site.define(worker, traced.backward) if traced.backward else None
+        constants = site.store(worker, traced.constants)
+        return _Sent(traced, site.define(worker, traced.forward), backward, constants)
+
+
+class _Play(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sent: _Sent, *operands: RemoteTensor) -> tuple[Tensor, ...]:
+        traced, worker = sent.trace, sent.forward.worker
+        count = len(traced.results)
+        specs = [*traced.results, *[OPAQUE] * (len(traced.forward.outputs) - count)]
+        outputs = [Handle(worker, spec) for spec in specs]
+        inputs = [*(each._live_handle for each in operands), *sent.constants]
+        seed = worker._site.draw_seed() if traced.is_random else None
+        worker._site.play(sent.forward, inputs, outputs, seed)
+        pointers = [point_to(handle) for handle in outputs]
+        ctx.sent, ctx.operand_count = sent, len(operands)
+        # With the operands among them, torch notices if one is changed before the backward pass.
+        ctx.save_for_backward(*operands, *pointers[count:])
+        flags = zip(pointers, traced.is_differentiable, strict=False)
+        ctx.mark_non_differentiable(*(each for each, flag in flags if not flag))
+        return tuple(pointers[:count])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        sent: _Sent = ctx.sent
+        traced, worker = sent.trace, sent.forward.worker
+        if sent.backward is None:
+            raise UnsupportedError(f"this plan has no backward pass: {traced.why_no_backward}")
+        wanted = [
+            (each if isinstance(each, RemoteTensor) else travel.send(each, worker)).contiguous()
+            for each, flag in zip(upstream, traced.is_differentiable, strict=True)
+            if flag
+        ]
+        inputs = [each._live_handle for each in [*wanted, *ctx.saved_tensors[ctx.operand_count :]]]
+        outputs = [None if spec is None else Handle(worker, spec) for spec in traced.gradients]
+        worker._site.play(sent.backward, inputs, [each for each in outputs if each], None)
+        return None, *(None if each is None else point_to(each).clone() for each in outputs)
+
+
+def _without_values(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -1,0 +1,169 @@
+"""Records the commands that a module would send, as programs that a worker can keep."""
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from hushtorch.errors import UnsupportedError
+from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
+from hushtorch.workers.aten.forms import Scalar
+from hushtorch.workers.aten.specs import Spec
+from hushtorch.workers.messages import Call, Program
+from hushtorch.workers.site import Handle, Site
+from hushtorch.workers.virtual import virtual_network
+from hushtorch.workers.worker import Worker
+
+
+@dataclass
+class Trace:
+    forward: Program
+    """From the operands and the constants, to the results and what `backward` needs."""
+    constants: list[Tensor]
+    results: list[Spec]
+    is_differentiable: list[bool]
+    rebuild: Callable[[Sequence[Tensor]], Any]
+    """Puts results back into the lists or dicts that the module returned them in."""
+    is_random: bool
+    backward: Program | None = None
+    """From the differentiable results' gradients and what was saved, to `gradients`."""
+    gradients: Sequence[Spec | None] = ()
+    """One for each operand."""
+    why_no_backward: str = ""
+
+
+def state_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def outline(tensor: Tensor) -> tuple[Spec, bool]:
+    """All that a trace assumes about an operand."""
+    spec = Spec.of(tensor)
+    return Spec(spec.dtype, spec.shape, spec.strides, 0, spec.is_conj, spec.is_neg), (
+        tensor.requires_grad
+    )
+
+
+def trace(module: nn.Module, arguments: Any) -> Trace:
+    """The operands are the tensors among `(args, kwargs)`, and then the module's own."""
+    recorder, operands = _Recorder(), []
+
+    def stand_in(tensor: Tensor) -> RemoteTensor:
+        spec, requires_grad = outline(tensor)
+        operands.append(recorder.placeholder(spec).requires_grad_(requires_grad))
+        return operands[-1]
+
+    args, kwargs = pytree.tree_map_only(Tensor, stand_in, arguments)
+    before = {name: stand_in(tensor) for name, tensor in state_of(module).items()}
+    inputs, after = _ids(operands), dict[str, Tensor](before)
+    returned, nesting = pytree.tree_flatten(torch.func.functional_call(module, after, args, kwargs))
+    for name, tensor in before.items():
+        if after[name] is not tensor:  # A buffer was assigned to.
+            tensor.detach().copy_(after[name].detach())
+    results = [each for each in returned if isinstance(each, RemoteTensor)]
+    fixed = [_RESULT if isinstance(each, RemoteTensor) else each for each in returned]
+
+    def rebuild(tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        return pytree.tree_unflatten(
+            [next(remaining) if x is _RESULT else x for x in fixed], nesting
+        )
+
+    forward = Program(inputs, len(inputs), recorder.take_calls(), _ids(results))
+    traced = Trace(
+        forward,
+        recorder.constants,
+        [Spec.of(each) for each in results],
+        [each.requires_grad and torch.is_grad_enabled() for each in results],
+        rebuild,
+        recorder.is_random,
+    )
+    if any(traced.is_differentiable):
+        try:
+            _add_backward(traced, recorder, operands, results)
+        except RuntimeError as error:  # It may have called backward() itself. Forward still works.
+            traced.why_no_backward = str(error)
+    forward.inputs.extend(recorder.constant_ids)
+    return traced
+
+
+_RESULT = object()
+
+
+def _add_backward(
+    traced: Trace, recorder: "_Recorder", operands: list[RemoteTensor], results: list[RemoteTensor]
+) -> None:
+    outputs = [each for each in results if each.requires_grad]
+    upstream = [
+        recorder.placeholder(Spec.of(torch.empty(each.shape, dtype=each.dtype, device="meta")))
+        for each in outputs
+    ]
+    leaves = [each for each in operands if each.requires_grad]
+    found = iter(torch.autograd.grad(outputs, leaves, upstream, allow_unused=True))
+    gradients = [next(found) if each.requires_grad else None for each in operands]
+    calls, returned = recorder.take_calls(), _ids([each for each in gradients if each is not None])
+    own = {*_ids(upstream), *(each for call in calls for each in call.outputs)}
+    used = [*(each for call in calls for each in call.inputs), *returned]
+    saved = [each for each in dict.fromkeys(used) if each not in own]
+    traced.forward.outputs.extend(saved)
+    traced.backward = Program([*_ids(upstream), *saved], len(upstream), calls, returned)
+    traced.gradients = [None if each is None else Spec.of(each) for each in gradients]
+
+
+def _ids(pointers: Sequence[Any]) -> list[int]:
+    return [pointer._live_handle.id for pointer in pointers]
+
+
+class _Recorder(Site):
+    """Stands where a worker would, and writes the commands down."""
+
+    def __init__(self) -> None:
+        self.worker_id, self.network, self.cleared_at = "a plan's worker", virtual_network, 0
+        self.dropped, self.noted = collections.deque(), weakref.WeakValueDictionary()
+        self.constants: list[Tensor] = []
+        self.constant_ids: list[int] = []
+        self.is_random = False
+        self._calls: list[Call] = []
+        self._worker = Worker(self)
+        self._worker._pointer_type = None
+
+    def placeholder(self, spec: Spec) -> RemoteTensor:
+        return point_to(Handle(self._worker, spec))
+
+    def take_calls(self) -> list[Call]:
+        calls, self._calls = self._calls, []
+        return calls
+
+    def draw_seed(self, generator: torch.Generator | None = None) -> None:
+        self.is_random = True
+
+    def call(
+        self,
+        form: bytes,
+        inputs: list[int],
+        numbers: list[Scalar],
+        outputs: list[int],
+        seed: int | None,
+        size: int,
+    ) -> None:
+        frees = [self.dropped.popleft() for _ in range(len(self.dropped))]
+        self._calls.append(Call(0, form, inputs, numbers, outputs, frees, None))
+
+    def store(self, worker: Worker, tensors: Sequence[Tensor]) -> list[Handle]:
+        handles = [Handle(worker, Spec.of(tensor).packed()) for tensor in tensors]
+        self.constants += [tensor.detach().clone() for tensor in tensors]
+        self.constant_ids += [handle.id for handle in handles]
+        return handles
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "a plan is a fixed list of ops, and this step cannot be worked out ahead. Either its "
+            "arguments do not fit, or it needs values, as get(), item() and boolean masks do."
+        )
+
+    ask = fetch = transfer = _tell = _refuse
