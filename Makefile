@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint measure benchmark install
+.PHONY: demo test sweep lint measure benchmark install
 
 demo: install
 	$(BIN)/hushtorch demo
 
 test: install
 	$(BIN)/pytest
+
+# All of torch's op_db and module_db on pointers. `make test` runs a sample.
+sweep: install
+	$(BIN)/pytest tests/remote/test_torchs_databases.py --everything
 
 lint: install
 	$(BIN)/ruff check .
@@ -22,6 +26,7 @@ measure: install
 	$(BIN)/python benchmarks/measure.py $(if $(MNIST),--mnist "$(MNIST)")
 
 benchmark: install .venv-crypten/installed
+	$(BIN)/python benchmarks/pointers.py
 	$(BIN)/python benchmarks/run.py --crypten-python .venv-crypten/bin/python
 
 install: $(VENV)/installed

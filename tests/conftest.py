@@ -1,13 +1,20 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
 from support import sharer
 
 import hushtorch as sy
+from hushtorch.workers.worker import known_workers
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 sy.TorchHook(torch)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everything", action="store_true", help="all of op_db and module_db")
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +43,38 @@ def trio():
 def cluster():
     with sy.local_cluster("ann", "ben", 3, "dee") as workers:
         yield workers
+
+
+@pytest.fixture(params=["virtual", "processes"])
+def workers(request):
+    """Three workers of each kind in turn, holding nothing."""
+    if request.param == "virtual":
+        three = [sy.VirtualWorker(id=name) for name in ("ann", "ben", "dee")]
+    else:
+        three = [each for each in request.getfixturevalue("cluster") if each.id != 3]
+    yield [worker.clear_objects() for worker in three]
+    if request.param == "virtual":  # Or their ids would hide the cluster's.
+        known_workers[:] = [worker for worker in known_workers if worker not in three]
+
+
+@pytest.fixture
+def ann(workers):
+    return workers[0]
+
+
+@pytest.fixture
+def ben(workers):
+    return workers[1]
+
+
+@pytest.fixture
+def dee(workers):
+    return workers[2]
+
+
+@pytest.fixture
+def no_collector():
+    """So that a reference cycle shows as a leak."""
+    gc.disable()
+    yield
+    gc.enable()

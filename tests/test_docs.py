@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -24,3 +25,9 @@ def test_the_examples_run(page):
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_each_example_learns(example, capsys):
+    runpy.run_path(str(example))
+    assert float(re.search(r"Accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 95

@@ -59,3 +59,41 @@ def test_reusing_an_id_finds_the_same_worker(trio):
     assert again == alice
     assert len(again._objects) == 1
     assert (x * x).get().item() == 25
+
+
+def test_location_yields_to_a_modules_own(trio):
+    module = nn.Module()
+    module.location = child = nn.Linear(1, 1)
+    assert module.send(trio[0]).location is child
+    assert child.location == trio[0]
+    tensor = torch.ones(1)
+    tensor.id, tensor.location = "mine", "here"
+    assert (tensor.id, tensor.location) == ("mine", "here")
+
+
+def test_plain_torch_is_the_same_after_the_hook_and_after_use():
+    program = """
+        import io, torch
+        from torch.utils.data import DataLoader, TensorDataset
+
+        torch.manual_seed(0)
+        model, x = torch.nn.LSTM(2, 2), torch.randn(4, 2)
+
+        def behaviour():
+            saved = io.BytesIO()
+            torch.save([x, model.state_dict(), model], saved)
+            torch.compiler.reset()
+            compiled = torch.compile(lambda x: x.sin().sum(), backend="aot_eager", fullgraph=True)
+            batches = [batch.tolist() for batch, in DataLoader(TensorDataset(x), 2, num_workers=2)]
+            return len(saved.getvalue()), compiled(x).item(), batches, model(x)[0].tolist()
+
+        before = behaviour()
+        import hushtorch as sy
+        sy.TorchHook(torch)
+        with sy.local_cluster("bob") as (bob,):
+            pointer = x.send(bob)
+            model.send(bob)(pointer), model.get()
+            assert behaviour() == before
+            assert torch.equal(pointer.get(), x)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)

@@ -1,4 +1,4 @@
-"""`hushtorch demo`: one training loop, run on two owners' digits in the clear and then on shares."""
+"""`hushtorch demo`: one training loop, on two owners' digits: in the clear, then on shares."""
 
 import argparse
 import copy

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from hushtorch.errors import UsageError
 from hushtorch.federated.datasets import BaseDataset, FederatedDataset
 from hushtorch.tensors.remote import travel
+from hushtorch.tensors.remote.pointer import is_direct
 from hushtorch.workers.messages import WorkerId
 
 _Batch = tuple[Tensor, Tensor]
@@ -99,8 +100,8 @@ class FederatedDataLoader:
 
     def _batches(self, dataset: BaseDataset) -> Iterator[_Batch]:
         order = torch.randperm(len(dataset), generator=self._generator) if self.shuffle else None
-        if order is not None and travel.is_direct(dataset.data):
-            order = travel.send(order, dataset.data.location)  # type: ignore[attr-defined]
+        if order is not None and is_direct(dataset.data):
+            order = travel.send(order, dataset.data.location)
         for start in self._starts(dataset):
             rows = slice(start, start + self.batch_size)
             yield dataset.batch(rows if order is None else order[rows])

@@ -1,6 +1,7 @@
 """Adds our functions to torch's classes as methods. It replaces nothing."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -12,8 +13,10 @@ from torch.utils.data import Dataset
 
 from hushtorch.federated.datasets import federate
 from hushtorch.tensors import conversions
+from hushtorch.tensors.modules import tensors_of
 from hushtorch.tensors.remote import identity, travel
-from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.tensors.remote.pointer import RemoteTensor
+from hushtorch.tensors.shared import SharedTensor
 from hushtorch.workers import virtual
 from hushtorch.workers.worker import Party, Worker, find_worker
 
@@ -25,15 +28,17 @@ def _send(target: Any, *workers: Party, **options: bool) -> Any:
     return travel.send(target, *workers, **options)
 
 
-def _get(target: Any) -> Any:
-    """Pointers and shared tensors have their own, so this is for modules and local tensors."""
-    is_local = not any(isinstance(each, WrapperTensor) for each in travel.tensors_of(target))
-    return target if is_local and virtual.local_worker._speaks_2018 else travel.get(target)
+def _unless_local_in_2018(get: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Pointers and shared tensors have their own `get`: this is for modules and local tensors."""
 
+    @functools.wraps(get)
+    def method(target: Any) -> Any:
+        is_away = any(isinstance(each, RemoteTensor | SharedTensor) for each in tensors_of(target))
+        if not is_away and virtual.local_worker._speaks_2018:
+            return travel.remember_location(target, None)
+        return get(target)
 
-def _get_in_place(target: Any) -> Any:
-    is_local = not any(isinstance(each, WrapperTensor) for each in travel.tensors_of(target))
-    return target if is_local and virtual.local_worker._speaks_2018 else travel.get_(target)
+    return method
 
 
 def _copy_tensor(tensor: Tensor) -> Tensor:
@@ -80,8 +85,8 @@ class _ModuleMember:
 _COMMON: dict[str, Any] = {
     "send": _send,
     "send_": travel.send_,
-    "get": _get,
-    "get_": _get_in_place,
+    "get": _unless_local_in_2018(travel.get),
+    "get_": _unless_local_in_2018(travel.get_),
     "move": travel.move,
     "fix_precision": conversions.fix_precision,
     "fix_prec": conversions.fix_precision,

@@ -6,7 +6,7 @@ from typing import TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hushtorch.errors import UsageError
+from hushtorch.errors import UnsupportedError, UsageError
 from hushtorch.tensors.wrapper import CONTENT, WrapperTensor
 
 Target = TypeVar("Target", bound=Tensor | nn.Module)
@@ -48,6 +48,9 @@ def convert_in_place(target: Tensor | nn.Module, convert: Converter) -> list[Ten
     Each stays the same Python object, so ties hold and an optimizer built earlier still works.
     Returns what they were, which graphs from before may still refer to.
     """
+    if isinstance(target, nn.Module) and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # Or it could never be trained again.
+            return convert_in_place(target, convert)
     tensors, formers = tensors_of(target), []
     for tensor, (replacement, grad) in zip(
         tensors, _convert_with_grads(tensors, convert), strict=True
@@ -67,6 +70,10 @@ def become(tensor: Tensor, replacement: Tensor) -> None:
 
     torch.utils.swap_tensors would refuse a tensor that has a weak reference, a view or a graph.
     """
+    if tensor.retains_grad:  # Torch then has a weak reference to it, which cannot be swapped.
+        raise UnsupportedError(
+            "a tensor cannot change in place after retain_grad(). Apply this to its clone()."
+        )
     is_parameter = isinstance(tensor, nn.Parameter)
     hooks = {name: getattr(tensor, name) for name in _HOOKS} if tensor.is_leaf else {}
     kind = type(replacement)

@@ -72,13 +72,13 @@ def _bring(name: str, tensor: Tensor, parameter: Tensor) -> Tensor:
 def _carry(tensor: Tensor, parameter: Tensor) -> Tensor:
     if isinstance(tensor, RemoteTensor):
         tensor = owned.decode(tensor)
-    if isinstance(tensor, RemoteTensor) and is_direct(tensor):
+    if is_direct(tensor):
         network = tensor.location._network
         if isinstance(parameter, SharedTensor):
             backend: Any = parameter._backend
             return carriage.fetch_all([owned.share(tensor, backend, parameter.precision_bits)])[0]
-        if is_direct(parameter) and parameter.location._network is network:  # type: ignore[attr-defined]
-            return carriage.move_all([tensor], parameter.location)[0]  # type: ignore[attr-defined]
+        if is_direct(parameter) and parameter.location._network is network:
+            return carriage.move_all([tensor], parameter.location)[0]
     while isinstance(tensor, RemoteTensor):
         (tensor,) = carriage.fetch_all([tensor])
     plain = tensor.float_precision() if isinstance(tensor, FixedTensor) else tensor

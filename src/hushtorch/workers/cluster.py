@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
 from torch import Tensor
@@ -111,7 +112,7 @@ class ClusterNetwork(Network):
 
 @contextlib.contextmanager
 def local_cluster(
-    *ids: WorkerId, data: Mapping[WorkerId, str] | None = None
+    *ids: WorkerId, data: Mapping[Any, str] | None = None
 ) -> Iterator[tuple[ProcessWorker, ...]]:
     """Starts one process for each id, on loopback, and ends them all on leaving the block.
 

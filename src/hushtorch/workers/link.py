@@ -121,25 +121,28 @@ class Link:
 
     def _read_frames(self) -> Iterator[memoryview]:
         """Yields each buffer for the connection to fill, so tensors are read in place."""
-        prefix = bytearray(HEADER_LENGTH.size)
         while True:
-            yield memoryview(prefix)
-            (length,) = HEADER_LENGTH.unpack(prefix)
-            if length > MAX_HEADER_BYTES:
-                raise ValueError("malformed frame: its header is too long")
-            header = bytearray(length)
-            yield memoryview(header)
-            message, parts = parse_header(header)
-            if holds_ring_values(message):
-                arrays = [words.allocate(shape) for _, shape in parts]
-                yield from map(words.as_bytes, arrays)
-                tensors = [torch.from_numpy(array) for array in arrays]
-            else:
-                tensors = [_allocate(dtype, shape) for dtype, shape in parts]
-                yield from map(_memory_of, tensors)
-            frame = Frame(message, tensors)
-            self.inbox.append(frame)
-            self.inbox_bytes += frame.payload_bytes()
+            yield from self._read_frame()
+
+    def _read_frame(self) -> Iterator[memoryview]:
+        prefix = bytearray(HEADER_LENGTH.size)
+        yield memoryview(prefix)
+        (length,) = HEADER_LENGTH.unpack(prefix)
+        if length > MAX_HEADER_BYTES:
+            raise ValueError("malformed frame: its header is too long")
+        header = bytearray(length)
+        yield memoryview(header)
+        message, parts = parse_header(header)
+        if holds_ring_values(message):
+            arrays = [words.allocate(shape) for _, shape in parts]
+            yield from map(words.as_bytes, arrays)
+            tensors = [torch.from_numpy(array) for array in arrays]
+        else:
+            tensors = [_allocate(dtype, shape) for dtype, shape in parts]
+            yield from map(_memory_of, tensors)
+        frame = Frame(message, tensors)
+        self.inbox.append(frame)
+        self.inbox_bytes += frame.payload_bytes()
 
 
 def _allocate(dtype: str, shape: words.Shape) -> Tensor:

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -109,32 +109,27 @@ class Site:
         seed: int | None,
     ) -> list[Any]:
         """Runs an op and waits. Its results come back with a handle in place of each tensor."""
-        handles = []
-
-        def claim(result: Any) -> Any:
-            if isinstance(result, Spec):
-                handles.append(Handle(worker, result))
-                return handles[-1]
-            return [claim(each) for each in result] if isinstance(result, list) else result
-
         with self.network.lock:
             answer, _ = self._request(messages.Results, messages.Ask, form, inputs, numbers, seed)
-            results = [claim(forms.decode(item)) for item in answer.results]
-            if handles:
-                self._tell(messages.Keep, [handle.id for handle in handles])
+            results: list[Any] = forms.map_leaves(
+                lambda each: Handle(worker, each) if isinstance(each, Spec) else each,
+                [forms.decode(item) for item in answer.results],
+            )
+            if ids := [each.id for each in forms.leaves(results) if isinstance(each, Handle)]:
+                self._tell(messages.Keep, ids)
         return results
 
     def store(self, worker: "Worker", tensors: Sequence[Tensor]) -> list[Handle]:
+        _require_sendable(map(Spec.of, tensors))
         packed = [pack(tensor) for tensor in tensors]
         parts = [part for _, parts in packed for part in parts]
-        _require_sendable(sum(part.nbytes for part in parts))
         handles = [Handle(worker, spec) for spec, _ in packed]
         ids, specs = [each.id for each in handles], [each.spec for each in handles]
         self._tell(messages.Store, ids, specs, parts=parts)
         return handles
 
     def fetch(self, handles: Sequence[Handle]) -> list[Tensor]:
-        _require_sendable(_dense_bytes(handles))
+        _require_sendable(handle.spec for handle in handles)
         answer, parts = self._request(messages.Tensors, messages.Fetch, self._ids(handles))
         if answer.specs != [handle.spec.packed() for handle in handles]:
             raise WorkerError(f"worker {self.worker_id!r} sent other tensors than were asked for")
@@ -148,7 +143,7 @@ class Site:
                 f"{self.worker_id!r} and {to.id!r} cannot reach each other. Use virtual workers "
                 "only, or the workers of one cluster, or call get() and then send()."
             )
-        _require_sendable(_dense_bytes(handles))
+        _require_sendable(handle.spec for handle in handles)
         ids, copies = self._ids(handles), [Handle(to, each.spec.packed()) for each in handles]
         with self.network.lock:
             self.network.collect_garbage()
@@ -209,12 +204,8 @@ class Site:
         return frame.message, frame.tensors
 
 
-def _dense_bytes(handles: Sequence[Handle]) -> int:
-    specs = [handle.spec for handle in handles if handle.spec.strides is not None]
-    return sum(messages.size_in_bytes(spec.dtype, spec.shape) for spec in specs)
-
-
-def _require_sendable(size: int) -> None:
+def _require_sendable(specs: Iterable[Spec]) -> None:
+    size = sum(messages.size_in_bytes(s.dtype, s.shape) for s in specs if s.strides is not None)
     if size > messages.MAX_PAYLOAD_BYTES:
         raise UsageError(
             f"{size / 2**30:.0f} GiB is past the limit of {messages.MAX_PAYLOAD_BYTES >> 30} GiB "

@@ -112,7 +112,7 @@ class TensorStore:
                     guards.require_valid_sparse(tensor)
             with execution.seeded(ask.seed):
                 made = execution.prepare(ask.form).run(operands, ask.numbers)
-            results = Results(ask.step, [forms.encode(_describe(each)) for each in made])
+            results = Results(ask.step, [*map(forms.encode, forms.map_leaves(_describe, made))])
         except Exception as error:
             raise WorkerError(self.explain(execution.name_of(ask.form), error)) from None
         self._unclaimed = [each for each in forms.leaves(made) if isinstance(each, Tensor)]
@@ -184,6 +184,4 @@ def _at_offset_zero(tensor: Tensor) -> Tensor:
 
 
 def _describe(result: Any) -> Any:
-    if isinstance(result, list | tuple):
-        return [_describe(each) for each in result]
     return Spec.of(result) if isinstance(result, Tensor) else result

@@ -1,6 +1,7 @@
 """Pointers that stand for other tensors. An op on one is the same op on each of its parts."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote.pointer import RemoteTensor
 from hushtorch.tensors.remote.signatures import Signature, raise_apart, tensors_in
+from hushtorch.workers.aten.forms import map_leaves
 from hushtorch.workers.aten.specs import Spec
 from hushtorch.workers.worker import Worker
 
@@ -86,10 +88,6 @@ class MultiPointer(Bundle):
         return " and ".join(part._place for part in self._pointers)
 
     @property
-    def owners(self) -> list[Worker]:
-        return [part.location for part in self._pointers]
-
-    @property
     def child(self) -> Any:
         """The pointer to each worker, by its id."""
         return {part.location.id: part for part in self._pointers}
@@ -114,15 +112,11 @@ def dispatch(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) 
         if isinstance(each, Bundle)
     }
 
-    def part_of(item: Any, index: int) -> Any:
-        if isinstance(item, list):
-            return [part_of(each, index) for each in item]
+    def part_of(index: int, item: Any) -> Any:
         return written.get(id(item), item._parts)[index] if isinstance(item, Bundle) else item
 
-    results = [
-        signature.op(*part_of([*args], index), **{k: part_of(kwargs[k], index) for k in kwargs})
-        for index in range(len(first._parts))
-    ]
+    calls = (map_leaves(partial(part_of, i), [args, kwargs]) for i in range(len(first._parts)))
+    results = [signature.op(*its_args, **its_kwargs) for its_args, its_kwargs in calls]
     for target in signature.targets(args, kwargs):
         assert isinstance(target, Bundle)
         parts = written[id(target)]

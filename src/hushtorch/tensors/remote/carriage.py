@@ -51,7 +51,7 @@ def fetch_all(pointers: Sequence[Tensor]) -> list[Tensor]:
             return owned.unwrap(pointer)
         return values[id(pointer)]  # type: ignore[no-any-return]
 
-    return [_dress(fetched(pointer), pointer, keeps_graph_flag=False) for pointer in pointers]
+    return [_dress(fetched(each), each, each.is_leaf) for each in pointers]
 
 
 def move_all(pointers: Sequence[Tensor], worker: Worker) -> list[Tensor]:
@@ -64,7 +64,7 @@ def move_all(pointers: Sequence[Tensor], worker: Worker) -> list[Tensor]:
             return owned.move_nested(pointer, worker)
         return point_to(copies[id(pointer)])
 
-    new = {id(each): _dress(moved(each), each, keeps_graph_flag=False) for each in away}
+    new = {id(each): _dress(moved(each), each, each.is_leaf) for each in away}
     return [new.get(id(pointer), pointer) for pointer in pointers]
 
 
@@ -73,15 +73,20 @@ def confirm_all(tensors: Sequence[Tensor]) -> None:
     leaves = list(tensors)
     for tensor in leaves:
         leaves += getattr(tensor, "_parts", [])
-    _by_site(leaves, lambda site, handles: site.confirm(handles) or handles)  # type: ignore[func-returns-value]
+    for site, pointers in _group_by_site(leaves).items():
+        site.confirm([pointer._live_handle for pointer in pointers])
     for tensor in leaves:
         if isinstance(tensor, EncodedTensor):
             owned.confirm(tensor)
 
 
-class Carry(torch.autograd.Function):
+def carry(tensor: Tensor, to: Worker | None) -> Tensor:
     """A copy in another place, whose gradient goes back. None is the script."""
+    carried: Tensor = _Carry.apply(tensor, to)  # type: ignore[no-untyped-call]
+    return carried
 
+
+class _Carry(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, to: Worker | None) -> Tensor:
         ctx.origin = tensor.location if isinstance(tensor, RemoteTensor) else None
@@ -93,7 +98,7 @@ class Carry(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return Carry.apply(grad, ctx.origin), None
+        return carry(grad, ctx.origin), None
 
 
 def _located(tensor: Tensor) -> RemoteTensor:
@@ -109,26 +114,24 @@ def _by_site(
     tensors: Sequence[Tensor], request: Callable[[Site, list[Handle]], Sequence[Any]]
 ) -> dict[int, Any]:
     """One request to each worker. The answers are by `id` of the direct pointers."""
-    groups = collections.defaultdict(list)
-    for tensor in tensors:
-        if isinstance(tensor, RemoteTensor) and is_direct(tensor):
-            groups[tensor._live_handle.site].append(tensor)
-    answers = {}
-    for site, pointers in groups.items():
+    answers: dict[int, Any] = {}
+    for site, pointers in _group_by_site(tensors).items():
         results = request(site, [pointer._live_handle for pointer in pointers])
         answers.update(zip(map(id, pointers), results, strict=True))
     return answers
 
 
-def _dress(copy: Tensor, original: Tensor, keeps_graph_flag: bool = True) -> Tensor:
+def _group_by_site(tensors: Sequence[Tensor]) -> dict[Site, list[RemoteTensor]]:
+    groups = collections.defaultdict(list)
+    for tensor in filter(is_direct, tensors):
+        groups[tensor._live_handle.site].append(tensor)
+    return groups
+
+
+def _dress(copy: Tensor, original: Tensor, keeps_grad_flag: bool = True) -> Tensor:
     """Gives it the original's id, tags and `requires_grad`."""
-    if not isinstance(original, MultiPointer) and not isinstance(copy, MultiPointer):
-        public_id = identity.id_of(original)
-        if not isinstance(copy, RemoteTensor):
-            identity.set_id(copy, public_id)
-        elif copy._live_handle.public_id is None or isinstance(copy, NestedPointer):
-            if not isinstance(original, NestedPointer) or copy.location != original.location:
-                copy._live_handle.site.note(copy._live_handle, public_id)
-    if original.requires_grad and (keeps_graph_flag or original.is_leaf):
+    if MultiPointer not in (type(original), type(copy)):
+        identity.set_id(copy, identity.id_of(original))
+    if original.requires_grad and keeps_grad_flag:
         copy.requires_grad = True
     return identity.relabel(copy, Label.of(original))

@@ -20,7 +20,8 @@ from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, point_to
 from hushtorch.tensors.remote.prediction import Prediction, predict
 from hushtorch.tensors.remote.signatures import Signature, raise_apart, signature_of, tensors_in
 from hushtorch.workers.aten import forms
-from hushtorch.workers.aten.forms import Number, Operand, Scalar
+from hushtorch.workers.aten.allowed import is_composite
+from hushtorch.workers.aten.forms import Number, Operand, Scalar, map_leaves
 from hushtorch.workers.site import Handle
 
 _Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
@@ -34,7 +35,8 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None)
         return _handler(op)(args, kwargs or {})
     except (PlacementError, UnsupportedError) as error:
         if not str(error).startswith("aten."):
-            pointers = (each for each in tensors_in(args) if isinstance(each, RemoteTensor))
+            tensors = tensors_in([*args, *(kwargs or {}).values()])
+            pointers = (each for each in tensors if isinstance(each, RemoteTensor))
             places = [f" on {each._place}" for each in pointers if not each._is_spent]
             error.args = (f"{op.overloadpacket}{''.join(places[:1])}: {error}",)
         raise
@@ -42,13 +44,22 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None)
 
 @functools.cache
 def _handler(op: OpOverload) -> _Handler:
-    if expansion := expansion_of(op):
-        return lambda args, kwargs: expansion(*args, **kwargs)
-    return _Sender(signature_of(op)).send
+    expansion = expansion_of(op)
+    handler: _Handler = (
+        (lambda args, kwargs: expansion(*args, **kwargs))
+        if expansion
+        else _Sender(signature_of(op)).send
+    )
+    is_view = op.is_view and not is_composite(op)
+    return functools.partial(_as_its_base, handler) if is_view else handler
 
 
-class _NotAllDirectError(Exception):
-    pass
+def _as_its_base(handler: _Handler, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A view of an ordinary tensor is an ordinary tensor, also under inference_mode."""
+    if torch.is_inference_mode_enabled() == args[0].is_inference():
+        return handler(args, kwargs)
+    with torch.inference_mode(args[0].is_inference()):
+        return handler(args, kwargs)
 
 
 class _Sender:
@@ -64,12 +75,11 @@ class _Sender:
         key: list[Any] = [torch.get_default_dtype()]
         handles: list[Handle] = []
         numbers: list[Scalar] = []
-        try:
-            self._gather(enumerate(args), key, handles, numbers)
-            if kwargs:
-                key += kwargs
-                self._gather(kwargs.items(), key, handles, numbers)
-        except _NotAllDirectError:
+        are_direct = self._gather(enumerate(args), key, handles, numbers)
+        if kwargs:
+            key += kwargs
+            are_direct &= self._gather(kwargs.items(), key, handles, numbers)
+        if not are_direct:
             return self._send_mixed(args, kwargs, generator)
         worker, site = handles[0].worker, handles[0].site
         inputs = []
@@ -96,7 +106,9 @@ class _Sender:
             site.call(form, inputs, numbers, [each.id for each in results], seed, size)
             if nesting is not None:
                 fresh = iter(results[len(reshaped) :])
-                results[len(reshaped) :] = [_nest(nesting, fresh)]
+                results[len(reshaped) :] = [
+                    map_leaves(lambda is_made: is_made and next(fresh), nesting)
+                ]
         if reshaped:
             operands = list(tensors_in([*args, *kwargs.values()]))
             for index, handle in zip(reshaped, results, strict=False):
@@ -107,24 +119,26 @@ class _Sender:
 
     def _gather(
         self, items: Any, key: list[Any], handles: list[Handle], numbers: list[Scalar]
-    ) -> None:
-        """Splits the arguments into what decides the results' specs, and what does not."""
+    ) -> bool:
+        """Sorts out what decides the results' specs. False if a tensor is no direct pointer."""
         signature = self._signature
         for place, item in items:
             if isinstance(item, Tensor):
                 handle = item._handle if isinstance(item, RemoteTensor) else None
                 if handle is None or handle.stands_for is not None:
-                    raise _NotAllDirectError
+                    return False
                 handles.append(handle)
                 key.append(handle.spec if signature.is_view else handle.spec_at_zero)
             elif (kind := type(item)) is list:
                 key.append((len(item),))
-                self._gather(zip(itertools.repeat(place), item), key, handles, numbers)
+                if not self._gather(zip(itertools.repeat(place), item), key, handles, numbers):
+                    return False
             elif kind in _NUMBER_TYPES and signature.varies[place]:
                 numbers.append(forms.encode(item) if kind is complex else item)  # type: ignore[arg-type]
                 key.append(kind)
             else:
                 key.append(item)
+        return True
 
     def _predict(
         self,
@@ -140,15 +154,13 @@ class _Sender:
         def stand_in(place: int | str, item: Any) -> Any:
             if isinstance(item, Tensor):
                 return Operand(next(operand_count))
-            if type(item) is list:
-                return [stand_in(place, each) for each in item]
             varies = type(item) in _NUMBER_TYPES and signature.varies[place]
             return Number(next(number_count)) if varies else item
 
         prediction = predict(
             signature,
-            [stand_in(place, item) for place, item in enumerate(args)],
-            {name: stand_in(name, item) for name, item in kwargs.items()},
+            [map_leaves(functools.partial(stand_in, i), item) for i, item in enumerate(args)],
+            {name: map_leaves(functools.partial(stand_in, name), kwargs[name]) for name in kwargs},
             [handle.spec for handle in handles],
             numbers,
         )
@@ -178,18 +190,10 @@ class _Sender:
         sent = map(point_to, worker._site.store(worker, constants))
 
         def swap(item: Any) -> Any:
-            if isinstance(item, list):
-                return [swap(each) for each in item]
             is_local = isinstance(item, Tensor) and not isinstance(item, RemoteTensor)
             return next(sent) if is_local else item
 
-        return self.send(swap([*args]), {name: swap(item) for name, item in kwargs.items()})
-
-
-def _nest(nesting: Any, handles: Any) -> Any:
-    if isinstance(nesting, list):
-        return [_nest(each, handles) for each in nesting]
-    return next(handles) if nesting else None
+        return self.send(*map_leaves(swap, [args, kwargs]))
 
 
 def _to_pointers(result: Any) -> Any:

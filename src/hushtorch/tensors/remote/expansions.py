@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -45,19 +46,32 @@ def _run_python_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 class _BuffersBeside(TorchDispatchMode):
-    def __init__(self, pointer: RemoteTensor) -> None:
-        super().__init__()
+    """Puts each new tensor of at least so many dimensions on the pointer's worker."""
+
+    def __init__(self, pointer: RemoteTensor, least_dims: int = 0) -> None:
+        TorchDispatchMode.__init__(self)
         self._pointer = pointer
+        self._least_dims = least_dims
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = op(*args, **(kwargs or {}))
-        if type(result) is not Tensor or any(True for _ in tensors_in(args)):
+        is_new = type(result) is Tensor and next(tensors_in(args), None) is None
+        if not is_new or result.ndim < self._least_dims:
             return result
         if op.overloadpacket in (aten.empty, aten.empty_strided, aten.zeros):
             return self._pointer.new_zeros(result.shape, dtype=result.dtype)
+        if op.overloadpacket is aten.full:
+            return self._pointer.new_full(*args, dtype=result.dtype)
         return self._pointer._beside(result)
+
+
+def _pad_sequences(op: OpOverload, data: Tensor, *args: Any) -> Any:
+    """Torch copies the rows into a local buffer. Their lengths, with one dimension, stay local."""
+    mode = _BuffersBeside(data, least_dims=2) if isinstance(data, RemoteTensor) else nullcontext()
+    with mode:
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, data, *args)
 
 
 def _chunked_losses(*args: Any) -> Tensor:
@@ -65,14 +79,20 @@ def _chunked_losses(*args: Any) -> Tensor:
     with torch._C._ExcludeDispatchKeyGuard(early_kernels.keys()):
         losses: Tensor = getattr(torch.ops.torch_nn, _CHUNKED_LOSSES)(*args)
     if isinstance(losses, RemoteTensor) and losses.grad_fn is not None:
-        mode = _BuffersBeside(losses.detach())
+        mode = _BuffersBeside(_alias(losses))
         losses.grad_fn.register_prehook(lambda *gradients: _push_mode(mode))
         losses.grad_fn.register_hook(lambda *gradients: _pop_mode() and None)
     return losses
 
 
 _CHUNKED_LOSSES = "_linear_cross_entropy_batch_chunked_no_reduction"
-early_kernels.KERNELS[f"torch_nn::{_CHUNKED_LOSSES}"] = _chunked_losses
+early_kernels.KERNELS |= {
+    f"torch_nn::{_CHUNKED_LOSSES}": _chunked_losses,
+    **{
+        op.name(): functools.partial(_pad_sequences, op)
+        for op in (aten._pad_packed_sequence.default, aten._pack_padded_sequence_backward.default)
+    },
+}
 
 _ANSWERS: dict[OpOverload, Callable[..., Any]] = {
     aten.detach.default: _alias,

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import UsageError
-from hushtorch.tensors.remote.bundles import MultiPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers.messages import Label
@@ -25,8 +24,11 @@ def id_of(tensor: Tensor) -> int:
 
 
 def set_id(tensor: Tensor, public_id: int) -> None:
-    record, key = _record(tensor)
-    record[key] = public_id
+    if isinstance(tensor, RemoteTensor):
+        tensor._live_handle.site.note(tensor._live_handle, public_id)
+    else:
+        record, key = _record(tensor)
+        record[key] = public_id
 
 
 def tag(tensor: _AnyTensor, *tags: str) -> _AnyTensor:
@@ -61,7 +63,7 @@ def require_tags(tags: tuple[object, ...]) -> list[str]:
 
 def _tell_worker(tensor: _AnyTensor) -> _AnyTensor:
     if isinstance(tensor, RemoteTensor):
-        for pointer in tensor._pointers if isinstance(tensor, MultiPointer) else [tensor]:
+        for pointer in tensor._pointers:
             handle = pointer._live_handle
             handle.site.tag(handle, Label.of(tensor))
     return tensor

@@ -50,7 +50,7 @@ class Plan(nn.Module):
 
 
 class PlanPointer:
-    """Runs in one message. The first call with new shapes traces the plan for them, and sends that."""
+    """Runs in one message. The first call with new shapes also sends a trace for them."""
 
     def __init__(self, plan: Plan, worker: Worker) -> None:
         self.location = worker
@@ -62,7 +62,8 @@ class PlanPointer:
         arguments = pytree.tree_map_only(Tensor, self._bring, (args, kwargs))
         given = [each for each in pytree.tree_leaves(arguments) if isinstance(each, Tensor)]
         sent = self._find_trace(arguments)
-        return sent.trace.rebuild(_Play.apply(sent, *given, *state_of(self._live_plan).values()))
+        operands = [*given, *state_of(self._live_plan).values()]
+        return sent.trace.rebuild(_Play.apply(sent, *operands))  # type: ignore[no-untyped-call]
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Pointers, which an optimizer can train."""
@@ -93,7 +94,7 @@ class PlanPointer:
     def _bring(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, WrapperTensor) and not tensor.requires_grad:
             return travel.send(tensor, self.location)
-        if not is_direct(tensor) or travel.location_of(tensor) != self.location:
+        if not is_direct(tensor) or tensor.location != self.location:
             raise PlacementError(
                 f"the plan {self._live_plan.name} is on {self.location.id!r}, and an argument is "
                 f"{place_of(tensor)}. Send or move it there first."
@@ -195,13 +196,13 @@ class _Play(torch.autograd.Function):
         return tuple(pointers[:count])
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         sent: _Sent = ctx.sent
         traced, worker = sent.trace, sent.forward.worker
         if sent.backward is None:
             raise UnsupportedError(f"this plan has no backward pass: {traced.why_no_backward}")
-        wanted = [
+        wanted: list[Any] = [
             (each if isinstance(each, RemoteTensor) else travel.send(each, worker)).contiguous()
             for each, flag in zip(upstream, traced.is_differentiable, strict=True)
             if flag

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeGuard
 
 import torch
 from torch import Tensor
@@ -104,8 +104,13 @@ class RemoteTensor(WrapperTensor):
         return self._live_handle.worker
 
     @property
+    def _pointers(self) -> "list[RemoteTensor]":
+        """One for each of its workers."""
+        return [self]
+
+    @property
     def owners(self) -> list[Worker]:
-        return [self.location]
+        return [pointer.location for pointer in self._pointers]
 
     @property
     def id_at_location(self) -> int:
@@ -160,7 +165,7 @@ class RemoteTensor(WrapperTensor):
     def backward(self, gradient: Tensor | None = None, *args: Any, **kwargs: Any) -> None:
         if gradient is not None and not isinstance(gradient, WrapperTensor):
             gradient = self._beside(gradient)
-        super().backward(gradient, *args, **kwargs)
+        super().backward(gradient, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _beside(self, local: Tensor) -> Tensor:
         """A copy of a local tensor, in the same place as this one."""
@@ -186,7 +191,7 @@ class RemoteTensor(WrapperTensor):
         _PLAIN_REQUIRES_GRAD.__set__(self, requires_grad)
         self._be_noted()
 
-    requires_grad = property(_PLAIN_REQUIRES_GRAD.__get__, _set_requires_grad)  # type: ignore[assignment]
+    requires_grad = property(_PLAIN_REQUIRES_GRAD.__get__, _set_requires_grad)
 
     def _be_noted(self) -> None:
         """Lets a virtual worker's `_objects` show this pointer's gradient."""
@@ -229,7 +234,7 @@ def point_to(handle: Handle) -> RemoteTensor:
     return pointer
 
 
-def is_direct(tensor: object) -> bool:
+def is_direct(tensor: object) -> TypeGuard[RemoteTensor]:
     """Whether it points to the values themselves, on one worker."""
     return isinstance(tensor, RemoteTensor) and not isinstance(tensor, remote.bundles.Bundle)
 

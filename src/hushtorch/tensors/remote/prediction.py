@@ -17,7 +17,7 @@ from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.remote.signatures import Signature
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.allowed import require_allowed
-from hushtorch.workers.aten.forms import Form, Number, Operand, Scalar
+from hushtorch.workers.aten.forms import Form, Number, Operand, Scalar, map_leaves
 from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES, Spec
 
 # Torch's predictions for these are not what its CPU kernels give, or depend on a number's value.
@@ -85,8 +85,6 @@ def _rehearse(
         raise NotImplementedError
 
     def fill(item: Any) -> Any:
-        if isinstance(item, list):
-            return [fill(each) for each in item]
         if isinstance(item, Number):
             return forms.decode(numbers[item.index])
         return stand_ins[item.index] if isinstance(item, Operand) else item
@@ -95,7 +93,7 @@ def _rehearse(
     with contextlib.nullcontext() if signature.is_view else _quiet_fake_mode():
         stand_ins = [(_meta if signature.is_view else _fake)(spec) for spec in specs]
         before = [Spec.of(stand_ins[index]) for index in may_reshape]
-        returned = signature.op(*fill(args), **{name: fill(kwargs[name]) for name in kwargs})
+        returned = signature.op(*map_leaves(fill, args), **map_leaves(fill, kwargs))
     reshaped = [
         index
         for index, spec in zip(may_reshape, before, strict=True)
@@ -108,14 +106,11 @@ def _rehearse(
         raise NotImplementedError
     if reshaped and not signature.is_view and any(specs[index].offset for index in reshaped):
         raise NotImplementedError
-    has_own = not signature.returned and returned is not None
-    return reshaped, results, _nesting(returned) if has_own else None
+    return reshaped, results, map_leaves(_mark, returned) if not signature.returned else None
 
 
-def _nesting(returned: Any) -> Any:
-    if isinstance(returned, list | tuple):
-        return [_nesting(each) for each in returned]
-    return None if returned is None else True
+def _mark(result: Tensor | None) -> bool | None:
+    return None if result is None else True
 
 
 def _meta(spec: Spec) -> Tensor:

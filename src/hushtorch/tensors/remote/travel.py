@@ -1,7 +1,7 @@
 """`send`, `get` and `move`. A module changes in place, as a tensor does in `send_` and `get_`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from hushtorch.tensors import modules, optimizers
 from hushtorch.tensors.modules import Converter, Target, become, grad_of, tensors_of
 from hushtorch.tensors.remote import carriage
 from hushtorch.tensors.remote.bundles import MultiPointer, NestedPointer
-from hushtorch.tensors.remote.carriage import Carry
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.workers.virtual import local_worker
@@ -37,26 +36,26 @@ def send(
     if requires_grad and tensor.requires_grad and torch.is_grad_enabled():
         if len(destinations) > 1 or isinstance(tensor, RemoteTensor):
             raise UnsupportedError("gradients flow back from one worker only: send to each apart")
-        pointer = Carry.apply(tensor, *destinations)
+        pointer = carriage.carry(tensor, *destinations)
     else:
         pointer = modules.with_grad(tensor, lambda each: carriage.send_all(each, destinations))
         if requires_grad and pointer.is_floating_point():
             pointer.requires_grad = True
     if not garbage_collect_data:
-        for part in pointer._pointers if isinstance(pointer, MultiPointer) else [pointer]:
+        for part in cast(RemoteTensor, pointer)._pointers:
             part.garbage_collect_data = False
-    return pointer  # type: ignore[no-any-return]
+    return cast(Target, pointer)
 
 
 def send_(target: Target, *workers: Party) -> Target:
     destinations = _distinct(workers)
 
     def is_away(tensor: Tensor) -> bool:
-        is_there = is_direct(tensor) and tensor.owners == destinations  # type: ignore[attr-defined]
+        is_there = is_direct(tensor) and tensor.owners == destinations
         return not (isinstance(target, nn.Module) and (is_there or is_lazy(tensor)))
 
     _replace(target, _where(is_away, lambda each: carriage.send_all(each, destinations)))
-    return _remember(target, destinations[0] if len(destinations) == 1 else None)
+    return remember_location(target, destinations[0] if len(destinations) == 1 else None)
 
 
 def get(target: Target, sum_results: bool = False) -> Any:
@@ -72,12 +71,13 @@ def get(target: Target, sum_results: bool = False) -> Any:
     if isinstance(target, SharedTensor):
         return target.get()
     assert isinstance(target, RemoteTensor)
+    value: Tensor | list[Tensor]
     if isinstance(target, MultiPointer):
-        value = _fetch_copies(target)
-        value = sum(value[1:], value[0]) if sum_results else value  # type: ignore[assignment]
+        copies = _fetch_copies(target)
+        value = torch.stack(copies).sum(0) if sum_results else copies
     else:
-        value = modules.with_grad(target, carriage.fetch_all)  # type: ignore[assignment]
-    if not target.is_leaf or not target.requires_grad:
+        value = modules.with_grad(target, carriage.fetch_all)
+    if not target.retains_grad and not (target.is_leaf and target.requires_grad):
         # A graph that saved it, for a backward pass still to come, keeps the values.
         become(target, target.detach())
     target._spend()
@@ -89,19 +89,18 @@ def get_(target: Target) -> Target:
     fetch = _where(lambda each: isinstance(each, RemoteTensor), carriage.fetch_all)
     reveal = _where(
         lambda each: isinstance(each, SharedTensor),
-        lambda secrets: [each._reveal() for each in secrets],  # type: ignore[attr-defined]
+        lambda secrets: [cast(SharedTensor, each)._reveal() for each in secrets],
     )
     # Secrets first, so that a pointer to a secret stops at the secret.
     _replace(target, lambda tensors: fetch(reveal(tensors)), confirms=False)
-    return _remember(target, None)
+    return remember_location(target, None)
 
 
-def get_in_dialect(target: Target, sum_results: bool = False) -> Any:
+def get_in_dialect(pointer: RemoteTensor, sum_results: bool = False) -> Any:
     """`get`, but in place for a worker that was made in the 2018 dialect."""
-    is_one = isinstance(target, RemoteTensor) and target._handle is not None
-    if is_one and target.location._speaks_2018:  # type: ignore[union-attr]
-        return get_(target)
-    return get(target, sum_results)
+    if not isinstance(pointer, MultiPointer) and pointer.location._speaks_2018:
+        return get_(pointer)
+    return get(pointer, sum_results)
 
 
 def move(target: Target, worker: Party, requires_grad: bool = False) -> Target:
@@ -116,7 +115,7 @@ def move(target: Target, worker: Party, requires_grad: bool = False) -> Target:
     if requires_grad and is_result and isinstance(target, RemoteTensor):
         if target.location != destination:
             with torch.enable_grad():
-                moved = Carry.apply(target, destination)
+                moved = carriage.carry(target, destination)
             carriage.confirm_all([target, moved])
             become(target, moved)
         return target
@@ -129,7 +128,7 @@ def move(target: Target, worker: Party, requires_grad: bool = False) -> Target:
     _replace(target, _where(lambda each: not is_lazy(each), convert))
     if requires_grad and isinstance(target, Tensor) and target.is_floating_point():
         target.requires_grad = True
-    return _remember(target, destination)
+    return remember_location(target, destination)
 
 
 def remote_get(pointer: _Pointer) -> _Pointer:
@@ -153,8 +152,8 @@ def remote_get(pointer: _Pointer) -> _Pointer:
 def location_of(target: Tensor | nn.Module) -> Worker | None:
     """The worker that it was sent to, or None."""
     for tensor in _made_tensors(target):
-        is_located = isinstance(tensor, RemoteTensor) and not isinstance(tensor, MultiPointer)
-        return tensor.location if is_located else None  # type: ignore[attr-defined]
+        owners = tensor.owners if isinstance(tensor, RemoteTensor) else []
+        return owners[0] if len(owners) == 1 else None
     return vars(target).get(_SENT_TO)
 
 
@@ -192,7 +191,7 @@ def _fetch_copies(pointer: MultiPointer) -> list[Tensor]:
     return values
 
 
-def _remember(target: Target, location: Worker | None) -> Target:
+def remember_location(target: Target, location: Worker | None) -> Target:
     for module in target.modules() if isinstance(target, nn.Module) else ():
         vars(module).pop(_SENT_TO, None)
         hooks = module._forward_pre_hooks

@@ -4,6 +4,7 @@ A `Form` is all that stays the same when a loop repeats a call: the op, its opti
 return. Both ends cache it, so a repeated call costs only its ids and numbers.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import msgspec
@@ -101,3 +102,13 @@ def leaves(nested: Any) -> list[Any]:
     if isinstance(nested, list | tuple):
         return [leaf for each in nested for leaf in leaves(each)]
     return [nested]
+
+
+def map_leaves(convert: Callable[[Any], Any], nested: Any) -> Any:
+    """Through lists, tuples and dicts. A closure that recursed would be a reference cycle, and
+    would keep tensors on their workers until Python next collected garbage."""
+    if isinstance(nested, list | tuple):
+        return [map_leaves(convert, each) for each in nested]
+    if isinstance(nested, dict):
+        return {name: map_leaves(convert, each) for name, each in nested.items()}
+    return convert(nested)
