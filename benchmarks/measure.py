@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import functools
 import gzip
 import re
 import sys
@@ -28,6 +29,11 @@ def sharing(holders: int) -> Iterator[Callable]:
         yield lambda target: sy.share(target, *holding, crypto_provider=dealer)
 
 
+def memory_of(pid: int | str, field: str) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
+
+
 def peak_memory() -> Iterator[Finding]:
     if sys.platform != "linux":
         return
@@ -41,9 +47,54 @@ def peak_memory() -> Iterator[Finding]:
             step()
         sy.synchronize()
         for name, pid in [*((worker.id, worker.pid) for worker in workers), ("script", "self")]:
-            status = Path(f"/proc/{pid}/status").read_text()
-            peak = int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+            peak = memory_of(pid, "VmHWM")
             yield f"5 network2 steps, {name}: peak memory {peak / 1e6:.0f} MB", peak < 1e9
+
+
+def leaks() -> Iterator[Finding]:
+    """Memory is read a tenth of the way in, when the caches are full, and at the end."""
+    if sys.platform != "linux":
+        return
+
+    def watch(title: str, work: Callable[[], object], times: int) -> Finding:
+        pids = [*(worker.pid for worker in workers), "self"]
+        for done in range(times):
+            if done == times // 10:
+                counts = [worker.object_count() for worker in workers]
+                memory = [memory_of(pid, "VmRSS") for pid in pids]
+            work()
+        counts_after = [worker.object_count() for worker in workers]
+        growth = max(memory_of(pid, "VmRSS") - was for pid, was in zip(pids, memory, strict=True))
+        return (
+            f"{title}: objects {counts} then {counts_after}, most growth {growth / 1e6:.1f} MB",
+            counts == counts_after and growth < 2e7,
+        )
+
+    def epoch(
+        loader: sy.FederatedDataLoader, model: nn.Module, optimizer: torch.optim.Adam
+    ) -> None:
+        for x, y in loader:
+            sy.send(model, x.location)
+            functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            sy.get(model)
+
+    with sy.local_cluster("alice", "bob", "dealer") as workers:
+        alice, bob, dealer = workers
+        rows = torch.utils.data.TensorDataset(torch.randn(2048, 784), torch.randint(10, (2048,)))
+        loader = sy.FederatedDataLoader(sy.federate(rows, [alice, bob]), 64, shuffle=True)
+        model = zoo.network1()
+        work = functools.partial(epoch, loader, model, torch.optim.Adam(model.parameters()))
+        yield watch("50 epochs of a federated loader", work, 50)
+        workload = WORKLOADS["network1-step"]()
+        work = workload.converted(
+            lambda x: sy.share(x, alice, bob, crypto_provider=dealer)
+        ).runner()
+        yield watch("1,000 encrypted network1 steps", work, 1000)
+        del work, loader
+        left = [worker.object_count() for worker in workers]
+        yield f"Objects left when all is dropped: {left}", not any(left)
 
 
 def gradients() -> Iterator[Finding]:
@@ -128,7 +179,7 @@ def main() -> None:
     parser.add_argument("--mnist", type=Path, help="a folder with MNIST's four .gz files")
     options = parser.parse_args()
     # Memory goes first, while this process's own peak is still that of its start.
-    checks = [peak_memory(), gradients(), products()]
+    checks = [peak_memory(), leaks(), gradients(), products()]
     if options.mnist:
         checks.append(mnist_epoch(options.mnist))
     failures = 0

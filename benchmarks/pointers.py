@@ -54,9 +54,9 @@ def round_trip(worker: sy.Worker) -> None:
 
 def main() -> None:
     torch.manual_seed(0)
-    torch.set_num_threads(1)  # As in a worker's process.
     print("| Work | Local, µs | On pointers, µs | Ratio |\n|---|---|---|---|")
     time_on(sy.VirtualWorker(id="virtual"), "virtual worker")
+    torch.set_num_threads(1)  # As in a worker's process.
     with sy.local_cluster("process") as (worker,):
         time_on(worker, "process")
         round_trip(worker)

@@ -78,6 +78,12 @@ class Site:
                 "Send it again."
             )
 
+    def take_dropped(self) -> list[int]:
+        ids = []
+        while self.dropped:
+            ids.append(self.dropped.popleft())
+        return ids
+
     def draw_seed(self, generator: torch.Generator | None = None) -> int | None:
         """So that `manual_seed` repeats a run. A virtual worker has the script's own generator."""
         if generator is None and self.network.is_in_process:
@@ -94,9 +100,8 @@ class Site:
         size: int,
     ) -> None:
         """Starts an op on about `size` elements."""
-        dropped = self.dropped
         with self.network.lock:
-            frees = [dropped.popleft() for _ in range(len(dropped))] if dropped else []
+            frees = self.take_dropped()
             call = messages.Call(next_number(), form, inputs, numbers, outputs, frees, seed)
             self.network.stream(self.worker_id, call, size)
 
@@ -174,7 +179,7 @@ class Site:
     ) -> None:
         program_id, *input_ids = self._ids([program, *inputs])
         with self.network.lock:
-            frees = [self.dropped.popleft() for _ in range(len(self.dropped))]
+            frees = self.take_dropped()
             output_ids = [each.id for each in outputs]
             play = messages.Play(next_number(), program_id, input_ids, output_ids, frees, seed)
             self.network.deliver(play, {self.worker_id: ()})

@@ -72,8 +72,7 @@ class TensorStore:
 
     def look_up(self, ids: Iterable[int]) -> list[Tensor]:
         try:
-            tensors = self.tensors
-            return [tensors[each] for each in ids]
+            return [*map(self.tensors.__getitem__, ids)]
         except KeyError as missing:
             gone = f"worker {self.worker_id!r} no longer has this tensor"
             raise WorkerError(self.failures.get(missing.args[0], gone)) from None
@@ -168,11 +167,10 @@ class TensorStore:
 def _run(call: Call, operands: list[Tensor], destination: dict[int, Tensor]) -> None:
     prepared = execution.prepare(call.form)
     if call.seed is None:
-        results = prepared.run_as_expected(operands, call.numbers)
+        prepared.run_into(destination, call.outputs, operands, call.numbers)
     else:
         with execution.seeded(call.seed):
-            results = prepared.run_as_expected(operands, call.numbers)
-    destination.update(zip(call.outputs, results, strict=True))
+            prepared.run_into(destination, call.outputs, operands, call.numbers)
 
 
 def _at_offset_zero(tensor: Tensor) -> Tensor:

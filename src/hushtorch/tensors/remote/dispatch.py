@@ -26,11 +26,19 @@ from hushtorch.workers.site import Handle
 
 _Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 _NUMBER_TYPES = frozenset([bool, int, float, complex])
+_OPTION_TYPES = _NUMBER_TYPES | {list, type(None)}
+"""Ruled out first, as `isinstance(item, Tensor)` is slow."""
 _PREDICTIONS_KEPT = 1024
 """For each op."""
 
 
-def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+def dispatch(
+    cls: type,
+    op: OpOverload,
+    types: Any,
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
     try:
         return _handler(op)(args, kwargs or {})
     except (PlacementError, UnsupportedError) as error:
@@ -40,6 +48,9 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None)
             places = [f" on {each._place}" for each in pointers if not each._is_spent]
             error.args = (f"{op.overloadpacket}{''.join(places[:1])}: {error}",)
         raise
+
+
+RemoteTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
 
 
 @functools.cache
@@ -101,6 +112,9 @@ class _Sender:
             result = Handle(worker, specs[0])
             site.call(form, inputs, numbers, [result.id], seed, size)
             return point_to(result)
+        elif not specs and nesting is None:
+            results = []
+            site.call(form, inputs, numbers, [], seed, size)
         else:
             results = [Handle(worker, spec) for spec in specs]
             site.call(form, inputs, numbers, [each.id for each in results], seed, size)
@@ -123,13 +137,14 @@ class _Sender:
         """Sorts out what decides the results' specs. False if a tensor is no direct pointer."""
         signature = self._signature
         for place, item in items:
-            if isinstance(item, Tensor):
-                handle = item._handle if isinstance(item, RemoteTensor) else None
+            kind = type(item)
+            if kind is RemoteTensor or (kind not in _OPTION_TYPES and isinstance(item, Tensor)):
+                handle = getattr(item, "_handle", None)
                 if handle is None or handle.stands_for is not None:
                     return False
                 handles.append(handle)
                 key.append(handle.spec if signature.is_view else handle.spec_at_zero)
-            elif (kind := type(item)) is list:
+            elif kind is list:
                 key.append((len(item),))
                 if not self._gather(zip(itertools.repeat(place), item), key, handles, numbers):
                     return False

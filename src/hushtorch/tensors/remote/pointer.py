@@ -1,5 +1,6 @@
 """`RemoteTensor`: what a script holds in place of a tensor that is on a worker."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -7,7 +8,6 @@ from typing import Any, NoReturn, Self, TypeGuard
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from hushtorch.errors import PlacementError
 from hushtorch.tensors import early_kernels, remote
@@ -32,8 +32,22 @@ def _for_torch_alone(name: str) -> Callable[[Any], Any]:
     return read_scalar
 
 
+@functools.lru_cache(maxsize=4096)
+def _wrapper_arguments(spec: Spec) -> tuple[Any, ...]:
+    """All by position, as torch takes longer over keywords than over making the tensor."""
+    offset, layout = (
+        (None, torch.sparse_coo) if spec.strides is None else (spec.offset, torch.strided)
+    )
+    tensor = spec.shape, spec.strides, offset, None, DTYPES[spec.dtype], layout, CPU
+    defaults = False, False, None, False, False
+    return *tensor, *defaults, early_kernels.keys()
+
+
 class RemoteTensor(WrapperTensor):
-    """A pointer. Each op on it runs on its worker, and gives pointers to the results."""
+    """A pointer. Each op on it runs on its worker, and gives pointers to the results.
+
+    `dispatch.py` gives it its `__torch_dispatch__`.
+    """
 
     _handle: Handle | None = None
     _fetched_from = ""
@@ -41,24 +55,8 @@ class RemoteTensor(WrapperTensor):
     owner = local_worker
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return remote.dispatch.dispatch(op, args, kwargs)
-
-    @classmethod
     def _shaped_as(cls, spec: Spec) -> Self:
-        strides = spec.strides
-        pointer = Tensor._make_wrapper_subclass(
-            cls,
-            spec.shape,
-            strides,
-            None if strides is None else spec.offset,
-            dtype=DTYPES[spec.dtype],
-            layout=torch.sparse_coo if strides is None else torch.strided,
-            device=CPU,
-            _extra_dispatch_keys=early_kernels.keys(),
-        )
+        pointer: Self = Tensor._make_wrapper_subclass(cls, *_wrapper_arguments(spec))
         if spec.is_conj or spec.is_neg:
             spec.set_lazy_bits(pointer)
         return pointer

@@ -12,6 +12,7 @@ from hushtorch.errors import PlacementError
 from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
 from hushtorch.tensors.wrapper import WrapperTensor
 
+_SELF = [(0, "self")]
 _VIEWS_IN_ALL_BUT_NAME = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
@@ -50,6 +51,8 @@ class Signature:
         return tensors_in(_pick(self.written, args, kwargs))
 
     def returned_operands(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.returned == _SELF:
+            return args[0]
         operands = _pick(self.returned, args, kwargs)
         return operands[0] if len(operands) == 1 else tuple(operands)
 

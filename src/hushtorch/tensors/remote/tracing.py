@@ -151,8 +151,7 @@ class _Recorder(Site):
         seed: int | None,
         size: int,
     ) -> None:
-        frees = [self.dropped.popleft() for _ in range(len(self.dropped))]
-        self._calls.append(Call(0, form, inputs, numbers, outputs, frees, None))
+        self._calls.append(Call(0, form, inputs, numbers, outputs, self.take_dropped(), None))
 
     def store(self, worker: Worker, tensors: Sequence[Tensor]) -> list[Handle]:
         handles = [Handle(worker, Spec.of(tensor).packed()) for tensor in tensors]

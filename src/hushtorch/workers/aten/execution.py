@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from hushtorch.workers.aten.allowed import find_op
 from hushtorch.workers.aten.forms import Form, Item, Items, Number, Operand, Scalar
 from hushtorch.workers.aten.specs import DTYPES, Spec
 
-_Getter = Callable[[Sequence[Tensor], Sequence[Scalar]], Any]
+_Getter = Callable[[list[Tensor], Sequence[Scalar]], Any]
 _decoder = msgspec.msgpack.Decoder(Form)
 
 
@@ -24,11 +25,15 @@ class Prepared:
     def __init__(self, form: Form) -> None:
         op = find_op(form.name, form.overload)
         self._kernel = guards.guarded(op)
-        self._args = [_getter(item) for item in form.args]
+        self._args = _getter(Items(form.args))
         self._kwargs = [(name, _getter(item)) for name, item in form.kwargs.items()]
         self._default_dtype = DTYPES[form.default_dtype]
         self._reshaped = form.reshaped
-        self._expected = form.results or []
+        self._expected = [
+            (place, spec, (spec.shape, spec.strides, spec.offset, DTYPES[spec.dtype]))
+            for place, spec in enumerate(form.results or [])
+            if spec is not None
+        ]
         self._returns_operands = any(
             result.alias_info and result.alias_info.is_write for result in op._schema.returns
         )
@@ -42,7 +47,7 @@ class Prepared:
         for index in self._reshaped:  # Other pointers may rely on the stored tensor's shape.
             operands[index] = operands[index].detach()
             made.append(operands[index])
-        args = [get(operands, numbers) for get in self._args]
+        args = self._args(operands, numbers)
         if self._kwargs:
             kwargs = {name: get(operands, numbers) for name, get in self._kwargs}
             result = self._kernel(*args, **kwargs)
@@ -52,16 +57,22 @@ class Prepared:
             made.append(result)
         return made
 
-    def run_as_expected(self, operands: list[Tensor], numbers: Sequence[Scalar]) -> list[Any]:
-        """The same, flat, and with the very strides that the script has assumed."""
+    def run_into(
+        self,
+        slots: dict[int, Tensor],
+        outputs: list[int],
+        operands: list[Tensor],
+        numbers: Sequence[Scalar],
+    ) -> None:
+        """Runs it, and stores results with the very strides that the script has assumed."""
         made = self.run(operands, numbers)
-        if made and not isinstance(made[-1], Tensor):
+        if made and type(made[-1]) is not Tensor:
             made = forms.leaves(made)
-        return [
-            tensor if _has_layout(tensor, spec) else self._conform(tensor, spec)
-            for tensor, spec in zip(made, self._expected, strict=True)
-            if spec is not None
-        ]
+        for index, (place, spec, layout) in enumerate(self._expected):
+            t = made[place]
+            if t is None or (t.shape, t.stride(), t.storage_offset(), t.dtype) != layout:
+                t = self._conform(t, spec)
+            slots[outputs[index]] = t
 
     def _conform(self, tensor: Tensor | None, spec: Spec) -> Tensor:
         if tensor is None:
@@ -106,16 +117,6 @@ def seeded(seed: int | None) -> Iterator[None]:
         generator.set_state(before)
 
 
-def _has_layout(tensor: Tensor | None, spec: Spec) -> bool:
-    return (
-        tensor is not None
-        and tensor.shape == spec.shape
-        and tensor.stride() == spec.strides
-        and tensor.dtype is DTYPES[spec.dtype]
-        and tensor.storage_offset() == spec.offset
-    )
-
-
 def _getter(item: Item) -> _Getter:
     if isinstance(item, Operand):
         index = item.index
@@ -123,8 +124,17 @@ def _getter(item: Item) -> _Getter:
     if isinstance(item, Number):
         index = item.index
         return lambda operands, numbers: forms.decode(numbers[index])
-    if isinstance(item, Items) and any(isinstance(each, Operand | Number) for each in item.items):
+    if isinstance(item, Items) and _varies(item):
+        leading = list(itertools.takewhile(lambda each: isinstance(each, Operand), item.items))
+        rest = Items(item.items[len(leading) :])
+        if leading == [Operand(i) for i in range(len(leading))] and not _varies(rest):
+            count, options = len(leading), forms.decode(rest)  # The commonest, made quick.
+            return lambda operands, numbers: operands[:count] + options
         getters = [_getter(each) for each in item.items]
         return lambda operands, numbers: [get(operands, numbers) for get in getters]
     constant = forms.decode(item)
     return lambda operands, numbers: constant
+
+
+def _varies(items: Items) -> bool:
+    return any(isinstance(each, Operand | Number) for each in forms.leaves(forms.decode(items)))
