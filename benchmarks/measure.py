@@ -111,14 +111,25 @@ def gradients() -> Iterator[Finding]:
     for holders in 2, 3, 5:
         with sharing(holders) as share:
             for name, workload in workloads.items():
-                ours, exact = workload.converted(share), workload.converted(to_double)
-                ours.runner()()
-                exact.runner()()
-                worst = max(
-                    ((sy.decrypt(p.grad) - q.grad).norm() / q.grad.norm()).item()
-                    for p, q in zip(ours.model.parameters(), exact.model.parameters(), strict=True)
+                ours, exact, rounded = map(workload.converted, [share, to_double, to_twenty_bits])
+                for each in ours, exact, rounded:
+                    each.runner()()
+                grads = [sy.decrypt(parameter.grad) for parameter in ours.model.parameters()]
+                worst, arithmetic = (worst_error(grads, each.model) for each in (exact, rounded))
+                yield (
+                    f"{name}, {holders} holders: worst gradient off by {worst:.4%} "
+                    f"({arithmetic:.4%} from the same rounded inputs)",
+                    worst < 0.01,
                 )
-                yield f"{name}, {holders} holders: worst gradient off by {worst:.4%}", worst < 0.01
+
+
+def to_twenty_bits(item: nn.Module | Tensor) -> nn.Module | Tensor:
+    return to_double(sy.float_precision(sy.fix_precision(item)))
+
+
+def worst_error(grads: list[Tensor], oracle: nn.Module) -> float:
+    pairs = zip(grads, oracle.parameters(), strict=True)
+    return max(((grad - p.grad).norm() / p.grad.norm()).item() for grad, p in pairs)
 
 
 def products() -> Iterator[Finding]:

@@ -114,6 +114,7 @@ def _train(model: nn.Module, batches: Batches, epochs: int, title: str) -> Curve
         return logits
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     curves, test_count = Curves(), sum(len(labels) for _, labels in batches.test)
     with tqdm(total=epochs * len(batches.train), desc=f"{title:>12}", unit="batch") as progress:
         for _ in range(epochs):
@@ -126,6 +127,7 @@ def _train(model: nn.Module, batches: Batches, epochs: int, title: str) -> Curve
                 losses.append(loss.detach())
                 synchronize()  # Or the bar would show what was asked for, not what is done.
                 progress.update()
+            scheduler.step()
             with torch.no_grad():
                 correct = [predict(x).argmax(1).eq(y).sum() for x, y in batches.test]
             curves.loss.append(_reveal_sum(losses) / len(losses))
