@@ -20,9 +20,14 @@ def tensors_in(tree):
     return [each for each in pytree.tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
+def samples_of(op, requires_grad=False):
+    # `sample_inputs` would spend most of its time inspecting the stack.
+    return op.sample_inputs_func(op, "cpu", torch.float32, requires_grad)
+
+
 def takes_a_tensor(op):
     """Factories, such as `ones`, have no pointer to act on. The jiterator needs a GPU."""
-    sample = next(iter(op.sample_inputs("cpu", torch.float32)), None)
+    sample = next(iter(samples_of(op)), None)
     has_tensor = sample and tensors_in([sample.input, sample.args, sample.kwargs])
     return bool(has_tensor) and not op.name.startswith("jiterator")
 
@@ -84,6 +89,11 @@ def assert_same(got, expected, values=always, strides=True):
         assert (ours is None) == (theirs is None)
 
 
+def upstream_for(result):
+    gradient = torch.randn_like(result.to_dense())
+    return gradient.sparse_mask(result.detach()) if result.is_sparse else gradient
+
+
 def run_both(function, arguments, worker, values=always, backward=False):
     """`function` gets the arguments, and returns its results and the leaves to differentiate."""
     local = map_tensors(fresh, arguments)
@@ -98,7 +108,7 @@ def run_both(function, arguments, worker, values=always, backward=False):
     places = [i for i, each in enumerate(tensors_in(expected)) if each.requires_grad]
     if not backward or not places:
         return
-    upstream = [torch.randn_like(tensors_in(expected)[i]) for i in places]
+    upstream = [upstream_for(tensors_in(expected)[i]) for i in places]
     gradients = [
         torch.autograd.grad(
             [tensors_in(results)[i] for i in places],
@@ -124,7 +134,7 @@ def check_op(name, worker, limit=None, values=always, variant="op", backward=Fal
 
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        samples = list(op.sample_inputs("cpu", torch.float32, requires_grad=backward))
+        samples = list(samples_of(op, backward))
         for sample in samples[:: max(1, len(samples) // limit) if limit else 1]:
             if variant == "op" or not sample.broadcasts_input:
                 arguments = sample.input, sample.args, sample.kwargs

@@ -95,3 +95,36 @@ def test_bad_values_are_refused_without_being_shown(ann, ben):
         shared = torch.tensor([5000.0]).send(ann).share(ann, ben)
     with pytest.raises(sy.PlacementError, match="would reveal"):
         shared.float_precision()
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, a, b, c: model.fix_precision(),
+        lambda model, a, b, c: model.share(a, b, crypto_provider=c),
+        lambda model, a, b, c: model.share(a, b, crypto_provider=c).get(),
+        lambda model, a, b, c: model.send(a),
+        lambda model, a, b, c: model.get().send(a, b),
+    ],
+)
+def test_an_owners_momentum_follows_without_reaching_the_script(ann, ben, dee, convert):
+    model = nn.Linear(5000, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.send(dee).parameters(), lr=1, momentum=0.5)
+    model(torch.ones(5000)).backward()
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    convert(model, ann, ben, dee)
+    with sy.traffic() as sent:
+        optimizer.step()
+    assert sent.coordinator_bytes < 10_000
+    total = model.weight.sum()
+    while isinstance(total, sy.RemoteTensor | sy.SharedTensor | list):
+        total = total[0] if isinstance(total, list) else total.get()
+    assert total.item() == -1.5 * 5000
+
+
+def test_a_secret_that_was_sent_stays_as_it_is(ann, ben, dee):
+    secret = torch.ones(1).share(ann, ben)
+    secret.send(dee).add_(1)
+    assert secret.decrypt() == 1

@@ -94,6 +94,7 @@ def lists(x):
         lambda x: (x[x > 0], x.round().unique(return_counts=True), torch.equal(x, x)),
         lambda x: (x * torch.arange(4), x + 1j, x.long() / 2, x * 2**40, (x > 0) + True),
         lambda x: (x.to("cpu", torch.float64), x.new_tensor([1, 2]), x.new(2, 2).fill_(3)),
+        lambda x: functional.batch_norm(x.view(3, 2, 2).mT, None, None, training=True).view(-1),
         lambda x: torch.fft.ifft(torch.fft.fft(x).conj()).imag,
     ],
 )
@@ -339,3 +340,25 @@ def test_new_memory_is_zero(ann):
         assert not x.new_empty(500).get().any()
         assert not x.new_empty_strided((2,), (499,)).as_strided((500,), (1,)).get().any()
         assert not x.clone().resize_(500)[3:].get().any()
+
+
+def test_no_unwritten_memory_lies_behind_a_result(ann):
+    x = torch.ones(500).send(ann)
+    for result in functional.mse_loss(x[0], x[0]), functional.mse_loss(x, x), x.unique_consecutive():
+        with pytest.raises(sy.WorkerError, match="out of bounds"):
+            result.as_strided((2,), (1,)).get()
+
+
+def test_gradients_flow_back_from_the_script(ann):
+    x = torch.ones(2, requires_grad=True).send(ann)
+    (x * 3).move(sy.local_worker, requires_grad=True).sum().backward()
+    assert x.grad.get().tolist() == [3, 3]
+
+
+def test_tags_and_ids_outlast_a_new_shape_or_data(ann):
+    x = torch.ones(2, 3).tag("#x")
+    pointer = sy.BaseDataset(x, [0, 1]).send(ann).data
+    pointer.t_()
+    pointer.data = pointer * 3
+    assert pointer.id == x.id
+    assert [each.sum(0).get().tolist() for each in ann.search("#x")] == [[9, 9]]

@@ -74,6 +74,8 @@ def pool_gradient_at(x, index):
             lambda x, ben: aten.from_file.out("none", out=x),
         ),
         (sy.UnsupportedError, "to_dense", lambda x, ben: torch.eye(2).to_sparse_csr().send(ben)),
+        (sy.UnsupportedError, "memory", lambda x, ben: x.apply_(abs)),
+        (sy.UnsupportedError, "memory", lambda x, ben: torch.from_dlpack(x)),
         (sy.UnsupportedError, "torch.save", lambda x, ben: torch.save(x, io.BytesIO())),
         (sy.WorkerError, "mm failed on worker 'ann'.*shapes", lambda x, ben: x @ x.new_ones(3, 3)),
         (
@@ -200,3 +202,46 @@ def test_every_name_on_the_allow_list_is_an_op():
         return any(hasattr(aten, each) for each in (name, f"{name}_", f"_foreach_{name}"))
 
     assert [name for name in allowed._NAMES if not is_op(name)] == []
+
+
+@pytest.mark.parametrize("update", ["momentum", "data", "set_"])
+def test_a_bad_batch_changes_no_weights_and_training_goes_on(ann, update):
+    def step(model, optimizer, label):
+        optimizer.zero_grad()
+        functional.cross_entropy(model(torch.ones(1, 2)), torch.tensor([label])).backward()
+        if update == "momentum":
+            optimizer.step()
+            return
+        for p in model.parameters():
+            with torch.no_grad():
+                p.set_(p - p.grad) if update == "set_" else setattr(p, "data", p - p.grad)
+
+    local = nn.Linear(2, 3)
+    model = local.copy().send(ann)
+    ours, theirs = (torch.optim.SGD(m.parameters(), lr=1, momentum=0.9) for m in (model, local))
+    step(model, ours, 0)
+    with pytest.raises(sy.WorkerError, match="out of bounds"):
+        step(model, ours, 9)
+        sy.synchronize()
+    step(model, ours, 1)
+    step(local, theirs, 0), step(local, theirs, 1)
+    torch.testing.assert_close(model.get().state_dict(), local.state_dict())
+
+
+def test_a_gradient_is_not_lost_to_a_model_that_has_left(ann):
+    model = nn.Linear(2, 2).send(ann)
+    loss = model(torch.ones(2)).sum()
+    model.get()
+    with pytest.raises(sy.PlacementError, match=r"Call backward\(\) first"):
+        loss.backward()
+    model(torch.ones(2)).sum().backward()
+    assert model.bias.grad.tolist() == [1, 1]
+
+
+def test_a_parameter_that_was_fetched_alone_is_named(ann):
+    model = nn.Linear(2, 2).send(ann)
+    bias = model.bias.get()
+    with pytest.raises(sy.PlacementError, match="module's bias was on 'ann'"):
+        model.get()
+    model.bias = nn.Parameter(bias)
+    assert model.get().location is None

@@ -202,7 +202,8 @@ OPTIMIZERS = {
     "adam": lambda p: torch.optim.Adam(p, lr=0.01),
     "foreach adamw": lambda p: torch.optim.AdamW(p, lr=0.01, foreach=True),
     "fused adam": lambda p: torch.optim.Adam(p, lr=0.01, fused=True),
-    "nadam": lambda p: torch.optim.NAdam(p, lr=0.01),
+    "nadam": lambda p: torch.optim.NAdam(p, lr=0.01, foreach=True),
+    "fused adagrad": lambda p: torch.optim.Adagrad(p, lr=0.01, fused=True),
     "adagrad": lambda p: torch.optim.Adagrad(p, lr=0.01),
 }
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from hushtorch.errors import UsageError
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.modules import tensors_of
+from hushtorch.tensors.modules import state_of, tensors_of
 from hushtorch.workers.messages import WorkerId
 from hushtorch.workers.worker import Party, Worker
 
@@ -66,9 +66,7 @@ def _mean(stacked: Tensor) -> Tensor:
 
 
 def _outline(model: nn.Module) -> list[tuple[str, torch.Size]]:
-    return [
-        (name, each.shape) for name, each in [*model.named_parameters(), *model.named_buffers()]
-    ]
+    return [(name, each.shape) for name, each in state_of(model).items()]
 
 
 def _id(worker: Party) -> WorkerId:

@@ -9,9 +9,9 @@ from torch.utils.data import Dataset, default_collate
 
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.tensors import conversions
-from hushtorch.tensors.remote import travel
+from hushtorch.tensors.remote import identity, travel
 from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
-from hushtorch.workers.messages import WorkerId
+from hushtorch.workers.messages import Label, WorkerId
 from hushtorch.workers.worker import Party, Worker, find_worker
 
 
@@ -90,8 +90,11 @@ class BaseDataset(Dataset[tuple[Tensor, Tensor]]):
     ) -> Self:
         # As a module, so that both change or neither. Aliases, so that the caller's tensors stay.
         pair = nn.Module()
-        pair.register_buffer("data", data.detach())
-        pair.register_buffer("targets", self.targets.detach())
+        for name, tensor, like in (
+            ("data", data, self.data),
+            ("targets", self.targets, self.targets),
+        ):
+            pair.register_buffer(name, identity.relabel(tensor.detach(), Label.of(like)))
         self.data, self.targets = convert(pair, *args, **kwargs).buffers()
         return self
 

@@ -1,6 +1,7 @@
 """Batches of pointers from a `FederatedDataset`."""
 
 import collections
+import copy
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -70,7 +71,8 @@ class FederatedDataLoader:
         return sum(1 for _ in self._schedule())
 
     def __iter__(self) -> Iterator[Any]:
-        self._epoch = self._run_epoch()
+        self._epoch = None  # The epoch runs on a copy, or the two would be a reference cycle.
+        self._epoch = copy.copy(self)._run_epoch()
         return self._epoch
 
     def __next__(self) -> Any:

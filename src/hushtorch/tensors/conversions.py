@@ -118,7 +118,8 @@ def decrypt(target: Target) -> Target:
     tensors = tensors_of(target)
     if tensors and not any(isinstance(tensor, SharedTensor) for tensor in tensors):
         raise PlacementError(
-            f"decrypt() has nothing to reveal: this {type(target).__name__} is not shared"
+            "decrypt() has nothing to reveal: this is not shared. If it is a pointer to something "
+            "shared, call get() first."
         )
     return _convert(target, _plain)
 

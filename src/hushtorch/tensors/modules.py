@@ -1,12 +1,13 @@
 """Converting tensors together with their gradients, and in place."""
 
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import NoReturn, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from hushtorch.errors import UnsupportedError, UsageError
+from hushtorch.errors import PlacementError, UnsupportedError, UsageError
 from hushtorch.tensors.wrapper import CONTENT, WrapperTensor
 
 Target = TypeVar("Target", bound=Tensor | nn.Module)
@@ -23,11 +24,16 @@ def require_tensor(target: object) -> Tensor:
     return target
 
 
-def tensors_of(target: Tensor | nn.Module) -> list[Tensor]:
+def state_of(module: nn.Module) -> dict[str, Tensor]:
     """Each parameter and buffer once, however often it is tied."""
-    if not isinstance(target, nn.Module):
-        return [require_tensor(target)]
-    return list({id(each): each for each in [*target.parameters(), *target.buffers()]}.values())
+    named = [*module.named_parameters(), *module.named_buffers()]
+    return dict({id(tensor): (name, tensor) for name, tensor in named}.values())
+
+
+def tensors_of(target: Tensor | nn.Module) -> list[Tensor]:
+    return (
+        [*state_of(target).values()] if isinstance(target, nn.Module) else [require_tensor(target)]
+    )
 
 
 def grad_of(tensor: Tensor) -> Tensor | None:
@@ -60,6 +66,8 @@ def convert_in_place(target: Tensor | nn.Module, convert: Converter) -> list[Ten
                 replacement.requires_grad = True
             become(tensor, replacement)
             formers.append(replacement)
+            if replacement.is_leaf and replacement.requires_grad:
+                replacement._backward_hooks = OrderedDict({0: _refuse_stale_gradient})
         if grad is not None or (tensor.is_leaf and tensor.grad is not None):
             tensor.grad = grad
     return formers
@@ -95,6 +103,13 @@ def become(tensor: Tensor, replacement: Tensor) -> None:
 
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _refuse_stale_gradient(grad: Tensor) -> NoReturn:
+    raise PlacementError(
+        "a parameter was sent, fetched or shared after this graph was made, so its gradient would "
+        "be lost. Call backward() first, or run the forward pass again."
+    )
 
 
 def _convert_with_grads(

@@ -1,20 +1,22 @@
 """Has an optimizer's state follow its parameters: to workers, into shares, and back."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from hushtorch.errors import HushError, PrivacyError
+from hushtorch.errors import HushError, PlacementError, PrivacyError
+from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote import carriage, owned
-from hushtorch.tensors.remote.bundles import Bundle, NestedPointer
+from hushtorch.tensors.remote.bundles import Bundle, MultiPointer, NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.wrapper import WrapperTensor
+
+_COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 @functools.cache
@@ -43,24 +45,14 @@ def _bring_state_to_parameters(optimizer: Optimizer, args: Any, kwargs: Any) -> 
 
 def _follows(name: str, item: object, parameter: Tensor) -> bool:
     """Counters and other local scalars stay with the script."""
-    if not isinstance(item, Tensor) or name == "step":
+    if not isinstance(item, Tensor) or name in _COUNTERS:
         return False
     return isinstance(item, WrapperTensor) or item.ndim > 0 or parameter.ndim == 0
 
 
 def _bring(name: str, tensor: Tensor, parameter: Tensor) -> Tensor:
-    inner = tensor._inner if isinstance(tensor, NestedPointer) else tensor
-    is_with_owner = isinstance(tensor, NestedPointer) and owned.is_with_owner(tensor)
-    if isinstance(inner, SharedTensor) and not is_with_owner:
-        if _place(inner) == _place(parameter):
-            return inner
-        raise PrivacyError(
-            f"the optimizer's {name} is still secret, and its parameter is no longer with "
-            "the same holders. Share the model with them again, or drop the optimizer's "
-            "state with optimizer.state.clear()."
-        )
     try:
-        return _carry(tensor, parameter)
+        return _carry(_unwrapped(tensor), parameter)
     except HushError as error:
         error.args = (
             f"the optimizer's {name} cannot follow its parameter: {error} "
@@ -69,25 +61,47 @@ def _bring(name: str, tensor: Tensor, parameter: Tensor) -> Tensor:
         raise
 
 
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """A plain tensor, a pointer to one, or a secret."""
+    while isinstance(tensor, NestedPointer):
+        tensor = owned.decode(tensor) if owned.is_with_owner(tensor) else tensor._inner
+    if isinstance(tensor, MultiPointer):
+        raise PlacementError(f"it differs between {tensor._place}.")
+    return tensor.float_precision() if isinstance(tensor, FixedTensor) else tensor
+
+
 def _carry(tensor: Tensor, parameter: Tensor) -> Tensor:
-    if isinstance(tensor, RemoteTensor):
-        tensor = owned.decode(tensor)
-    if is_direct(tensor):
-        network = tensor.location._network
-        if isinstance(parameter, SharedTensor):
-            backend: Any = parameter._backend
-            return carriage.fetch_all([owned.share(tensor, backend, parameter.precision_bits)])[0]
-        if is_direct(parameter) and parameter.location._network is network:
-            return carriage.move_all([tensor], parameter.location)[0]
-    while isinstance(tensor, RemoteTensor):
-        (tensor,) = carriage.fetch_all([tensor])
-    plain = tensor.float_precision() if isinstance(tensor, FixedTensor) else tensor
-    if isinstance(parameter, Bundle | EncodedTensor):
-        like = torch.empty_like(parameter) if plain.shape == parameter.shape else None
-        return (parameter.new_empty(plain.shape) if like is None else like).copy_(plain)
+    """What is on a worker reaches the script only if the parameter has come there too."""
+    if isinstance(parameter, MultiPointer):
+        return parameter._over([_carry(tensor, part).clone() for part in parameter._parts])
+    if isinstance(parameter, NestedPointer) and not owned.is_with_owner(parameter):
+        return parameter._over([_carry(tensor, parameter._inner)])
+    if isinstance(tensor, SharedTensor):
+        if _place(tensor) != _place(parameter):
+            raise PrivacyError(
+                "it is still secret, and its parameter is no longer with the same holders. "
+                "Share the model with them again."
+            )
+        return tensor
     if isinstance(parameter, RemoteTensor):
-        return carriage.send_all([plain], [parameter.location])[0]
-    return plain
+        worker = parameter.location
+        is_away = isinstance(tensor, RemoteTensor)
+        (there,) = (
+            carriage.move_all([tensor], worker)
+            if is_away
+            else carriage.send_all([tensor], [worker])
+        )
+        if is_direct(there) and isinstance(parameter, NestedPointer):
+            return owned.encode(there, cast(EncodedTensor, parameter._inner).precision_bits)
+        return there
+    if isinstance(tensor, RemoteTensor):
+        if isinstance(parameter, SharedTensor):
+            backend = cast(SharedBackend, parameter._backend)
+            return carriage.fetch_all([owned.share(tensor, backend, parameter.precision_bits)])[0]
+        (tensor,) = carriage.fetch_all([tensor])
+    if isinstance(parameter, EncodedTensor):
+        return parameter.new_empty(tensor.shape).copy_(tensor)
+    return tensor
 
 
 def _place(tensor: Tensor) -> object:

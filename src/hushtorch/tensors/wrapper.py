@@ -26,6 +26,10 @@ class WrapperTensor(Tensor):
         """Raises if it is spent."""
         raise NotImplementedError
 
+    def _confirm(self) -> None:
+        """Raises unless its values exist, before another tensor gives up its own for them."""
+        self._require_values()
+
     def _is_kin(self, other: Tensor) -> bool:
         """Whether its `.data` can become that tensor's without a copy."""
         return type(other) is type(self)
@@ -40,7 +44,7 @@ class WrapperTensor(Tensor):
         if not self._is_kin(source):
             source = self.new_empty(source.shape, dtype=source.dtype).copy_(source.detach())
         assert isinstance(source, WrapperTensor)
-        source._require_values()
+        source._confirm()
         self._take_after(source)
 
     def _take_after(self, source: "WrapperTensor") -> None:
@@ -71,11 +75,20 @@ class WrapperTensor(Tensor):
     def new(self, *args: Any, **kwargs: Any) -> Any:
         return torch.empty(0, dtype=self.dtype).new(*args, **kwargs)
 
+    def _refuse_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"apply_, map_ and DLPack read a tensor's memory, and a {type(self).__name__} has none "
+            "here. Use torch's ops, or bring it back with get() and float_precision()."
+        )
+
+    apply_ = map_ = map2_ = __dlpack__ = _refuse_memory
+
     def share_memory_(self) -> NoReturn:
         raise UnsupportedError(f"a {type(self).__name__} cannot be used from another process")
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UnsupportedError(
             f"a {type(self).__name__} cannot be pickled or saved with torch.save. "
-            "Bring it back to a plain tensor first, with get() and float_precision()."
+            "Bring it back to a plain tensor first, with get() and float_precision(). An "
+            "optimizer's state stays where it last stepped: fetch the tensors in its state too."
         )

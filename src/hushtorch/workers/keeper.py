@@ -41,6 +41,7 @@ class Keeper:
                     answer = self._answer(command)
                 except Exception as error:
                     answer = Frame(Failure(command.step, store.explain("get", error)))
+                    store.resume()
                 sent.coordinator_bytes += self._post.send(COORDINATOR, answer)
                 self._post.flush()
 

@@ -2,8 +2,9 @@
 
 Note [Late errors]
 The script does not wait for an op. One that fails leaves its reason in place of its results, as in
-Note [Failed steps]. An in-place op has no results, and its target keeps its values. So that this
-cannot pass unseen, the reason also takes the place of the worker's next answer, once.
+Note [Failed steps]. Locally, nothing after it would have run. So until the script has heard of it,
+in-place ops are skipped, and the weights stay as they were. So that a write cannot fail or be
+skipped unseen, the reason then takes the place of the worker's next answer, once.
 """
 
 import itertools
@@ -28,6 +29,11 @@ from hushtorch.workers.messages import (
     WorkerId,
 )
 
+_ADVICE = (
+    " (What was computed from it has no value. If that includes gradients or momentum, drop them "
+    "with zero_grad() and optimizer.state.clear().)"
+)
+
 
 class TensorStore:
     def __init__(self, worker_id: WorkerId, raises_at_once: bool) -> None:
@@ -39,6 +45,7 @@ class TensorStore:
         self.worker_id = worker_id
         self._raises_at_once = raises_at_once
         self._unreported: str | None = None
+        self._halted_by: str | None = None
         self._unclaimed: list[Tensor] = []
         self._hosted_ids = itertools.count(-1, -1)
 
@@ -68,7 +75,7 @@ class TensorStore:
 
     def clear(self) -> None:
         self.free([each for each in [*self.tensors, *self.programs, *self.failures] if each > 0])
-        self._unreported = None
+        self.resume()
 
     def look_up(self, ids: Iterable[int]) -> list[Tensor]:
         try:
@@ -97,6 +104,8 @@ class TensorStore:
         if call.frees:
             self.free(call.frees)
         try:
+            if self._halted_by and not call.outputs:
+                raise WorkerError(self._halted_by)
             _run(call, self.look_up(call.inputs), self.tensors)
         except Exception as error:
             reason = self.explain(execution.name_of(call.form), error)
@@ -123,9 +132,12 @@ class TensorStore:
 
     def play(self, play: Play) -> None:
         self.free(play.frees)
-        doing = "a plan"
+        doing, writes = "a plan", True
         try:
             program = self.programs[play.program]
+            writes = not all(call.outputs for call in program.calls)
+            if self._halted_by and writes:
+                raise WorkerError(self._halted_by)
             inputs = self.look_up(play.inputs)
             inputs[: program.rebased] = map(_at_offset_zero, inputs[: program.rebased])
             slots = dict(zip(program.inputs, inputs, strict=True))
@@ -141,14 +153,17 @@ class TensorStore:
             results = [slots[slot] for slot in program.outputs]
             self.tensors.update(zip(play.outputs, results, strict=True))
         except Exception as error:
-            has_effects = play.program not in self.programs or not all(
-                call.outputs for call in self.programs[play.program].calls
-            )
-            self.fail(self.explain(doing, error), play.outputs, has_effects)
+            self.fail(self.explain(doing, error), play.outputs, writes)
 
     def take_unreported(self) -> str | None:
-        reason, self._unreported = self._unreported, None
+        reason = self._unreported
+        if reason:
+            self.resume()
         return reason
+
+    def resume(self) -> None:
+        """The script has heard of the failure."""
+        self._unreported = self._halted_by = None
 
     def explain(self, doing: str, error: Exception) -> str:
         if isinstance(error, WorkerError):  # An earlier failure, passed on.
@@ -159,7 +174,10 @@ class TensorStore:
         """See Note [Late errors]."""
         if self._raises_at_once:
             raise WorkerError(reason) from None
+        if outputs and not reason.endswith(_ADVICE):
+            reason += _ADVICE
         self.failures.update(dict.fromkeys(outputs, reason))
+        self._halted_by = self._halted_by or reason
         if has_effects:
             self._unreported = self._unreported or reason
 

@@ -1,5 +1,5 @@
 """Pointers to tensors that stay, in the clear, on a worker."""
 
-from hushtorch.tensors.remote import bundles, dispatch, search, travel
+from hushtorch.tensors.remote import bundles, carriage, dispatch, identity, search, travel
 
-__all__ = ["bundles", "dispatch", "search", "travel"]
+__all__ = ["bundles", "carriage", "dispatch", "identity", "search", "travel"]

@@ -30,7 +30,9 @@ def send_all(tensors: Sequence[Tensor], workers: Sequence[Worker]) -> list[Tenso
     def sent(tensor: Tensor) -> RemoteTensor:
         if isinstance(tensor, FixedTensor):
             return owned.send_fixed(tensor, worker)
-        if isinstance(tensor, RemoteTensor | EncodedTensor):
+        if isinstance(tensor, EncodedTensor):
+            return NestedPointer._at(worker, tensor.copy())
+        if isinstance(tensor, RemoteTensor):
             return NestedPointer._at(worker, tensor.detach())
         return next(stored)
 

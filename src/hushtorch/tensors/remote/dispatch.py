@@ -105,6 +105,8 @@ class _Sender:
             tuple(key), args, kwargs, handles, numbers
         )
         form, reshaped, specs, nesting, size = prediction
+        if reshaped and len(handles) > len(reshaped):  # As in set_, which gives up the old values.
+            site.confirm(handles)
         seed = site.draw_seed(generator) if signature.is_random else None
         if specs is None:
             results = site.ask(worker, form, inputs, numbers, seed)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from hushtorch.errors import PlacementError, UnsupportedError, UsageError
+from hushtorch.tensors.modules import state_of
 from hushtorch.tensors.remote import travel
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, place_of, point_to
-from hushtorch.tensors.remote.tracing import Trace, outline, state_of, trace
+from hushtorch.tensors.remote.tracing import Trace, outline, trace
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers.site import OPAQUE, Handle
 from hushtorch.workers.worker import Party, Worker, find_worker

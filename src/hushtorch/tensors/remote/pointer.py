@@ -13,6 +13,7 @@ from hushtorch.errors import PlacementError
 from hushtorch.tensors import early_kernels, remote
 from hushtorch.tensors.wrapper import CPU, WrapperTensor
 from hushtorch.workers.aten.specs import DTYPES, Spec
+from hushtorch.workers.messages import Label
 from hushtorch.workers.site import Handle
 from hushtorch.workers.virtual import local_worker
 from hushtorch.workers.worker import Party, Worker
@@ -96,6 +97,20 @@ class RemoteTensor(WrapperTensor):
             and type(other) is type(self)
             and other._place == self._place
         )
+
+    def _take_after(self, source: WrapperTensor) -> None:
+        """It goes on being known by the same id and tags."""
+        before = self._handle
+        super()._take_after(source)
+        if before is not None and before is not (after := self._live_handle):
+            if before.public_id and not after.public_id:
+                after.site.note(after, before.public_id)
+            self._be_noted()
+            remote.identity.relabel(self, Label.of(self))
+
+    def _confirm(self) -> None:
+        self._require_values()
+        remote.carriage.confirm_all([self])
 
     @property
     def location(self) -> Worker:

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +18,7 @@ from hushtorch.tensors.remote.signatures import Signature
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.allowed import require_allowed
 from hushtorch.workers.aten.forms import Form, Number, Operand, Scalar, map_leaves
+from hushtorch.workers.aten.guards import guarded
 from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES, Spec
 
 # Torch's predictions for these are not what its CPU kernels give, or depend on a number's value.
@@ -28,6 +29,10 @@ _UNPREDICTABLE = frozenset(
     max_unpool2d multilabel_margin_loss_forward
     """.split()  # noqa: SIM905
 )
+_COSTLY_AND_PREDICTED_WELL = frozenset(
+    ["mm", "bmm", "addmm", "convolution", "convolution_backward"]
+)
+_MOST_ZEROS = 1 << 24
 
 
 class Prediction(NamedTuple):
@@ -84,29 +89,48 @@ def _rehearse(
     if signature.name in _UNPREDICTABLE or any(spec.strides is None for spec in specs):
         raise NotImplementedError
 
-    def fill(item: Any) -> Any:
-        if isinstance(item, Number):
-            return forms.decode(numbers[item.index])
-        return stand_ins[item.index] if isinstance(item, Operand) else item
+    def run(kernel: Callable[..., Any], make: Callable[[Spec], Tensor]) -> tuple[list[Tensor], Any]:
+        operands = [make(spec) for spec in specs]
+
+        def fill(item: Any) -> Any:
+            if isinstance(item, Number):
+                return forms.decode(numbers[item.index])
+            return operands[item.index] if isinstance(item, Operand) else item
+
+        returned = kernel(*map_leaves(fill, args), **map_leaves(fill, kwargs))
+        return operands, None if signature.returned else returned
 
     # A view is the same on any device. Other ops' strides are not, so those need fake CPU tensors.
-    with contextlib.nullcontext() if signature.is_view else _quiet_fake_mode():
-        stand_ins = [(_meta if signature.is_view else _fake)(spec) for spec in specs]
-        before = [Spec.of(stand_ins[index]) for index in may_reshape]
-        returned = signature.op(*map_leaves(fill, args), **map_leaves(fill, kwargs))
-    reshaped = [
-        index
-        for index, spec in zip(may_reshape, before, strict=True)
-        if signature.reshapes or Spec.of(stand_ins[index]) != spec
-    ]
-    own = [] if signature.returned or returned is None else forms.leaves(returned)
-    made = [*(stand_ins[index] for index in reshaped), *own]
-    results = [None if each is None else Spec.of(each) for each in made]
-    if not signature.is_view and not all(spec.is_dense() for spec in results if spec):
+    if signature.is_view:
+        operands, returned = run(signature.op, _meta)
+        results = [*(Spec.of(operands[index]) for index in may_reshape), *_specs(returned)]
+        return may_reshape, results, map_leaves(_mark, returned)
+    with _quiet(), _fake_mode():
+        operands, returned = run(signature.op, _zeros)
+    results = _specs(returned)
+    if any(operands[index].shape != specs[index].shape for index in may_reshape):
         raise NotImplementedError
-    if reshaped and not signature.is_view and any(specs[index].offset for index in reshaped):
+    if _has_doubtful_strides(signature, [*operands, *forms.leaves(returned)]):
+        with _quiet(), contextlib.suppress(Exception):
+            real = _specs(run(guarded(signature.op), _zeros)[1])
+            results = [ours and theirs for ours, theirs in zip(results, real, strict=True)]
+    if not all(spec.is_dense() and not spec.offset for spec in results if spec):
         raise NotImplementedError
-    return reshaped, results, map_leaves(_mark, returned) if not signature.returned else None
+    return [], results, map_leaves(_mark, returned)
+
+
+def _has_doubtful_strides(signature: Signature, fakes: list[Tensor | None]) -> bool:
+    """Off the contiguous path, fake tensors often guess wrong. One real run on zeros settles it."""
+    tensors = [each for each in fakes if each is not None]
+    if signature.is_random or signature.returned or signature.name in _COSTLY_AND_PREDICTED_WELL:
+        return False
+    is_small = sum(each.numel() for each in tensors) <= _MOST_ZEROS
+    return is_small and not all(each.is_contiguous() for each in tensors)
+
+
+def _specs(returned: Any) -> list[Spec | None]:
+    leaves = [] if returned is None else forms.leaves(returned)
+    return [None if each is None else Spec.of(each) for each in leaves]
 
 
 def _mark(result: Tensor | None) -> bool | None:
@@ -119,12 +143,11 @@ def _meta(spec: Spec) -> Tensor:
     return spec.set_lazy_bits(view.detach())
 
 
-def _fake(spec: Spec) -> Tensor:
+def _zeros(spec: Spec) -> Tensor:
     assert spec.strides is not None
-    dtype = DTYPES[spec.dtype]
-    return spec.set_lazy_bits(
-        torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device="cpu")
-    )
+    last = sum((length - 1) * step for length, step in zip(spec.shape, spec.strides, strict=True))
+    memory = torch.zeros(max(last + 1, 0), dtype=DTYPES[spec.dtype], device="cpu")
+    return spec.set_lazy_bits(memory.as_strided(spec.shape, spec.strides).detach())
 
 
 @functools.cache
@@ -135,11 +158,11 @@ def _fake_mode() -> FakeTensorMode:
 
 
 @contextlib.contextmanager
-def _quiet_fake_mode() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
     logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        with warnings.catch_warnings(action="ignore"), _fake_mode():
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logger.disabled = was_disabled

@@ -11,9 +11,9 @@ from torch._ops import OpOverload
 from hushtorch.errors import PlacementError
 from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
 from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.aten.allowed import is_view
 
 _SELF = [(0, "self")]
-_VIEWS_IN_ALL_BUT_NAME = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
 class Signature:
@@ -24,7 +24,9 @@ class Signature:
         self.written = [
             (place, argument.name)
             for place, argument in enumerate(schema.arguments)
-            if argument.alias_info and argument.alias_info.is_write
+            if argument.alias_info
+            and argument.alias_info.is_write
+            and argument.name != "state_steps"  # Fused optimizers only read these.
         ]
         self.returned = [
             (place, argument.name)
@@ -43,7 +45,7 @@ class Signature:
         }
         """By position and by name: whether a number there is data, which decides no shape."""
         self.reshapes = torch.Tag.inplace_view in op.tags
-        self.is_view = op.is_view or self.reshapes or self.name in _VIEWS_IN_ALL_BUT_NAME
+        self.is_view = is_view(op)
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from hushtorch.errors import UnsupportedError
+from hushtorch.tensors.modules import state_of
 from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
 from hushtorch.workers.aten.forms import Scalar
 from hushtorch.workers.aten.specs import Spec
-from hushtorch.workers.messages import Call, Program
+from hushtorch.workers.messages import Call, Label, Program
 from hushtorch.workers.site import Handle, Site
 from hushtorch.workers.virtual import virtual_network
 from hushtorch.workers.worker import Worker
@@ -37,10 +38,6 @@ class Trace:
     why_no_backward: str = ""
 
 
-def state_of(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
 def outline(tensor: Tensor) -> tuple[Spec, bool]:
     """All that a trace assumes about an operand."""
     spec = Spec.of(tensor)
@@ -61,7 +58,13 @@ def trace(module: nn.Module, arguments: Any) -> Trace:
     args, kwargs = pytree.tree_map_only(Tensor, stand_in, arguments)
     before = {name: stand_in(tensor) for name, tensor in state_of(module).items()}
     inputs, after = _ids(operands), dict[str, Tensor](before)
+    generator_before = torch.get_rng_state()
     returned, nesting = pytree.tree_flatten(torch.func.functional_call(module, after, args, kwargs))
+    if not torch.equal(torch.get_rng_state(), generator_before):
+        raise UnsupportedError(
+            "this plan draws local random numbers, which would be the same on every call. Draw "
+            "them from one of its tensors, as in torch.randn_like(x)."
+        )
     for name, tensor in before.items():
         if after[name] is not tensor:  # A buffer was assigned to.
             tensor.detach().copy_(after[name].detach())
@@ -70,8 +73,9 @@ def trace(module: nn.Module, arguments: Any) -> Trace:
 
     def rebuild(tensors: Sequence[Tensor]) -> Any:
         remaining = iter(tensors)
+        fresh = pytree.tree_map_only(Tensor, Tensor.clone, fixed)
         return pytree.tree_unflatten(
-            [next(remaining) if x is _RESULT else x for x in fixed], nesting
+            [next(remaining) if x is _RESULT else x for x in fresh], nesting
         )
 
     forward = Program(inputs, len(inputs), recorder.take_calls(), _ids(results))
@@ -158,6 +162,12 @@ class _Recorder(Site):
         self.constants += [tensor.detach().clone() for tensor in tensors]
         self.constant_ids += [handle.id for handle in handles]
         return handles
+
+    def confirm(self, handles: Sequence[Handle]) -> None:
+        pass
+
+    def tag(self, handle: Handle, label: Label) -> None:
+        pass
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from hushtorch.errors import PlacementError, UnsupportedError, UsageError
 from hushtorch.tensors import modules, optimizers
-from hushtorch.tensors.modules import Converter, Target, become, grad_of, tensors_of
+from hushtorch.tensors.modules import Converter, Target, become, grad_of, state_of, tensors_of
 from hushtorch.tensors.remote import carriage
 from hushtorch.tensors.remote.bundles import MultiPointer, NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct
@@ -109,13 +109,11 @@ def move(target: Target, worker: Party, requires_grad: bool = False) -> Target:
     With `requires_grad=True` a result stays in its graph, and its gradient will make the trip back.
     """
     destination = find_worker(worker)
-    if destination == local_worker and location_of(target) != destination:
-        return get_(target)
-    is_result = isinstance(target, Tensor) and not target.is_leaf
-    if requires_grad and is_result and isinstance(target, RemoteTensor):
+    comes_home = destination == local_worker and location_of(target) != destination
+    if requires_grad and isinstance(target, RemoteTensor) and not target.is_leaf:
         if target.location != destination:
             with torch.enable_grad():
-                moved = carriage.carry(target, destination)
+                moved = carriage.carry(target, None if comes_home else destination)
             carriage.confirm_all([target, moved])
             become(target, moved)
         return target
@@ -125,10 +123,13 @@ def move(target: Target, worker: Party, requires_grad: bool = False) -> Target:
         carriage.confirm_all(pointers)
         return moved
 
-    _replace(target, _where(lambda each: not is_lazy(each), convert))
+    if comes_home:
+        get_(target)
+    else:
+        _replace(target, _where(lambda each: not is_lazy(each), convert))
     if requires_grad and isinstance(target, Tensor) and target.is_floating_point():
         target.requires_grad = True
-    return remember_location(target, destination)
+    return remember_location(target, None if comes_home else destination)
 
 
 def remote_get(pointer: _Pointer) -> _Pointer:
@@ -164,6 +165,12 @@ def _replace(target: Tensor | nn.Module, convert: Converter, confirms: bool = Tr
             carriage.confirm_all(converted)
         return converted
 
+    for name, tensor in state_of(target).items() if isinstance(target, nn.Module) else ():
+        if isinstance(tensor, RemoteTensor) and tensor._is_spent:
+            raise PlacementError(
+                f"the module's {name} was on {tensor._fetched_from}, and get() has already taken "
+                "it. Assign that value to it again, and use copy().get() to look at one."
+            )
     optimizers.have_state_follow()
     for former in modules.convert_in_place(target, convert_safely):
         # A graph holds on to its leaves. That must not keep them on the worker.

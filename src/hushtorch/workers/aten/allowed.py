@@ -18,6 +18,12 @@ def is_composite(op: OpOverload) -> bool:
     return has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
 
 
+def is_view(op: OpOverload) -> bool:
+    """Whether it only gives new shapes to its operand's memory, in place or not."""
+    is_untracked = op.overloadpacket.__name__.startswith(("_unsafe_view", "unsafe_split"))
+    return op.is_view or is_untracked or torch.Tag.inplace_view in op.tags
+
+
 def require_allowed(op: OpOverload) -> None:
     name = op.overloadpacket.__name__
     if not name.endswith("__"):

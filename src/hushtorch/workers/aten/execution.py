@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.workers.aten import forms, guards
-from hushtorch.workers.aten.allowed import find_op
+from hushtorch.workers.aten.allowed import find_op, is_view
 from hushtorch.workers.aten.forms import Form, Item, Items, Number, Operand, Scalar
 from hushtorch.workers.aten.specs import DTYPES, Spec
 
@@ -37,7 +37,8 @@ class Prepared:
         self._returns_operands = any(
             result.alias_info and result.alias_info.is_write for result in op._schema.returns
         )
-        self._may_copy = not (op.is_view or op._schema.is_mutable or "unsafe" in form.name)
+        self._is_view = is_view(op)
+        self._may_have_slack = not self._is_view and torch.Tag.pointwise not in op.tags
 
     def run(self, operands: list[Tensor], numbers: Sequence[Scalar]) -> list[Any]:
         """The operands that it may have reshaped, then its own results."""
@@ -54,7 +55,7 @@ class Prepared:
         else:
             result = self._kernel(*args)
         if result is not None and not self._returns_operands:
-            made.append(result)
+            made.append(forms.map_leaves(_trim, result) if self._may_have_slack else result)
         return made
 
     def run_into(
@@ -84,7 +85,7 @@ class Prepared:
         only_unused_differ = all(ours == theirs or n == 1 for n, ours, theirs in strides)
         if not tensor.numel() or (only_unused_differ and actual.offset == spec.offset):
             return tensor.as_strided(spec.shape, spec.strides, spec.offset)
-        if not self._may_copy:
+        if self._is_view:
             raise RuntimeError(f"it gave {actual}, where torch had predicted {spec}")
         copy = torch.empty_strided(spec.shape, spec.strides, dtype=tensor.dtype)
         if not spec.is_dense():
@@ -115,6 +116,14 @@ def seeded(seed: int | None) -> Iterator[None]:
         yield
     finally:
         generator.set_state(before)
+
+
+def _trim(result: Any) -> Any:
+    """Some kernels leave unwritten storage after a result, which `as_strided` could read."""
+    if not isinstance(result, Tensor) or result.layout is not torch.strided:
+        return result
+    has_slack = result.untyped_storage().nbytes() > result.nbytes and Spec.of(result).is_dense()
+    return result.clone() if has_slack else result
 
 
 def _getter(item: Item) -> _Getter:
