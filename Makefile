@@ -11,9 +11,10 @@ demo: install
 test: install
 	$(BIN)/pytest
 
-# All of torch's op_db and module_db on pointers. `make test` runs a sample.
+# All of torch's op_db and module_db, on pointers and on shares. `make test` runs a sample.
 sweep: install
-	$(BIN)/pytest tests/remote/test_torchs_databases.py --everything
+	$(BIN)/pytest --everything tests/remote/test_torchs_databases.py
+	$(BIN)/pytest --everything tests/encrypted/test_module_db.py --table docs/modules.md
 
 lint: install
 	$(BIN)/ruff check .

@@ -157,32 +157,56 @@ def read_mnist(folder: Path, split: str) -> tuple[Tensor, Tensor]:
     return (images - 0.1307) / 0.3081, read("labels-idx1", 8).long()
 
 
-def mnist_epoch(folder: Path) -> Iterator[Finding]:
+def mnist(
+    folder: Path,
+    title: str,
+    model: nn.Module,
+    make_optimizer: Callable,
+    batch: int,
+    steps: int,
+    margin: float,
+) -> Finding:
+    """From the same start, with the same dropout masks. The test is under encryption too."""
     (images, labels), (test_images, test_labels) = (
         read_mnist(folder, s) for s in ("train", "t10k")
     )
 
     def accuracy_after_training(model: nn.Module, hide: Callable, show: Callable) -> float:
-        optimizer = torch.optim.SGD(hide(model).parameters(), lr=0.01, momentum=0.9)
-        for x, y in zip(images.split(128), labels.split(128), strict=True):
+        torch.manual_seed(1)
+        optimizer = make_optimizer(hide(model).parameters())
+        for x, y in [*zip(images.split(batch), labels.split(batch), strict=True)][:steps]:
             optimizer.zero_grad()
             functional.cross_entropy(model(hide(x)), hide(y)).backward()
             optimizer.step()
         with torch.no_grad():
-            correct = model(hide(test_images)).argmax(1).eq(hide(test_labels)).sum()
+            tests = zip(test_images.split(500), test_labels.split(500), strict=True)
+            correct = sum(model.eval()(hide(x)).argmax(1).eq(hide(y)).sum() for x, y in tests)
         return show(correct).item() / len(test_labels)
 
-    model = zoo.network1()
     plain = accuracy_after_training(copy.deepcopy(model), lambda x: x, lambda x: x)
     with sharing(2) as share:
         started = time.perf_counter()
         encrypted = accuracy_after_training(model, share, sy.decrypt)
         seconds = time.perf_counter() - started
-    yield (
-        f"One epoch of network1 on MNIST: {encrypted:.2%} encrypted in {seconds:.0f} s, "
-        f"{plain:.2%} in the clear",
-        abs(encrypted - plain) <= 0.005,
+    finding = f"{title}: {encrypted:.2%} encrypted in {seconds:.0f} s, {plain:.2%} in the clear"
+    return finding, abs(encrypted - plain) <= margin
+
+
+def training(folder: Path | None) -> Iterator[Finding]:
+    if folder is None:
+        return
+    sgd = functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+    yield mnist(folder, "One epoch of network1", zoo.network1(), sgd, 128, 469, 0.005)
+    yield mnist(
+        folder, "200 Adam steps of network1", zoo.network1(), torch.optim.Adam, 64, 200, 0.01
     )
+    cnn = nn.Sequential(
+        *(nn.Conv2d(1, 8, 5), nn.MaxPool2d(2), nn.BatchNorm2d(8), nn.ReLU()),
+        *(nn.Conv2d(8, 16, 5), nn.MaxPool2d(2), nn.BatchNorm2d(16), nn.ReLU()),
+        *(nn.Flatten(), nn.Dropout(0.25), nn.Linear(256, 10)),
+    )
+    title = "200 Adam steps of a CNN with BatchNorm and dropout"
+    yield mnist(folder, title, cnn, torch.optim.Adam, 64, 200, 0.01)
 
 
 def main() -> None:
@@ -190,9 +214,7 @@ def main() -> None:
     parser.add_argument("--mnist", type=Path, help="a folder with MNIST's four .gz files")
     options = parser.parse_args()
     # Memory goes first, while this process's own peak is still that of its start.
-    checks = [peak_memory(), leaks(), gradients(), products()]
-    if options.mnist:
-        checks.append(mnist_epoch(options.mnist))
+    checks = [peak_memory(), leaks(), gradients(), products(), training(options.mnist)]
     failures = 0
     for check in checks:
         torch.manual_seed(0)

@@ -15,6 +15,7 @@ sy.TorchHook(torch)
 
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="all of op_db and module_db")
+    parser.addoption("--table", help="write the table of supported modules to this file")
 
 
 @pytest.fixture(autouse=True)

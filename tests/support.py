@@ -1,10 +1,13 @@
+import contextlib
 import copy
 import functools
 import warnings
+from unittest import mock
 
 import torch
 
 import hushtorch as sy
+from hushtorch.workers.virtual import MemoryPost
 
 UNIT = 2.0**-20
 
@@ -13,6 +16,20 @@ def sharer(holders):
     workers = [sy.VirtualWorker(id=f"holder{i}") for i in range(holders)]
     dealer = sy.VirtualWorker(id="provider")
     return lambda target: sy.share(target, *workers, crypto_provider=dealer)
+
+
+@contextlib.contextmanager
+def counting_reveals():
+    """Lists every frame with values in it that a virtual worker sends to the script."""
+    reveals, send = [], MemoryPost.send
+
+    def tapped(post, peer, frame):
+        if peer == "me" and frame.tensors:
+            reveals.append(frame)
+        return send(post, peer, frame)
+
+    with mock.patch.object(MemoryPost, "send", tapped):
+        yield reveals
 
 
 def quietly(function):

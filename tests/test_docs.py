@@ -1,3 +1,4 @@
+import itertools
 import re
 import runpy
 import subprocess
@@ -5,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,7 +29,29 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", ["two_workers", "trusted_aggregator", "secure_aggregation", "split_learning"]
+)
 def test_each_example_learns(example, capsys):
-    runpy.run_path(str(example))
+    runpy.run_path(str(ROOT / f"examples/{example}.py"))
     assert float(re.search(r"Accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 95
+
+
+def test_the_cifar_example_learns_a_folder_of_images(tmp_path, monkeypatch, capsys):
+    for split, colour in itertools.product(["train", "test"], ["blue", "red"]):
+        (tmp_path / split / colour).mkdir(parents=True)
+        Image.new("RGB", (32, 32), colour).save(tmp_path / split / colour / "0.png")
+    options = [
+        "--batch-size",
+        "1",
+        "--epochs",
+        "2",
+        "--lr",
+        "0.001",
+        "--plot",
+        tmp_path / "curves.png",
+    ]
+    monkeypatch.setattr(sys, "argv", ["cifar10_mlp.py", *map(str, [tmp_path, *options])])
+    runpy.run_path(str(ROOT / "examples/cifar10_mlp.py"))
+    assert "accuracy 100.0%" in capsys.readouterr().out.splitlines()[-1]
+    assert Image.open(tmp_path / "curves.png").format == "PNG"

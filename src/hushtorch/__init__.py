@@ -24,6 +24,7 @@ from hushtorch.tensors.conversions import (
     float_precision,
     share,
 )
+from hushtorch.tensors.dry_run import dry_run
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote.identity import describe, tag
 from hushtorch.tensors.remote.plans import Plan, PlanPointer, func2plan
@@ -65,6 +66,7 @@ __all__ = [
     "cross_entropy",
     "decrypt",
     "describe",
+    "dry_run",
     "encrypt",
     "federate",
     "federated_avg",

@@ -344,7 +344,11 @@ def test_new_memory_is_zero(ann):
 
 def test_no_unwritten_memory_lies_behind_a_result(ann):
     x = torch.ones(500).send(ann)
-    for result in functional.mse_loss(x[0], x[0]), functional.mse_loss(x, x), x.unique_consecutive():
+    for result in (
+        functional.mse_loss(x[0], x[0]),
+        functional.mse_loss(x, x),
+        x.unique_consecutive(),
+    ):
         with pytest.raises(sy.WorkerError, match="out of bounds"):
             result.as_strided((2,), (1,)).get()
 

@@ -122,7 +122,6 @@ def test_operands_on_different_holders(trio):
         (sy.PlacementError, "share that tensor", lambda x: torch.ones(2, 2).fix_prec().add_(x)),
         (sy.PlacementError, "Share that tensor first", lambda x: setattr(torch.ones(2), "data", x)),
         (sy.UnsupportedError, "another process", lambda x: x.share_memory_()),
-        (sy.UnsupportedError, "no rule", lambda x: functional.adaptive_max_pool2d(x[None], 3)),
         (sy.UnsupportedError, "to float", lambda x: functional.avg_pool2d(x.long()[None], 2)),
         (sy.UnsupportedError, "would not be secret", torch.bernoulli),
         (sy.UnsupportedError, "complex", lambda x: x * 1j),

@@ -74,7 +74,7 @@ def test_momentum_follows_the_model_into_shares_and_is_never_revealed(share):
     take_steps(reference, theirs, x, y, steps=6)
     take_steps(model, ours, x, y, steps=2)
     take_steps(share(model), ours, share(x), share(y), steps=2)
-    with pytest.raises(sy.PrivacyError, match="momentum_buffer is still secret"):
+    with pytest.raises(sy.PrivacyError, match=r"momentum_buffer.*is still secret"):
         take_steps(model.get().float_precision(), ours, x, y, steps=1)
     take_steps(share(model), ours, share(x), share(y), steps=2)
     assert_same_weights(model, reference)

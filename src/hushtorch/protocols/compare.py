@@ -26,7 +26,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from hushtorch.protocols.operation import Primitive
+from hushtorch.protocols.operation import Cost, Primitive
 from hushtorch.protocols.party import Dealer, Holder, Opening, Rounds
 from hushtorch.ring import bits
 from hushtorch.ring.words import Shape, broadcast_shape
@@ -91,3 +91,11 @@ class Compare(Primitive, frozen=True):
         if self.relation == "max":
             results.append(torch.maximum(left, right))
         return [result.contiguous() for result in results]
+
+    def cost(self, shapes: Sequence[Shape]) -> Cost:
+        count = math.prod(broadcast_shape(*shapes))
+        words, in_ring = bits.packed_size(count), count * (1 + (self.relation == "max"))
+        gates = sum(_gates_by_level(words))
+        tables = words * bits.TABLE_ROWS * bits.DIGITS
+        opened = count + gates * bits.FAN_IN * 2 + words
+        return Cost(4, 8 * opened, 8 * (tables + gates * bits.GATE_PRODUCTS + in_ring))

@@ -11,11 +11,12 @@ Range   exact while the result stays within +-2^62. Its scale is the sum of the 
 Selection, `where(bit, x, y)`, is y + bit*(x - y): a product with a shared 0 or 1.
 """
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from hushtorch.protocols.operation import Primitive
+from hushtorch.protocols.operation import Cost, Primitive
 from hushtorch.protocols.party import Dealer, Holder, Opening, Rounds
 from hushtorch.ring.bilinear import Bilinear
 from hushtorch.ring.words import Shape
@@ -41,6 +42,9 @@ class Multiply(Primitive, frozen=True):
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [self.form(*inputs)]
+
+    def cost(self, shapes: Sequence[Shape]) -> Cost:
+        return Cost(1, 8 * sum(map(math.prod, shapes)), 8 * math.prod(self.form.shape(*shapes)))
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         x, y = inputs

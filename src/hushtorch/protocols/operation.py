@@ -1,13 +1,22 @@
 """The shape of a primitive: the holders' half, the dealer's half and its meaning, side by side."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import msgspec
 from torch import Tensor
 
 from hushtorch.protocols.party import Dealer, Holder, Rounds
 from hushtorch.ring.words import Shape
+
+
+class Cost(NamedTuple):
+    """Without the frames' headers."""
+
+    rounds: int = 0
+    opened_bytes: float = 0
+    """From each holder to each other one."""
+    dealer_bytes: float = 0
 
 
 class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -29,6 +38,9 @@ class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The same results from whole ring values, for `FixedTensor`."""
         raise NotImplementedError
+
+    def cost(self, shapes: Sequence[Shape]) -> Cost:
+        return Cost()
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor | None:
         """The result in float64, where nothing wraps around. None if it cannot overflow."""

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from hushtorch.protocols.operation import Primitive
+from hushtorch.protocols.operation import Cost, Primitive
 from hushtorch.protocols.party import Dealer, Holder, Opening, Rounds
 from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.ring.scaling import FRACTION_BITS, scale_down
@@ -58,6 +58,9 @@ class Truncate(Primitive, frozen=True):
         halves = scale_down((x + _OFFSET) * 2, fraction)
         rounded = (halves >> 1 & (2**63 - 1)) + (halves & 1)
         return [(rounded - fraction + x * whole).contiguous()]
+
+    def cost(self, shapes: Sequence[Shape]) -> Cost:
+        return Cost(1, 8 * math.prod(shapes[0]), 16 * math.prod(shapes[0]))
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         return inputs[0].double() * self.factor

@@ -10,8 +10,8 @@ Extra bits cost range, and nobody can see whether a value is really small: `tota
 So they stop at twice the precision, the scale that any product passes through. That leaves one
 rule for users: at 20 bits, everything below 4 million is safe.
 
-A backward pass may go 8 bits further, as gradients are small. That lets the gradient of a batch's
-mean loss go through a layer in one product, and bounds gradients to 16,384 at worst.
+A backward pass or an optimizer's step may go 8 bits further, as gradients are small. That lets the
+gradient of a batch's mean loss go through a layer in one product, and bounds gradients to 16,384.
 """
 
 import math
@@ -24,13 +24,14 @@ from torch import Tensor
 from hushtorch.ring import encoding
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors import primitives
-from hushtorch.tensors.backends import Backend
+from hushtorch.tensors.backends import CLEAR, Backend
 from hushtorch.tensors.call import current_call
 from hushtorch.tensors.value import EXACT, Format, Number, Operand, Value, shape_of
 
 MINOR_BITS = 4
 """So few extra bits are not worth having: they are not granted, and a product may drop them."""
 _GRADIENT_BITS = 8
+_MASKED_BELOW = -1e30
 
 Term = tuple[Number, Operand]
 
@@ -112,6 +113,12 @@ def lift(tensor: Tensor, format: Format, backend: Backend[Any]) -> Value:
     return primitives.store(backend, encoding.encode(tensor, format.scale), format, tensor.dtype)
 
 
+def lift_public(tensor: Tensor, format: Format) -> Value:
+    value = lift(tensor, format, CLEAR)
+    value.buffer.is_public = True
+    return value
+
+
 def real_format(value: Value) -> Format:
     """The format of a real function of this value: its precision, with no extra bits."""
     precision = value.format.precision or default_precision()
@@ -125,7 +132,7 @@ def default_precision() -> int:
 def gradient_bits() -> int:
     """See Note [Scales]."""
     in_backward_pass = torch._C._current_graph_task_id() != -1
-    return _GRADIENT_BITS if in_backward_pass else 0
+    return _GRADIENT_BITS if in_backward_pass or current_call.get().is_optimizer_step else 0
 
 
 def with_extra_bits(precision: int, wanted: int) -> Format:
@@ -164,15 +171,30 @@ def public_magnitude(public: Tensor | Number) -> float:
     return size
 
 
+def minus_infinity(precision: int) -> float:
+    """Stands in for it in masks: far below any score, and still safe to add up a few times."""
+    return -encoding.limit(precision) / 2**12
+
+
+def masked(public: Any) -> Any:
+    """With that stand-in for -inf, and for the lowest float, which masks also use."""
+    if isinstance(public, Tensor) and public.is_floating_point():
+        is_masked = public.double() < _MASKED_BELOW
+        stand_in = minus_infinity(default_precision())
+        return public.double().masked_fill(is_masked, stand_in) if is_masked.any() else public
+    is_masked_number = isinstance(public, float) and public < _MASKED_BELOW
+    return minus_infinity(default_precision()) if is_masked_number else public
+
+
 def _simplify(term: Term) -> Term:
     """Folds the factor into a public operand."""
     factor, operand = term[0], as_number(term[1])
-    if isinstance(operand, Value) or factor == 1:
+    if isinstance(operand, Value):
         return factor, operand
-    if isinstance(operand, Tensor):
+    if isinstance(operand, Tensor) and factor != 1:
         exact = isinstance(factor, int) and not operand.is_floating_point()
         operand = operand.long() if exact else operand.double()
-    return 1, operand * factor
+    return 1, masked(operand if factor == 1 else operand * factor)
 
 
 def _format_of_sum(terms: Sequence[Term], precision: int | None = None) -> Format:

@@ -15,12 +15,14 @@ from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, precision_in_bits
-from hushtorch.tensors.modules import Target, convert_in_place, require_tensor, tensors_of
+from hushtorch.tensors.layout import Layout
+from hushtorch.tensors.modules import Target, convert_in_place, require_tensor, state_of, tensors_of
 from hushtorch.tensors.optimizers import have_state_follow
 from hushtorch.tensors.remote import carriage, owned
 from hushtorch.tensors.remote.bundles import NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor
 from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.storage import Storage
 from hushtorch.workers.group import Group
 from hushtorch.workers.worker import Party
 
@@ -146,7 +148,17 @@ def _convert(target: Target, convert: Callable[[Tensor], Tensor]) -> Target:
 def _share_all(
     target: Target, backend: SharedBackend, precision: int, requires_grad: bool
 ) -> Target:
-    shared = _convert(target, lambda tensor: _share(tensor, backend, precision))
+    # How many batches BatchNorm has seen is no secret, and it needs to read that.
+    state = state_of(target) if isinstance(target, nn.Module) else {}
+    counters = {id(state[name]) for name in state if name.endswith("num_batches_tracked")}
+
+    def convert(tensor: Tensor) -> Tensor:
+        if id(tensor) not in counters or isinstance(tensor, RemoteTensor | SharedTensor):
+            return _share(tensor, backend, precision)
+        count = float_precision(tensor).clone()
+        return SharedTensor._over(Storage(count, backend, 0), Layout.of(count), count.dtype)
+
+    shared = _convert(target, convert)
     # A module's own flags stand: its buffers and frozen parameters get no gradient.
     if requires_grad and isinstance(shared, Tensor) and shared.is_floating_point():
         shared.requires_grad_()

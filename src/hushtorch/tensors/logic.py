@@ -8,7 +8,16 @@ import torch
 from hushtorch.errors import RangeError
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors import primitives
-from hushtorch.tensors.arithmetic import add, align, as_number, rescale, secret, subtract
+from hushtorch.tensors.arithmetic import (
+    add,
+    align,
+    as_number,
+    minus_infinity,
+    real_format,
+    rescale,
+    secret,
+    subtract,
+)
 from hushtorch.tensors.primitives import RING_LIMIT
 from hushtorch.tensors.products import multiply
 from hushtorch.tensors.value import EXACT, Number, Operand, Value, shape_of
@@ -29,6 +38,8 @@ def less(left: Operand, right: Operand) -> Value:
 
 
 def equal(left: Operand, right: Operand) -> Value:
+    if isinstance(left, Value) and isinstance(right, float) and right == -math.inf:
+        return less(left, minus_infinity(real_format(left).precision) / 2)
     if isinstance(left, Value) and isinstance(right, Number):
         threshold = _threshold(right, left)
         right = _ring_constant(int(threshold) if threshold.denominator == 1 else RING_LIMIT, left)

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from hushtorch.errors import PlacementError, UnsupportedError
 from hushtorch.tensors import logic, primitives
 from hushtorch.tensors.backends import CLEAR, Backend
-from hushtorch.tensors.call import Call, current_call
+from hushtorch.tensors.call import Call, current_call, is_in_optimizer_step
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.layout import Layout, contiguous
@@ -70,7 +70,7 @@ def locate(op_name: str, tensors: list[EncodedTensor]) -> Call:
                     "crypto_provider."
                 )
             backend = storage.backend
-    return Call(op_name, backend, precision)
+    return Call(op_name, backend, precision, is_in_optimizer_step())
 
 
 def to_operand(tensor: Tensor) -> Value | Tensor:

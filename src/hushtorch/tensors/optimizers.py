@@ -1,12 +1,14 @@
 """Has an optimizer's state follow its parameters: to workers, into shares, and back."""
 
 import functools
+import warnings
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from hushtorch.errors import HushError, PlacementError, PrivacyError
+from hushtorch.errors import HushError, PlacementError, PrivacyError, RangeWarning
 from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
@@ -94,14 +96,22 @@ def _carry(tensor: Tensor, parameter: Tensor) -> Tensor:
         if is_direct(there) and isinstance(parameter, NestedPointer):
             return owned.encode(there, cast(EncodedTensor, parameter._inner).precision_bits)
         return there
-    if isinstance(tensor, RemoteTensor):
-        if isinstance(parameter, SharedTensor):
-            backend = cast(SharedBackend, parameter._backend)
-            return carriage.fetch_all([owned.share(tensor, backend, parameter.precision_bits)])[0]
+    if isinstance(tensor, RemoteTensor) and not isinstance(parameter, SharedTensor):
         (tensor,) = carriage.fetch_all([tensor])
-    if isinstance(parameter, EncodedTensor):
-        return parameter.new_empty(tensor.shape).copy_(tensor)
-    return tensor
+    return _encode(tensor, parameter) if isinstance(parameter, EncodedTensor) else tensor
+
+
+def _encode(tensor: Tensor, parameter: EncodedTensor) -> Tensor:
+    """At twice the precision. See Note [Second moments]."""
+    bits = parameter.precision_bits
+    enlarged = tensor.double() * 2**bits
+    with warnings.catch_warnings(action="ignore", category=RangeWarning):
+        if isinstance(enlarged, RemoteTensor):
+            backend = cast(SharedBackend, parameter._live_storage.backend)
+            (encoded,) = carriage.fetch_all([owned.share(enlarged, backend, bits)])
+        else:
+            encoded = parameter.new_empty(tensor.shape, dtype=torch.float64).copy_(enlarged)
+    return (encoded * 2.0**-bits).to(tensor.dtype)
 
 
 def _place(tensor: Tensor) -> object:

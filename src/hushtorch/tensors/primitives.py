@@ -13,7 +13,7 @@ from hushtorch.ring import encoding
 from hushtorch.ring.bilinear import Bilinear
 from hushtorch.ring.words import Shape, broadcast_shape
 from hushtorch.tensors.backends import CLEAR, Backend
-from hushtorch.tensors.call import current_call
+from hushtorch.tensors.call import current_call, watcher
 from hushtorch.tensors.layout import Layout, contiguous
 from hushtorch.tensors.value import EXACT, Format, Value
 
@@ -125,9 +125,9 @@ def ring_product(form: Bilinear, left: Value, right: Value) -> Value:
     """The product with no truncation: the scales add up. One operand may be in the clear."""
     shape = form.shape(left.shape, right.shape)
     format = Format(max(left.format.precision, right.format.precision), left.scale + right.scale)
-    if left.backend == right.backend:
+    if left.buffer.is_public == right.buffer.is_public:
         return _run(left.backend, protocols.Multiply(form), [left, right], shape, format)
-    public, shared = (left, right) if left.backend is CLEAR else (right, left)
+    public, shared = (left, right) if left.buffer.is_public else (right, left)
     operation = protocols.PublicProduct(form, public_on_left=public is left)
     ring = CLEAR.peek(public.buffer.handle, public.layout)
     return _run(shared.backend, operation, [shared], shape, format, public=[ring])
@@ -163,7 +163,13 @@ def _run(
     public: Sequence[Tensor] = (),
 ) -> Value:
     (handle,) = _start(backend, operation, inputs, public, format, results=1)
-    return Value.stored(backend, handle, shape, format, dtype)
+    result = Value.stored(backend, handle, shape, format, dtype)
+    result.buffer.is_public = _are_public(inputs)
+    return result
+
+
+def _are_public(inputs: Sequence[Value]) -> bool:
+    return bool(inputs) and all(value.buffer.is_public for value in inputs)
 
 
 def _start(
@@ -176,8 +182,11 @@ def _start(
 ) -> list[object]:
     views = [(value.buffer.handle, value.layout) for value in inputs]
     seen = [ring for view in views if (ring := backend.peek(*view)) is not None]
-    if seen and (unwrapped := operation.unwrapped([*seen, *public])) is not None:
-        _require_fit(encoding.magnitude(unwrapped), format)
+    unwrapped = operation.unwrapped([*seen, *public]) if seen else None
+    largest = 0 if unwrapped is None else encoding.magnitude(unwrapped)
+    if (watch := watcher.get()) and not _are_public(inputs):
+        watch(operation.cost([value.shape for value in inputs]), largest, format)
+    _require_fit(largest, format)
     return backend.run(current_call.get().op_name, operation, views, public, results)
 
 

@@ -15,7 +15,6 @@ from hushtorch.ring.bilinear import Bilinear, Elementwise
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors import arithmetic, primitives
 from hushtorch.tensors.arithmetic import MINOR_BITS, rescale
-from hushtorch.tensors.backends import CLEAR
 from hushtorch.tensors.value import EXACT, Format, Operand, Value, shape_of
 
 
@@ -72,7 +71,7 @@ def _as_factor(operand: Value | Tensor, other: Value | Tensor, form: Bilinear) -
         return operand, operand.format.extra_bits
     largest = arithmetic.public_magnitude(operand)
     if arithmetic.is_whole(operand):
-        return arithmetic.lift(operand, EXACT, CLEAR), 0
+        return arithmetic.lift_public(operand, EXACT), 0
 
     assert isinstance(other, Value)
     precision = arithmetic.real_format(other).precision
@@ -83,4 +82,4 @@ def _as_factor(operand: Value | Tensor, other: Value | Tensor, form: Bilinear) -
         room = math.floor(math.log2(encoding.limit(precision) / largest)) - 1
         needed = max(0, min(arithmetic.extra_bits_after(smallest), room))
     format = arithmetic.with_extra_bits(precision, needed)
-    return arithmetic.lift(operand, format, CLEAR), passed_on
+    return arithmetic.lift_public(operand, format), passed_on

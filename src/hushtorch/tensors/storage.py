@@ -40,7 +40,9 @@ class Storage:
         if isinstance(self.content, Tensor):
             bits = (self.precision or DEFAULT_PRECISION) if self.content.is_floating_point() else 0
             whole = contiguous((self._size(),)).on(self.content)
-            self.content = arithmetic.lift(whole, Format(bits, bits), self.backend)
+            self.content = arithmetic.lift(
+                arithmetic.masked(whole), Format(bits, bits), self.backend
+            )
             self.precision = bits
 
     def write(self, layout: Layout, dtype: torch.dtype, source: Operand) -> None:

@@ -37,6 +37,8 @@ class Buffer:
     def __init__(self, backend: Backend[Any], size: int, make: Callable[[], object]) -> None:
         self.backend = backend
         self.size = size
+        self.is_public = False
+        """A public operand, encoded here. It tells a dry run which products are free."""
         self.notes: dict[str, Any] = {}
         """By-products that a backward rule can use. They stay true, as a buffer never changes."""
         self._make = make

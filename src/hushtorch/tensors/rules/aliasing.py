@@ -15,6 +15,8 @@ from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.rules.table import aten, tensor_rule
 from hushtorch.tensors.value import Number, Operand
 
+_FOREACH_NAMES = {"maximum_": "clamp_min_", "minimum_": "clamp_max_", "norm": "linalg_vector_norm"}
+
 
 @tensor_rule(aten._unsafe_view.default)
 def view(op: OpOverload, base: EncodedTensor, *args: Any, **kwargs: Any) -> Any:
@@ -83,16 +85,21 @@ def compute_and_write(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return tuple(targets) if len(targets) > 1 else targets[0]
 
 
-def for_each(op: OpOverload, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+def for_each(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """An optimizer's op on lists, as one op for each tensor."""
     name = op.overloadpacket.__name__
-    single = getattr(aten, name.removeprefix("_foreach_"), None)
-    if "_fused_" in name or single is None or not isinstance(tensors, list):
+    single_name = name.removeprefix("_foreach_")
+    single = getattr(aten, _FOREACH_NAMES.get(single_name, single_name), None)
+    lists = [each for each in args if isinstance(each, list)]
+    if "_fused_" in name or single is None:
         raise UnsupportedError("there is no rule for this op: pass foreach=False and fused=False")
-    results = [
-        single(tensor, *(arg[i] if isinstance(arg, list) else arg for arg in args), **kwargs)
-        for i, tensor in enumerate(tensors)
-    ]
+
+    def call(place: int) -> Any:
+        own = [each[place] if isinstance(each, list) else each for each in args]
+        is_scaled = single_name.startswith("addc") and len(own) == 4
+        return single(*own[:3], value=own[3]) if is_scaled else single(*own, **kwargs)
+
+    results = [call(place) for place in range(len(lists[0]))]
     return None if op._schema.is_mutable else results
 
 

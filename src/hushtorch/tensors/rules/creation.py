@@ -1,5 +1,7 @@
 """New tensors, copies and casts, and the ops that would hand a value to Python."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,8 +31,8 @@ def constant(op: OpOverload, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return operands.public_constant(plain.zero_() if op.overloadpacket in _UNINITIALISED else plain)
 
 
-@rule(aten.clone.default)
-def clone(x: Value, memory_format: object = None) -> Value:
+@rule(aten.clone.default, aten.nan_to_num.default)
+def clone(x: Value, *options: object, memory_format: object = None) -> Value:
     return x
 
 
@@ -61,6 +63,8 @@ def item(op: OpOverload, tensor: EncodedTensor) -> Any:
     if isinstance(tensor, FixedTensor):
         return tensor._decode(tensor.dtype).item()
     if not isinstance(content := tensor._read(), Tensor):
+        if (check := _torchs_own_check()) is not None:
+            return check(content)
         refuse_to_reveal("item(), bool(), float() or an `if` on a shared tensor")
     return content.item()
 
@@ -68,6 +72,19 @@ def item(op: OpOverload, tensor: EncodedTensor) -> Any:
 @tensor_rule(aten.equal.default)
 def equal(op: OpOverload, left: Tensor, right: Tensor) -> bool:
     return left.shape == right.shape and bool((left == right).all())
+
+
+def _torchs_own_check() -> Callable[[Value], bool] | None:
+    """Two of torch's functions branch on values where they need not, and are told False."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("hushtorch."):
+        frame = frame.f_back
+    caller = frame and (frame.f_globals.get("__name__"), frame.f_code.co_name)
+    if caller == ("torch.nn.functional", "gaussian_nll_loss"):
+        return lambda is_bad: (seen := is_bad.peek()) is not None and bool(seen)
+    if caller == ("torch.nn.modules.transformer", "_detect_is_causal_mask"):
+        return lambda is_causal: False
+    return None
 
 
 def _require_real_on_cpu(dtype: torch.dtype | None, device: torch.device | None) -> None:

@@ -4,6 +4,7 @@ Torch itself works out where each element goes, by applying the op to a tensor o
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,13 @@ from torch._ops import OpOverload
 
 from hushtorch.errors import UnsupportedError
 from hushtorch.tensors import logic, primitives
-from hushtorch.tensors.arithmetic import align, conceal, weighted_sum
+from hushtorch.tensors.arithmetic import align, conceal, secret, weighted_sum
 from hushtorch.tensors.layout import contiguous
+from hushtorch.tensors.rules import secret_indexing
+from hushtorch.tensors.rules.secret_indexing import Advanced
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
 from hushtorch.tensors.value import Number, Operand, Value, shape_of
+from hushtorch.workers.aten.forms import leaves
 
 
 @rule(aten.cat.default)
@@ -36,7 +40,23 @@ def constant_pad(x: Value, pad: Sequence[int], filler: Number = 0) -> Value:
     return primitives.padded(x, borders, ring_fill=round(filler * 2**x.scale))
 
 
+def _take(x: Any, index: Value) -> Value:
+    flat = x.flatten() if isinstance(x, Tensor) else primitives.reshape(x, [math.prod(x.shape)])
+    return Advanced(flat.shape, [index]).read(flat)
+
+
+_AT_SECRET_INDICES: dict[OpOverload, Callable[..., Value]] = {
+    aten.index.Tensor: lambda x, indices: Advanced(x.shape, indices).read(x),
+    aten.index_select.default: secret_indexing.index_select,
+    aten.gather.default: secret_indexing.gather,
+    aten.take.default: _take,
+}
+
+
 def gather(op: OpOverload, x: Value | Tensor, *args: Any, **kwargs: Any) -> Value:
+    if _has_secret(args) and op in _AT_SECRET_INDICES:
+        picked: Value = _AT_SECRET_INDICES[op](x, *args)
+        return picked.read_as(picked.format, x.dtype)
     positions = _positions(shape_of(x), op, *args, **kwargs)
     assert isinstance(x, Value)
     return primitives.take(x, positions)
@@ -59,6 +79,9 @@ def index_put(x: Value | Tensor, indices: Any, source: Operand, accumulate: bool
             raise IndexError(f"a mask of shape {mask.shape} does not fit a tensor of {x.shape}")
         result = logic.where(mask[(..., *[None] * (x.ndim - mask.ndim))], conceal(source), x)
         return result.read_as(result.format, x.dtype)
+    if _has_secret([indices]):
+        result = Advanced(x.shape, indices).write(x, secret(conceal(source)), accumulate)
+        return result.read_as(result.format, x.dtype)
     return _put(x, _positions(shape_of(x), aten.index.Tensor, indices), source, accumulate)
 
 
@@ -67,22 +90,33 @@ def index_put_unchecked(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) ->
     return aten.index_put_(x, *args[:3])
 
 
+@tensor_rule(aten.put.default)
+def put(
+    op: OpOverload, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
+) -> Tensor:
+    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
 @rule(aten.index_add.default)
 def index_add(x: Value | Tensor, dim: int, index: Any, source: Operand, alpha: Number = 1) -> Value:
-    positions = _positions(shape_of(x), aten.index_select.default, dim, index)
-    return _put(x, positions, weighted_sum((alpha, conceal(source))), adds=True)
+    return index_copy(x, dim, index, weighted_sum((alpha, conceal(source))), adds=True)
+
+
+@rule(aten.index_copy.default)
+def index_copy(
+    x: Value | Tensor, dim: int, index: Any, source: Operand, adds: bool = False
+) -> Value:
+    if isinstance(index, Value):
+        return secret_indexing.index_write(x, dim, index, secret(conceal(source)), adds)
+    return _put(x, _positions(shape_of(x), aten.index_select.default, dim, index), source, adds)
 
 
 @rule(aten.scatter.src, aten.scatter.value)
 def scatter(x: Value | Tensor, dim: int, index: Any, source: Operand, adds: bool = False) -> Value:
     if isinstance(source, Value | Tensor):
         source = source[tuple(map(slice, index.shape))]
-    dim %= max(1, x.ndim)
-    one_for_each_lane = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
-    if isinstance(index, Value) and index.shape == one_for_each_lane and not adds:
-        # The gradient of max(dim), and how one-hot labels are made.
-        places = torch.arange(x.shape[dim]).view(-1, *[1] * (x.ndim - 1 - dim))
-        return logic.where(logic.equal(index, places), source, x)
+    if isinstance(index, Value):
+        return secret_indexing.scatter(x, dim, index, conceal(source), adds)
     return _put(x, _positions(shape_of(x), aten.gather.default, dim, index), source, adds)
 
 
@@ -115,15 +149,14 @@ def _put(x: Value | Tensor, positions: Tensor, source: Operand, adds: bool) -> V
     return result.read_as(result.format, x.dtype)
 
 
+def _has_secret(args: Sequence[Any]) -> bool:
+    return any(isinstance(each, Value) for each in leaves(args))
+
+
 def _positions(shape: Sequence[int], op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
     """The flat positions that the op would read, in memory that grows only with its result."""
-    for argument in args:
-        for index in argument if isinstance(argument, list) else [argument]:
-            if isinstance(index, Value):
-                raise UnsupportedError(
-                    "there is no rule for a secret index or mask. Use torch.where, or multiply by "
-                    "a mask or a one-hot matrix."
-                )
+    if _has_secret(args):
+        raise UnsupportedError(secret_indexing.SHAPE_WOULD_REVEAL)
     positions: Tensor = op(torch.zeros((), dtype=torch.int64).expand(shape), *args, **kwargs)
     for dim, stride in enumerate(contiguous(tuple(shape)).strides):
         along = torch.arange(shape[dim]).mul_(stride).view(-1, *[1] * (len(shape) - 1 - dim))

@@ -11,7 +11,7 @@ from hushtorch.ring.words import Shape
 from hushtorch.tensors import primitives
 from hushtorch.tensors.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.products import product
-from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.rules.table import aten, composite, rule
 from hushtorch.tensors.value import Number, Value
 
 Factor = Value | Tensor
@@ -35,6 +35,12 @@ def dot(left: Factor, right: Factor) -> Value:
 @rule(aten.addmm.default, aten.baddbmm.default)
 def addmm(bias: Factor, left: Factor, right: Factor, beta: Number = 1, alpha: Number = 1) -> Value:
     return weighted_sum((alpha, matmul(left, right)), (beta, bias))
+
+
+@composite(aten.bilinear.default)
+def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    pairs = (left[..., :, None] * right[..., None, :]).flatten(-2)
+    return torch.nn.functional.linear(pairs, weight.flatten(1), bias)
 
 
 @rule(aten.convolution.default)

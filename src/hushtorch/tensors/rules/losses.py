@@ -1,178 +1,146 @@
-"""Softmax, cross-entropy and squared error."""
+"""Losses whose formulas in torch read values, overflow, or have no gradient in ordinary ops."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch.nn import functional
 
-from hushtorch.errors import RangeError
-from hushtorch.ring.bilinear import Elementwise
-from hushtorch.tensors import functions, logic, primitives
-from hushtorch.tensors.arithmetic import lift, negate, real_format, rescale, secret, subtract
-from hushtorch.tensors.backends import CLEAR
-from hushtorch.tensors.layout import positive_dims
-from hushtorch.tensors.products import multiply
-from hushtorch.tensors.rules import reductions
-from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import Operand, Value
+from hushtorch.tensors.rules.table import aten, composite, tensor_rule
 
 _NONE, _MEAN, _SUM = range(3)  # torch's reductions
+_UNIT = 2.0**-20
 
-Input = Value | Tensor
+
+@tensor_rule(aten.binary_cross_entropy.default)
+def binary_cross_entropy(
+    op: OpOverload, x: Tensor, target: Tensor, weight: Any = None, reduction: int = _MEAN
+) -> Tensor:
+    x = _inside_zero_and_one(x)
+    losses = (target - 1) * (1 - x).log() - target * x.log()
+    return _reduce(losses if weight is None else losses * weight, reduction)
 
 
-@rule(aten.mse_loss.default)
-def mse_loss(x: Operand, target: Operand, reduction: int = _MEAN) -> Value:
-    error = subtract(x, target)
-    squares = multiply(error, error)
+@tensor_rule(aten.binary_cross_entropy_backward.default)
+def binary_cross_entropy_backward(
+    op: OpOverload,
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Any = None,
+    reduction: int = _MEAN,
+) -> Tensor:
+    x = _inside_zero_and_one(x)
+    grad = grad / x.numel() if reduction == _MEAN else grad
+    grad = grad if weight is None else grad * weight
+    return grad * (1 - target) / (1 - x) - grad * target / x
+
+
+@composite(aten.soft_margin_loss.default)
+def soft_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    return _reduce(functional.softplus(-x * target), reduction)
+
+
+@composite(aten.poisson_nll_loss.default)
+def poisson(
+    x: Tensor, target: Tensor, is_log: bool, full: bool, epsilon: float, reduction: int
+) -> Tensor:
+    losses = x.exp() - target * x if is_log else x - target * (x + max(epsilon, _UNIT)).log()
+    if full:
+        count = target.clamp(min=1)
+        stirling = (count + 0.5) * count.log() - count + 0.5 * math.log(math.tau)
+        losses = losses + stirling * (target > 1)
+    return _reduce(losses, reduction)
+
+
+@composite(aten.multi_margin_loss.default)
+def multi_margin(
+    x: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1,
+    weight: Any = None,
+    reduction: int = _MEAN,
+) -> Tensor:
+    scores = torch.atleast_2d(x)
+    classes, column = scores.shape[1], target.reshape(-1, 1)
+    margins = (margin - scores.gather(1, column) + scores).relu() ** p
+    losses = (margins * (column != torch.arange(classes))).sum(1) / classes
+    losses = losses if weight is None else losses * weight[column[:, 0]]
+    return _reduce(losses.view(target.shape), reduction)
+
+
+@composite(aten.multilabel_margin_loss.default)
+def multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    scores, target = torch.atleast_2d(x), torch.atleast_2d(target)
+    classes = scores.shape[1]
+    is_listed = (target < 0).cumsum(1) == 0
+    counts = ((target[..., None] == torch.arange(classes)) & is_listed[..., None]).sum(1)
+    margins = (1 - scores[:, :, None] + scores[:, None, :]).relu()
+    losses = (margins * (counts[:, :, None] * (counts == 0)[:, None, :])).sum((1, 2)) / classes
+    return _reduce(losses.view(x.shape[:-1]), reduction)
+
+
+@composite(aten.ctc_loss.IntList, aten.ctc_loss.Tensor)
+def ctc(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: int = _MEAN,
+    zero_infinity: bool = False,
+) -> Tensor:
+    """The forward recursion of Graves et al. (2006). The lengths may be secret too."""
+    batch = log_probs.shape[1:-1]
+    log_probs = log_probs.reshape(len(log_probs), -1, log_probs.shape[-1])
+    frames, lengths = (
+        torch.as_tensor(each).reshape(-1, 1) for each in (input_lengths, target_lengths)
+    )
+    labels = _padded_targets(targets.long(), lengths, is_joined=targets.ndim == len(batch) == 1)
+    states = functional.pad(labels[..., None] - blank, (1, 0)).flatten(1)
+    states = functional.pad(states, (0, 1)) + blank
+    cannot_skip = states == functional.pad(states, (2, 0), value=blank)[:, :-2]
+    emissions = log_probs.permute(1, 2, 0).gather(
+        1, states[..., None].expand(-1, -1, len(log_probs))
+    )
+    impossible = -(2.0**16)  # Unlike a mask's stand-in for -inf, this can be added at every frame.
+    paths = emissions[..., 0].masked_fill(torch.arange(states.shape[1]) > 1, impossible)
+    for frame in range(1, len(log_probs)):
+        earlier = functional.pad(paths, (2, 0), value=impossible)
+        ways = torch.stack(
+            [paths, earlier[:, 1:-1], earlier[:, :-2].masked_fill(cannot_skip, impossible)]
+        )
+        paths = torch.where(frame < frames, ways.logsumexp(0) + emissions[..., frame], paths)
+    ends = torch.cat([2 * lengths + 1, 2 * lengths], 1)
+    losses = -functional.pad(paths, (1, 0), value=impossible).gather(1, ends).logsumexp(1)
+    # Torch's gradient assumes that a log_softmax came before, and has this term more.
+    mass = (log_probs.exp().sum(2).t() * (torch.arange(len(log_probs)) < frames)).sum(1)
+    losses = losses + (mass - mass.detach())
+    losses = losses * (losses < -impossible / 2) if zero_infinity else losses
+    if reduction == _MEAN:
+        return (losses / lengths[:, 0].clamp(min=1)).mean()
+    return _reduce(losses.view(batch), reduction)
+
+
+def _padded_targets(targets: Tensor, lengths: Tensor, is_joined: bool) -> Tensor:
+    """[batch, longest], with zeros past each one's end."""
+    longest = int(lengths.max()) if type(lengths) is Tensor else targets.shape[-1]
+    places = torch.arange(longest)
+    is_inside = places < lengths
+    if is_joined:
+        return targets[(lengths.cumsum(0) - lengths + places) * is_inside] * is_inside
+    return torch.atleast_2d(targets)[:, :longest] * is_inside
+
+
+def _inside_zero_and_one(probability: Tensor) -> Tensor:
+    """A sigmoid rounds to exactly 0 or 1 from logits of about 14, where the loss levels off."""
+    return probability.clamp(_UNIT, 1 - _UNIT)
+
+
+def _reduce(losses: Tensor, reduction: int) -> Tensor:
     if reduction == _NONE:
-        return squares
-    return reductions.mean(squares) if reduction == _MEAN else reductions.total(squares)
-
-
-@rule(aten.mse_loss_backward.default)
-def mse_loss_backward(grad: Operand, x: Operand, target: Operand, reduction: int) -> Value:
-    error = subtract(x, target)
-    count = math.prod(error.shape) if reduction == _MEAN else 1
-    return multiply(multiply(error, grad), 2 / count)
-
-
-class _Softmax:
-    """The work that softmax and its logarithm have in common."""
-
-    def __init__(self, x: Value, dim: int) -> None:
-        self._format = real_format(x)
-        x = rescale(x, self._format)
-        kept = [1 if each in positive_dims(dim, x.ndim) else n for each, n in enumerate(x.shape)]
-        self._shifted = subtract(x, primitives.reshape(reductions.amax(x, dim), kept))
-        self._exps = functions.exp_of_negative(self._shifted)
-        classes = x.shape[dim] if x.ndim else 1
-        self._total = functions.Normalised(_total_along(self._exps, dim), 0, classes.bit_length())
-
-    def probabilities(self) -> Value:
-        inverse = self._total.reciprocal(functions.WORKING)
-        return rescale(primitives.ring_product(Elementwise(), self._exps, inverse), self._format)
-
-    def logs(self) -> Value:
-        return subtract(self._shifted, rescale(self._total.log(), self._format))
-
-
-@rule(aten._softmax.default)
-def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    return _Softmax(x, dim).probabilities()
-
-
-@rule(aten._log_softmax.default)
-def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    work = _Softmax(x, dim)
-    logs = work.logs()
-    if torch.is_grad_enabled():
-        logs.buffer.notes["softmax"] = work
-    return logs
-
-
-@rule(aten._softmax_backward_data.default)
-def softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Value:
-    weighted = multiply(grad, output)
-    return subtract(weighted, multiply(output, _total_along(weighted, dim)))
-
-
-@rule(aten._log_softmax_backward_data.default)
-def log_softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Value:
-    probabilities: Input
-    if isinstance(output, Tensor):
-        probabilities = output.double().exp()
-    elif work := output.note("softmax"):
-        probabilities = work.probabilities()
-    else:
-        probabilities = rescale(functions.exp_of_negative(output), real_format(output))
-    grad = secret(grad)
-    return subtract(grad, multiply(probabilities, _total_along(grad, dim)))
-
-
-@rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-def nll_loss(
-    x: Input, target: Input, weight: Input | None, reduction: int, ignore_index: int
-) -> tuple[Value, Value]:
-    picks, total_weight, count = _picks(x, target, weight, reduction, ignore_index)
-    picked = negate(multiply(x, picks))
-    if reduction == _NONE:
-        loss = reductions.total(picked, _class_dim(x))
-    else:
-        loss = reductions.shrink(reductions.total(picked), count)
-    total_weight.buffer.notes["picks"] = picks, count
-    return loss, total_weight
-
-
-@rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
-def nll_loss_backward(
-    grad: Input,
-    x: Input,
-    target: Input,
-    weight: Input | None,
-    reduction: int,
-    ignore_index: int,
-    total_weight: Input,
-) -> Value:
-    if isinstance(total_weight, Value) and (noted := total_weight.note("picks")):
-        picks, count = noted
-    else:
-        picks, _, count = _picks(x, target, weight, reduction, ignore_index)
-    if reduction == _NONE and x.ndim > 1:
-        grad = grad[:, None]
-    return multiply(multiply(picks, grad), -1 / count)
-
-
-def _total_along(x: Value, dim: int) -> Value:
-    return primitives.total(x, positive_dims(dim, x.ndim), keepdim=True)
-
-
-def _class_dim(x: Input) -> int:
-    return min(1, x.ndim - 1)
-
-
-def _picks(
-    x: Input, target: Input, weight: Input | None, reduction: int, ignore_index: int
-) -> tuple[Value, Value, int]:
-    """Each score's weight in the loss, the targets' total weight, and what to divide the sum by.
-
-    How many targets are ignored is a secret too. So a mean divides by the public number of
-    targets, and the picks make up the difference.
-    """
-    dim, target = _class_dim(x), secret(target)
-    classes, count = x.shape[dim], math.prod(target.shape)
-    _check_targets(target, classes, ignore_index, reduction)
-    along_classes = (..., *[None] * (x.ndim - 1 - dim))
-    labels = torch.arange(classes)
-    # No legal value equals this label, so an ignored target picks nothing.
-    labels[labels == ignore_index] = primitives.RING_LIMIT
-    candidates = primitives.store(target.backend, labels, target.format)[along_classes]
-    column = target.view(lambda meta: meta.unsqueeze(dim) if x.ndim > 1 else meta.view(1))
-    picks = primitives.compare("equal", column, candidates)
-    if weight is not None:
-        picks = multiply(picks, weight[along_classes])
-    total_weight = reductions.total(picks)
-    if reduction != _MEAN:
-        return picks, total_weight, 1
-
-    format = real_format(x if isinstance(x, Value) else picks)
-    if weight is None:  # The total is one of so few integers that a table is quickest.
-        totals = torch.arange(1, count + 1)
-        table = lift(count / totals.double(), format, CLEAR)
-        looked_up = primitives.ring_product(Elementwise(), logic.equal(total_weight, totals), table)
-        ratio = reductions.total(looked_up)
-    else:
-        ratio = rescale(functions.divide(1, total_weight), format, count)
-    return multiply(picks, ratio), total_weight, count
-
-
-def _check_targets(target: Value, classes: int, ignore_index: int, reduction: int) -> None:
-    if reduction == _MEAN and not math.prod(target.shape):
-        raise RangeError("the mean loss of no targets is NaN, which fixed point cannot hold")
-    if (seen := target.peek()) is None:
-        return
-    counted = seen[seen != ignore_index]
-    if ((counted < 0) | (counted >= classes)).any():
-        raise RangeError(f"a target is out of bounds: class indices run from 0 to {classes - 1}")
-    if reduction == _MEAN and not counted.numel():
-        raise RangeError("every target is ignored, so the mean loss is NaN")
+        return losses
+    return losses.mean() if reduction == _MEAN else losses.sum()

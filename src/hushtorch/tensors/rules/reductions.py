@@ -1,14 +1,16 @@
 """Sums, means and extremes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from hushtorch.errors import RangeError
 from hushtorch.tensors import logic, primitives, tournament
-from hushtorch.tensors.arithmetic import real_format, rescale
+from hushtorch.tensors.arithmetic import add, align, real_format, rescale
+from hushtorch.tensors.functions import squares
 from hushtorch.tensors.layout import positive_dims
+from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.value import Value
 
@@ -29,12 +31,33 @@ def mean(x: Value, dim: Dims = None, keepdim: bool = False, dtype: object = None
     count = math.prod(x.shape[each] for each in dims)
     if not count:
         raise RangeError("the mean of no elements is NaN, which fixed point cannot hold")
-    return shrink(primitives.total(x, dims), count)
+    return squares.mean(x, dims, x.format if x.scale else real_format(x), count)
 
 
 def shrink(summed: Value, count: float) -> Value:
     """A sum over its count. That is no smaller than the terms were, so it gets no extra bits."""
     return rescale(summed, summed.format if summed.scale else real_format(summed), 1 / count)
+
+
+@rule(aten.cumsum.default)
+def cumsum(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    return _scan(add, x if dtype is None else logic.cast(x, dtype), dim)
+
+
+@rule(aten.cumprod.default)
+def cumprod(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    return _scan(multiply, x if dtype is None else logic.cast(x, dtype), dim)
+
+
+@rule(aten.prod.default, aten.prod.dim_int)
+def prod(
+    x: Value, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Value:
+    factors = gathered(x if dtype is None else logic.cast(x, dtype), dim)
+    while (count := factors.shape[0]) > 1:
+        pairs = multiply(factors[: count - 1 : 2], factors[1::2])
+        factors = primitives.concatenate(align(pairs, factors[-1:]), 0) if count % 2 else pairs
+    return factors[0] if count else add(primitives.total(factors, [0]), 1)
 
 
 @rule(aten.any)
@@ -69,20 +92,36 @@ def argmin(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
 
 @rule(aten.max.dim)
 def max_and_index(x: Value, dim: Dims, keepdim: bool = False) -> tuple[Value, Value]:
-    dims = positive_dims(dim, x.ndim)
-    kept = [each for each in range(x.ndim) if each not in dims]
-    count = math.prod(x.shape[each] for each in dims)
-    if not count:
+    entrants = gathered(x, dim)
+    if not (count := entrants.shape[0]):
         raise RangeError("no elements have no maximum or minimum")
-    entrants = primitives.reshape(x.permute(dims + kept), [count, *(x.shape[d] for d in kept)])
     best, bracket = tournament.play(entrants)
-    return best, bracket.winner(best, lambda: torch.arange(count).view(-1, *[1] * len(kept)))
+    return best, bracket.winner(best, lambda: torch.arange(count).view(-1, *[1] * best.ndim))
 
 
 @rule(aten.min.dim)
 def min_and_index(x: Value, dim: Dims, keepdim: bool = False) -> tuple[Value, Value]:
     best, index = max_and_index(_negated(x), dim)
     return _negated(best), index
+
+
+def gathered(x: Value, dim: Dims) -> Value:
+    """With the dimensions to reduce merged into one, which comes first."""
+    dims = positive_dims(dim, x.ndim)
+    kept = [each for each in range(x.ndim) if each not in dims]
+    count = math.prod(x.shape[each] for each in dims)
+    return primitives.reshape(x.permute(dims + kept), [count, *(x.shape[d] for d in kept)])
+
+
+def _scan(combine: Callable[[Value, Value], Value], x: Value, dim: int) -> Value:
+    """Each pass brings in the results from twice as far back."""
+    if not x.ndim:
+        return x
+    results, reach = x.movedim(dim, 0), 1
+    while reach < results.shape[0]:
+        later = combine(results[reach:], results[:-reach])
+        results, reach = primitives.concatenate(align(results[:reach], later), 0), 2 * reach
+    return results.movedim(0, dim)
 
 
 def _negated(x: Value) -> Value:

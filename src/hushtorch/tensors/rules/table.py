@@ -1,10 +1,14 @@
 """The table of rules, which `FixedTensor` and `SharedTensor` both use."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._ops import OpOverload
+
+from hushtorch.tensors import early_kernels
+from hushtorch.tensors.encoded import EncodedTensor
 
 aten = torch.ops.aten
 
@@ -44,6 +48,22 @@ def tensor_rule(*ops: object) -> Callable[[_Function], _Function]:
 
     def register(function: _Function) -> _Function:
         TENSOR_RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def composite(*ops: OpOverload) -> Callable[[_Function], _Function]:
+    """Registers a function of tensors that replaces the op above autograd, gradient and all."""
+
+    def kernel(op: OpOverload, function: _Function, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, EncodedTensor) for each in args):
+            return function(*args, **kwargs)
+        with torch._C._ExcludeDispatchKeyGuard(early_kernels.keys()):
+            return op(*args, **kwargs)
+
+    def register(function: _Function) -> _Function:
+        early_kernels.KERNELS.update({op.name(): partial(kernel, op, function) for op in ops})
         return function
 
     return register

@@ -1,0 +1,242 @@
+"""Tells whether a model will work under encryption, before any data is shared."""
+
+import bisect
+import copy
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from hushtorch.errors import HushError, UsageError
+from hushtorch.protocols.operation import Cost
+from hushtorch.ring.encoding import DEFAULT_PRECISION, limit, magnitude
+from hushtorch.tensors.call import watcher
+from hushtorch.tensors.conversions import fix_precision, float_precision
+from hushtorch.tensors.fixed import largest_with_a_square
+from hushtorch.tensors.modules import tensors_of
+from hushtorch.tensors.value import Format
+from hushtorch.tensors.wrapper import WrapperTensor
+
+
+@dataclass
+class Layer:
+    """One module's own ops, without its children's. Backward ops count too, if there is a loss."""
+
+    name: str
+    kind: str
+    largest: float = 0
+    """The value that came nearest to its limit, which differs from step to step."""
+    limit: float = math.inf
+    error: float | None = None
+    """The largest difference between its output and float64's, earlier layers' error included."""
+    rounds: int = 0
+    bytes: int = 0
+    dealer_bytes: int = 0
+    problem: str | None = None
+    """An op with no rule, an overflow, or a value outside a function's domain."""
+
+    def note(self, largest: float, its_limit: float) -> None:
+        if largest / its_limit > self.largest / self.limit:
+            self.largest, self.limit = largest, its_limit
+
+
+@dataclass
+class Report:
+    layers: list[Layer] = field(default_factory=list)
+    gradient_error: float | None = None
+    """Of all the parameters' gradients together, in relative L2 norm."""
+
+    @property
+    def works(self) -> bool:
+        return not any(layer.problem for layer in self.layers)
+
+    @property
+    def rounds(self) -> int:
+        return sum(layer.rounds for layer in self.layers)
+
+    @property
+    def bytes(self) -> int:
+        return sum(layer.bytes for layer in self.layers)
+
+    @property
+    def dealer_bytes(self) -> int:
+        return sum(layer.dealer_bytes for layer in self.layers)
+
+    def __repr__(self) -> str:
+        def costs(of: Layer | Report) -> list[str]:
+            return [f"{of.rounds:,}", f"{of.bytes / 1e6:,.2f}", f"{of.dealer_bytes / 1e6:,.2f}"]
+
+        rows = [["Layer", "Largest", "Limit", "Error", "Rounds", "MB, holders", "MB, dealer"]]
+        for layer in self.layers:
+            sizes = [f"{layer.largest:.3g}", f"{layer.limit:.3g}"] if layer.largest else ["", ""]
+            error = "" if layer.error is None else f"{layer.error:.0e}"
+            rows.append([f"{layer.name} ({layer.kind})", *sizes, error, *costs(layer)])
+        rows.append(["Total", "", "", "", *costs(self)])
+        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]
+        if self.gradient_error is not None:
+            lines.append(f"The gradients are off by {self.gradient_error:.2%}.")
+        problems = [f"{layer.name}: {layer.problem}" for layer in self.layers if layer.problem]
+        return "\n".join(lines + (problems or ["No problems."]))
+
+
+def dry_run(
+    model: nn.Module,
+    *inputs: Any,
+    loss: Callable[[Any, Any], Tensor] | None = None,
+    target: Any = None,
+    holders: int = 2,
+    precision_bits: int = DEFAULT_PRECISION,
+) -> Report:
+    """Runs a copy of the model in fixed point and in float64, on plain inputs like the real ones.
+
+    With `loss`, it also runs `loss(output, target).backward()`. A layer that fails is given
+    float64's output, so that one run finds the problems of all the layers.
+    """
+    given = [*tensors_of(model), *pytree.tree_leaves([inputs, target])]
+    tensors = [each for each in given if isinstance(each, Tensor)]
+    if any(isinstance(each, WrapperTensor) for each in tensors):
+        raise UsageError("a dry run takes a plain model and plain inputs: call it before sharing")
+    if not isinstance(holders, int) or holders < 2:
+        raise UsageError(f"holders must be a whole number from 2 up, not {holders!r}")
+    run = _Run(
+        holders,
+        precision_bits,
+        next((x.dtype for x in tensors if x.is_floating_point()), torch.float32),
+    )
+    exact, fixed = (_Scored(copy.deepcopy(model), loss) for _ in range(2))
+    with torch.set_grad_enabled(loss is not None):
+        with torch.random.fork_rng([]):  # So that both runs draw the same dropout masks.
+            run.record(exact.double(), pytree.tree_map_only(Tensor, _double, (inputs, target)))
+        with torch.random.fork_rng([]):
+            run.rehearse(fixed, (inputs, target))
+    if loss is not None and run.report.works:
+        run.report.gradient_error = _gradient_error(fixed, exact)
+    return run.report
+
+
+class _Scored(nn.Module):
+    def __init__(self, model: nn.Module, loss: Callable[[Any, Any], Tensor] | None) -> None:
+        super().__init__()
+        model.zero_grad()
+        self.model, self.loss = model, copy.deepcopy(loss) if isinstance(loss, nn.Module) else loss
+
+    def forward(self, inputs: Any, target: Any) -> Any:
+        output = self.model(*inputs)
+        return output if self.loss is None else self.loss(output, target)
+
+
+class _Run:
+    def __init__(self, holders: int, precision: int, dtype: torch.dtype) -> None:
+        self.report = Report()
+        self._links, self._precision, self._dtype = holders * (holders - 1), precision, dtype
+        self._outputs: dict[str, list[Any]] = {}
+        self._timeline: list[tuple[int, Layer]] = []
+        """From which autograd node on each layer was running."""
+
+    def record(self, scored: _Scored, arguments: Any) -> None:
+        def keep(outputs: list[Any], module: nn.Module, args: Any, output: Any) -> None:
+            outputs.append(pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), output))
+
+        for name, module in scored.named_modules():
+            module.register_forward_hook(
+                functools.partial(keep, self._outputs.setdefault(name, []))
+            )
+        result = scored(*arguments)
+        if scored.loss is not None:
+            result.backward()
+
+    def rehearse(self, scored: _Scored, arguments: Any) -> None:
+        for name, module in scored.named_modules():
+            layer = Layer(name.removeprefix("model.") or "loss", type(module).__name__)
+            self.report.layers.append(layer)
+            vars(module)["forward"] = functools.partial(self._forward, name, layer, module.forward)
+        outermost = self.report.layers.pop(0)
+        outermost.kind = getattr(scored.loss, "__name__", "its own ops")
+        self.report.layers.append(outermost)
+        self._enter(outermost)
+        token = watcher.set(self._watch)
+        try:
+            arguments = pytree.tree_map_only(Tensor, self._encode, arguments)
+            result = self._encode(scored)(*arguments)
+            if scored.loss is not None and self.report.works:
+                self._follow_backward(result.grad_fn)
+                result.backward()
+        except HushError as error:
+            self._running.problem = str(error)
+        finally:
+            watcher.reset(token)
+        if scored.loss is None and not outermost.problem:
+            self.report.layers.pop()
+
+    def _forward(self, name: str, layer: Layer, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        caller, expected = self._running, self._outputs[name].pop(0)
+        self._enter(layer)
+        try:
+            output = forward(*args, **kwargs)
+        except HushError as error:
+            layer.problem = layer.problem or str(error)
+            return pytree.tree_map_only(Tensor, self._stand_in, expected)
+        finally:
+            self._enter(caller)
+        for ours, theirs in zip(*map(pytree.tree_leaves, (output, expected)), strict=True):
+            if isinstance(ours, Tensor) and ours.numel():
+                values = float_precision(ours).detach().double()
+                layer.error = max(layer.error or 0, magnitude(values - theirs.double()))
+                layer.note(magnitude(values), limit(2 * self._precision))
+        return output
+
+    def _encode(self, target: Any) -> Any:
+        return fix_precision(target, precision_bits=self._precision)
+
+    def _stand_in(self, exact: Tensor) -> Any:
+        if not exact.is_floating_point():
+            return self._encode(exact)
+        safe = largest_with_a_square(Format(self._precision, self._precision)) / 2
+        return self._encode(exact.nan_to_num().clamp(-safe, safe).to(self._dtype))
+
+    def _follow_backward(self, root: Any) -> None:
+        """Has each node of the graph say, when it starts, which layer made it."""
+        nodes, seen = [root], {root, None}
+        for node in nodes:
+            place = bisect.bisect(self._timeline, node._sequence_nr(), key=lambda entry: entry[0])
+            node.register_prehook(functools.partial(self._resume, self._timeline[place - 1][1]))
+            nodes += (fresh := {each for each, _ in node.next_functions} - seen)
+            seen |= fresh
+
+    def _resume(self, layer: Layer, *ignored: Any) -> None:
+        self._running = layer
+
+    def _enter(self, layer: Layer) -> None:
+        self._timeline.append((torch.autograd._get_sequence_nr(), layer))
+        self._resume(layer)
+
+    def _watch(self, cost: Cost, ring_magnitude: float, format: Format) -> None:
+        layer = self._running
+        layer.rounds += cost.rounds
+        layer.bytes += round(cost.opened_bytes * self._links)
+        layer.dealer_bytes += round(cost.dealer_bytes)
+        # Inside functions, values are brought near the limit on purpose, at other precisions.
+        if format.precision == self._precision:
+            layer.note(math.ldexp(ring_magnitude, -format.scale), limit(format.scale))
+
+
+def _double(tensor: Tensor) -> Tensor:
+    return tensor.detach().double() if tensor.is_floating_point() else tensor
+
+
+def _gradient_error(fixed: nn.Module, exact: nn.Module) -> float | None:
+    pairs = [
+        (float_precision(ours.grad).flatten(), theirs.grad.flatten())
+        for ours, theirs in zip(fixed.parameters(), exact.parameters(), strict=True)
+        if ours.grad is not None and theirs.grad is not None
+    ]
+    if not pairs:
+        return None
+    got, expected = (torch.cat(each) for each in zip(*pairs, strict=True))
+    return float((got - expected).norm() / expected.norm())

@@ -1,0 +1,130 @@
+"""Exponentials, logarithms, powers, division and the cosine."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import RangeError
+from hushtorch.ring import encoding
+from hushtorch.ring.bilinear import Elementwise
+from hushtorch.tensors import logic, primitives
+from hushtorch.tensors.arithmetic import add, gradient_bits, real_format, rescale, weighted_sum
+from hushtorch.tensors.functions.polynomials import WORKING, approximate, powers_of
+from hushtorch.tensors.functions.reduction import Normalised, Steps
+from hushtorch.tensors.products import multiply
+from hushtorch.tensors.value import EXACT, Format, Number, Operand, Value
+
+_SQUARINGS = 4
+_EXP_FLOOR = -32
+_EXP_STEP = 4
+_FINE_SCALE = 40
+"""For reciprocals, so that dividing by a million keeps six digits."""
+_SMALLEST_DIVISOR = 2.0 ** (_FINE_SCALE - encoding.RANGE_BITS)
+
+
+def require(x: Value, holds: Callable[[Tensor], Tensor], domain: str) -> None:
+    """Only where the values are in sight: in `FixedTensor` and on virtual workers."""
+    if (seen := x.peek()) is not None and not holds(seen).all():
+        raise RangeError(f"a value is outside the domain: {domain}")
+
+
+def plain(x: Value) -> Value:
+    """With no extra bits, and fractional ones even if it is whole."""
+    return rescale(x, real_format(x))
+
+
+def fine_format(x: Value) -> Format:
+    return Format(real_format(x).precision, _FINE_SCALE)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """exp(x) for any x <= 0, within 1e-7, as exp(x / 16) squared four times. 19 rounds."""
+    clamped = logic.maximum(plain(x), _EXP_FLOOR)
+    t = add(rescale(clamped, WORKING, -2 / _EXP_FLOOR), 1)
+    result = approximate(torch.exp, (_EXP_FLOOR / 2**_SQUARINGS, 0), powers_of(t))
+    for _ in range(_SQUARINGS):
+        result = multiply(result, result)
+    return result
+
+
+def exp(x: Value) -> Value:
+    """exp(top) from a table, for the next multiple of 4 above x, times exp((x - top) / 2)^2."""
+    x = plain(x)
+    highest = math.log(encoding.limit(x.scale))
+    require(x, lambda seen: seen < highest, f"exp overflows from {highest:.1f}. Clamp it first.")
+    lowest = _EXP_STEP * math.floor(-(x.scale + 2) * math.log(2) / _EXP_STEP)
+    tops = range(lowest + _EXP_STEP, math.ceil(highest) + _EXP_STEP, _EXP_STEP)
+    x = logic.maximum(x, lowest)
+    steps = Steps(x, [top << x.scale for top in tops[:-1]])
+    below_top = add(x, steps.pick(tops)[0], times=-1)
+    t = add(rescale(below_top, WORKING, 2 / _EXP_STEP), 1)
+    root = approximate(torch.exp, (-_EXP_STEP / 2, 0), powers_of(t))
+    return steps.scale(multiply(root, root), [math.exp(top) for top in tops], x.format)
+
+
+def log(x: Value) -> Value:
+    require(x, lambda seen: seen > 0, "log needs values above zero. Add a small constant.")
+    return Normalised(x).log(real_format(x))
+
+
+def power(x: Value, exponent: Number) -> Value:
+    if exponent == 0:
+        return weighted_sum((0, x), (1, 1))
+    whole = math.trunc(exponent)
+    if whole == exponent:
+        return _whole_power(x if whole > 0 else divide(1, x), abs(whole))
+    if exponent > 0:
+        require(x, lambda seen: seen >= 0, "a root or fractional power needs no value below zero.")
+    else:
+        domain = "a negative power needs values above zero. Add a small constant."
+        require(x, lambda seen: (seen > 0) | (seen == 0) & _masks_zero(), domain)
+    format = real_format(x) if exponent > 0 else fine_format(x)
+    root = Normalised(x).power(exponent - whole, format)
+    return multiply(root, power(x, whole)) if whole else root
+
+
+def reciprocal(x: Value, format: Format) -> Value:
+    """Zero gives zero."""
+    magnitude, sign = logic.magnitude_and_sign(x)
+    return primitives.ring_product(Elementwise(), Normalised(magnitude).power(-1, format), sign)
+
+
+def divide(dividend: Operand, divisor: Value) -> Value:
+    require(
+        divisor,
+        lambda seen: (seen.abs() > _SMALLEST_DIVISOR) | (seen == 0) & _masks_zero(),
+        f"a secret divisor must be above {_SMALLEST_DIVISOR:.2g} in size. Add a small constant.",
+    )
+    quotient = multiply(dividend, reciprocal(divisor, fine_format(divisor)))
+    if not isinstance(dividend, Value):
+        return quotient
+    # The reciprocal's extra bits have done their job, and would slow down later products.
+    extra_bits = max(dividend.format.extra_bits, gradient_bits())
+    scale = min(quotient.scale, quotient.format.precision + extra_bits)
+    return rescale(quotient, Format(quotient.format.precision, scale))
+
+
+def cosine(x: Value, shift_in_turns: float = 0) -> Value:
+    """Drops whole turns, takes the cosine of a quarter of the rest, and doubles the angle twice."""
+    turns = add(rescale(x, WORKING, 1 / math.tau), shift_in_turns)
+    rest = add(turns, rescale(turns, EXACT), times=-1)
+    result = approximate(torch.cos, (-math.pi / 2, math.pi / 2), powers_of(rest))
+    for _ in range(2):
+        result = add(-1, multiply(result, result), times=2)
+    return rescale(result, real_format(x))
+
+
+def _masks_zero() -> bool:
+    """The gradients of norms and roots divide by zero, and mask the result. Here it is zero."""
+    node = torch._C._current_autograd_node()
+    return node is not None and any(kind in node.name() for kind in ("Norm", "Std", "Dist", "Pow"))
+
+
+def _whole_power(x: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return x
+    half = _whole_power(x, exponent // 2)
+    square = multiply(half, half)
+    return multiply(square, x) if exponent % 2 else square

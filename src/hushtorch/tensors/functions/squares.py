@@ -1,0 +1,117 @@
+"""Sums of squares that are too wide for the ring: variances and norms of raw data.
+
+At 20 bits, a square overflows from 2,048, and a variance of 1e-5 has one digit. So each ring value
+is cut into hi * 2^20 + lo, and the three sums hi*hi, hi*lo and lo*lo are kept apart. They are put
+together twice: finely for a small total, and coarsely for a large one. A secret bit picks one.
+"""
+
+import math
+from collections.abc import Sequence
+
+from hushtorch.ring.bilinear import Elementwise
+from hushtorch.tensors import logic, primitives
+from hushtorch.tensors.arithmetic import add, real_format, rescale, weighted_sum
+from hushtorch.tensors.functions.elementary import plain
+from hushtorch.tensors.functions.reduction import Normalised
+from hushtorch.tensors.value import EXACT, Format, Value
+
+_CUT = 20
+_LARGE = 1 << 36
+_CHUNK = 1 << 19
+"""So many terms of up to 2^42 cannot overflow."""
+
+
+def mean(x: Value, dims: Sequence[int], format: Format, count: float) -> Value:
+    """The sum over `count`, keeping the dimensions. The sum itself need not fit."""
+    return _scaled_total(_chunk_totals(x, dims), format, 1 / count)
+
+
+class MeanSquare:
+    """The sum of x^2 over `count`, keeping the dimensions. For x within +-2^21 at 20 bits."""
+
+    def __init__(self, x: Value, dims: Sequence[int], count: float) -> None:
+        self._format, self._count = real_format(x), count
+        ring = plain(x).read_as(EXACT)
+        hi = primitives.truncate(ring, 2.0**-_CUT, EXACT)
+        lo = add(ring, hi, times=-(1 << _CUT))
+        self._sums = [
+            _chunk_totals(primitives.ring_product(Elementwise(), *pair), dims)
+            for pair in [(hi, hi), (hi, lo), (lo, lo)]
+        ]
+        self._coarse = self._combine(self._sums, 2.0**-_CUT)
+
+    def value(self) -> Value:
+        return rescale(self._coarse, self._format, 2.0 ** (_CUT - 2 * self._format.scale))
+
+    def root(self) -> Value:
+        is_large, normalised = self._normalise(0)
+        factor = add(1, is_large, times=(1 << _CUT // 2) - 1)
+        return primitives.ring_product(Elementwise(), normalised.power(0.5, self._format), factor)
+
+    def inverse_root(self, epsilon: float) -> Value:
+        """1 / sqrt(it + epsilon), with 20 extra bits."""
+        is_large, normalised = self._normalise(epsilon)
+        precision, half = self._format.precision, _CUT // 2
+        inverse = normalised.power(-0.5, Format(precision, precision + half))
+        factor = add(1 << half, is_large, times=1 - (1 << half))
+        shifted = primitives.ring_product(Elementwise(), inverse, factor)
+        return shifted.read_as(Format(precision, precision + _CUT))
+
+    def _normalise(self, epsilon: float) -> tuple[Value, Normalised]:
+        """A large total is divided by 2^20."""
+        is_large = logic.less(_LARGE, self._coarse)
+        is_small, scale = logic.invert(is_large), 2 * self._format.scale
+        masked = [primitives.ring_product(Elementwise(), each, is_small) for each in self._sums]
+        either = weighted_sum(
+            (1, self._combine(masked, 1)),
+            (1, primitives.ring_product(Elementwise(), self._coarse, is_large)),
+            (round(math.ldexp(epsilon, scale)), is_small),
+            (round(math.ldexp(epsilon, scale - _CUT)), is_large),
+        )
+        return is_large, Normalised(either.read_as(Format(self._format.precision, scale)))
+
+    def _combine(self, sums: Sequence[Value], factor: float) -> Value:
+        weights = (2.0 ** (2 * _CUT), 2.0 ** (_CUT + 1), 1.0)
+        pairs = zip(sums, weights, strict=True)
+        return weighted_sum(
+            *((1, _scaled_total(each, EXACT, factor * w / self._count)) for each, w in pairs)
+        )
+
+
+def inverse_root(x: Value, epsilon: float) -> Value:
+    """1 / sqrt(x + epsilon), for an x of any size and an epsilon finer than its precision."""
+    x = plain(x)
+    fine = Format(x.scale, x.scale + _CUT)
+    is_large = logic.less(math.ldexp(_LARGE, -x.scale), x)
+    lift = add(1 << _CUT, is_large, times=1 - (1 << _CUT))
+    shifted = primitives.ring_product(
+        Elementwise(), add(x, _times(is_large, epsilon, x.format)), lift
+    )
+    either = add(shifted.read_as(fine), _times(logic.invert(is_large), epsilon, fine))
+    half = _CUT // 2
+    inverse = Normalised(either).power(-0.5, Format(x.scale, x.scale + half))
+    factor = add(1 << half, is_large, times=1 - (1 << half))
+    return primitives.ring_product(Elementwise(), inverse, factor).read_as(fine)
+
+
+def _times(bit: Value, number: float, format: Format) -> Value:
+    return weighted_sum((round(math.ldexp(number, format.scale)), bit)).read_as(format)
+
+
+def _chunk_totals(x: Value, dims: Sequence[int]) -> Value:
+    """[chunks, ...], where the rest is the shape with 1 for each of `dims`."""
+    count = math.prod(x.shape[dim] for dim in dims)
+    if count <= _CHUNK:
+        return primitives.total(x, dims, keepdim=True)[None]
+    kept = [dim for dim in range(x.ndim) if dim not in dims]
+    rows = primitives.reshape(x.permute([*kept, *dims]), (math.prod(x.shape) // count, count))
+    totals = [
+        primitives.total(rows[None, :, at : at + _CHUNK], [2]) for at in range(0, count, _CHUNK)
+    ]
+    shape = [1 if dim in dims else length for dim, length in enumerate(x.shape)]
+    return primitives.reshape(primitives.concatenate(totals, 0), (len(totals), *shape))
+
+
+def _scaled_total(chunks: Value, format: Format, factor: float) -> Value:
+    scaled = rescale(chunks, format, factor)
+    return scaled[0] if chunks.shape[0] == 1 else primitives.total(scaled, [0])

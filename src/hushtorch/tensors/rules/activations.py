@@ -1,0 +1,120 @@
+"""Smooth activations. Torch's own formulas for these would overflow, or take far more rounds."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.nn import functional
+
+from hushtorch.tensors import logic
+from hushtorch.tensors.arithmetic import add, rescale, secret
+from hushtorch.tensors.functions import elementary
+from hushtorch.tensors.functions.saturating import ramp, step
+from hushtorch.tensors.products import multiply
+from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
+from hushtorch.tensors.value import Number, Operand, Value
+
+_GELUS = {kind: functools.partial(functional.gelu, approximate=kind) for kind in ("none", "tanh")}
+_GELU_SLOPES = {
+    kind: lambda x, kind=kind: aten.gelu_backward(torch.ones_like(x), x, approximate=kind)
+    for kind in _GELUS
+}
+
+rule(aten.sigmoid)(lambda x: step(x, torch.sigmoid, width=2))
+rule(aten.tanh)(lambda x: step(x, torch.tanh, width=1, low=-1))
+rule(aten.erf)(lambda x: step(x, torch.erf, width=1, low=-1))
+rule(aten.erfc)(lambda x: add(1, step(x, torch.erf, width=1, low=-1), times=-1))
+rule(aten.silu)(lambda x: ramp(x, functional.silu, width=2))
+
+
+@rule(aten.gelu)
+def gelu(x: Value, approximate: str = "none") -> Value:
+    return ramp(x, _GELUS[approximate], width=1)
+
+
+@rule(aten.gelu_backward.default)
+def gelu_backward(grad: Operand, x: Operand, approximate: str = "none") -> Value:
+    return multiply(grad, step(secret(x), _GELU_SLOPES[approximate], width=1))
+
+
+@rule(aten.softplus)
+def softplus(x: Value, beta: Number = 1, threshold: Number = 20) -> Value:
+    scaled = multiply(x, beta)
+    smooth = multiply(ramp(scaled, functional.softplus, width=2), 1 / beta)
+    is_moot = math.exp(-threshold) < 2.0**-smooth.scale
+    return smooth if is_moot else logic.where(logic.less(threshold, scaled), x, smooth)
+
+
+@tensor_rule(aten.softplus_backward.default)
+def softplus_backward(
+    op: OpOverload, grad: Tensor, x: Tensor, beta: Number, threshold: Number
+) -> Tensor:
+    return grad * torch.where(x * beta > threshold, 1.0, (x * beta).sigmoid())
+
+
+@tensor_rule(aten.log_sigmoid_forward.default)
+def log_sigmoid(op: OpOverload, x: Tensor) -> tuple[Tensor, Tensor]:
+    return -functional.softplus(-x), x.new_zeros(0)
+
+
+@tensor_rule(aten.log_sigmoid_backward.default)
+def log_sigmoid_backward(op: OpOverload, grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return grad * (-x).sigmoid()
+
+
+@rule(aten.elu)
+def elu(x: Value, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Value:
+    rectified = logic.maximum(x, 0)
+    below = _exp_below_zero(add(x, rectified, times=-1), input_scale)
+    return add(multiply(rectified, scale), add(below, -1), times=alpha * scale)
+
+
+@rule(aten.celu)
+def celu(x: Value, alpha: Number = 1) -> Value:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@rule(aten.elu_backward.default)
+def elu_backward(
+    grad: Operand, alpha: Number, scale: Number, input_scale: Number, is_result: bool, x: Operand
+) -> Value:
+    x = secret(x)
+    if is_result:
+        slope = multiply(add(x, alpha * scale), input_scale)
+    else:
+        below = _exp_below_zero(logic.minimum(x, 0), input_scale)
+        slope = multiply(below, alpha * scale * input_scale)
+    return multiply(grad, logic.where(logic.less(0, x), scale, slope))
+
+
+@tensor_rule(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def shrink_backward(op: OpOverload, grad: Tensor, x: Tensor, threshold: Number) -> Tensor:
+    return grad * (x.abs() > threshold)
+
+
+@composite(aten.rrelu.default)
+def rrelu(
+    x: Tensor,
+    lower: Number = 1 / 8,
+    upper: Number = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Tensor:
+    """The slopes are public, as dropout's mask is."""
+    slopes = torch.full(x.shape, (lower + upper) / 2, dtype=x.dtype)
+    slopes = slopes.uniform_(lower, upper, generator=generator) if training else slopes
+    return torch.where(x > 0, x, x * slopes)
+
+
+@composite(aten.rrelu_.default)
+def rrelu_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x.copy_(rrelu(x.clone(), *args, **kwargs))
+
+
+def _exp_below_zero(x: Value, factor: Number) -> Value:
+    if factor < 0:
+        return elementary.exp(multiply(x, factor))
+    return rescale(elementary.exp_of_negative(multiply(x, factor)), elementary.plain(x).format)

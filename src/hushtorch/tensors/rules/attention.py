@@ -1,0 +1,98 @@
+"""Attention, and the fused layers that torch uses for a Transformer in eval mode."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.nn import functional
+
+from hushtorch.tensors.rules.table import aten, composite, tensor_rule
+
+
+@composite(aten.scaled_dot_product_attention.default)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        heads = torch.arange(query.shape[-3]) * key.shape[-3] // query.shape[-3]
+        key, value = key.index_select(-3, heads), value.index_select(-3, heads)
+    scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    elif attn_mask.dtype is torch.bool:
+        weights = aten._safe_softmax(scores.masked_fill(~attn_mask, -math.inf), -1)
+    else:
+        weights = aten._safe_softmax(scores + attn_mask, -1)
+    return functional.dropout(weights, dropout_p) @ value
+
+
+@tensor_rule(aten._native_multi_head_attention.default)
+def multi_head(
+    op: OpOverload | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    averages_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    query, key, value = (
+        functional.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip(
+            (query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True
+        )
+    )
+    scores = query @ key.mT / math.sqrt(width // heads)
+    if mask is not None:
+        is_padding = mask_type == 1
+        scores = scores.masked_fill((mask[:, None, None] if is_padding else mask) != 0, -math.inf)
+    weights = scores.softmax(-1)
+    result = functional.linear((weights @ value).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not need_weights:
+        return result, None
+    return result, weights.mean(1) if averages_weights else weights
+
+
+@tensor_rule(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
+    projections, (uses_gelu, is_norm_first, epsilon) = args[:6], args[6:9]
+    first_norm, second_norm, widen, narrow = args[9:11], args[11:13], args[13:15], args[15:17]
+    mask, mask_type = (*args[17:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return multi_head(None, x, x, x, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        activation = functional.gelu if uses_gelu else functional.relu
+        return functional.linear(activation(functional.linear(x, *widen)), *narrow)
+
+    for block, (weight, bias) in (attend, first_norm), (feed_forward, second_norm):
+        if is_norm_first:
+            x = x + block(functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon))
+        else:
+            x = functional.layer_norm(x + block(x), x.shape[-1:], weight, bias, epsilon)
+    return x
+
+
+@tensor_rule(aten._nested_tensor_from_mask_left_aligned.default)
+def is_left_aligned(op: OpOverload, x: Tensor, mask: Tensor) -> bool:
+    """Keeps TransformerEncoder off its path for nested tensors, whose shapes are the lengths."""
+    return False

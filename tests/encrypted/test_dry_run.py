@@ -1,0 +1,69 @@
+import pytest
+import torch
+from support import sharer
+from torch import nn
+from torch.nn import functional
+
+import hushtorch as sy
+
+
+class NoRule(nn.Module):
+    def forward(self, x):
+        return x.lgamma()
+
+
+def cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.GELU(), nn.Dropout()),
+        *(nn.Flatten(), nn.Linear(36, 10)),
+    )
+
+
+@pytest.mark.parametrize("holders", [2, 3])
+def test_it_foretells_the_real_traffic(holders):
+    model, x, y = cnn(), torch.randn(64, 1, 8, 8), torch.randint(10, (64,))
+    before = [tensor.clone() for tensor in model.state_dict().values()]
+    report = sy.dry_run(model, x, loss=functional.cross_entropy, target=y, holders=holders)
+    torch.testing.assert_close([*model.state_dict().values()], before)
+    assert report.works
+    assert max(layer.error for layer in report.layers) < 1e-4
+    assert report.gradient_error < 1e-3
+
+    model, x, y = map(sharer(holders), (model, x, y))
+    with sy.traffic() as sent:
+        functional.cross_entropy(model(x), y).backward()
+    assert report.rounds == sent.rounds
+    assert (report.bytes, report.dealer_bytes) == pytest.approx(
+        (sent.bytes, sent.dealer_bytes), rel=0.01
+    )
+
+
+def test_each_layer_gets_its_own_costs_and_sizes():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.ReLU())
+    nn.init.constant_(model[0].weight, 1000)
+    _, linear, relu = sy.dry_run(model, torch.full((64, 1), 1000.0)).layers
+    assert (linear.largest, linear.limit, linear.rounds, relu.rounds) == (1e6, 2**22, 2, 4)
+
+
+def test_one_run_finds_every_problem():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Tanh(), NoRule(), nn.Linear(1, 1))
+    nn.init.constant_(model[0].weight, 2000)
+    with pytest.warns(sy.RangeWarning):
+        report = sy.dry_run(model, torch.full((2, 1), 5000.0))
+    assert not report.works
+    assert [layer.name for layer in report.layers if layer.problem] == ["0", "2"]
+    assert "0: aten.addmm: overflow" in str(report)
+    assert "2: aten.lgamma: there is no rule" in str(report)
+
+
+def test_a_problem_in_the_backward_pass_names_its_layer():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Identity(), nn.Linear(1, 1))
+    nn.init.zeros_(model[0].weight), nn.init.constant_(model[2].weight, 1000)
+    report = sy.dry_run(model, torch.full((64, 1), 1000.0), loss=lambda y, _: y.sum())
+    assert [layer.name for layer in report.layers if layer.problem] == ["0"]
+
+
+def test_bad_input(share):
+    with pytest.raises(sy.UsageError, match="before sharing"):
+        sy.dry_run(share(nn.Linear(1, 1)), torch.ones(1))
+    assert "NaN" in str(sy.dry_run(nn.ReLU(), torch.tensor([torch.nan])))

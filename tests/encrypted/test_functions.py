@@ -1,0 +1,223 @@
+"""Real functions over their whole domains, against float64 of the encoded input."""
+
+import math
+
+import pytest
+import torch
+from support import UNIT, counting_reveals, plain, quietly, reals
+from torch.nn import functional
+from torch.testing import assert_close
+
+import hushtorch as sy
+
+
+def evenly(low, high):
+    return torch.linspace(low, high, 1001, dtype=torch.float64)
+
+
+def by_decades(low, high):
+    """With every power of two, and its neighbours, where range reduction changes its mind."""
+    powers = 2.0 ** torch.arange(
+        math.ceil(math.log2(low)) + 1, math.log2(high), dtype=torch.float64
+    )
+    return torch.cat([evenly(math.log(low), math.log(high)).exp(), powers, powers - UNIT])
+
+
+POSITIVE = by_decades(UNIT, 1e12)
+ANY = torch.cat([evenly(-1e6, 1e6), evenly(-1000, 1000), evenly(-25, 25), torch.arange(-24, 25)])
+FUNCTIONS = {
+    # The input, and the rounds that the docs give.
+    "exp": (torch.exp, torch.cat([evenly(-1000, 0), evenly(-40, 29)]), 19),
+    "reciprocal": (torch.reciprocal, torch.cat([POSITIVE, -POSITIVE]), 27),
+    "log": (torch.log, POSITIVE, 20),
+    "log1p": (torch.log1p, POSITIVE - 1, 20),
+    "sqrt": (torch.sqrt, POSITIVE - UNIT, 22),
+    "rsqrt": (torch.rsqrt, POSITIVE, 22),
+    "pow": (lambda x: x**1.3, by_decades(1e-3, 1e3), 24),
+    "sigmoid": (torch.sigmoid, ANY, 19),
+    "tanh": (torch.tanh, ANY, 19),
+    "erf": (torch.erf, ANY, 19),
+    "gelu": (functional.gelu, ANY, 18),
+    "gelu-tanh": (lambda x: functional.gelu(x, approximate="tanh"), ANY, 18),
+    "silu": (functional.silu, ANY, 18),
+    "softplus": (functional.softplus, ANY, 18),
+    "sin": (torch.sin, ANY, 14),
+    "cos": (torch.cos, ANY, 14),
+}
+LOGITS = torch.cat([evenly(-1000, 1000)[1:], evenly(-5, 5)[1:]]).view(2, 1000)
+FUNCTIONS["softmax"] = (lambda x: x.softmax(1), LOGITS, 83)
+FUNCTIONS["log_softmax"] = (lambda x: x.log_softmax(1), LOGITS, 79)
+FUNCTIONS["logsumexp"] = (lambda x: x.logsumexp(1), LOGITS, 79)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@quietly
+def test_accuracy_and_rounds(hide, name):
+    function, x, rounds = FUNCTIONS[name]
+    x = (x / UNIT).round() * UNIT
+    hidden = hide(x)
+    with sy.traffic() as sent:
+        result = function(hidden)
+    assert_close(plain(result), function(x), rtol=3e-6, atol=3e-6)
+    assert sent.rounds == (0 if isinstance(result, sy.FixedTensor) else rounds)
+
+
+@pytest.mark.parametrize("bits", [12, 16, 24])
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.exp,
+        torch.log,
+        torch.rsqrt,
+        torch.reciprocal,
+        torch.tanh,
+        functional.gelu,
+        torch.cos,
+        torch.std,
+        lambda x: functional.layer_norm(x, x.shape),
+    ],
+)
+def test_other_precisions(function, bits):
+    x = torch.arange(1, 64, dtype=torch.float64) / 8
+    got = function(sy.fix_precision(x, precision_bits=bits))
+    assert_close(plain(got), function(x), rtol=1e-6, atol=3 * 2.0**-bits)
+
+
+@pytest.mark.parametrize(
+    ("function", "value"),
+    [
+        (torch.exp, 30),
+        (torch.log, 0),
+        (torch.log1p, -2),
+        (torch.sqrt, -UNIT),
+        (torch.rsqrt, 0),
+        (torch.reciprocal, 0),
+        (lambda x: x**1.5, -1),
+        (lambda x: x**x, -1),
+    ],
+)
+def test_a_value_outside_the_domain_raises(hide, function, value):
+    with pytest.raises(sy.RangeError, match="outside the domain"):
+        function(hide(torch.tensor([1.0, value])))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.floor,
+        torch.ceil,
+        torch.round,
+        torch.trunc,
+        lambda x: x % 3,
+        lambda x: x // -0.75,
+        lambda x: (x * 1000).long() // 7,
+        lambda x: torch.fmod(x, x.flip(0).abs() + 1),
+        lambda x: x.sort(stable=True),
+        lambda x: x[:60].view(3, 4, 5).round().sort(dim=1, descending=True, stable=True),
+        lambda x: (x.topk(7).values, x.kthvalue(9).values, x.median()),
+        lambda x: (x.cumsum(0), x.round().long()[:9].prod()),
+    ],
+)
+def test_exact_functions(hide, function):
+    halves = torch.arange(-8, 9, dtype=torch.float64) / 2
+    x = torch.cat([reals(20, spread=4), halves, halves + UNIT, halves - UNIT])
+    got, expected = function(hide(x)), function(x)
+    got, expected = (
+        [each] if isinstance(each, torch.Tensor) else [*each] for each in (got, expected)
+    )
+    assert_close([*map(plain, got)], expected, rtol=0, atol=0)
+
+
+def test_the_sorting_network_sorts_every_short_length():
+    for length in range(1, 35):
+        x = torch.randint(5, (length, 40))
+        assert_close([*map(plain, sy.fix_precision(x).sort(0))], [*x.sort(dim=0, stable=True)])
+
+
+INDEXINGS = {
+    "index": lambda x, i: x[i],
+    "two apart": lambda x, i: x[i[0], :, i[1] - 4],
+    "beside a public one": lambda x, i: x[:, torch.tensor([0, 2, 1]), i],
+    "gather": lambda x, i: x[:, 0].gather(1, i),
+    "take": lambda x, i: x.take(i * 11),
+    "embedding": lambda x, i: functional.embedding(i, x[:, 0], padding_idx=1),
+    "scatter": lambda x, i: x[:, 0].scatter(1, i, x[:2, 1, 1:].detach()),
+    "scatter_add": lambda x, i: x[:, 0].scatter_add(1, i, x[:2, 1, 1:]),
+    "index_add": lambda x, i: x.index_add(2, i[0], x[..., :3], alpha=2),
+    "index_put": lambda x, i: x.index_put((i[0], i[1] - 1), x[0], accumulate=True),
+    "one_hot": lambda x, i: functional.one_hot(i, 4) * x[0],
+}
+
+
+@pytest.mark.parametrize("name", INDEXINGS)
+def test_secret_indices(hide, name):
+    x, index = reals(4, 3, 4).requires_grad_(), torch.tensor([[3, 0, 3], [1, 2, 2]])
+    hidden = hide(x)
+    got, expected = INDEXINGS[name](hidden, hide(index)), INDEXINGS[name](x, index)
+    upstream = reals(*expected.shape)
+    got.backward(hide(upstream)), expected.backward(upstream)
+    assert_close((plain(got), plain(hidden.grad)), (expected, x.grad), rtol=0, atol=0)
+
+
+def test_a_secret_index_out_of_bounds_raises(hide):
+    with pytest.raises(sy.RangeError, match="out of bounds"):
+        hide(torch.ones(3))[hide(torch.tensor([3]))]
+
+
+STATISTICS = {
+    "mean": lambda x: x.mean(0),
+    "var": lambda x: x.var(0),
+    "std": lambda x: x.std(0, correction=0),
+    "standard scores": lambda x: (x - x.mean(0)) / x.std(0),
+    "batch": lambda x: functional.batch_norm(x, None, None, training=True),
+    "layer": lambda x: functional.layer_norm(x.t(), [len(x)]),
+    "group": lambda x: functional.group_norm(x.t()[None], 5),
+    "instance": lambda x: functional.instance_norm(x.t()[None]),
+    "rms": lambda x: functional.rms_norm(x.t(), [len(x)], eps=1e-5),
+}
+
+
+def raw_columns(rows):
+    spreads, centres = torch.tensor([[0.05, 15, 3e4, 9e5, 1], [0, 40, 6e4, 0, 9.9e5]])
+    return reals(rows, 5).clamp(-1.1, 1.1).mul(spreads).add(centres).div(UNIT).round() * UNIT
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+@quietly
+def test_raw_columns_on_processes(cluster, name):
+    x = raw_columns(2000)
+    got = STATISTICS[name](x.share(*cluster[:2], crypto_provider=cluster[3]))
+    assert_close(plain(got), STATISTICS[name](x), rtol=1e-4, atol=1e-4)
+
+
+@quietly
+def test_running_statistics_of_raw_columns(hide):
+    x, exact = raw_columns(500), torch.nn.BatchNorm1d(5, momentum=None).double()
+    model = hide(exact.copy())
+    for layer, rows in (model, hide(x)), (exact, x):
+        layer(rows[:250]), layer(rows[250:]), layer.eval()
+    assert_close(plain(model(hide(x))), exact(x), rtol=1e-3, atol=1e-3)
+
+
+@quietly
+def test_sums_too_long_for_the_ring():
+    x = torch.rand(5_000_000, dtype=torch.float64).mul(2e5).add(8e5).round()
+    fixed = sy.fix_precision(x)
+    assert_close(
+        (plain(fixed.mean()), plain(fixed.var())), (x.mean(), x.var()), rtol=1e-9, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(torch.float32).min])
+def test_masks_may_hold_minus_infinity(hide, lowest):
+    x, is_masked = reals(3, 4, spread=100), torch.eye(3, 4, dtype=torch.bool)
+    expected = x.masked_fill(is_masked, -math.inf).softmax(1)
+    added = hide(x) + torch.zeros(3, 4).masked_fill(is_masked, lowest)
+    for scores in added, hide(x).masked_fill(hide(is_masked), lowest):
+        assert_close(plain(scores.softmax(1)), expected, rtol=0, atol=3e-6)
+
+
+def test_the_count_of_reveals_can_fail(share):
+    with counting_reveals() as reveals:
+        share(torch.ones(1)).get()
+    assert len(reveals) == 2
