@@ -8,6 +8,7 @@ from module_sweep import on_the_grid
 from support import counting_reveals, plain, reals, relative_error
 from torch import nn, optim
 from torch.nn import functional
+from torch.nn.utils import rnn
 from torch.testing import assert_close
 
 import hushtorch as sy
@@ -107,6 +108,8 @@ LAYERS = {
     "aligned": (lambda: nn.UpsamplingBilinear2d(scale_factor=2), (1, 2, 3, 4)),
     "PixelShuffle": (lambda: nn.PixelShuffle(2), (1, 8, 2, 3)),
     "LPPool on zeros": (lambda: nn.Sequential(nn.ReLU(), nn.LPPool1d(2, 2)), (2, 3, 8)),
+    "weight_norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 2, 2)), (2, 3, 4)),
+    "spectral_norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)), (2, 4)),
     "RReLU": (lambda: nn.RReLU().eval(), (3, 4)),
     **{
         f"{kind.__name__} in place": (lambda kind=kind: kind(inplace=True), (3, 4))
@@ -141,6 +144,22 @@ def test_unpooling_of_overlapping_windows_and_output_size(share, dims):
     options = [(2, 2, 3, 2, 1), (3, 2, 0, 1, True), (3, 2)]
     model = nn.ModuleList(kind(*each) for kind, each in zip(kinds, options, strict=True))
     compare(share, model, call, reals(1, 2, *[3] * dims))
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_packed_sequences(share, kind, batch_first):
+    def forward(model, x):
+        packed = rnn.pack_padded_sequence(model[0](x), [2, 4, 1, 3], batch_first, False)
+        return rnn.pad_packed_sequence(model[1](packed)[0], batch_first, -1.5, 5)[0]
+
+    model = nn.Sequential(nn.Linear(3, 3), kind(3, 2, num_layers=2, bidirectional=True))
+    compare(share, model, forward, reals(4, 4, 3))
+
+
+def test_packing_by_secret_lengths_is_refused(share):
+    with pytest.raises(sy.UnsupportedError, match="reveal the lengths"):
+        rnn.pack_padded_sequence(share(reals(2, 2, 1)), share(torch.tensor([2, 1])))
 
 
 def test_fractional_pooling_draws_public_windows(share):

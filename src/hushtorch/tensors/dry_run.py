@@ -213,7 +213,7 @@ class _Run:
         self._running = layer
 
     def _enter(self, layer: Layer) -> None:
-        self._timeline.append((torch.autograd._get_sequence_nr(), layer))
+        self._timeline.append((torch._C._autograd._get_sequence_nr(), layer))
         self._resume(layer)
 
     def _watch(self, cost: Cost, ring_magnitude: float, format: Format) -> None:

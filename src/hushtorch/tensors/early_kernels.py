@@ -52,8 +52,20 @@ def _lstm_from_plain_ops(*args: Any) -> Any:
         torch._C._set_mkldnn_enabled(was_enabled)
 
 
+def _pad_by_position(
+    steps: Tensor, batch_sizes: Tensor, batch_first: bool, filler: float, total_length: int
+) -> tuple[Tensor, Tensor]:
+    """Torch would copy the packed steps into a plain buffer, so it pads their positions instead."""
+    count, key = len(steps), torch._C.DispatchKey.CompositeImplicitAutograd
+    places, lengths = torch.ops.aten._pad_packed_sequence.default._op_dk(
+        key, torch.arange(count), batch_sizes, batch_first, count, total_length
+    )
+    return torch.cat([steps, steps.new_full((1, *steps.shape[1:]), filler)])[places], lengths
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     "aten::_has_compatible_shallow_copy_type": can_become,
     "aten::lstm.input": _lstm_from_plain_ops,
+    "aten::_pad_packed_sequence": _pad_by_position,
 }
 """Registered when the first of our tensors is made."""

@@ -46,19 +46,17 @@ def _run_python_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 class _BuffersBeside(TorchDispatchMode):
-    """Puts each new tensor of at least so many dimensions on the pointer's worker."""
+    """Puts each new tensor on the pointer's worker."""
 
-    def __init__(self, pointer: RemoteTensor, least_dims: int = 0) -> None:
+    def __init__(self, pointer: RemoteTensor) -> None:
         TorchDispatchMode.__init__(self)
         self._pointer = pointer
-        self._least_dims = least_dims
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = op(*args, **(kwargs or {}))
-        is_new = type(result) is Tensor and next(tensors_in(args), None) is None
-        if not is_new or result.ndim < self._least_dims:
+        if type(result) is not Tensor or next(tensors_in(args), None) is not None:
             return result
         if op.overloadpacket in (aten.empty, aten.empty_strided, aten.zeros):
             return self._pointer.new_zeros(result.shape, dtype=result.dtype)
@@ -67,11 +65,11 @@ class _BuffersBeside(TorchDispatchMode):
         return self._pointer._beside(result)
 
 
-def _pad_sequences(op: OpOverload, data: Tensor, *args: Any) -> Any:
-    """Torch copies the rows into a local buffer. Their lengths, with one dimension, stay local."""
-    mode = _BuffersBeside(data, least_dims=2) if isinstance(data, RemoteTensor) else nullcontext()
-    with mode:
-        return op._op_dk(DispatchKey.CompositeImplicitAutograd, data, *args)
+def _unpack_gradient(gradient: Tensor, *args: Any) -> Any:
+    """Torch copies the rows into a local buffer."""
+    with _BuffersBeside(gradient) if isinstance(gradient, RemoteTensor) else nullcontext():
+        op = aten._pack_padded_sequence_backward.default
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, gradient, *args)
 
 
 def _chunked_losses(*args: Any) -> Tensor:
@@ -88,10 +86,7 @@ def _chunked_losses(*args: Any) -> Tensor:
 _CHUNKED_LOSSES = "_linear_cross_entropy_batch_chunked_no_reduction"
 early_kernels.KERNELS |= {
     f"torch_nn::{_CHUNKED_LOSSES}": _chunked_losses,
-    **{
-        op.name(): functools.partial(_pad_sequences, op)
-        for op in (aten._pad_packed_sequence.default, aten._pack_padded_sequence_backward.default)
-    },
+    "aten::_pack_padded_sequence_backward": _unpack_gradient,
 }
 
 _ANSWERS: dict[OpOverload, Callable[..., Any]] = {

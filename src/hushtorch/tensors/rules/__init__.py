@@ -18,6 +18,7 @@ from hushtorch.tensors.rules import (
     reductions,
     resampling,
     secret_indexing,
+    sequences,
     statistics,
     windows,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "reductions",
     "resampling",
     "secret_indexing",
+    "sequences",
     "statistics",
     "windows",
 ]

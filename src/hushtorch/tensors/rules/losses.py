@@ -132,7 +132,8 @@ def _padded_targets(targets: Tensor, lengths: Tensor, is_joined: bool) -> Tensor
     is_inside = places < lengths
     if is_joined:
         return targets[(lengths.cumsum(0) - lengths + places) * is_inside] * is_inside
-    return torch.atleast_2d(targets)[:, :longest] * is_inside
+    rows: Tensor = torch.atleast_2d(targets)
+    return rows[:, :longest] * is_inside
 
 
 def _inside_zero_and_one(probability: Tensor) -> Tensor:

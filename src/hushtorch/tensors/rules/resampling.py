@@ -89,7 +89,8 @@ def _matrices(
         responses = apply(
             torch.eye(length, dtype=torch.float64).view(length, *along).expand(length, *shape)
         )
-        line = responses[(slice(None), *peak[:dim], slice(None), *peak[dim + 1 :])]
+        through_peak: list[int | slice] = [*peak[:dim], slice(None), *peak[dim + 1 :]]
+        line = responses[:, *through_peak]
         # Each line has the other dimensions' gain at the peak in it. Only the first may keep that.
         matrices.append(line / whole[tuple(peak)] if dim else line)
     return matrices

@@ -81,6 +81,11 @@ def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: object = None
     return distances
 
 
+@composite(aten._weight_norm.default)
+def weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> Tensor:
+    return direction / torch.norm_except_dim(direction, 2, dim) * size
+
+
 @tensor_rule(aten.native_batch_norm.default)
 def batch_norm(
     op: OpOverload,
