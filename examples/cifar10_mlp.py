@@ -75,7 +75,7 @@ parser.add_argument("data", type=Path, metavar="DATA")
 parser.add_argument("--batch-size", type=int, default=64)
 parser.add_argument("--holders", type=int, default=2)
 parser.add_argument("--epochs", type=int, default=3)
-parser.add_argument("--lr", type=float, default=0.01)
+parser.add_argument("--lr", type=float, help="by default 0.01 at batch 64, and in proportion")
 parser.add_argument("--train-items", type=int, default=1280)
 parser.add_argument("--test-items", type=int, default=640)
 parser.add_argument("--plot", type=Path, default="cifar10.png")
@@ -88,7 +88,7 @@ with sy.local_cluster(*range(args.holders), "crypto_provider") as (*workers, cry
     train_loader = private_batches("train", args.train_items, args.batch_size)
     test_loader = private_batches("test", args.test_items, 64)
     model = Net().to(device).fix_precision().share(*workers, crypto_provider=crypto_provider)
-    optimizer = optim.SGD(model.parameters(), lr=args.lr).fix_precision()
+    optimizer = optim.SGD(model.parameters(), lr=args.lr or args.batch_size / 6400).fix_precision()
     scheduler = optim.lr_scheduler.MultiStepLR(optimizer, milestones=[2], gamma=0.3)
     curves = {"Training loss": [], "Validation accuracy": []}
     for epoch in range(1, args.epochs + 1):

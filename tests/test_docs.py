@@ -41,17 +41,8 @@ def test_the_cifar_example_learns_a_folder_of_images(tmp_path, monkeypatch, caps
     for split, colour in itertools.product(["train", "test"], ["blue", "red"]):
         (tmp_path / split / colour).mkdir(parents=True)
         Image.new("RGB", (32, 32), colour).save(tmp_path / split / colour / "0.png")
-    options = [
-        "--batch-size",
-        "1",
-        "--epochs",
-        "2",
-        "--lr",
-        "0.001",
-        "--plot",
-        tmp_path / "curves.png",
-    ]
-    monkeypatch.setattr(sys, "argv", ["cifar10_mlp.py", *map(str, [tmp_path, *options])])
+    options = ["--batch-size=1", "--epochs=2", "--lr=0.001", f"--plot={tmp_path / 'curves.png'}"]
+    monkeypatch.setattr(sys, "argv", ["cifar10_mlp.py", str(tmp_path), *options])
     runpy.run_path(str(ROOT / "examples/cifar10_mlp.py"))
     assert "accuracy 100.0%" in capsys.readouterr().out.splitlines()[-1]
     assert Image.open(tmp_path / "curves.png").format == "PNG"
