@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from support import UNIT, counting_reveals, plain
-from sweep import MODULES, map_tensors, tensors_in
+from sweep import MODULES, map_tensors, module_samples, tensors_in, thinned
 
 import hushtorch as sy
 
@@ -23,15 +23,6 @@ def on_the_grid(tensor):
     if not tensor.is_floating_point():
         return tensor
     return ((tensor.detach() / UNIT).round() * UNIT).requires_grad_(tensor.requires_grad)
-
-
-def samples_of(name, training):
-    info = MODULES[name]
-    torch.manual_seed(0)
-    samples = info.module_inputs_func(
-        info, device="cpu", dtype=torch.float64, requires_grad=True, training=training
-    )
-    return [each for each in samples if each.forward_input is not None]
 
 
 def outcome(module, arguments, hide):
@@ -90,6 +81,5 @@ def check_sample(name, sample, training, hide):
 def check_module(name, hide, limit=None):
     with warnings.catch_warnings(action="ignore"):
         for training in (True, False) if MODULES[name].train_and_eval_differ else (True,):
-            samples = samples_of(name, training)
-            for sample in samples[:: max(1, len(samples) // limit) if limit else 1]:
+            for sample in thinned(module_samples(name, torch.float64, training), limit):
                 check_sample(name, sample, training, hide)

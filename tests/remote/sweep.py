@@ -25,6 +25,19 @@ def samples_of(op, requires_grad=False):
     return op.sample_inputs_func(op, "cpu", torch.float32, requires_grad)
 
 
+def module_samples(name, dtype, training):
+    info = MODULES[name]
+    torch.manual_seed(0)
+    samples = info.module_inputs_func(
+        info, device="cpu", dtype=dtype, requires_grad=True, training=training
+    )
+    return [each for each in samples if each.forward_input is not None]
+
+
+def thinned(samples, limit):
+    return samples[:: max(1, len(samples) // limit) if limit else 1]
+
+
 def takes_a_tensor(op):
     """Factories, such as `ones`, have no pointer to act on. The jiterator needs a GPU."""
     sample = next(iter(samples_of(op)), None)
@@ -134,8 +147,7 @@ def check_op(name, worker, limit=None, values=always, variant="op", backward=Fal
 
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        samples = list(samples_of(op, backward))
-        for sample in samples[:: max(1, len(samples) // limit) if limit else 1]:
+        for sample in thinned(list(samples_of(op, backward)), limit):
             if variant == "op" or not sample.broadcasts_input:
                 arguments = sample.input, sample.args, sample.kwargs
                 run_both(call, arguments, worker, values, backward=backward)
@@ -143,13 +155,8 @@ def check_op(name, worker, limit=None, values=always, variant="op", backward=Fal
 
 def check_module(name, worker, training, limit=None, values=always):
     info = MODULES[name]
-    torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        samples = info.module_inputs_func(
-            info, device="cpu", dtype=torch.float32, requires_grad=True, training=training
-        )
-        samples = [each for each in samples if each.forward_input is not None]
-        for sample in samples[:: max(1, len(samples) // limit) if limit else 1]:
+        for sample in thinned(module_samples(name, torch.float32, training), limit):
             built = sample.constructor_input
             local = info.module_cls(*built.args, **built.kwargs).float().train(training)
             remote = sy.send(copy.deepcopy(local), worker)

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from hushtorch.errors import UsageError
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.modules import state_of, tensors_of
-from hushtorch.workers.messages import WorkerId
-from hushtorch.workers.worker import Party, Worker
+from hushtorch.workers.worker import Party, id_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -42,16 +41,16 @@ class Optims:
     def __init__(self, workers: Iterable[Party], optim: Optimizer) -> None:
         parameters = [each for group in optim.param_groups for each in group["params"]]
         self.optimizers = {
-            _id(worker): copy.deepcopy(optim, {id(each): each for each in parameters})
+            id_of(worker): copy.deepcopy(optim, {id(each): each for each in parameters})
             for worker in workers
         }
 
     def get_optim(self, worker: Party) -> Optimizer:
-        if _id(worker) not in self.optimizers:
+        if id_of(worker) not in self.optimizers:
             raise UsageError(
-                f"there is no optimizer for {_id(worker)!r}, only for {list(self.optimizers)}"
+                f"there is no optimizer for {id_of(worker)!r}, only for {list(self.optimizers)}"
             )
-        return self.optimizers[_id(worker)]
+        return self.optimizers[id_of(worker)]
 
     def count(self) -> int:
         return len(self.optimizers)
@@ -67,7 +66,3 @@ def _mean(stacked: Tensor) -> Tensor:
 
 def _outline(model: nn.Module) -> list[tuple[str, torch.Size]]:
     return [(name, each.shape) for name, each in state_of(model).items()]
-
-
-def _id(worker: Party) -> WorkerId:
-    return worker.id if isinstance(worker, Worker) else worker

@@ -12,7 +12,7 @@ from hushtorch.tensors import conversions
 from hushtorch.tensors.remote import identity, travel
 from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
 from hushtorch.workers.messages import Label, WorkerId
-from hushtorch.workers.worker import Party, Worker, find_worker
+from hushtorch.workers.worker import Party, Worker, find_worker, id_of
 
 
 class BaseDataset(Dataset[tuple[Tensor, Tensor]]):
@@ -127,7 +127,7 @@ class FederatedDataset:
         return list(self.datasets)
 
     def __getitem__(self, worker: Party) -> BaseDataset:
-        worker_id = worker.id if isinstance(worker, Worker) else worker
+        worker_id = id_of(worker)
         if worker_id not in self.datasets:
             raise UsageError(f"{worker_id!r} has none of this data set, which is on {self.workers}")
         return self.datasets[worker_id]

@@ -3,7 +3,7 @@
 import importlib.machinery
 import importlib.util
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -16,7 +16,10 @@ class WebsocketClientWorker:
     """Importable, so that a program with an option for virtual workers can start."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        _refuse_other_machines()
+        raise UnsupportedError(
+            "workers on other machines are not available yet. Use VirtualWorker, or local_cluster "
+            "for separate processes on this machine."
+        )
 
 
 class WebsocketServerWorker(WebsocketClientWorker):
@@ -85,10 +88,3 @@ def _modules() -> dict[str, dict[str, Any]]:
             "PythonJSONDecoder": json_2018.PythonJSONDecoder,
         },
     }
-
-
-def _refuse_other_machines() -> NoReturn:
-    raise UnsupportedError(
-        "workers on other machines are not available yet. Use VirtualWorker, or local_cluster for "
-        "separate processes on this machine."
-    )

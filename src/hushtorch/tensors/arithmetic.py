@@ -179,9 +179,9 @@ def minus_infinity(precision: int) -> float:
 def masked(public: Any) -> Any:
     """With that stand-in for -inf, and for the lowest float, which masks also use."""
     if isinstance(public, Tensor) and public.is_floating_point():
-        is_masked = public.double() < _MASKED_BELOW
-        stand_in = minus_infinity(default_precision())
-        return public.double().masked_fill(is_masked, stand_in) if is_masked.any() else public
+        wide = public.double()
+        is_masked, stand_in = wide < _MASKED_BELOW, minus_infinity(default_precision())
+        return wide.masked_fill(is_masked, stand_in) if is_masked.any() else public
     is_masked_number = isinstance(public, float) and public < _MASKED_BELOW
     return minus_infinity(default_precision()) if is_masked_number else public
 

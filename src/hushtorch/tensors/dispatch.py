@@ -18,10 +18,10 @@ from hushtorch.tensors import operands
 from hushtorch.tensors.backends import CLEAR
 from hushtorch.tensors.call import current_call
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.operands import map_tensors
 from hushtorch.tensors.rules import aliasing
 from hushtorch.tensors.rules.table import TENSOR_RULES, VALUE_RULES, Rule, find
 from hushtorch.tensors.value import Value
+from hushtorch.workers.aten.forms import map_tensors, tensors_in
 
 _Handler = Callable[..., Any]
 
@@ -107,8 +107,7 @@ def _is_constant(tensor: EncodedTensor) -> bool:
 def _takes_plain_data(items: Any) -> bool:
     """What a plain tensor brings to a shared constant must not reach the holders in the clear."""
     return current_call.get().backend is not CLEAR and any(
-        _takes_plain_data(item) if isinstance(item, list | tuple) else operands.is_plain(item)
-        for item in items
+        not isinstance(each, EncodedTensor) for each in tensors_in(items)
     )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from hushtorch.errors import RangeError
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors import primitives
+from hushtorch.tensors import primitives, rounding
 from hushtorch.tensors.arithmetic import (
     add,
     align,
@@ -89,9 +89,7 @@ def cast(operand: Operand, dtype: torch.dtype) -> Value:
         return invert(equal(value, 0))
     if not dtype.is_floating_point and value.scale:
         magnitude, sign = magnitude_and_sign(value)
-        nearby = rescale(magnitude, EXACT)
-        too_high = primitives.compare("less", magnitude, rescale(nearby, value.format))
-        value = multiply(subtract(nearby, too_high), sign)
+        value = multiply(rounding.floor(magnitude), sign)
     if dtype in _NARROW_INTEGERS and (seen := value.peek()) is not None:
         bounds = torch.iinfo(dtype)
         if ((seen < bounds.min) | (seen > bounds.max)).any():  # Shares do not wrap as torch would.

@@ -1,7 +1,7 @@
 """Between an ATen call's tensors and a rule's values: where a call runs, and what it returns."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.value import Operand, Value
 from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.aten.forms import tensors_in
 
 
 class Spec(NamedTuple):
@@ -28,27 +29,10 @@ class Spec(NamedTuple):
     dtype: torch.dtype
 
 
-def map_tensors(convert: Callable[[Any], Any], item: Any) -> Any:
-    """ATen arguments nest only in lists, and this is far quicker than a pytree."""
-    if isinstance(item, Tensor):
-        return convert(item)
-    if isinstance(item, list | tuple):
-        return [map_tensors(convert, each) for each in item]
-    if isinstance(item, dict):
-        return {name: map_tensors(convert, each) for name, each in item.items()}
-    return item
-
-
-def is_plain(item: object) -> bool:
-    return isinstance(item, Tensor) and not isinstance(item, EncodedTensor)
-
-
 def encoded_among(items: Any) -> Iterator[EncodedTensor]:
-    for item in items:
+    for item in tensors_in(items):
         if isinstance(item, EncodedTensor):
             yield item
-        elif isinstance(item, list | tuple):
-            yield from encoded_among(item)
         elif isinstance(item, WrapperTensor):
             raise PlacementError(
                 f"one operand is shared or in fixed point, and another is a pointer: {item!r}. "

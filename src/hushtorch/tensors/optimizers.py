@@ -4,7 +4,6 @@ import functools
 import warnings
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
@@ -110,7 +109,7 @@ def _encode(tensor: Tensor, parameter: EncodedTensor) -> Tensor:
             backend = cast(SharedBackend, parameter._live_storage.backend)
             (encoded,) = carriage.fetch_all([owned.share(enlarged, backend, bits)])
         else:
-            encoded = parameter.new_empty(tensor.shape, dtype=torch.float64).copy_(enlarged)
+            encoded = parameter._beside(enlarged)
     return (encoded * 2.0**-bits).to(tensor.dtype)
 
 

@@ -1,6 +1,6 @@
 """Exact rounding to whole numbers. Each result is an integer, with no fractional bits."""
 
-from hushtorch.tensors import logic, primitives
+from hushtorch.tensors import primitives
 from hushtorch.tensors.arithmetic import add, rescale, subtract
 from hushtorch.tensors.products import multiply
 from hushtorch.tensors.value import EXACT, Format, Value
@@ -27,8 +27,3 @@ def nearest(x: Value) -> Value:
     up = floor(raised)
     is_tie = primitives.compare("equal", raised, rescale(up, x.format))
     return subtract(up, multiply(is_tie, add(up, shift_down(up, 1), times=-2)))
-
-
-def toward_zero(x: Value) -> Value:
-    magnitude, sign = logic.magnitude_and_sign(x)
-    return multiply(floor(magnitude), sign)

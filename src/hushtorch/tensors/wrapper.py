@@ -34,6 +34,10 @@ class WrapperTensor(Tensor):
         """Whether its `.data` can become that tensor's without a copy."""
         return type(other) is type(self)
 
+    def _beside(self, other: Tensor) -> Tensor:
+        """A copy of another tensor, in the same place and form as this one."""
+        return self.new_empty(other.shape, dtype=other.dtype).copy_(other.detach())
+
     @property
     def data(self) -> Tensor:
         alias: Tensor = PLAIN_DATA.__get__(self)
@@ -42,7 +46,7 @@ class WrapperTensor(Tensor):
     @data.setter
     def data(self, source: Tensor) -> None:
         if not self._is_kin(source):
-            source = self.new_empty(source.shape, dtype=source.dtype).copy_(source.detach())
+            source = self._beside(source)
         assert isinstance(source, WrapperTensor)
         source._confirm()
         self._take_after(source)

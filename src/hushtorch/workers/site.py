@@ -13,7 +13,7 @@ from hushtorch.errors import PlacementError, UsageError, WorkerError
 from hushtorch.workers import messages
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.forms import Scalar
-from hushtorch.workers.aten.specs import Spec, pack, unpack
+from hushtorch.workers.aten.specs import Spec, pack_all, unpack_all
 from hushtorch.workers.messages import Command, Entry, Frame, Label, Program, WorkerId
 from hushtorch.workers.network import Network, next_number
 
@@ -126,11 +126,9 @@ class Site:
 
     def store(self, worker: "Worker", tensors: Sequence[Tensor]) -> list[Handle]:
         _require_sendable(map(Spec.of, tensors))
-        packed = [pack(tensor) for tensor in tensors]
-        parts = [part for _, parts in packed for part in parts]
-        handles = [Handle(worker, spec) for spec, _ in packed]
-        ids, specs = [each.id for each in handles], [each.spec for each in handles]
-        self._tell(messages.Store, ids, specs, parts=parts)
+        specs, parts = pack_all(tensors)
+        handles = [Handle(worker, spec) for spec in specs]
+        self._tell(messages.Store, [each.id for each in handles], specs, parts=parts)
         return handles
 
     def fetch(self, handles: Sequence[Handle]) -> list[Tensor]:
@@ -138,8 +136,7 @@ class Site:
         answer, parts = self._request(messages.Tensors, messages.Fetch, self._ids(handles))
         if answer.specs != [handle.spec.packed() for handle in handles]:
             raise WorkerError(f"worker {self.worker_id!r} sent other tensors than were asked for")
-        remaining = iter(parts)
-        return [unpack(spec, remaining) for spec in answer.specs]
+        return unpack_all(answer.specs, parts)
 
     def transfer(self, handles: Sequence[Handle], to: "Worker") -> list[Handle]:
         """Has the worker send copies straight to another."""

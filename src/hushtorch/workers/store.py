@@ -11,11 +11,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hushtorch.errors import UsageError, WorkerError
 from hushtorch.workers.aten import execution, forms, guards
-from hushtorch.workers.aten.specs import Spec, pack, unpack
+from hushtorch.workers.aten.specs import Spec, pack_all, unpack_all
 from hushtorch.workers.messages import (
     Ask,
     Call,
@@ -58,8 +59,9 @@ class TensorStore:
         for tensor in [data] if isinstance(data, Tensor) else data:
             if type(tensor) not in (Tensor, nn.Parameter):
                 raise UsageError(f"a worker hosts plain tensors, not {type(tensor).__name__}")
-            spec, parts = pack(tensor)
-            copies.append((unpack(spec, (part.clone() for part in parts)), Label.of(tensor)))
+            specs, parts = pack_all([tensor])
+            (copy,) = unpack_all(specs, map(torch.clone, parts))
+            copies.append((copy, Label.of(tensor)))
         self.free([each for each in self.tensors if each < 0])
         for copy, label in copies:
             object_id = next(self._hosted_ids)
@@ -85,13 +87,11 @@ class TensorStore:
             raise WorkerError(self.failures.get(missing.args[0], gone)) from None
 
     def export(self, step: int, ids: Iterable[int]) -> Frame:
-        packed = [pack(tensor) for tensor in self.look_up(ids)]
-        parts = [part for _, parts in packed for part in parts]
-        return Frame(Tensors(step, [spec for spec, _ in packed]), parts)
+        specs, parts = pack_all(self.look_up(ids))
+        return Frame(Tensors(step, specs), parts)
 
     def take_in(self, ids: Sequence[int], specs: Sequence[Spec], parts: Sequence[Tensor]) -> None:
-        remaining = iter(parts)
-        self.tensors.update(zip(ids, [unpack(spec, remaining) for spec in specs], strict=True))
+        self.tensors.update(zip(ids, unpack_all(specs, parts), strict=True))
 
     def search(self, tags: Sequence[str]) -> list[Entry]:
         return [

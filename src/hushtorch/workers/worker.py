@@ -70,6 +70,10 @@ class Worker:
 Party: TypeAlias = Worker | WorkerId
 
 
+def id_of(worker: Party) -> WorkerId:
+    return worker.id if isinstance(worker, Worker) else worker
+
+
 def require_id(worker_id: object) -> None:
     if isinstance(worker_id, bool) or not isinstance(worker_id, str | int):
         raise UsageError(f"a worker's id is a string or an integer, not {type(worker_id).__name__}")

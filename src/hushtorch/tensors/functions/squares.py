@@ -51,11 +51,7 @@ class MeanSquare:
     def inverse_root(self, epsilon: float) -> Value:
         """1 / sqrt(it + epsilon), with 20 extra bits."""
         is_large, normalised = self._normalise(epsilon)
-        precision, half = self._format.precision, _CUT // 2
-        inverse = normalised.power(-0.5, Format(precision, precision + half))
-        factor = add(1 << half, is_large, times=1 - (1 << half))
-        shifted = primitives.ring_product(Elementwise(), inverse, factor)
-        return shifted.read_as(Format(precision, precision + _CUT))
+        return _inverse_root(normalised, is_large, self._format.precision)
 
     def _normalise(self, epsilon: float) -> tuple[Value, Normalised]:
         """A large total is divided by 2^20."""
@@ -88,10 +84,16 @@ def inverse_root(x: Value, epsilon: float) -> Value:
         Elementwise(), add(x, _times(is_large, epsilon, x.format)), lift
     )
     either = add(shifted.read_as(fine), _times(logic.invert(is_large), epsilon, fine))
+    return _inverse_root(Normalised(either), is_large, x.scale)
+
+
+def _inverse_root(normalised: Normalised, is_large: Value, precision: int) -> Value:
+    """With 20 extra bits, of a value that was divided by 2^20 where it is large."""
     half = _CUT // 2
-    inverse = Normalised(either).power(-0.5, Format(x.scale, x.scale + half))
+    inverse = normalised.power(-0.5, Format(precision, precision + half))
     factor = add(1 << half, is_large, times=1 - (1 << half))
-    return primitives.ring_product(Elementwise(), inverse, factor).read_as(fine)
+    shifted = primitives.ring_product(Elementwise(), inverse, factor)
+    return shifted.read_as(Format(precision, precision + _CUT))
 
 
 def _times(bit: Value, number: float, format: Format) -> Value:

@@ -11,9 +11,10 @@ from hushtorch.errors import PlacementError
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote.pointer import RemoteTensor
-from hushtorch.tensors.remote.signatures import Signature, raise_apart, tensors_in
-from hushtorch.workers.aten.forms import map_leaves
+from hushtorch.tensors.remote.signatures import Signature, raise_apart
+from hushtorch.workers.aten.forms import map_leaves, tensors_in
 from hushtorch.workers.aten.specs import Spec
+from hushtorch.workers.site import Handle
 from hushtorch.workers.worker import Worker
 
 
@@ -39,11 +40,16 @@ class NestedPointer(Bundle):
 
     @classmethod
     def _at(cls, worker: Worker, inner: Tensor) -> Self:
-        pointer = cls._shaped_as(Spec.of(inner))
         (note,) = worker._site.store(worker, [torch.empty(0)])
         note.stands_for = inner
         worker._site.note(note)
-        pointer._handle, pointer._parts = note, [inner]
+        return cls._from_note(note)
+
+    @classmethod
+    def _from_note(cls, note: Handle) -> Self:
+        assert note.stands_for is not None
+        pointer = cls._shaped_as(Spec.of(note.stands_for))
+        pointer._handle, pointer._parts = note, [note.stands_for]
         return pointer
 
     @property

@@ -18,10 +18,10 @@ from hushtorch.tensors.remote import bundles
 from hushtorch.tensors.remote.expansions import expansion_of
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, point_to
 from hushtorch.tensors.remote.prediction import Prediction, predict
-from hushtorch.tensors.remote.signatures import Signature, raise_apart, signature_of, tensors_in
+from hushtorch.tensors.remote.signatures import Signature, raise_apart, signature_of
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.allowed import is_composite
-from hushtorch.workers.aten.forms import Number, Operand, Scalar, map_leaves
+from hushtorch.workers.aten.forms import Number, Operand, Scalar, map_leaves, tensors_in
 from hushtorch.workers.site import Handle
 
 _Handler = Callable[[Sequence[Any], dict[str, Any]], Any]

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from hushtorch.tensors import early_kernels
 from hushtorch.tensors.remote.bundles import Bundle
 from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
-from hushtorch.tensors.remote.signatures import tensors_in
 from hushtorch.workers.aten.allowed import is_composite
+from hushtorch.workers.aten.forms import tensors_in
 
 aten = torch.ops.aten
 

@@ -76,7 +76,8 @@ def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
     fixed.require_encodable(pointer)
     format = Format(precision, precision) if pointer.is_floating_point() else EXACT
     plain = pointer.detach()
-    sizes = plain.double().abs()
+    wide = plain.double()
+    sizes = wide.abs()
     limit, safe = encoding.limit(format.scale), fixed.largest_with_a_square(format)
     fits, is_small = _fetch(torch.stack([(sizes < limit).all(), (sizes < safe).all()])).tolist()
     if not fits:
@@ -86,7 +87,7 @@ def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
         )
     if not is_small:
         fixed.warn_of_square(f"a value on {pointer._place}", format)
-    scaled = plain.double().mul(2.0**format.scale).round_() if format.scale else plain
+    scaled = wide.mul(2.0**format.scale).round_() if format.scale else plain
     ring = scaled.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
     assert isinstance(ring, RemoteTensor)
     return _hold(OwnerBackend(pointer.location), ring, pointer, format, pointer.location)

@@ -180,10 +180,6 @@ class RemoteTensor(WrapperTensor):
             gradient = self._beside(gradient)
         super().backward(gradient, *args, **kwargs)  # type: ignore[no-untyped-call]
 
-    def _beside(self, local: Tensor) -> Tensor:
-        """A copy of a local tensor, in the same place as this one."""
-        return self.new_empty(local.shape, dtype=local.dtype).copy_(local.detach())
-
     def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
         local = super().new_tensor(*args, **kwargs)
         return self._beside(local).requires_grad_(local.requires_grad)

@@ -1,11 +1,8 @@
 """Finding tensors by their tags."""
 
-from torch import Tensor
-
 from hushtorch.tensors.remote import identity
 from hushtorch.tensors.remote.bundles import NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
-from hushtorch.workers.aten.specs import Spec
 from hushtorch.workers.messages import WorkerId
 from hushtorch.workers.site import Handle
 from hushtorch.workers.worker import Party, Worker, find_worker
@@ -21,7 +18,9 @@ def search(worker: Party, *tags: str) -> list[RemoteTensor]:
         if handle is None:
             handle = Handle(worker, entry.spec, entry.id)
             handle.is_owned = False
-        pointer = point_to(handle) if handle.stands_for is None else _nested(handle)
+        pointer = (
+            point_to(handle) if handle.stands_for is None else NestedPointer._from_note(handle)
+        )
         vars(pointer).update(tags=set(entry.label.tags), description=entry.label.description)
         pointers.append(pointer)
     return pointers
@@ -37,13 +36,6 @@ class PrivateGridNetwork:
         """By worker id, leaving out the workers that have no match."""
         found = {worker.id: search(worker, *tags) for worker in self.workers}
         return {worker_id: pointers for worker_id, pointers in found.items() if pointers}
-
-
-def _nested(note: Handle) -> RemoteTensor:
-    assert isinstance(note.stands_for, Tensor)
-    pointer = NestedPointer._shaped_as(Spec.of(note.stands_for))
-    pointer._handle, pointer._parts = note, [note.stands_for]
-    return pointer
 
 
 Worker._search = search

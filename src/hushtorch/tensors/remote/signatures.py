@@ -12,6 +12,7 @@ from hushtorch.errors import PlacementError
 from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers.aten.allowed import is_view
+from hushtorch.workers.aten.forms import tensors_in
 
 _SELF = [(0, "self")]
 
@@ -92,14 +93,6 @@ def raise_apart(first: Tensor, second: Tensor) -> None:
         f"the operands are in different places: one is {place_of(first)}, and another is "
         f"{place_of(second)}. Bring them together first, with move(), send() or get()."
     )
-
-
-def tensors_in(items: Any) -> Iterator[Tensor]:
-    for item in items:
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, list | tuple):
-            yield from tensors_in(item)
 
 
 def _pick(wanted: list[tuple[int, str]], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

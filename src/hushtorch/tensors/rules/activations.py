@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.nn import functional
 
 from hushtorch.tensors import logic
-from hushtorch.tensors.arithmetic import add, rescale, secret
+from hushtorch.tensors.arithmetic import add, real_format, rescale, secret
 from hushtorch.tensors.functions import elementary
 from hushtorch.tensors.functions.saturating import ramp, step
 from hushtorch.tensors.products import multiply
@@ -117,4 +117,4 @@ def rrelu_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _exp_below_zero(x: Value, factor: Number) -> Value:
     if factor < 0:
         return elementary.exp(multiply(x, factor))
-    return rescale(elementary.exp_of_negative(multiply(x, factor)), elementary.plain(x).format)
+    return rescale(elementary.exp_of_negative(multiply(x, factor)), real_format(x))

@@ -14,6 +14,7 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.rules.table import aten, tensor_rule
 from hushtorch.tensors.value import Number, Operand
+from hushtorch.workers.aten.forms import map_tensors
 
 _FOREACH_NAMES = {"maximum_": "clamp_min_", "minimum_": "clamp_max_", "norm": "linalg_vector_norm"}
 
@@ -29,7 +30,7 @@ def view(op: OpOverload, base: EncodedTensor, *args: Any, **kwargs: Any) -> Any:
     # A view of an ordinary tensor is an ordinary tensor, also under inference_mode.
     differs = torch.is_inference_mode_enabled() != base.is_inference()
     with torch.inference_mode(base.is_inference()) if differs else contextlib.nullcontext():
-        return operands.map_tensors(over_base, metas)
+        return map_tensors(over_base, metas)
 
 
 def reshape_in_place(op: OpOverload, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

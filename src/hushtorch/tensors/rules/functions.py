@@ -68,7 +68,7 @@ def ceil(x: Value) -> Value:
 
 @rule(aten.trunc)
 def trunc(x: Value) -> Value:
-    return _like(x, rounding.toward_zero(x))
+    return _like(x, logic.cast(x, torch.int64))
 
 
 @rule(aten.round.default)

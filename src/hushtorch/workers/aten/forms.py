@@ -4,11 +4,12 @@ A `Form` is all that stays the same when a loop repeats a call: the op, its opti
 return. Both ends cache it, so a repeated call costs only its ids and numbers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
 import torch
+from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
 from hushtorch.workers.aten.specs import DTYPES, Spec
@@ -102,6 +103,18 @@ def leaves(nested: Any) -> list[Any]:
     if isinstance(nested, list | tuple):
         return [leaf for each in nested for leaf in leaves(each)]
     return [nested]
+
+
+def tensors_in(items: Any) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from tensors_in(item)
+
+
+def map_tensors(convert: Callable[[Any], Any], nested: Any) -> Any:
+    return map_leaves(lambda item: convert(item) if isinstance(item, Tensor) else item, nested)
 
 
 def map_leaves(convert: Callable[[Any], Any], nested: Any) -> Any:

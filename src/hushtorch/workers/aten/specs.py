@@ -1,7 +1,7 @@
 """A tensor without its values, and the flat form in which its values travel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import torch
@@ -63,7 +63,17 @@ class Spec(msgspec.Struct, frozen=True, array_like=True, tag=True, cache_hash=Tr
         return tensor
 
 
-def pack(tensor: Tensor) -> tuple[Spec, list[Tensor]]:
+def pack_all(tensors: Iterable[Tensor]) -> tuple[list[Spec], list[Tensor]]:
+    packed = [_pack(tensor) for tensor in tensors]
+    return [spec for spec, _ in packed], [part for _, parts in packed for part in parts]
+
+
+def unpack_all(specs: Iterable[Spec], parts: Iterable[Tensor]) -> list[Tensor]:
+    remaining = iter(parts)
+    return [_unpack(spec, remaining) for spec in specs]
+
+
+def _pack(tensor: Tensor) -> tuple[Spec, list[Tensor]]:
     """Only the tensor's own elements travel, never the rest of its storage."""
     tensor = tensor.detach().cpu()
     spec = Spec.of(tensor).packed()
@@ -75,7 +85,7 @@ def pack(tensor: Tensor) -> tuple[Spec, list[Tensor]]:
     return spec, [tensor.as_strided((math.prod(spec.shape),), (1,))]
 
 
-def unpack(spec: Spec, parts: Iterator[Tensor]) -> Tensor:
+def _unpack(spec: Spec, parts: Iterator[Tensor]) -> Tensor:
     """Takes over the next of the parts. Torch checks that the spec stays within them."""
     if spec.strides is None:
         indices, values, is_coalesced = next(parts), next(parts), bool(next(parts))
