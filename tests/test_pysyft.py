@@ -173,3 +173,20 @@ def test_json_round_trips(syft, old):
         encoder.encode({1})
     with pytest.raises(hushtorch.UsageError, match="not what PythonEncoder writes"):
         decoder.decode('{"exec": "1"}')
+
+
+@pytest.mark.parametrize("name", ["hushtorch", "syft"])
+def test_comm_total_counts_bytes_from_being_set_until_it_is_deleted(syft, ann, ben, dee, name):
+    sy, x = sys.modules[name], torch.ones(100_000)
+    secret = x.share(ann, ben, crypto_provider=dee)
+    assert not hasattr(sy, "comm_total")
+    sy.comm_total = 0
+    x.send(ann).move(ben).get()
+    assert sy.comm_total == pytest.approx(3 * x.nbytes, rel=0.01)
+    sy.comm_total = 0
+    with sy.traffic() as sent:
+        secret * secret
+    assert sy.comm_total == pytest.approx(sent.bytes + sent.dealer_bytes, rel=0.01)
+    del sy.comm_total
+    assert not hasattr(sy, "comm_total")
+    assert not hushtorch.workers.network.open_meters

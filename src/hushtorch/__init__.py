@@ -1,5 +1,6 @@
 """PyTorch on data that you may not see. Importing this package changes nothing in torch."""
 
+import sys
 from importlib.metadata import version
 
 from hushtorch.errors import (
@@ -15,6 +16,7 @@ from hushtorch.errors import (
 from hushtorch.federated.averaging import Optims, federated_avg
 from hushtorch.federated.datasets import BaseDataset, FederatedDataset, federate
 from hushtorch.federated.loader import FederatedDataLoader
+from hushtorch.pysyft.comm_total import CountingModule
 from hushtorch.pysyft.hook import TorchHook
 from hushtorch.tensors.conversions import (
     cross_entropy,
@@ -39,6 +41,7 @@ from hushtorch.workers.virtual import VirtualWorker, local_worker
 from hushtorch.workers.worker import Worker
 
 __version__ = version("hushtorch")
+sys.modules[__name__].__class__ = CountingModule
 
 __all__ = [
     "BaseDataset",

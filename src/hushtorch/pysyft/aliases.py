@@ -9,6 +9,7 @@ import torch
 
 from hushtorch.errors import UnsupportedError, UsageError
 from hushtorch.pysyft import dialect_2018, json_2018
+from hushtorch.pysyft.comm_total import CountingModule
 from hushtorch.tensors.remote.bundles import MultiPointer
 
 
@@ -42,6 +43,7 @@ def install() -> None:
         parent, _, name = path.rpartition(".")
         if parent:
             setattr(sys.modules[parent], name, module)
+    sys.modules["syft"].__class__ = CountingModule
 
 
 def _modules() -> dict[str, dict[str, Any]]:
