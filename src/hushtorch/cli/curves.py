@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hushtorch.cli.extras import require_extra
 from hushtorch.errors import UsageError
+from hushtorch.extras import require_extra
 
 
 @dataclass

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from hushtorch.cli.curves import Curves, plot, require_plottable
-from hushtorch.cli.extras import require_extra
 from hushtorch.errors import UsageError
+from hushtorch.extras import require_extra
 from hushtorch.protocols.sharing import split
 from hushtorch.ring.encoding import DEFAULT_PRECISION, encode
 from hushtorch.tensors.backends import SharedBackend
