@@ -4,6 +4,7 @@ import sys
 from importlib.metadata import version
 
 from hushtorch.errors import (
+    DataError,
     HushError,
     PlacementError,
     PrivacyError,
@@ -45,6 +46,7 @@ sys.modules[__name__].__class__ = CountingModule
 
 __all__ = [
     "BaseDataset",
+    "DataError",
     "FederatedDataLoader",
     "FederatedDataset",
     "FixedTensor",

@@ -9,6 +9,10 @@ class UsageError(HushError, ValueError):
     """An argument that cannot work: a bad precision, a repeated holder, an unknown worker."""
 
 
+class DataError(HushError, ValueError):
+    """A data or weights file that is missing, broken, ambiguous or not what the model needs."""
+
+
 class RangeError(HushError, ValueError, OverflowError):
     """A value that fixed point cannot hold, or that lies outside a function's domain."""
 
