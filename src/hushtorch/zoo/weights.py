@@ -1,0 +1,225 @@
+"""Weights files: safetensors, or a plain state dict. Loading one never runs code from it."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from hushtorch.errors import DataError, UsageError
+from hushtorch.extras import require_extra
+from hushtorch.tensors.wrapper import WrapperTensor
+
+FORMAT_VERSION = 1
+_METADATA_KEY = "hushtorch"
+_SAFETENSORS, _STATE_DICTS = ".safetensors", (".pt", ".pth")
+_WRAPPERS = ("state_dict", "model_state_dict", "model")
+_PARALLEL_PREFIX = "module."
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: str
+    tensors: Mapping[str, Tensor] = field(repr=False)
+    classes: tuple[str, ...] | None = None
+    """The name of each output, if the file has them."""
+    columns: tuple[str, ...] | None = None
+    """The name of each input, if the model was trained on a table."""
+
+    def load_into(self, model: nn.Module, *, fresh_last_layer: bool = False) -> str | None:
+        """Loads all of the tensors or none.
+
+        With `fresh_last_layer`, a last layer whose number of outputs differs keeps the model's own
+        values, and its name is returned.
+        """
+        own, given = model.state_dict(), dict(self.tensors)
+        if given.keys() != own.keys() and all(name.startswith(_PARALLEL_PREFIX) for name in given):
+            given = {name.removeprefix(_PARALLEL_PREFIX): each for name, each in given.items()}
+        # Older files lack batch norm's counters, which torch too lets pass.
+        given = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | given
+        fresh = _resized_last_layer(model, given) if fresh_last_layer else {}
+        given |= {name: own[name] for name in fresh}
+        faults = {
+            "missing": [name for name in own if name not in given],
+            "unexpected": [name for name in given if name not in own],
+            "wrong shape": [
+                f"{name} is {list(given[name].shape)}, not {list(own[name].shape)}"
+                for name in own
+                if name in given and given[name].shape != own[name].shape
+            ],
+        }
+        if found := [f"{kind}: {_some(names)}" for kind, names in faults.items() if names]:
+            raise DataError(f"{self.source!r} does not fit this model. {'; '.join(found)}")
+        model.load_state_dict(given)
+        return next(iter(fresh.values()), None)
+
+
+def load_weights(model: nn.Module, path: str | Path) -> Weights:
+    """Loads a file into the model, or raises a `DataError` and leaves the model as it was."""
+    weights = read_weights(path)
+    weights.load_into(model)
+    return weights
+
+
+def read_weights(path: str | Path) -> Weights:
+    """The format is told from the file's first bytes, whatever its name."""
+    name = str(path)
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(9)
+    except OSError as error:
+        raise DataError(f"cannot read the weights {name!r}: {error.strerror}") from error
+    # A safetensors file starts with its header's length, in eight bytes, and then the JSON.
+    weights = _read_safetensors(name) if start[8:] == b"{" else _read_state_dict(name)
+    if broken := _not_finite(weights.tensors):
+        raise DataError(f"{name!r} has NaN or infinity in {_some(broken)}")
+    return weights
+
+
+def save_weights(
+    model: nn.Module,
+    path: str | Path,
+    *,
+    classes: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+) -> None:
+    """Writes the whole file or nothing. Only safetensors keeps `classes` and `columns`."""
+    path = Path(path)
+    require_weights_suffix(path)
+    state = model.state_dict()
+    if any(isinstance(tensor, WrapperTensor) for tensor in state.values()):
+        raise UsageError("only a plain model can be saved: call get() and float_precision() first")
+    if broken := _not_finite(state):
+        raise DataError(f"{str(path)!r} was not written: NaN or infinity in {_some(broken)}")
+    target = path.resolve()
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            if keeps_names(path):
+                file.write(_as_safetensors(state, classes, columns))
+            else:
+                torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
+        cause = getattr(error, "strerror", error)
+        raise UsageError(f"cannot write {str(path)!r}: {cause}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def keeps_names(path: Path) -> bool:
+    return path.suffix.lower() == _SAFETENSORS
+
+
+def require_weights_suffix(path: Path) -> None:
+    if keeps_names(path):
+        require_extra("train", "safetensors")
+    elif path.suffix.lower() not in _STATE_DICTS:
+        raise UsageError(f"cannot save to {str(path)!r}: end its name in .safetensors, .pt or .pth")
+
+
+def _as_safetensors(
+    state: Mapping[str, Tensor], classes: Sequence[str] | None, columns: Sequence[str] | None
+) -> bytes:
+    from safetensors.torch import save
+
+    notes = json.dumps({"version": FORMAT_VERSION, "classes": classes, "columns": columns})
+    # Copies, as the format has no room for tied weights or strides.
+    copies = {
+        name: each.clone(memory_format=torch.contiguous_format) for name, each in state.items()
+    }
+    return save(copies, {"format": "pt", _METADATA_KEY: notes})
+
+
+def _read_safetensors(name: str) -> Weights:
+    require_extra("train", "safetensors")
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(name, framework="pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            notes = (file.metadata() or {}).get(_METADATA_KEY)
+    except (SafetensorError, OSError) as error:
+        raise DataError(f"{name!r} is truncated or damaged ({error})") from error
+    return Weights(name, tensors) if notes is None else Weights(name, tensors, *_names(name, notes))
+
+
+def _names(name: str, text: str) -> list[tuple[str, ...] | None]:
+    try:
+        notes = json.loads(text)
+        version = notes["version"]
+        if version == FORMAT_VERSION:
+            lists = notes["classes"], notes["columns"]
+            return [None if each is None else tuple(map(str, each)) for each in lists]
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"the class and column names in {name!r} are damaged") from error
+    raise DataError(
+        f"{name!r} has format version {version!r}, and this hushtorch reads {FORMAT_VERSION}: "
+        "upgrade it"
+    )
+
+
+def _read_state_dict(name: str) -> Weights:
+    try:
+        # An open file, as torch would go by the suffix of a name.
+        with warnings.catch_warnings(action="ignore"), Path(name).open("rb") as file:
+            found = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # Damaged bytes can raise nearly anything.
+        if pickled := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise DataError(
+                f"{name!r} holds a pickled {pickled[1]}, and loading that could run any code. "
+                "Save the tensors alone: torch.save(model.state_dict(), path)"
+            ) from error
+        raise DataError(
+            f"{name!r} is truncated, damaged or no weights file: expected safetensors or a "
+            "state dict"
+        ) from error
+    if isinstance(found, dict):
+        found = next((found[key] for key in _WRAPPERS if isinstance(found.get(key), dict)), found)
+    if not isinstance(found, dict):
+        raise DataError(f"{name!r} holds a {type(found).__name__}, not a state dict")
+    if others := [str(key) for key, each in found.items() if not _is_dense(each)]:
+        raise DataError(f"{name!r} is not a state dict. Not plain tensors: {_some(others)}")
+    return Weights(name, {str(key): tensor for key, tensor in found.items()})
+
+
+def _is_dense(value: object) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_quantized)
+    )
+
+
+def _resized_last_layer(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, str]:
+    """The last layer's name for each of its tensors, if only their first dimension differs."""
+    parameters = dict(model.named_parameters())
+    layer = next(reversed(parameters), "").rpartition(".")[0]
+    own = {name: each for name, each in parameters.items() if name.rpartition(".")[0] == layer}
+    is_resized = len(own) < len(parameters) and all(
+        name in given
+        and given[name].shape != each.shape
+        and given[name].shape[1:] == each.shape[1:]
+        for name, each in own.items()
+    )
+    return dict.fromkeys(own, layer) if is_resized else {}
+
+
+def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
