@@ -1,0 +1,100 @@
+"""From labels as they are written to class numbers."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from hushtorch.data.parts import Part, Place
+from hushtorch.errors import DataError, UsageError
+
+_WHOLE = re.compile(r"-?[0-9]{1,30}")
+_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
+_MISSING = {"", "?", "-", "na", "n/a", "<na>", "nan", "null", "inf", "+inf", "-inf"}
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]+!)")
+# Above this, sparse labels are codes or years, and a model has no output for each number.
+_MOST_UNUSED_NUMBERS = 1000
+
+
+def class_name(label: object) -> str:
+    """One spelling for each class: " cat " is "cat", and "4.0" is "4"."""
+    text = " ".join(unicodedata.normalize("NFC", str(label)).split())
+    number = text.replace("\N{MINUS SIGN}", "-")
+    if _NUMBER.fullmatch(number):
+        if _WHOLE.fullmatch(number):
+            return str(int(number))
+        if (value := float(number.replace(",", "."))).is_integer():
+            return str(int(value))
+    return text
+
+
+def checked_labels(written: Iterable[object], place: Place, *, trusted: bool) -> list[str]:
+    """Refuses what would otherwise become a class by accident, unless the classes are known."""
+    texts = list(map(str, written))
+    names = {text: class_name(text) for text in set(texts)}
+    labels = [names[text] for text in texts]
+    if not trusted and (doubt := _first_doubt(list(dict.fromkeys(labels)))):
+        name, cause = doubt
+        raise DataError(f"{place(labels.index(name))}: {cause}")
+    return labels
+
+
+def _first_doubt(names: list[str]) -> tuple[str, str] | None:
+    fix = "Correct it, or list the classes if it is meant."
+    spellings: dict[str, str] = {}
+    for name in names:
+        if name.lower() in _MISSING or _SPREADSHEET_ERROR.fullmatch(name):
+            return name, f"the label is missing ({name!r}). Fill it in, or delete the row."
+        if _NUMBER.fullmatch(name) and not _WHOLE.fullmatch(name):
+            return name, (
+                f"the label {name} is not a whole number or text. The task is classification: "
+                "check that these are the labels."
+            )
+        # Single letters are spared, as "a" and "A" are two classes of handwriting.
+        if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
+            return name, f"the label {name!r} is also written {other!r}. {fix}"
+    words = [name for name in names if not _WHOLE.fullmatch(name)]
+    numbers = [name for name in names if _WHOLE.fullmatch(name)]
+    if words and numbers:
+        odd = min(words, numbers, key=len)[0]
+        return odd, f"the labels mix numbers and text, as in {numbers[0]} and {words[0]!r}. {fix}"
+    return None
+
+
+def given_classes(classes: Sequence[object]) -> tuple[str, ...]:
+    names = tuple(map(class_name, classes))
+    if isinstance(classes, str) or not names or len(set(names)) < len(names):
+        raise UsageError(f"classes must be a list of different names, not {classes!r}")
+    return names
+
+
+def found_classes(first: Part, *others: Part) -> tuple[str, ...]:
+    """Text that only the other parts have is left out, so that a slip there is an error."""
+    if first.classes is not None:
+        return first.classes
+    names = set(first.labels or ())
+    if not names or not all(map(_WHOLE.fullmatch, names)):
+        return tuple(sorted(names))
+    names.update(*(part.labels or () for part in others))
+    numbers = sorted(int(name) for name in names if _WHOLE.fullmatch(name))
+    keeps_numbers = numbers[0] >= 0 and numbers[-1] - len(numbers) < _MOST_UNUSED_NUMBERS
+    return tuple(map(str, range(numbers[-1] + 1) if keeps_numbers else numbers))
+
+
+def numbered(labels: list[str], classes: Sequence[str], place: Place) -> Tensor:
+    numbers = {name: number for number, name in enumerate(classes)}
+    try:
+        return torch.tensor([numbers[label] for label in labels], dtype=torch.int64)
+    except KeyError as error:
+        label = error.args[0]
+        raise DataError(
+            f"{place(labels.index(label))}: the label {label!r} is not one of the classes, "
+            f"{listed(classes)}. Correct it, or list it among the classes."
+        ) from None
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, names[:12]))
+    return shown if len(names) <= 12 else f"{shown} and {len(names) - 12} more"

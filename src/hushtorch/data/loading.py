@@ -1,0 +1,138 @@
+"""Picks the reader for a source, and numbers the classes of its splits alike."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+
+import torch
+
+from hushtorch.data import arrays, cifar, folders, idx, images, named, tables
+from hushtorch.data.catalogue import NAMES, SETS
+from hushtorch.data.examples import Examples, Splits
+from hushtorch.data.labels import found_classes, given_classes, numbered
+from hushtorch.data.parts import Part, Parts, reading
+from hushtorch.data.pixels import Pixels, Treatment
+from hushtorch.errors import DataError, UsageError
+
+Source = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class _Request:
+    data_dir: Source | None
+    label: str | int | None
+    labelled: bool
+    decimal: str | None
+    columns: Sequence[str] | None
+    trusted: bool  # The labels will be checked against known classes.
+    treatment: Treatment
+
+
+def load(
+    source: Source,
+    *,
+    data_dir: Source | None = None,
+    test: Source | None = None,
+    label: str | int | None = None,
+    classes: Sequence[str] | None = None,
+    image_size: int | None = None,
+    decimal: str | None = None,
+    labelled: bool = True,
+    columns: Sequence[str] | None = None,
+) -> Splits:
+    """Reads and checks one of `NAMES`, or a file or folder.
+
+    `test` is a second source, for the test split. `label` is a table's label column: a name, or a
+    number from 1. `classes` fixes the numbering of the labels, and `columns` the order of a table's
+    features. `decimal` is "." or ",". Options that do not apply to the source are ignored.
+    """
+    if image_size is not None and (not isinstance(image_size, int) or image_size < 1):
+        raise UsageError(f"image_size must be a whole number of pixels, not {image_size!r}")
+    names = None if classes is None else given_classes(classes)
+    trusted = names is not None
+    request = _Request(data_dir, label, labelled, decimal, columns, trusted, Treatment(image_size))
+    parts = _read(source, request)
+    if test is not None:
+        parts["test"] = _read_test(test, request, next(iter(parts.values())))
+    first, *others = parts.values()
+    for other in others:
+        if other.inputs.shape != first.inputs.shape:
+            raise DataError(
+                f"the inputs of {other.origin} have shape {other.inputs.shape}, and those of "
+                f"{first.origin} have {first.inputs.shape}. Give both the same columns, or for "
+                "images set an image size."
+            )
+    names = names or found_classes(first, *others)
+    examples = {split: _examples(part, names, labelled) for split, part in parts.items()}
+    return Splits(examples.get("train"), examples.get("test"))
+
+
+def _read_test(source: Source, request: _Request, like: Part) -> Part:
+    request = replace(request, columns=like.columns, trusted=True)
+    if isinstance(like.inputs, Pixels | images.ImageFiles):
+        treatment = replace(like.inputs.treatment, channels=like.inputs.shape[0])
+        request = replace(request, treatment=treatment)
+    parts = _read(source, request)
+    return parts.get("test") or parts["train"]
+
+
+def _examples(part: Part, classes: tuple[str, ...], labelled: bool) -> Examples:
+    labels = numbered(part.labels, classes, part.place) if labelled and part.labels else None
+    rows = torch.arange(len(part.inputs))
+    return Examples(classes, labels, part.columns, part.inputs, part.place, rows)
+
+
+def _read(source: Source, request: _Request) -> Parts:
+    if isinstance(source, str) and source in NAMES:
+        data_dir = Path(request.data_dir or named.default_data_dir()).expanduser()
+        return named.read_named(source, data_dir, request.treatment.size, labelled=request.labelled)
+    path = Path(source).expanduser()
+    with reading(path, "data"):
+        if path.is_dir():
+            return _read_folder(path, request)
+        if path.exists():
+            return _read_file(path, request)
+    close = difflib.get_close_matches(str(source).lower(), NAMES, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The named sets are {', '.join(NAMES)}."
+    raise DataError(f"there is no file, folder or data set called {source}. {hint}")
+
+
+def _read_folder(path: Path, request: _Request) -> Parts:
+    treatment, labelled = request.treatment, request.labelled
+    for folder in (path, path / "raw"):
+        if name := named.recognise_idx(folder):
+            return named.read_as(SETS[name], folder, treatment.size, labelled=labelled)
+        if idx.find_files(folder):
+            return idx.read_idx(folder, treatment, None, labelled=labelled)
+    if found := cifar.find_cifar(path):
+        return named.read_as(SETS["cifar10"], found, treatment.size, labelled=labelled)
+    return folders.read_folder(path, treatment, labelled=labelled)
+
+
+def _read_file(path: Path, request: _Request) -> Parts:
+    name, treatment, labelled = path.name.lower(), request.treatment, request.labelled
+    label, trusted = request.label, request.trusted
+    if name.endswith(tables.SUFFIXES) or not path.suffix:
+        table = tables.read_table(
+            path,
+            label=label,
+            labelled=labelled,
+            decimal=request.decimal,
+            columns=request.columns,
+            trusted=trusted,
+        )
+        return {"train": table}
+    if name.endswith(arrays.SUFFIXES):
+        return arrays.read_arrays(path, treatment, label=label, labelled=labelled, trusted=trusted)
+    if name.endswith(cifar.ARCHIVE_SUFFIXES):
+        return named.read_as(SETS["cifar10"], path, treatment.size, labelled=labelled)
+    if name.endswith(".zip"):
+        return folders.read_folder(path, treatment, labelled=labelled)
+    if name.endswith(images.SUFFIXES):
+        return {"train": folders.read_image(path, treatment, labelled=labelled)}
+    raise DataError(
+        f"{path}: {path.suffix} files cannot be read. Save a table as CSV and arrays as .npz. "
+        "For idx files or CIFAR-10 batches, name their folder."
+    )
