@@ -1,6 +1,7 @@
 """Workers as processes on this machine, with TLS on every link."""
 
 import contextlib
+import itertools
 import math
 import os
 import subprocess
@@ -12,6 +13,7 @@ import msgspec
 from torch import Tensor
 
 from hushtorch.errors import UsageError, WorkerError
+from hushtorch.workers import relay
 from hushtorch.workers.hub import Hub
 from hushtorch.workers.interrupts import deferred_interrupts
 from hushtorch.workers.link import Link
@@ -35,6 +37,7 @@ from hushtorch.workers.tls import Identity
 from hushtorch.workers.worker import Worker, known_workers, require_id
 
 _PROGRAM = "from hushtorch.workers.process import main; main()"
+_MAX_LATENCY_MS, _MIN_BANDWIDTH_MBPS = 5000, 0.01  # A handshake must still finish in time.
 _ENVIRONMENT = {
     # The processes share this machine's cores.
     "OMP_NUM_THREADS": "1",
@@ -112,18 +115,27 @@ class ClusterNetwork(Network):
 
 @contextlib.contextmanager
 def local_cluster(
-    *ids: WorkerId, data: Mapping[Any, str] | None = None
+    *ids: WorkerId,
+    data: Mapping[Any, str] | None = None,
+    latency_ms: float = 0,
+    bandwidth_mbps: float | None = None,
 ) -> Iterator[tuple[ProcessWorker, ...]]:
     """Starts one process for each id, on loopback, and ends them all on leaving the block.
 
     `data` names a "module:function" for some of the ids. That worker calls it with its own id, and
     hosts the tagged tensors that it returns, so they never pass through this script.
+
+    `latency_ms` delays all that is sent, one way, and `bandwidth_mbps` limits each direction of
+    each link to so many megabits a second. Both also apply to this script's own links.
     """
     _require_distinct(ids)
+    _require_possible_link(latency_ms, bandwidth_mbps)
     loaders = _checked_loaders(data or {}, ids)
     with contextlib.ExitStack() as cleanup:
-        processes = {worker_id: cleanup.enter_context(_spawn()) for worker_id in ids}
-        contacts = [(each, _read_contact(each, process)) for each, process in processes.items()]
+        processes = {each: cleanup.enter_context(_spawn("-c", _PROGRAM)) for each in ids}
+        contacts = direct = [(each, _read_contact(each, processes[each])) for each in ids]
+        if latency_ms or bandwidth_mbps:
+            contacts = cleanup.enter_context(_relayed(direct, latency_ms, bandwidth_mbps))
         identity, links = Identity(), {}
         for place, (worker_id, contact) in enumerate(contacts):
             later = [(peer, theirs.certificate) for peer, theirs in contacts[place + 1 :]]
@@ -141,7 +153,7 @@ def local_cluster(
         network.count(ids[::-1])  # Last first: the others wait for its calls, so it fails first.
         workers = tuple(
             ProcessWorker(worker_id, network, processes[worker_id].pid, contact.address)
-            for worker_id, contact in contacts
+            for worker_id, contact in direct
         )
         known_workers.extend(workers)
         yield workers
@@ -170,6 +182,17 @@ def _require_distinct(ids: Sequence[WorkerId]) -> None:
             raise UsageError(f"the id {worker_id!r} is repeated: each worker needs its own")
 
 
+def _require_possible_link(latency_ms: float, bandwidth_mbps: float | None) -> None:
+    if not isinstance(latency_ms, int | float) or not 0 <= latency_ms <= _MAX_LATENCY_MS:
+        raise UsageError(f"the latency must be from 0 to {_MAX_LATENCY_MS} ms, not {latency_ms!r}")
+    is_number = isinstance(bandwidth_mbps, int | float)
+    if bandwidth_mbps is not None and not (is_number and bandwidth_mbps >= _MIN_BANDWIDTH_MBPS):
+        raise UsageError(
+            f"the bandwidth must be at least {_MIN_BANDWIDTH_MBPS} megabits a second, not "
+            f"{bandwidth_mbps!r}. For no limit, leave it out."
+        )
+
+
 def _checked_loaders(
     data: Mapping[WorkerId, str], ids: Sequence[WorkerId]
 ) -> dict[WorkerId, Loader]:
@@ -185,11 +208,11 @@ def _checked_loaders(
 
 
 @contextlib.contextmanager
-def _spawn() -> Iterator[subprocess.Popen[bytes]]:
+def _spawn(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
     # -P keeps files in the working directory from shadowing modules. The new session keeps
     # Ctrl-C for the script, so that interrupting a notebook cell does not end the cluster.
     with subprocess.Popen(
-        [sys.executable, "-P", "-c", _PROGRAM],
+        [sys.executable, "-P", *arguments],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -201,6 +224,24 @@ def _spawn() -> Iterator[subprocess.Popen[bytes]]:
         finally:
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def _relayed(
+    contacts: Sequence[tuple[WorkerId, Contact]], latency_ms: float, bandwidth_mbps: float | None
+) -> Iterator[list[tuple[WorkerId, Contact]]]:
+    """The same workers, at addresses from which the way to them is slow."""
+    link = [latency_ms / 1e3, (bandwidth_mbps or math.inf) * 1e6 / 8]
+    ports = [contact.address[1] for _, contact in contacts]
+    with _spawn(relay.__file__, *map(str, link + ports)) as process:
+        assert process.stdout
+        theirs = [int(line) for line in itertools.islice(process.stdout, len(ports))]
+        if len(theirs) < len(ports):
+            raise WorkerError("the simulated link failed to start. Its error is on standard error.")
+        yield [
+            (worker_id, Contact(contact.certificate, (contact.address[0], port)))
+            for (worker_id, contact), port in zip(contacts, theirs, strict=True)
+        ]
 
 
 def _read_contact(worker_id: WorkerId, process: subprocess.Popen[bytes]) -> Contact:
