@@ -160,6 +160,19 @@ void complement(Input packed, Output parts, const std::variant<std::int64_t, Inp
                      count);
 }
 
+void correct_level(Input nodes, Input permuted, Input points, size_t bit, Output corrections) {
+  const size_t count = points.size();
+  active->correct_level(words(nodes, 4 * count), words(permuted, 4 * count), words(points, count),
+                        bit % 64, words(corrections, 2 * count), count);
+}
+
+void descend_level(Output nodes, Input permuted, Input points, size_t bit, Input corrections,
+                   Output left_exits) {
+  const size_t count = points.size();
+  active->descend_level(words(nodes, 2 * count), words(permuted, 2 * count), words(points, count),
+                        bit % 64, words(corrections, 2 * count), words(left_exits, count), count);
+}
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const auto& set : supported()) names.push_back(set.name);
@@ -194,4 +207,6 @@ NB_MODULE(_native, module) {
   module.def("merge_digits", merge_digits, in, in, in, in, out, unlocked);
   module.def("top_bits", top_bits, in, out, unlocked);
   module.def("complement", complement, in, out, in, unlocked);
+  module.def("correct_level", correct_level, in, in, in, in, out, unlocked);
+  module.def("descend_level", descend_level, out, in, in, in, in, out, unlocked);
 }

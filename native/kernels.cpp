@@ -2,6 +2,7 @@
 // from the standard library, or the linker could hand AVX code to a processor without it.
 #include "compare.hpp"
 #include "contract.hpp"
+#include "point_function.hpp"
 
 namespace hush {
 namespace {
@@ -13,7 +14,7 @@ void scale_down(const word* values, word fraction, word* out, size_t count) {
 
 }  // namespace
 
-const Kernels HUSH_KERNELS = {contract,      scale_down,   digit_tables, look_up,
-                              gate_products, merge_digits, top_bits,     complement};
+const Kernels HUSH_KERNELS = {contract,     scale_down, digit_tables, look_up,       gate_products,
+                              merge_digits, top_bits,   complement,   correct_level, descend_level};
 
 }  // namespace hush

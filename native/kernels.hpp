@@ -42,6 +42,10 @@ struct Kernels {
   void (*top_bits)(const word* values, word* packed, size_t count);
   // Where its bit is set, a part becomes wholes[i] - part, or whole - part if `wholes` is null.
   void (*complement)(const word* packed, word* parts, const word* wholes, word whole, size_t count);
+  void (*correct_level)(const word* nodes, const word* permuted, const word* points, size_t bit,
+                        word* corrections, size_t count);
+  void (*descend_level)(word* nodes, const word* permuted, const word* points, size_t bit,
+                        const word* corrections, word* left_exits, size_t count);
 };
 
 extern const Kernels portable, avx2, avx512;

@@ -23,10 +23,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["fixed", 2, 3], ids=["fixed", "2-holders", "3-holders"])
+@pytest.fixture(params=[(), (2,), (3,), (2, "fss")], ids=["fixed", "2-holders", "3-holders", "fss"])
 def hide(request):
     """Takes a tensor or a module to each back end in turn."""
-    return sy.fix_precision if request.param == "fixed" else sharer(request.param)
+    return sharer(*request.param) if request.param else sy.fix_precision
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from hushtorch.workers.virtual import MemoryPost
 UNIT = 2.0**-20
 
 
-def sharer(holders):
+def sharer(holders, protocol="tree"):
     workers = [sy.VirtualWorker(id=f"holder{i}") for i in range(holders)]
     dealer = sy.VirtualWorker(id="provider")
-    return lambda target: sy.share(target, *workers, crypto_provider=dealer)
+    return lambda target: sy.share(target, *workers, crypto_provider=dealer, protocol=protocol)
 
 
 @contextlib.contextmanager

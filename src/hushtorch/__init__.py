@@ -29,6 +29,7 @@ from hushtorch.tensors.conversions import (
 )
 from hushtorch.tensors.dry_run import dry_run
 from hushtorch.tensors.fixed import FixedTensor
+from hushtorch.tensors.preprocessing import preprocess
 from hushtorch.tensors.remote.identity import describe, tag
 from hushtorch.tensors.remote.plans import Plan, PlanPointer, func2plan
 from hushtorch.tensors.remote.pointer import RemoteTensor
@@ -83,6 +84,7 @@ __all__ = [
     "local_cluster",
     "local_worker",
     "move",
+    "preprocess",
     "send",
     "send_",
     "share",

@@ -19,17 +19,18 @@ def cnn():
     )
 
 
-@pytest.mark.parametrize("holders", [2, 3])
-def test_it_foretells_the_real_traffic(holders):
+@pytest.mark.parametrize(("holders", "protocol"), [(2, "tree"), (3, "tree"), (2, "fss")])
+def test_it_foretells_the_real_traffic(holders, protocol):
     model, x, y = cnn(), torch.randn(64, 1, 8, 8), torch.randint(10, (64,))
     before = [tensor.clone() for tensor in model.state_dict().values()]
-    report = sy.dry_run(model, x, loss=functional.cross_entropy, target=y, holders=holders)
+    setting = {"holders": holders, "protocol": protocol}
+    report = sy.dry_run(model, x, loss=functional.cross_entropy, target=y, **setting)
     torch.testing.assert_close([*model.state_dict().values()], before)
     assert report.works
     assert max(layer.error for layer in report.layers) < 1e-4
     assert report.gradient_error < 1e-3
 
-    model, x, y = map(sharer(holders), (model, x, y))
+    model, x, y = map(sharer(**setting), (model, x, y))
     with sy.traffic() as sent:
         functional.cross_entropy(model(x), y).backward()
     assert report.rounds == sent.rounds

@@ -16,6 +16,7 @@ EXCEPTIONS = {
     "nn.LinearCrossEntropyLoss": "Not with `options=`, which picks a chunked kernel of torch's own",
 }
 SAMPLED_MODULES, SAMPLED_INPUTS = 30, 2
+SETTINGS = [(2, "tree"), (3, "tree"), (2, "fss")]
 
 
 def pytest_generate_tests(metafunc):
@@ -36,7 +37,7 @@ def passes(request):
 
 def table_of(counts):
     names = [name.removeprefix("nn.") for name in module_sweep.MODULES]
-    supported = [name for name in names if counts[f"nn.{name}"] == 2]
+    supported = [name for name in names if counts[f"nn.{name}"] == len(SETTINGS)]
     others = [
         f"| `{n}` | {EXCEPTIONS.get(f'nn.{n}', 'Fails')} |" for n in names if n not in supported
     ]
@@ -47,9 +48,9 @@ def table_of(counts):
     introduction = (
         f"Of the {len(names)} modules in the test database of torch {version}, "
         f"{len(supported)} match float64 on every sample: in outputs, gradients and buffers, with "
-        "2 and with 3 holders, to 1e-3 absolute plus 1e-3 relative. Weights, inputs and targets "
-        "are all secret, but for masks that hold -inf. Where float gives NaN, shares on virtual "
-        "workers raise. `make sweep` writes this page."
+        "2 and with 3 holders and with `fss`, to 1e-3 absolute plus 1e-3 relative. Weights, "
+        "inputs and targets are all secret, but for masks that hold -inf. Where float gives NaN, "
+        "shares on virtual workers raise. `make sweep` writes this page."
     )
     lines = [
         "# Modules under encryption\n",
@@ -62,11 +63,11 @@ def table_of(counts):
     return "\n".join(lines) + "\n"
 
 
-@pytest.mark.parametrize("holders", [2, 3])
-def test_module(name, holders, request, passes):
+@pytest.mark.parametrize(("holders", "protocol"), SETTINGS)
+def test_module(name, holders, protocol, request, passes):
     limit = None if request.config.getoption("everything") else SAMPLED_INPUTS
     try:
-        module_sweep.check_module(name, sharer(holders), limit)
+        module_sweep.check_module(name, sharer(holders, protocol), limit)
     except sy.UnsupportedError:
         if name not in EXCEPTIONS:
             raise

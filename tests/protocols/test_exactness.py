@@ -13,9 +13,11 @@ TOP = 2**62 - 1
 EDGES = [0, 1, -1, 2, -2, 2**31, -(2**32), TOP - 1, TOP, -TOP, 1 - TOP]
 
 
-@pytest.fixture(params=[2, 3, 5], ids="{}-holders".format)
+@pytest.fixture(
+    params=[(2, "tree"), (3, "tree"), (5, "tree"), (2, "fss")], ids="{0[0]}-{0[1]}".format
+)
 def share(request):
-    return quietly(sharer(request.param))
+    return quietly(sharer(*request.param))
 
 
 def test_comparison_of_every_pair_of_edges(share):

@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from scipy import stats
 from support import plain
 from torch import nn
@@ -18,6 +18,7 @@ from hushtorch.protocols.party import Dealer, Holder
 from hushtorch.protocols.sharing import Reveal
 from hushtorch.ring import streams
 from hushtorch.workers.messages import Data, Run
+from hushtorch.workers.network import next_number
 from hushtorch.workers.node import Node
 from hushtorch.workers.virtual import MemoryPost, virtual_network
 
@@ -65,7 +66,7 @@ def wiretap():
         yield tap
 
 
-def training_step(secret, holders=2):
+def training_step(secret, holders=2, protocol="tree", dealt_ahead=False, batch=64):
     """Taps one step that uses every protocol, with every input and weight made from `secret`."""
     workers = [sy.VirtualWorker(id=f"holder{i}") for i in range(holders)]
     dealer = sy.VirtualWorker(id=DEALER)
@@ -75,13 +76,20 @@ def training_step(secret, holders=2):
     model.append(nn.Linear(36, 10))
     for parameter in model.parameters():
         nn.init.constant_(parameter, secret / 8)
-    images, labels = torch.full((64, 1, 8, 8), secret), torch.full((64,), abs(int(secret)))
+    images, labels = torch.full((batch, 1, 8, 8), secret), torch.full((batch,), abs(int(secret)))
     with wiretap() as tap:
         model, images, labels = (
-            each.share(*workers, crypto_provider=dealer) for each in (model, images, labels)
+            each.share(*workers, crypto_provider=dealer, protocol=protocol)
+            for each in (model, images, labels)
         )
-        nn.functional.cross_entropy(model(images), labels).backward()
-        torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01).step()
+
+        def step():
+            nn.functional.cross_entropy(model(images), labels).backward()
+            torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01).step()
+
+        sy.preprocess(step, times=2 * dealt_ahead)
+        for _ in range(1 + dealt_ahead):
+            step()
     return tap
 
 
@@ -122,9 +130,17 @@ def has_reused_mask(tap):
     return len(tops) - len(np.unique(tops)) > stats.poisson.isf(FALSE_ALARM, by_chance)
 
 
-@pytest.mark.parametrize("holders", [2, 3])
-def test_a_holder_sees_the_same_for_two_secrets(holders):
-    zeros, others = training_step(0.0, holders), training_step(-3.0, holders)
+@pytest.mark.parametrize(
+    ("holders", "options"),
+    [
+        (2, {}),
+        (3, {}),
+        (2, {"dealt_ahead": True, "batch": 16}),
+        (2, {"protocol": "fss", "batch": 16}),
+    ],
+)
+def test_a_holder_sees_the_same_for_two_secrets(holders, options):
+    zeros, others = (training_step(secret, holders, **options) for secret in (0.0, -3.0))
     for holder in (f"holder{i}" for i in range(holders)):
         assert not are_distinguishable(zeros.view(holder), others.view(holder))
         assert public_part(zeros.commands[holder]) == public_part(others.commands[holder])
@@ -137,8 +153,9 @@ def public_part(commands):
     return [(c.op_name, c.operation, [astuple(r)[1:] for r in c.inputs]) for c in commands]
 
 
-def test_the_dealer_is_sent_the_same_commands_and_no_values():
-    zeros, others = training_step(0.0), training_step(-3.0)
+@pytest.mark.parametrize("options", [{}, {"protocol": "fss", "dealt_ahead": True, "batch": 2}])
+def test_the_dealer_is_sent_the_same_commands_and_no_values(options):
+    zeros, others = training_step(0.0, **options), training_step(-3.0, **options)
     assert zeros.received[DEALER] == others.received[DEALER] == []
     assert len(zeros.commands[DEALER]) > 50
     assert public_part(zeros.commands[DEALER]) == public_part(others.commands[DEALER])
@@ -210,6 +227,39 @@ def test_workers_refuse_to_run_a_step_twice(share):
     with pytest.raises(sy.WorkerError, match="refusing to reuse the masks"):
         plain(kept)
     assert torch.equal(plain(x.relu()), torch.ones(4))
+
+
+def test_workers_refuse_to_use_dealt_material_twice(share):
+    x = share(torch.ones(4))
+    sy.preprocess(x.relu)
+    with wiretap() as tap:
+        x.relu()
+    command = replace(tap.commands["holder0"][-1], step=next_number())
+    assert command.material
+    with wiretap() as tap:
+        virtual_network.deliver(command, dict.fromkeys(["holder0", "holder1"], ()))
+    assert not tap.opened
+
+
+def test_material_serves_no_other_group(share):
+    """Its masks are known to the first group's dealer, who may hold shares in another."""
+    x, other = share(torch.ones(4)), torch.ones(4).share("holder0", "holder1")
+    sy.preprocess(x.relu)
+    ((need, ids),) = virtual_network.stock.items()
+    virtual_network.stock = {need._replace(roles=other._backend.group.roles): ids}
+    with pytest.raises(sy.WorkerError, match="no unused material"):
+        plain(other.relu())
+
+
+def test_a_revealed_comparison_shows_its_bit_and_no_more():
+    """Even to a script that dealt the keys, and so knows each holder's share for any opening."""
+    holders = [sy.VirtualWorker(id=f"holder{i}") for i in range(2)]
+    x = torch.ones(4000).share(*holders, protocol="fss")
+    with wiretap() as tap:
+        assert (x > 0).get().all()
+    first, second = tap.received["me"]
+    assert ((first + second) == -(2**63)).all()
+    assert looks_uniform([first])
 
 
 def dealing_coordinators_guess(secret):

@@ -1,5 +1,7 @@
 """Each instruction set against the torch twins, and the twins against independent oracles."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ring_values
 
-from hushtorch.ring import _native, bits, contraction, scaling
+from hushtorch.ring import _native, bits, contraction, point_function, scaling
 from hushtorch.ring.bilinear import Convolution, Matmul
 
 COUNTS = [0, 1, 63, 64, 65, 1000]
@@ -91,6 +93,21 @@ def test_bit_kernels_equal_their_twins(count, leads):
     for whole in int(leads), ring_values(count):
         expected = bits.complement_twin(packed, values.clone(), whole)
         assert torch.equal(bits.complement(packed, values.clone(), whole), expected)
+
+
+@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("bit", [7, 62])
+def test_point_function_kernels_equal_their_twins(count, bit):
+    pairs, nodes = ring_values(2, 2, count, 2).numpy(), ring_values(3, count, 2).numpy()
+    points, exits = ring_values(2, count).numpy()
+    for name, arguments in {
+        "correct_level": [*pairs, points, bit, nodes[0]],
+        "descend_level": [nodes[0], nodes[1], points, bit, nodes[2], exits],
+    }.items():
+        ours, twins = copy.deepcopy(arguments), copy.deepcopy(arguments)
+        getattr(_native, name)(*ours)
+        getattr(point_function, f"{name}_twin")(*twins)
+        np.testing.assert_equal(ours, twins)
 
 
 def test_kernels_refuse_buffers_of_the_wrong_size():

@@ -28,11 +28,11 @@ def share(cluster):
     return lambda target: target.share(ann, ben, crypto_provider=dee)
 
 
-@pytest.mark.parametrize("holders", [2, 3])
+@pytest.mark.parametrize(("holders", "protocol"), [(2, "tree"), (3, "tree"), (2, "fss")])
 @pytest.mark.parametrize("dealer", ["dee", None])
-def test_a_training_step(cluster, holders, dealer):
+def test_a_training_step(cluster, holders, protocol, dealer):
     def share(target):
-        return target.share(*cluster[:holders], crypto_provider=dealer)
+        return target.share(*cluster[:holders], crypto_provider=dealer, protocol=protocol)
 
     images, labels = torch.randn(16, 1, 28, 28), torch.randint(10, (16,))
     errors = gradient_errors(zoo.network2(), functional.cross_entropy, share, images, labels)

@@ -2,23 +2,26 @@
 
 from typing import TypeAlias
 
-from hushtorch.protocols.compare import Compare
+from hushtorch.protocols.compare import Lift
+from hushtorch.protocols.fss import FssCompare
 from hushtorch.protocols.linear import Combine, Concatenate, Place, PublicProduct, Put, Sum, Take
 from hushtorch.protocols.multiply import Multiply
 from hushtorch.protocols.sharing import Refresh, Reveal, Share
+from hushtorch.protocols.tree import TreeCompare
 from hushtorch.protocols.truncate import Truncate
 
 Operation: TypeAlias = (
     (Share | Refresh | Reveal)
     | (Combine | Sum | Concatenate | Place | Take | Put | PublicProduct)
-    | (Multiply | Truncate | Compare)
+    | (Multiply | Truncate | TreeCompare | FssCompare | Lift)
 )
 """All that a worker will do with shares."""
 
 __all__ = [
     "Combine",
-    "Compare",
     "Concatenate",
+    "FssCompare",
+    "Lift",
     "Multiply",
     "Operation",
     "Place",
@@ -29,5 +32,6 @@ __all__ = [
     "Share",
     "Sum",
     "Take",
+    "TreeCompare",
     "Truncate",
 ]

@@ -1,6 +1,7 @@
 """The shape of a primitive: the holders' half, the dealer's half and its meaning, side by side."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 import msgspec
@@ -18,6 +19,9 @@ class Cost(NamedTuple):
     """From each holder to each other one."""
     dealer_bytes: float = 0
 
+    def then(self, later: "Cost") -> "Cost":
+        return Cost(*map(operator.add, self, later))
+
 
 class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """Its fields are public, and cross the wire. Its inputs are shares, then public tensors.
@@ -31,8 +35,11 @@ class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
         """What each holder does with its shares."""
         raise NotImplementedError
 
-    def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
-        """What the dealer does, from the shapes of the shared inputs alone."""
+    def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> Iterator[None] | None:
+        """What the dealer does, from the shapes of the shared inputs alone.
+
+        If it deals in chunks, it pauses after each, and so do the holders.
+        """
         raise NotImplementedError
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -25,8 +25,11 @@ class Opening(NamedTuple):
     xor: bool = False
 
 
-Rounds: TypeAlias = Generator[Opening, list[Tensor], list[Tensor]]
-"""A holder's run of a protocol: yields openings, is sent their values, returns its new shares."""
+Rounds: TypeAlias = Generator[Opening | None, list[Tensor], list[Tensor]]
+"""A holder's run of a protocol: yields openings, is sent their values, returns its new shares.
+
+It yields None to pause for the dealer's next chunk.
+"""
 
 
 @dataclass
@@ -59,7 +62,16 @@ class Holder:
 @dataclass
 class Dealer:
     with_holders: Sequence[Stream]
-    to_last_holder: Callable[[Tensor], None]
+    to_holder: Callable[[int, Tensor], None]
+    """Sends to the holder at this place."""
+
+    def mask_shares(self, shape: Shape) -> list[Tensor]:
+        """What each holder's `mask` gives."""
+        return [stream.draw(shape) for stream in self.with_holders]
+
+    def tell_all(self, value: Tensor) -> None:
+        for place in range(len(self.with_holders)):
+            self.to_holder(place, value)
 
     def mask(self, shape: Shape) -> Tensor:
         total = self.with_holders[0].draw(shape)
@@ -77,10 +89,10 @@ class Dealer:
         """Shares `value` by addition, and uses it up."""
         for stream in self.with_holders[:-1]:
             value -= stream.draw(value.shape)
-        self.to_last_holder(value)
+        self.to_holder(-1, value)
 
     def deal_bits(self, value: Tensor) -> None:
         """Shares `value` by XOR, and uses it up."""
         for stream in self.with_holders[:-1]:
             value ^= stream.draw(value.shape)
-        self.to_last_holder(value)
+        self.to_holder(-1, value)

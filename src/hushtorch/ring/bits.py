@@ -144,6 +144,11 @@ def complement_twin(packed: Tensor, parts: Tensor, whole: Tensor | int) -> Tenso
     return parts.copy_(torch.where(chosen, whole - parts, parts))
 
 
+def unpack(packed: Tensor, shape: words.Shape) -> Tensor:
+    """Each element's bit, as 0 or 1."""
+    return complement(packed, packed.new_zeros(shape), whole=1)
+
+
 def _digits(values: Tensor) -> Tensor:
     """[words, 16, 64], padded with zeros."""
     padded = torch.constant_pad_nd(values.flatten() << 1, (0, -values.numel() % 64))

@@ -38,6 +38,10 @@ class Stream:
         self._step = step
         self._keystream.reset_nonce(step.to_bytes(8, "big") + bytes(8))
 
+    def fork(self) -> "Stream":
+        """An independent stream, which can wait while this one moves on."""
+        return Stream(self.draw(KEY_SHAPE))
+
     def draw(self, shape: Sequence[int]) -> Tensor:
         values = words.allocate(shape)
         target = words.as_bytes(values)

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from hushtorch.errors import UsageError
 from hushtorch.protocols import Operation
 from hushtorch.protocols.sharing import split
 from hushtorch.tensors.layout import Layout
@@ -16,6 +18,19 @@ from hushtorch.workers.messages import Ref, Roles
 from hushtorch.workers.network import Network
 
 Handle = TypeVar("Handle")
+imitates_fss = ContextVar("imitates_fss", default=False)
+"""In a dry run for `fss`, fixed point uses that protocol's primitives, to find their cost."""
+
+
+def is_fss(protocol: str, holders: int) -> bool:
+    """Refuses a protocol that is unknown, or not for so many holders."""
+    if protocol not in ("tree", "fss", "snn"):
+        raise UsageError(f'unknown protocol {protocol!r}: use "tree", the default, or "fss"')
+    if protocol == "fss" and holders != 2:
+        raise UsageError(
+            f'the "fss" protocol is for two holders, not {holders}. Name two, or use "tree".'
+        )
+    return protocol == "fss"
 
 
 class Backend(ABC, Generic[Handle]):
@@ -40,6 +55,10 @@ class Backend(ABC, Generic[Handle]):
 
     def describe(self) -> str:
         return "local"
+
+    @property
+    def compares_by_fss(self) -> bool:
+        return False
 
 
 class DistantBackend(Backend[Handle]):
@@ -71,6 +90,10 @@ class ClearBackend(Backend[Tensor]):
     def peek(self, handle: Tensor, layout: Layout) -> Tensor:
         return layout.on(handle)
 
+    @property
+    def compares_by_fss(self) -> bool:
+        return imitates_fss.get()
+
 
 CLEAR = ClearBackend()
 
@@ -93,6 +116,7 @@ class Shares:
 @dataclass(frozen=True)
 class SharedBackend(DistantBackend[Shares]):
     group: Group
+    compares_by_fss: bool = False
 
     def store(self, ring: Tensor) -> Shares:
         return self.hand_out(split(ring, len(self.group.roles.holders)))
@@ -124,7 +148,7 @@ class SharedBackend(DistantBackend[Shares]):
         self.group.confirm(handle.id)
 
     def describe(self) -> str:
-        return f"held by {self.group}"
+        return f"held by {self.group}" + ' with protocol "fss"' * self.compares_by_fss
 
     def _own(self, object_id: int) -> Shares:
         return Shares(object_id, self.group.network, self.group.roles)

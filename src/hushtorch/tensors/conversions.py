@@ -10,9 +10,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from hushtorch.errors import PlacementError, UnsupportedError, UsageError
+from hushtorch.errors import PlacementError, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
-from hushtorch.tensors.backends import SharedBackend
+from hushtorch.tensors.backends import SharedBackend, is_fss
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, precision_in_bits
 from hushtorch.tensors.layout import Layout
@@ -88,12 +88,9 @@ def share(
     """Splits into secret shares among two or more holders. A plain float is encoded first.
 
     `crypto_provider` deals the masks, and must be no holder. Without one, this script deals.
+    `protocol` says how to compare: "fss", for two holders, takes fewer rounds and far more dealing.
     """
-    if protocol == "fss":
-        raise UnsupportedError('the "fss" protocol is not available yet: use "tree", the default')
-    if protocol not in ("tree", "snn"):
-        raise UsageError(f'unknown protocol {protocol!r}: use "tree", the default')
-    backend = SharedBackend(Group.of(holders, crypto_provider))
+    backend = SharedBackend(Group.of(holders, crypto_provider), is_fss(protocol, len(holders)))
     return _share_all(target, backend, DEFAULT_PRECISION, requires_grad)
 
 
@@ -107,10 +104,9 @@ def encrypt(
     precision_fractional: int | None = None,
     precision_bits: int | None = None,
 ) -> Target:
-    """`fix_precision` and `share` in one step."""
-    if protocol != "mpc":
-        raise UsageError(f'unknown protocol {protocol!r}: encrypt() has "mpc" only')
-    backend = SharedBackend(Group.of(workers, crypto_provider))
+    """`fix_precision` and `share` in one step. The protocol "mpc" is `share`'s default."""
+    by_fss = protocol != "mpc" and is_fss(protocol, len(workers))
+    backend = SharedBackend(Group.of(workers, crypto_provider), by_fss)
     precision = precision_in_bits(precision_fractional, precision_bits, base=10)
     return _share_all(target, backend, precision, requires_grad)
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from hushtorch.errors import HushError, UsageError
 from hushtorch.protocols.operation import Cost
 from hushtorch.ring.encoding import DEFAULT_PRECISION, limit, magnitude
+from hushtorch.tensors.backends import imitates_fss, is_fss
 from hushtorch.tensors.call import watcher
 from hushtorch.tensors.conversions import fix_precision, float_precision
 from hushtorch.tensors.fixed import largest_with_a_square
@@ -91,6 +92,7 @@ def dry_run(
     loss: Callable[[Any, Any], Tensor] | None = None,
     target: Any = None,
     holders: int = 2,
+    protocol: str = "tree",
     precision_bits: int = DEFAULT_PRECISION,
 ) -> Report:
     """Runs a copy of the model in fixed point and in float64, on plain inputs like the real ones.
@@ -104,6 +106,7 @@ def dry_run(
         raise UsageError("a dry run takes a plain model and plain inputs: call it before sharing")
     if not isinstance(holders, int) or holders < 2:
         raise UsageError(f"holders must be a whole number from 2 up, not {holders!r}")
+    by_fss = is_fss(protocol, holders)
     run = _Run(
         holders,
         precision_bits,
@@ -114,7 +117,7 @@ def dry_run(
         with torch.random.fork_rng([]):  # So that both runs draw the same dropout masks.
             run.record(exact.double(), pytree.tree_map_only(Tensor, _double, (inputs, target)))
         with torch.random.fork_rng([]):
-            run.rehearse(fixed, (inputs, target))
+            run.rehearse(fixed, (inputs, target), by_fss)
     if loss is not None and run.report.works:
         run.report.gradient_error = _gradient_error(fixed, exact)
     return run.report
@@ -151,7 +154,7 @@ class _Run:
         if scored.loss is not None:
             result.backward()
 
-    def rehearse(self, scored: _Scored, arguments: Any) -> None:
+    def rehearse(self, scored: _Scored, arguments: Any, by_fss: bool) -> None:
         for name, module in scored.named_modules():
             layer = Layer(name.removeprefix("model.") or "loss", type(module).__name__)
             self.report.layers.append(layer)
@@ -160,7 +163,7 @@ class _Run:
         outermost.kind = getattr(scored.loss, "__name__", "its own ops")
         self.report.layers.append(outermost)
         self._enter(outermost)
-        token = watcher.set(self._watch)
+        token, imitation = watcher.set(self._watch), imitates_fss.set(by_fss)
         try:
             arguments = pytree.tree_map_only(Tensor, self._encode, arguments)
             result = self._encode(scored)(*arguments)
@@ -171,6 +174,7 @@ class _Run:
             self._running.problem = str(error)
         finally:
             watcher.reset(token)
+            imitates_fss.reset(imitation)
         if scored.loss is None and not outermost.problem:
             self.report.layers.pop()
 

@@ -49,6 +49,8 @@ def equal(left: Operand, right: Operand) -> Value:
 
 
 def invert(bit: Operand) -> Value:
+    if isinstance(bit, Value) and bit.format == EXACT:
+        return primitives.flip(bit)
     return as_bit(subtract(1, bit))
 
 

@@ -50,8 +50,8 @@ def locate(op_name: str, tensors: list[EncodedTensor]) -> Call:
             if backend is not CLEAR and backend != storage.backend:
                 raise PlacementError(
                     f"the operands are on different holders: one {backend.describe()}, another "
-                    f"{storage.backend.describe()}. Share both with the same holders and the same "
-                    "crypto_provider."
+                    f"{storage.backend.describe()}. Share both with the same holders, the same "
+                    "crypto_provider and the same protocol."
                 )
             backend = storage.backend
     return Call(op_name, backend, precision, is_in_optimizer_step())

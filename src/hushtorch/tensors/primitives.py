@@ -1,14 +1,16 @@
 """The primitives, on values. Each is one command, and none chooses a scale."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from hushtorch import protocols
 from hushtorch.errors import RangeError
+from hushtorch.protocols.compare import Relation
 from hushtorch.ring import encoding
 from hushtorch.ring.bilinear import Bilinear
 from hushtorch.ring.words import Shape, broadcast_shape
@@ -18,6 +20,15 @@ from hushtorch.tensors.layout import Layout, contiguous
 from hushtorch.tensors.value import EXACT, Format, Value
 
 RING_LIMIT = 1 << encoding.RANGE_BITS
+
+
+@dataclass
+class Raised:
+    """An `fss` comparison's bits times 2^63, which is all that revealing them needs."""
+
+    NOTE: ClassVar[str] = "raised"
+    value: Value
+    is_flipped: bool = False
 
 
 def store(
@@ -140,17 +151,48 @@ def truncate(value: Value, factor: float, format: Format) -> Value:
 
 def compare(relation: Literal["less", "equal"], left: Value, right: Value) -> Value:
     shape = broadcast_shape(left.shape, right.shape)
-    return _run(left.backend, protocols.Compare(relation), [left, right], shape, EXACT, torch.bool)
+    backend = left.backend
+    result = _run(backend, _comparison(backend, relation), [left, right], shape, EXACT, torch.bool)
+    if not backend.compares_by_fss:
+        return result
+    return _unlifted(
+        Raised(result), lambda: _run(backend, protocols.Lift(), [result], shape, EXACT)
+    )
+
+
+def flip(bit: Value) -> Value:
+    """1 - bit. The bit of a comparison that has not been lifted yet stays so."""
+
+    def subtract() -> Value:
+        return combine(bit.backend, [(-1, bit)], 1, bit.shape, EXACT)
+
+    if raised := bit.note(Raised.NOTE):
+        return _unlifted(
+            Raised(raised.value.with_layout(bit.layout), not raised.is_flipped), subtract
+        )
+    return subtract().read_as(EXACT, torch.bool)
 
 
 def larger(left: Value, right: Value) -> tuple[Value, Value]:
     """The maximum, and the bit that says that it is `right`. A tie goes to `left`."""
     backend, shape = left.backend, broadcast_shape(left.shape, right.shape)
-    bit, maximum = _start(backend, protocols.Compare("max"), [left, right], (), left.format, 2)
+    bit, maximum = _start(backend, _comparison(backend, "max"), [left, right], (), left.format, 2)
     return (
         Value.stored(backend, maximum, shape, left.format),
         Value.stored(backend, bit, shape, EXACT, torch.bool),
     )
+
+
+def _comparison(backend: Backend[Any], relation: Relation) -> protocols.Operation:
+    return (protocols.FssCompare if backend.compares_by_fss else protocols.TreeCompare)(relation)
+
+
+def _unlifted(raised: Raised, lift: Callable[[], Value]) -> Value:
+    """A bit that costs the round of `lift` only once something computes with it."""
+    backend, shape = raised.value.backend, raised.value.shape
+    bit = Value.deferred(backend, lambda: lift().buffer.handle, shape, EXACT, torch.bool)
+    bit.buffer.notes[Raised.NOTE] = raised
+    return bit
 
 
 def _run(

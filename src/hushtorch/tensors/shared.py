@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hushtorch.errors import PlacementError, PrivacyError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
+from hushtorch.ring.words import top_bit
 from hushtorch.tensors import primitives
 from hushtorch.tensors.arithmetic import lift, rescale
 from hushtorch.tensors.backends import CLEAR, DistantBackend, SharedBackend
@@ -75,14 +76,19 @@ class SharedTensor(EncodedTensor):
     def _reveal(self) -> Tensor:
         content = self._read()
         if isinstance(content, Value):
-            ring = self._backend.reveal(content.buffer.handle, content.layout)
-            storage = Storage.of(primitives.store(CLEAR, ring, content.format))
+            storage = Storage.of(primitives.store(CLEAR, self._ring_of(content), content.format))
         else:
             storage = Storage(content.flatten().clone(), CLEAR, self.precision_bits)
         fixed = FixedTensor._over(storage, contiguous(tuple(self.shape)), self.dtype)
         if not self.is_floating_point():
             return fixed.float_precision()
         return with_grad_flag(fixed, self.requires_grad and self.is_leaf)
+
+    def _ring_of(self, value: Value) -> Tensor:
+        if raised := value.buffer.notes.get(primitives.Raised.NOTE):
+            shown = self._backend.reveal(raised.value.buffer.handle, value.layout)
+            return top_bit(shown) ^ int(raised.is_flipped)
+        return self._backend.reveal(value.buffer.handle, value.layout)
 
     def tolist(self) -> NoReturn:
         refuse_to_reveal("tolist()")

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.protocols import Operation
 from hushtorch.protocols.sharing import Reveal, Share
-from hushtorch.workers.messages import COORDINATOR, Confirm, Ref, Roles, Run, Split, WorkerId
-from hushtorch.workers.network import Network, next_number
+from hushtorch.workers.messages import COORDINATOR, Ref, Roles, Run, Split, WorkerId, shapes_of
+from hushtorch.workers.network import Need, Network, next_number, refuse_in_rehearsal, rehearsal
 from hushtorch.workers.site import Handle
 from hushtorch.workers.virtual import VirtualNetwork, local_worker
 from hushtorch.workers.worker import Worker, find_worker
@@ -84,6 +85,7 @@ class Group:
 
     def hand_out_from(self, ring: Handle) -> int:
         """Has an owner share its ring values, and returns the id of the shares."""
+        refuse_in_rehearsal("sharing from a pointer")
         owner, holders, output = ring.worker.id, self.roles.holders, next_number()
         with self.network.lock:
             command = Split(next_number(), owner, ring.id, ring.spec.shape, holders, output)
@@ -91,14 +93,12 @@ class Group:
         return output
 
     def confirm(self, object_id: int) -> None:
-        """Waits until every holder has its share, and raises if one cannot."""
-        with self.network.lock:
-            command = Confirm(next_number(), [object_id])
-            self.network.deliver(command, dict.fromkeys(self.roles.holders, ()))
-            for holder in self.roles.holders:
-                self.network.own_node.post.answer(holder, command.step)
+        if rehearsal.get() is None:
+            self.network.confirm(self.roles, [object_id])
 
     def reveal(self, ref: Ref) -> Tensor:
+        if rehearsal.get() is not None:
+            return torch.zeros(ref.shape, dtype=torch.int64)
         holders, post = self.roles.holders, self.network.own_node.post
         with self.network.lock:
             step = self._start("get", Reveal(), [ref], [], [()] * len(holders))
@@ -110,7 +110,7 @@ class Group:
 
     def peek(self, ref: Ref) -> Tensor | None:
         """The whole value, if the holders are virtual. A debugging aid, and part of no protocol."""
-        if not isinstance(self.network, VirtualNetwork):
+        if not isinstance(self.network, VirtualNetwork) or rehearsal.get() is not None:
             return None
         first, *others = (self.network.nodes[holder].view(ref) for holder in self.roles.holders)
         return sum(others, first)
@@ -123,15 +123,20 @@ class Group:
         outputs: list[int],
         tensors_by_holder: Sequence[Sequence[Tensor]],
     ) -> int:
-        # The dealer goes first: in lockstep, what it deals must be there when the holders ask.
-        recipients: dict[WorkerId, Sequence[Tensor]] = {}
-        if operation.needs_dealer:
-            recipients[self.roles.dealer] = ()
-        recipients.update(zip(self.roles.holders, tensors_by_holder, strict=True))
+        need = operation.needs_dealer and Need(self.roles, operation, shapes_of(inputs))
+        if (needs := rehearsal.get()) is not None:
+            needs += [(self.network, need)] if need else []
+            return 0
         with self.network.lock:
+            material = self.network.take_material(need) if need and self.network.stock else None
+            # The dealer goes first: in lockstep, what it deals must be there when the holders ask.
+            recipients: dict[WorkerId, Sequence[Tensor]] = {}
+            if need and material is None:
+                recipients[self.roles.dealer] = ()
+            recipients.update(zip(self.roles.holders, tensors_by_holder, strict=True))
             group_id = self.network.group_id(self.roles)
             if not self.network.held_back:  # Once a batch.
                 self.network.collect_garbage()
-            command = Run(next_number(), group_id, op_name, operation, inputs, outputs)
+            command = Run(next_number(), group_id, op_name, operation, inputs, outputs, material)
             self.network.deliver(command, recipients)
         return command.step

@@ -39,6 +39,10 @@ class Ref(_Record, frozen=True):
     offset: int
 
 
+def shapes_of(refs: Sequence[Ref]) -> tuple[Shape, ...]:
+    return tuple(ref.shape for ref in refs)
+
+
 class Traffic(msgspec.Struct, array_like=True):
     """What was sent: whole frames, before TLS."""
 
@@ -90,6 +94,12 @@ class Run(_Message, frozen=True):
     operation: Operation
     inputs: list[Ref]
     outputs: list[int]
+    material: int | None = None
+    """The id of what was dealt for it ahead of time. The dealer then takes no part."""
+
+
+class Deal(Run, frozen=True):
+    """Only deal, for inputs of these shapes. The holders keep the material, as the one output."""
 
 
 class Split(_Message, frozen=True):
@@ -175,7 +185,7 @@ class Transfer(_Message, frozen=True):
 
 
 class Confirm(_Message, frozen=True):
-    """Ask for empty `Data` if these tensors or shares are there, and else for a `Failure`."""
+    """Ask for empty `Data` if these objects are there, and else for a `Failure`."""
 
     ids: list[int]
 
@@ -235,7 +245,7 @@ class Failure(_Message, frozen=True):
 
 Question: TypeAlias = Ask | Fetch | Confirm | Search
 Command: TypeAlias = (
-    (Join | Run | Split)
+    (Join | Run | Deal | Split)
     | (Store | Call | Keep | Define | Play | Transfer | Tag | Question)
     | (Free | Clear | Count)
 )

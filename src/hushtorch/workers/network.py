@@ -6,19 +6,26 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from torch import Tensor
 
-from hushtorch.errors import WorkerError
+from hushtorch.errors import UsageError, WorkerError
+from hushtorch.protocols import Operation
+from hushtorch.ring.words import Shape
 from hushtorch.workers.messages import (
     COORDINATOR,
     Call,
     Clear,
     Command,
+    Confirm,
     Count,
     Counted,
+    Deal,
     Free,
     Join,
+    Ref,
     Roles,
     Traffic,
     WorkerId,
@@ -31,6 +38,26 @@ next_number = itertools.count(1).__next__
 open_networks: "weakref.WeakSet[Network]" = weakref.WeakSet()
 open_meters: list[Traffic] = []
 """Those of the `traffic()` blocks that are running."""
+
+
+class Need(NamedTuple):
+    """All that the dealing for a primitive depends on."""
+
+    roles: Roles
+    operation: Operation
+    shapes: tuple[Shape, ...]
+
+
+rehearsal: ContextVar[list[tuple["Network", Need]] | None] = ContextVar("rehearsal", default=None)
+"""While `preprocess` rehearses a step, primitives are listed here, and nothing is sent."""
+
+
+def refuse_in_rehearsal(what: str) -> None:
+    if rehearsal.get() is not None:
+        raise UsageError(
+            f"preprocess() could not undo {what}. Do that before the step, and leave only the "
+            "work on shared tensors in it."
+        )
 
 
 class Network(ABC):
@@ -46,6 +73,8 @@ class Network(ABC):
         self._garbage: collections.deque[tuple[Roles, int]] = collections.deque()
         self.dropped_tensors: dict[WorkerId, collections.deque[int]] = {}
         """The same for plain tensors, by worker."""
+        self.stock: dict[Need, collections.deque[int]] = {}
+        """The ids of the material that was dealt ahead, and is still unused."""
         open_networks.add(self)
 
     @property
@@ -77,6 +106,40 @@ class Network(ABC):
                 self._groups[roles] = join.step
             return self._groups[roles]
 
+    def deal_ahead(self, needs: Sequence[Need]) -> None:
+        """Waits until the holders have the material. After an error they keep none of it."""
+        dealt = [(need, next_number()) for need in needs]
+        with self.lock:
+            try:
+                for (roles, operation, shapes), material in dealt:
+                    group, inputs = self.group_id(roles), [Ref(0, each, (), 0) for each in shapes]
+                    deal = Deal(next_number(), group, "preprocess", operation, inputs, [material])
+                    self.deliver(deal, dict.fromkeys([roles.dealer, *roles.holders], ()))
+                for roles in {need.roles for need in needs}:
+                    self.confirm(roles, [each for need, each in dealt if need.roles == roles])
+            except BaseException:
+                for need, material in dealt:
+                    self.discard(need.roles, material)
+                raise
+            for need, material in dealt:
+                self.stock.setdefault(need, collections.deque()).append(material)
+
+    def take_material(self, need: Need) -> int | None:
+        if need not in self.stock:
+            return None
+        material = self.stock[need].popleft()
+        if not self.stock[need]:
+            del self.stock[need]
+        return material
+
+    def confirm(self, roles: Roles, ids: list[int]) -> None:
+        """Waits until every holder has these, and raises if one cannot."""
+        with self.lock:
+            command = Confirm(next_number(), ids)
+            self.deliver(command, dict.fromkeys(roles.holders, ()))
+            for holder in roles.holders:
+                self.own_node.post.answer(holder, command.step)
+
     def discard(self, roles: Roles, object_id: int) -> None:
         """Safe in `__del__`, which can run anywhere: the id waits for the next command."""
         self._garbage.append((roles, object_id))
@@ -97,6 +160,9 @@ class Network(ABC):
 
     def clear(self, worker_id: WorkerId) -> None:
         with self.lock:
+            for need in [need for need in self.stock if worker_id in need.roles.holders]:
+                for material in self.stock.pop(need):
+                    self.discard(need.roles, material)
             self.deliver(Clear(next_number()), {worker_id: ()})
             self.push()
 

@@ -9,7 +9,7 @@ the reason in place of the step's results. Whatever uses those fails for the sam
 coordinator hears of it when it asks for a value. Nothing else is affected.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,7 +20,9 @@ from hushtorch.errors import HushError, WorkerError
 from hushtorch.protocols.party import Dealer, Holder, Opening
 from hushtorch.protocols.sharing import Reveal, expand, split
 from hushtorch.ring.streams import KEY_SHAPE, Stream, new_key
+from hushtorch.ring.words import Shape
 from hushtorch.workers.keeper import Keeper
+from hushtorch.workers.material import Material
 from hushtorch.workers.messages import (
     COORDINATOR,
     Clear,
@@ -29,6 +31,7 @@ from hushtorch.workers.messages import (
     Count,
     Counted,
     Data,
+    Deal,
     Failure,
     Frame,
     Free,
@@ -39,6 +42,7 @@ from hushtorch.workers.messages import (
     Split,
     Traffic,
     WorkerId,
+    shapes_of,
 )
 from hushtorch.workers.post import Post
 from hushtorch.workers.store import TensorStore
@@ -60,6 +64,7 @@ class Node:
         self.id = worker_id
         self.post = post
         self.shares: dict[int, Tensor] = {}
+        self.material: dict[int, Material] = {}
         self.traffic = Traffic()
         self.store = TensorStore(worker_id, raises_at_once)
         self._keeper = Keeper(self.store, post)
@@ -77,16 +82,19 @@ class Node:
             case Free():
                 for object_id in command.ids:
                     self.shares.pop(object_id, None)
+                    self.material.pop(object_id, None)
                 self.store.free(command.ids)
             case Clear():
                 self.shares.clear()
+                self.material.clear()
                 self.store.clear()
             case Count():
-                objects, failure = len(self.shares) + len(self.store), self.store.take_unreported()
+                objects = len(self.shares) + len(self.material) + len(self.store)
+                failure = self.store.take_unreported()
                 counted = Counted(command.step, self.take_traffic(), objects, failure)
                 self.post.send(COORDINATOR, Frame(counted))
             case Confirm():
-                others = [each for each in command.ids if each not in self.shares]
+                others = [each for each in command.ids if not self._has(each)]
                 yield from self._keeper.execute(Confirm(command.step, others), (), self.traffic)
             case _:
                 yield from self._keeper.execute(command, public, self.traffic)
@@ -101,10 +109,13 @@ class Node:
         if ref.id not in self.shares:
             raise WorkerError(
                 f"worker {self.id!r} no longer has its share of this tensor: clear_objects() "
-                "removed it. Share the tensor again."
+                "removed it, or it was made while preprocess() rehearsed. Share the tensor again."
             )
         share = self.shares[ref.id]
         return share.as_strided(ref.shape, ref.strides, share.storage_offset() + ref.offset)
+
+    def _has(self, object_id: int) -> bool:
+        return object_id in self.shares or object_id in self.material
 
     def _join(self, command: Join) -> _Pausing[None]:
         """Each pair of parties gets a key, made by the earlier one and sent straight over."""
@@ -163,7 +174,11 @@ class Node:
             for stream in group.streams.values():
                 stream.advance_to(command.step)
             if self.id == group.roles.dealer:
-                self._deal(command, group)
+                yield from self._deal(command, group)
+            elif isinstance(command, Deal):
+                dealer = group.roles.dealer
+                material = Material.receive(command, self.post, dealer, group.streams[dealer])
+                self.material[command.outputs[0]] = material
             else:
                 yield from self._hold(command, group, public)
         except BaseException as error:  # Even on Ctrl-C, the others must not be left waiting.
@@ -171,31 +186,55 @@ class Node:
             if not isinstance(error, Exception):
                 raise
 
-    def _deal(self, command: Run, group: _Membership) -> None:
-        holders = group.roles.holders
+    def _deal(self, command: Run, group: _Membership) -> _Pausing[None]:
+        holders, is_ahead = group.roles.holders, isinstance(command, Deal)
 
-        def to_last_holder(value: Tensor) -> None:
-            frame = Frame(Data(command.step), [value])
-            self.traffic.dealer_bytes += self.post.send(holders[-1], frame)
+        def to_holder(place: int, *values: Tensor) -> None:
+            frame = Frame(Data(command.step), values)
+            self.traffic.dealer_bytes += self.post.send(holders[place], frame)
 
-        dealer = Dealer([group.streams[holder] for holder in holders], to_last_holder)
-        command.operation.deal(dealer, [ref.shape for ref in command.inputs])
+        streams = [group.streams[holder] for holder in holders]
+        dealer = Dealer([*map(Stream.fork, streams)] if is_ahead else streams, to_holder)
+        for _chunk in command.operation.deal(dealer, shapes_of(command.inputs)) or ():
+            self.post.flush()
+            if not is_ahead:
+                yield
+        if is_ahead:
+            for place in range(len(holders)):
+                to_holder(place)  # An empty frame ends the material.
+
+    def _source(self, command: Run, group: _Membership) -> tuple[Stream, Callable[[Shape], Tensor]]:
+        """Where a holder's masks come from, and what the dealer sends it."""
+        dealer, step = group.roles.dealer, command.step
+        if command.material is None:
+            return group.streams[dealer], lambda shape: self.post.tensors(dealer, step, [shape])[0]
+        material = self.material.pop(command.material, None)  # So it never serves twice.
+        if material is None or not material.suits(command):
+            raise WorkerError(
+                f"worker {self.id!r} has no unused material for {command.op_name}: run it again"
+            )
+        return material.masks, material.next_part
 
     def _hold(self, command: Run, group: _Membership, public: Sequence[Tensor]) -> _Pausing[None]:
-        step, holders, dealer = command.step, group.roles.holders, group.roles.dealer
+        step, holders = command.step, group.roles.holders
+        with_dealer, from_dealer = self._source(command, group)
         place = holders.index(self.id)
         earlier, later = holders[:place], holders[place + 1 :]
         holder = Holder(
             leads=place == 0,
-            with_dealer=group.streams[dealer],
+            with_dealer=with_dealer,
             with_earlier_holders=[group.streams[peer] for peer in earlier],
             with_later_holders=[group.streams[peer] for peer in later],
-            from_dealer=lambda shape: self.post.tensors(dealer, step, [shape])[0],
+            from_dealer=from_dealer,
         )
         rounds = command.operation.hold(holder, [*map(self.view, command.inputs), *public])
         try:
             opening = next(rounds)
             while True:
+                if opening is None:
+                    yield
+                    opening = next(rounds)
+                    continue
                 self.traffic.rounds += holder.leads
                 opening = rounds.send((yield from self._open(opening, earlier + later, step)))
         except StopIteration as finished:

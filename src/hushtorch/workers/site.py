@@ -15,12 +15,13 @@ from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.forms import Scalar
 from hushtorch.workers.aten.specs import Spec, pack_all, unpack_all
 from hushtorch.workers.messages import Command, Entry, Frame, Label, Program, WorkerId
-from hushtorch.workers.network import Network, next_number
+from hushtorch.workers.network import Network, next_number, refuse_in_rehearsal
 
 if TYPE_CHECKING:
     from hushtorch.workers.worker import Worker
 
 _Answer = TypeVar("_Answer")
+_ON_POINTERS = "work on pointers"
 OPAQUE = Spec("uint8", (0,), (1,))
 """For an object that the script only ever names."""
 
@@ -68,6 +69,7 @@ class Site:
         self.noted[handle.public_id] = handle
 
     def clear(self) -> None:
+        refuse_in_rehearsal("clear_objects()")
         self.cleared_at = next_number()
         self.network.clear(self.worker_id)
 
@@ -100,6 +102,7 @@ class Site:
         size: int,
     ) -> None:
         """Starts an op on about `size` elements."""
+        refuse_in_rehearsal(_ON_POINTERS)
         with self.network.lock:
             frees = self.take_dropped()
             call = messages.Call(next_number(), form, inputs, numbers, outputs, frees, seed)
@@ -182,6 +185,7 @@ class Site:
             self.network.deliver(play, {self.worker_id: ()})
 
     def _ids(self, handles: Sequence[Handle]) -> list[int]:
+        refuse_in_rehearsal(_ON_POINTERS)
         ids = [handle.id for handle in handles]
         self.require_present(ids)
         return ids
@@ -189,6 +193,7 @@ class Site:
     def _tell(
         self, kind: Callable[..., Command], *fields: Any, parts: Sequence[Tensor] = ()
     ) -> int:
+        refuse_in_rehearsal(_ON_POINTERS)
         with self.network.lock:
             self.network.collect_garbage()
             command = kind(next_number(), *fields)

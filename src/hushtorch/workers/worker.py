@@ -44,12 +44,12 @@ class Worker:
         return Worker._search(self, *tags)
 
     def clear_objects(self) -> Self:
-        """Deletes every tensor and share that this worker was given. What it hosts is spared."""
+        """Deletes all the tensors, shares and dealt material that it has, but for what it hosts."""
         self._site.clear()
         return self
 
     def object_count(self) -> int:
-        """How many tensors, shares and plans it holds, once it has done all that it was told."""
+        """How many things `clear_objects` would find, and hosted ones, once its work is done."""
         return self._network.count([self.id])[0].objects
 
     def __eq__(self, other: object) -> bool:
