@@ -64,7 +64,7 @@ def read_arrays(
 
 def _load(path: Path) -> dict[str, Array]:
     with reading(path, "a NumPy file"), path.open("rb") as file:
-        if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
+        if not file.peek(6).startswith((b"\x93NUMPY", b"PK\x03\x04")):
             raise ValueError("it does not start like one")
         try:
             loaded = np.load(file, allow_pickle=False)

@@ -19,6 +19,7 @@ _SEPARATORS = "\t;|,"  # Commas last, as they are also found inside numbers.
 class Row(NamedTuple):
     number: int  # As a spreadsheet shows it.
     cells: list[str]  # Without the empty ones at the end.
+    length: int  # With them.
 
 
 def read_rows(path: Path) -> tuple[str, Iterator[Row]]:
@@ -75,10 +76,11 @@ def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
     number = 0
     try:
         for number, cells in enumerate(reader, 1):
+            length = len(cells)
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
-                yield Row(number, cells)
+                yield Row(number, cells, length)
     except csv.Error as error:
         raise DataError(
             f"{path}, row {number + 1}: a quotation mark is out of place or never closed "

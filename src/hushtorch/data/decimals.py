@@ -11,9 +11,9 @@ from hushtorch.errors import DataError
 
 _TRUTH = {"true": 1.0, "false": 0.0}
 _TIDY = str.maketrans(
-    "\N{MINUS SIGN}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
-    "\N{RIGHT SINGLE QUOTATION MARK}",
-    "-   '",
+    "\N{MINUS SIGN}\N{RIGHT SINGLE QUOTATION MARK}\N{FULLWIDTH FULL STOP}"
+    "\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}",
+    "-'.   ",
 )
 _OTHER = {".": ",", ",": "."}
 _NUMBER = {
@@ -107,7 +107,7 @@ class NumberReader:
 
 
 def _plain_numbers(cells: list[str], mark: str) -> list[float] | None:
-    """The usual row, some 30 times faster than `parse` reads it."""
+    """The usual row, without a regular expression for each cell."""
     joined = "\0".join(cells)
     if _OTHER[mark] in joined or "_" in joined:  # Python reads 1_0 as ten.
         return None

@@ -53,7 +53,9 @@ def _first_doubt(names: list[str]) -> tuple[str, str] | None:
                 "check that these are the labels."
             )
         # Single letters are spared, as "a" and "A" are two classes of handwriting.
-        if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
+        loosely = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        other = spellings.setdefault(loosely, name)
+        if other != name and len(name) > 1:
             return name, f"the label {name!r} is also written {other!r}. {fix}"
     words = [name for name in names if not _WHOLE.fullmatch(name)]
     numbers = [name for name in names if _WHOLE.fullmatch(name)]

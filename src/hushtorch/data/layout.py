@@ -40,6 +40,8 @@ class Layout:
         empty = sorted(set(range(len(names))) - set(used))
         while header and used and not names[used[0]] and _is_index(body, used[0]):
             used.pop(0)
+        if not used:
+            raise DataError(f"{path} has an index, and no columns of data")
         return cls(path, header, body[0].number, names, used, empty)
 
     def column(self, at: int) -> str:
@@ -102,10 +104,10 @@ def _header_and_body(
         return None, []
     width = _usual_width(sample)
     start = next((at for at, row in enumerate(sample) if _may_be_data(row, width)), len(sample))
-    if start < len(sample) and _is_header_of_numbers(path, sample[start], label):
+    if start < len(sample) and _is_header_of_numbers(path, sample[start:], label):
         return sample[start], sample[start + 1 :]
     worded = [row for row in sample[:start] if not any(map(is_number, row.cells))]
-    header = max(worded, key=lambda row: min(len(_filled(row)), width), default=None)
+    header = max(worded, key=lambda row: min(_span(row), width), default=None)
     if header is not None and len(_filled(header)) >= min(2, width - 1):
         return header, sample[sample.index(header) + 1 :]
     titles = [row for row in worded if len(_filled(row)) == 1]
@@ -114,14 +116,17 @@ def _header_and_body(
 
 def _may_be_data(row: Row, width: int) -> bool:
     cells = _filled(row)
-    is_note = len(cells) < width - (not row.cells[0].strip()) and not is_number(cells[0])
+    is_note = _span(row) < width and not is_number(cells[0])
     return any(map(is_number, cells)) and not is_note
 
 
-def _is_header_of_numbers(path: Path, row: Row, label: str | int | None) -> bool:
+def _is_header_of_numbers(path: Path, rows: list[Row], label: str | int | None) -> bool:
     """Such as 400,410,420,label, or the 0,1,2 that pandas writes for columns with no names."""
+    row, *below = rows
     words = {cell.lower() for cell in _filled(row) if not is_number(cell)}
-    if words & {str(label).lower()}.union(*_LABEL_NAMES[:2]):
+    names = words & {label.lower() if isinstance(label, str) else ""}.union(*_LABEL_NAMES[:2])
+    # A word that comes again, such as "target" among decoys, is a class.
+    if names and not any(cell.lower() in names for each in below for cell in _filled(each)):
         return True
     numbers = [cell for cell in _filled(row) if is_number(cell)]
     if len(numbers) < 3 or numbers != list(map(str, range(len(numbers)))):
@@ -140,8 +145,14 @@ def _is_index(body: list[Row], at: int) -> bool:
 
 
 def _usual_width(rows: list[Row]) -> int:
-    counts = Counter(len(row.cells) for row in rows if len(_filled(row)) > 1)
-    return max(counts, key=lambda width: (counts[width], width), default=1)
+    untitled = [row for row in rows if len(_filled(row)) > 1] or rows
+    counts = Counter(len(row.cells) for row in untitled)
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _span(row: Row) -> int:
+    """How many cells are filled, counting a header's empty one above an index."""
+    return len(_filled(row)) + (not row.cells[0].strip())
 
 
 def _filled(row: Row) -> list[str]:

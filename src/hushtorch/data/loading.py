@@ -12,7 +12,7 @@ from hushtorch.data import arrays, cifar, folders, idx, images, named, tables
 from hushtorch.data.catalogue import NAMES, SETS
 from hushtorch.data.examples import Examples, Splits
 from hushtorch.data.labels import found_classes, given_classes, numbered
-from hushtorch.data.parts import Part, Parts, reading
+from hushtorch.data.parts import LabelColumn, Part, Parts
 from hushtorch.data.pixels import Pixels, Treatment
 from hushtorch.errors import DataError, UsageError
 
@@ -28,6 +28,7 @@ class _Request:
     columns: Sequence[str] | None
     trusted: bool  # The labels will be checked against known classes.
     treatment: Treatment
+    label_column: LabelColumn | None = None
 
 
 def load(
@@ -70,7 +71,7 @@ def load(
 
 
 def _read_test(source: Source, request: _Request, like: Part) -> Part:
-    request = replace(request, columns=like.columns, trusted=True)
+    request = replace(request, columns=like.columns, label_column=like.label_column, trusted=True)
     if isinstance(like.inputs, Pixels | images.ImageFiles):
         treatment = replace(like.inputs.treatment, channels=like.inputs.shape[0])
         request = replace(request, treatment=treatment)
@@ -89,11 +90,13 @@ def _read(source: Source, request: _Request) -> Parts:
         data_dir = Path(request.data_dir or named.default_data_dir()).expanduser()
         return named.read_named(source, data_dir, request.treatment.size, labelled=request.labelled)
     path = Path(source).expanduser()
-    with reading(path, "data"):
+    try:
         if path.is_dir():
             return _read_folder(path, request)
         if path.exists():
             return _read_file(path, request)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}") from None
     close = difflib.get_close_matches(str(source).lower(), NAMES, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The named sets are {', '.join(NAMES)}."
     raise DataError(f"there is no file, folder or data set called {source}. {hint}")
@@ -121,6 +124,7 @@ def _read_file(path: Path, request: _Request) -> Parts:
             labelled=labelled,
             decimal=request.decimal,
             columns=request.columns,
+            label_column=request.label_column,
             trusted=trusted,
         )
         return {"train": table}

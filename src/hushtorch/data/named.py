@@ -8,7 +8,7 @@ from pathlib import Path
 from hushtorch.data import idx
 from hushtorch.data.catalogue import SETS, NamedSet
 from hushtorch.data.cifar import find_cifar, read_cifar
-from hushtorch.data.download import fetch
+from hushtorch.data.download import Download, fetch
 from hushtorch.data.folders import read_folder
 from hushtorch.data.parts import Parts, reading
 from hushtorch.errors import DataError
@@ -53,28 +53,38 @@ def _find(name: str, data_dir: Path) -> Path | None:
     folders = [data_dir / subfolder for subfolder in (name, *named.subfolders, "")]
     for folder in filter(Path.is_dir, folders):
         if named.format == "idx":
-            is_whole = len(idx.find_files(folder)) == len(named.downloads)
-            if is_whole and recognise_idx(folder) in (name, None):
+            if not _missing(name, folder) and recognise_idx(folder) in (name, None):
                 return folder
-        elif _has_class_folders(folder, named):
+        elif (folder / "train").is_dir() and (
+            folder != data_dir or _has_its_classes(folder, named)
+        ):
             return folder
         elif named.format == "cifar":
             if found := find_cifar(folder):
                 return found
         elif (archive := folder / named.downloads[0].name).is_file():
             return archive
-    # Small files of the user's own must not be passed over for a download.
-    for folder in folders[1:] if named.format == "idx" else ():
-        if (found_files := idx.find_files(folder)) and recognise_idx(folder) in (name, None):
-            missing = [each.name for each in named.downloads if each.name[:-3] not in found_files]
-            raise DataError(
-                f"{folder} has only part of {name}. Put {', '.join(missing)} there too, "
-                f"from {named.mirrors[0]}"
-            )
+    if named.format == "idx":
+        _refuse_partial_copies(name, folders[1:])  # The first is ours, where a download resumes.
     return None
 
 
-def _has_class_folders(folder: Path, named: NamedSet) -> bool:
+def _refuse_partial_copies(name: str, folders: list[Path]) -> None:
+    for folder in folders:
+        if idx.find_files(folder) and recognise_idx(folder) in (name, None):
+            missing = ", ".join(each.name for each in _missing(name, folder))
+            raise DataError(
+                f"{folder} has only part of {name}. "
+                f"Put {missing} there too, from {SETS[name].mirrors[0]}"
+            )
+
+
+def _missing(name: str, folder: Path) -> list[Download]:
+    present = idx.find_files(folder)
+    return [each for each in SETS[name].downloads if each.name.removesuffix(".gz") not in present]
+
+
+def _has_its_classes(folder: Path, named: NamedSet) -> bool:
     """So that some other set's train folder is not taken for this one's."""
     found = [path.name for path in folder.glob("train/[!.]*") if path.is_dir()]
     if named.classes is None:
@@ -86,10 +96,9 @@ def _has_class_folders(folder: Path, named: NamedSet) -> bool:
 
 def _download(name: str, data_dir: Path) -> Path:
     named, folder = SETS[name], data_dir / name
-    present = idx.find_files(folder) if named.format == "idx" else {}
-    if present and (other := recognise_idx(folder)) not in (name, None):
+    if (other := recognise_idx(folder)) not in (name, None):
         raise DataError(f"{folder} holds {other}, not {name}. Move those files away.")
-    missing = [each for each in named.downloads if each.name.removesuffix(".gz") not in present]
+    missing = _missing(name, folder)
     for done, download in enumerate(missing):
         try:
             fetch(download, named.mirrors, folder)

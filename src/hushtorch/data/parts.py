@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -27,6 +27,11 @@ class Inputs(Protocol):
         """A batch in new memory, as float32."""
 
 
+class LabelColumn(NamedTuple):
+    name: str  # Empty if the table has no header.
+    position: int  # Among the columns that are read.
+
+
 @dataclass(frozen=True)
 class Part:
     """One split of one source."""
@@ -36,6 +41,7 @@ class Part:
     labels: list[str] | None
     place: Place
     columns: tuple[str, ...] | None = None
+    label_column: LabelColumn | None = None
     classes: tuple[str, ...] | None = None  # Where the format has an order of its own.
 
 
