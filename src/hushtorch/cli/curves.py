@@ -1,12 +1,16 @@
-"""Training curves, and their plot."""
+"""Training curves, and plots."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from hushtorch.cli.outputs import require_writable, writing
 from hushtorch.errors import UsageError
 from hushtorch.extras import require_extra
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass
@@ -17,32 +21,52 @@ class Curves:
     accuracy: list[float] = field(default_factory=list)
 
 
-def require_plottable(path: Path) -> None:
+def require_plottable(path: Path, extra: str) -> None:
     """Finds the trouble before the training, not after it."""
-    require_extra("demo", "matplotlib")
+    require_extra(extra, "matplotlib")
     from matplotlib.backend_bases import FigureCanvasBase
 
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise UsageError(f"cannot plot to {str(path)!r}: end its name in .png, .svg or .pdf")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise UsageError(
-            f"cannot write {str(path)!r}: name a file in a folder that you can write to"
-        )
+    require_writable(path)
 
 
 def plot(runs: Mapping[str, Curves], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = _figure()
     losses, accuracies = figure.subplots(1, 2)
     for (name, curves), style in zip(runs.items(), ["o-", "x--"], strict=False):
-        epochs = range(1, len(curves.loss) + 1)
-        losses.plot(epochs, curves.loss, style, label=name)
-        accuracies.plot(epochs, [100 * each for each in curves.accuracy], style, label=name)
+        percentages = [100 * each for each in curves.accuracy]
+        for axes, values in [(losses, curves.loss), (accuracies, percentages)]:
+            axes.plot(range(1, len(values) + 1), values, style, label=name)
     losses.set(xlabel="epoch", ylabel="training loss", yscale="log")
     accuracies.set(xlabel="epoch", ylabel="test accuracy (%)")
     accuracies.legend()
-    try:
+    _save(figure, path)
+
+
+def plot_inference(
+    seconds: Mapping[str, Sequence[float]], accuracy: Mapping[int, float], path: Path
+) -> None:
+    """The time per item in each batch, and the accuracy after so many items."""
+    figure = _figure()
+    times = figure.add_subplot(1, 2 if accuracy else 1, 1)
+    for name, values in seconds.items():
+        times.plot(range(1, len(values) + 1), [1e3 * each for each in values], ".-", label=name)
+    times.set(xlabel="batch", ylabel="milliseconds an item", ylim=(0, None))
+    times.legend()
+    if accuracy:
+        accuracies = figure.add_subplot(1, 2, 2)
+        accuracies.plot([*accuracy], [100 * each for each in accuracy.values()], "o-")
+        accuracies.set(xlabel="items", ylabel="accuracy so far (%)")
+    _save(figure, path)
+
+
+def _figure() -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(9, 3.6), layout="constrained")
+
+
+def _save(figure: "Figure", path: Path) -> None:
+    with writing(path):
         figure.savefig(path, dpi=150)
-    except OSError as error:
-        raise UsageError(f"cannot write {str(path)!r}: {error.strerror}") from error

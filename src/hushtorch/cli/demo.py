@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hushtorch.cli.curves import Curves, plot, require_plottable
-from hushtorch.errors import UsageError
+from hushtorch.cli.settings import require_at_least
 from hushtorch.extras import require_extra
 from hushtorch.protocols.sharing import split
 from hushtorch.ring.encoding import DEFAULT_PRECISION, encode
@@ -43,10 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     require_extra("demo", "sklearn", "tqdm")
-    if options.epochs < 1:
-        raise UsageError(f"--epochs must be at least 1, not {options.epochs}")
+    require_at_least(1, epochs=options.epochs)
     if options.plot:
-        require_plottable(options.plot)
+        require_plottable(options.plot, "demo")
 
     torch.manual_seed(0)
     model = digits_cnn()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from hushtorch.cli import demo, run
+from hushtorch.cli import demo, flags, run, train
 from hushtorch.errors import HushError
 
 
@@ -17,6 +17,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     summary = "train a small CNN on handwritten digits under encryption"
     demo.configure(commands.add_parser("demo", help=summary, description=summary))
+    for name, summary in [
+        ("train", "train a classifier on secret-shared data"),
+        ("infer", "classify secret-shared data with secret weights"),
+    ]:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        flags.configure(command)
+        command.set_defaults(run=train.run, train=name == "train")
     summary = "run a program written for PySyft"
     run.configure(commands.add_parser("run", help=summary, description=summary))
     options = parser.parse_args(arguments)

@@ -18,7 +18,9 @@ from hushtorch.extras import require_extra
 from hushtorch.tensors.wrapper import WrapperTensor
 
 FORMAT_VERSION = 1
-_METADATA_KEY = "hushtorch"
+_NOTES = "hushtorch"
+_NOTES_IN_STATE_DICT = ".hushtorch"
+"""A key of `state_dict()._metadata`, whose others are module paths. No path starts with a dot."""
 _SAFETENSORS, _STATE_DICTS = ".safetensors", (".pt", ".pth")
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _PARALLEL_PREFIX = "module."
@@ -33,6 +35,14 @@ class Weights:
     """The name of each output, if the file has them."""
     columns: tuple[str, ...] | None = None
     """The name of each input, if the model was trained on a table."""
+
+    def other_outputs(self, model: nn.Module) -> int | None:
+        """The size of the model's last layer in this file, if that is not its size in the model."""
+        name = _last_parameter(model)
+        found = self.tensors.get(name, self.tensors.get(_PARALLEL_PREFIX + name))
+        if found is None or found.shape[:1] in ((), model.get_parameter(name).shape[:1]):
+            return None
+        return len(found)
 
     def load_into(self, model: nn.Module, *, fresh_last_layer: bool = False) -> str | None:
         """Loads all of the tensors or none.
@@ -56,7 +66,7 @@ class Weights:
                 if name in given and given[name].shape != own[name].shape
             ],
         }
-        if found := [f"{kind}: {_some(names)}" for kind, names in faults.items() if names]:
+        if found := [f"{kind}: {some_of(names)}" for kind, names in faults.items() if names]:
             raise DataError(f"{self.source!r} does not fit this model. {'; '.join(found)}")
         model.load_state_dict(given)
         return next(iter(fresh.values()), None)
@@ -80,7 +90,7 @@ def read_weights(path: str | Path) -> Weights:
     # A safetensors file starts with its header's length, in eight bytes, and then the JSON.
     weights = _read_safetensors(name) if start[8:] == b"{" else _read_state_dict(name)
     if broken := _not_finite(weights.tensors):
-        raise DataError(f"{name!r} has NaN or infinity in {_some(broken)}")
+        raise DataError(f"{name!r} has NaN or infinity in {some_of(broken)}")
     return weights
 
 
@@ -91,21 +101,23 @@ def save_weights(
     classes: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
 ) -> None:
-    """Writes the whole file or nothing. Only safetensors keeps `classes` and `columns`."""
+    """Writes the whole file or nothing. `classes` names the outputs, and `columns` the inputs."""
     path = Path(path)
     require_weights_suffix(path)
     state = model.state_dict()
     if any(isinstance(tensor, WrapperTensor) for tensor in state.values()):
         raise UsageError("only a plain model can be saved: call get() and float_precision() first")
     if broken := _not_finite(state):
-        raise DataError(f"{str(path)!r} was not written: NaN or infinity in {_some(broken)}")
+        raise DataError(f"{str(path)!r} was not written: NaN or infinity in {some_of(broken)}")
+    notes = json.dumps({"version": FORMAT_VERSION, "classes": classes, "columns": columns})
     target = path.resolve()
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
-            if keeps_names(path):
-                file.write(_as_safetensors(state, classes, columns))
+            if path.suffix.lower() == _SAFETENSORS:
+                file.write(_as_safetensors(state, notes))
             else:
+                vars(state).setdefault("_metadata", {})[_NOTES_IN_STATE_DICT] = {_NOTES: notes}
                 torch.save(state, file)
             file.flush()
             os.fsync(file.fileno())
@@ -118,28 +130,21 @@ def save_weights(
             partial.unlink()
 
 
-def keeps_names(path: Path) -> bool:
-    return path.suffix.lower() == _SAFETENSORS
-
-
 def require_weights_suffix(path: Path) -> None:
-    if keeps_names(path):
+    if path.suffix.lower() == _SAFETENSORS:
         require_extra("train", "safetensors")
     elif path.suffix.lower() not in _STATE_DICTS:
         raise UsageError(f"cannot save to {str(path)!r}: end its name in .safetensors, .pt or .pth")
 
 
-def _as_safetensors(
-    state: Mapping[str, Tensor], classes: Sequence[str] | None, columns: Sequence[str] | None
-) -> bytes:
+def _as_safetensors(state: Mapping[str, Tensor], notes: str) -> bytes:
     from safetensors.torch import save
 
-    notes = json.dumps({"version": FORMAT_VERSION, "classes": classes, "columns": columns})
     # Copies, as the format has no room for tied weights or strides.
     copies = {
         name: each.clone(memory_format=torch.contiguous_format) for name, each in state.items()
     }
-    return save(copies, {"format": "pt", _METADATA_KEY: notes})
+    return save(copies, {"format": "pt", _NOTES: notes})
 
 
 def _read_safetensors(name: str) -> Weights:
@@ -149,13 +154,16 @@ def _read_safetensors(name: str) -> Weights:
     try:
         with safe_open(name, framework="pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            notes = (file.metadata() or {}).get(_METADATA_KEY)
+            notes = (file.metadata() or {}).get(_NOTES)
     except (SafetensorError, OSError) as error:
         raise DataError(f"{name!r} is truncated or damaged ({error})") from error
-    return Weights(name, tensors) if notes is None else Weights(name, tensors, *_names(name, notes))
+    return Weights(name, tensors, *_names(name, notes))
 
 
-def _names(name: str, text: str) -> list[tuple[str, ...] | None]:
+def _names(name: str, text: str | None) -> list[tuple[str, ...] | None]:
+    """The classes and the columns."""
+    if text is None:
+        return [None, None]
     try:
         notes = json.loads(text)
         version = notes["version"]
@@ -190,8 +198,9 @@ def _read_state_dict(name: str) -> Weights:
     if not isinstance(found, dict):
         raise DataError(f"{name!r} holds a {type(found).__name__}, not a state dict")
     if others := [str(key) for key, each in found.items() if not _is_dense(each)]:
-        raise DataError(f"{name!r} is not a state dict. Not plain tensors: {_some(others)}")
-    return Weights(name, {str(key): tensor for key, tensor in found.items()})
+        raise DataError(f"{name!r} is not a state dict. Not plain tensors: {some_of(others)}")
+    notes = getattr(found, "_metadata", {}).get(_NOTES_IN_STATE_DICT, {}).get(_NOTES)
+    return Weights(name, {str(key): each for key, each in found.items()}, *_names(name, notes))
 
 
 def _is_dense(value: object) -> bool:
@@ -202,10 +211,14 @@ def _is_dense(value: object) -> bool:
     )
 
 
+def _last_parameter(model: nn.Module) -> str:
+    return next(reversed(dict(model.named_parameters())), "")
+
+
 def _resized_last_layer(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, str]:
     """The last layer's name for each of its tensors, if only their first dimension differs."""
     parameters = dict(model.named_parameters())
-    layer = next(reversed(parameters), "").rpartition(".")[0]
+    layer = _last_parameter(model).rpartition(".")[0]
     own = {name: each for name, each in parameters.items() if name.rpartition(".")[0] == layer}
     is_resized = len(own) < len(parameters) and all(
         name in given
@@ -220,6 +233,6 @@ def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
     return [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
 
 
-def _some(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str]) -> str:
     rest = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

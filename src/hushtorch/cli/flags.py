@@ -1,0 +1,85 @@
+"""The flags of `train` and `infer`. They include all of AriaNN's, with its defaults."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from hushtorch import data
+from hushtorch.cli.losses import LOSSES
+from hushtorch.cli.recipes import ZOO
+from hushtorch.ring.encoding import DEFAULT_PRECISION
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model MODEL --dataset SOURCE [options]"
+    parser.epilog = "Underscores work too, as in --batch_size."
+
+    add = _Group(parser, "the model")
+    text = f"{', '.join(ZOO)}, or your own module:factory or file.py:factory"
+    add.option("model", str, "MODEL", text, required=True)
+    add.option("load", str, "FILE", "weights: safetensors, a state dict, or hf:OWNER/REPOSITORY")
+    add.option("save", Path, "FILE", "reveal the weights, and write .safetensors, .pt or .pth")
+
+    add = _Group(parser, "the data")
+    text = f"{', '.join(data.NAMES)}, or your own CSV file, NumPy file or folder of images"
+    add.option("dataset", str, "SOURCE", text, required=True)
+    add.option("data-dir", Path, "DIR", "where named data sets are kept")
+    add.option("test-data", Path, "SOURCE", "your own test set")
+    add.option("test-fraction", float, "F", "what to hold out if there is no test set", default=0.2)
+    add.option("train-items", int, "N", "train on a sample of at most N items")
+    add.option("test-items", int, "N", "test or infer on a sample of at most N items")
+    add.option("label", str, "COLUMN", "the column of a table that has the labels")
+    add.option("classes", str, "A,B,...", "the class names, in the order of the model's outputs")
+    add.option("decimal", str, "MARK", "a table's decimal mark: . or ,", choices=[".", ","])
+    add.option("image-size", int, "N", "resize a folder's images to N by N")
+    add.switch("unlabelled", "the data has no labels (infer only)")
+
+    add = _Group(parser, "the loop")
+    add.switch("train", "train, which makes infer the same as train")
+    add.switch("test", "have infer give the accuracy in the clear too; train always tests")
+    add.option("batch-size", int, "N", "items in a batch", default=128)
+    add.option("test-batch-size", int, "N", "items in a test batch (default: the batch size)")
+    add.option("epochs", int, "N", "passes over the training set", default=15)
+    add.option("lr", float, "F", "SGD's learning rate", default=0.01)
+    add.option("momentum", float, "F", "SGD's momentum", default=0.9)
+    text = "default: mse for network1, lenet and resnet18, else cross-entropy"
+    add.option("loss", str, None, text, choices=[*LOSSES])
+    add.option("seed", int, "N", "for the first weights, the order and the samples", default=0)
+
+    add = _Group(parser, "the encryption")
+    add.option("protocol", str, None, "how to compare", choices=["tree", "fss"], default="tree")
+    add.option("holders", int, "N", "parties that hold a share", default=2)
+    add.option("precision-bits", int, "N", "fractional bits", default=DEFAULT_PRECISION)
+    add.switch("preprocess", "deal ahead of each batch, and time online and offline apart")
+    add.switch("websockets", "each party in a process of its own, which is the default")
+    add.switch("virtual", "all the parties in this process, where an overflow is reported")
+    add.option("latency-ms", float, "F", "simulate this one-way delay on each link", default=0)
+    add.option("bandwidth-mbps", float, "F", "simulate this many megabits a second on each link")
+    add.switch("fp-only", "no sharing: the same loop in fixed point")
+    add.switch("public", "no sharing: the same loop in floating point")
+
+    add = _Group(parser, "the results")
+    add.option("log-interval", int, "N", "show loss or accuracy every N batches", default=10)
+    add.switch("comm-info", "also show the total traffic, by kind")
+    add.switch("verbose", "also show each layer's range and cost, and a line at each log interval")
+    add.option("json", Path, "FILE", "write the settings and results")
+    add.option("plot", Path, "FILE", "draw the curves")
+    add.option("predictions", Path, "FILE", "reveal each test item's predicted class, as CSV")
+
+
+class _Group:
+    def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
+        self._group = parser.add_argument_group(title)
+
+    def option(self, name: str, type: Any, metavar: str | None, help: str, **more: Any) -> None:
+        if more.get("default"):
+            help += " (default: %(default)s)"
+        self._add(name, help, type=type, metavar=metavar, **more)
+
+    def switch(self, name: str, help: str) -> None:
+        self._add(name, help, action="store_true")
+
+    def _add(self, name: str, help: str, **more: Any) -> None:
+        self._group.add_argument(f"--{name}", help=help, **more)
+        if "-" in name:
+            self._group.add_argument(f"--{name.replace('-', '_')}", help=argparse.SUPPRESS, **more)

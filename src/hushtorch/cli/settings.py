@@ -1,0 +1,154 @@
+"""What the flags of `train` and `infer` ask for, and whether it can be done."""
+
+import argparse
+import csv
+import dataclasses
+import itertools
+import math
+import os
+from pathlib import Path
+from typing import Literal
+
+from hushtorch.cli.curves import require_plottable
+from hushtorch.cli.outputs import require_writable
+from hushtorch.errors import UsageError
+from hushtorch.tensors.fixed import precision_in_bits
+from hushtorch.zoo.weights import require_weights_suffix
+
+_CONFLICTS = [
+    ("public", "fp_only", "choose floating point or fixed point"),
+    ("virtual", "websockets", "choose one process or several"),
+    ("unlabelled", "train", "training needs labels"),
+    ("unlabelled", "label", "drop one of them"),
+    ("unlabelled", "test", "accuracy needs labels"),
+    *(("preprocess", mode, "nothing is dealt without sharing") for mode in ("public", "fp_only")),
+    *(
+        (link, mode, "only separate processes have a link")
+        for link in ("latency_ms", "bandwidth_mbps")
+        for mode in ("public", "fp_only", "virtual")
+    ),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One field for each flag."""
+
+    model: str
+    load: str | None
+    save: Path | None
+    dataset: str
+    data_dir: Path | None
+    test_data: Path | None
+    test_fraction: float
+    train_items: int | None
+    test_items: int | None
+    label: str | None
+    classes: tuple[str, ...] | None
+    decimal: str | None
+    image_size: int | None
+    unlabelled: bool
+    train: bool
+    test: bool
+    batch_size: int
+    test_batch_size: int
+    epochs: int
+    lr: float
+    momentum: float
+    loss: str | None
+    seed: int
+    protocol: str
+    holders: int
+    precision_bits: int
+    preprocess: bool
+    websockets: bool
+    virtual: bool
+    latency_ms: float
+    bandwidth_mbps: float | None
+    fp_only: bool
+    public: bool
+    log_interval: int
+    comm_info: bool
+    verbose: bool
+    json: Path | None
+    plot: Path | None
+    predictions: Path | None
+
+    @staticmethod
+    def of(options: argparse.Namespace) -> "Settings":
+        values = {field.name: vars(options)[field.name] for field in dataclasses.fields(Settings)}
+        if options.test_batch_size is None:
+            values["test_batch_size"] = options.batch_size
+        if options.classes is not None:
+            values["classes"] = _class_names(options.classes)
+        settings = Settings(**values)
+        settings._check_numbers()
+        settings._check_conflicts()
+        settings._check_outputs()
+        return settings
+
+    @property
+    def mode(self) -> Literal["float", "fixed", "virtual", "processes"]:
+        if self.is_shared:
+            return "virtual" if self.virtual else "processes"
+        return "float" if self.public else "fixed"
+
+    @property
+    def is_shared(self) -> bool:
+        return not (self.public or self.fp_only)
+
+    def _check_numbers(self) -> None:
+        counts = ["batch_size", "test_batch_size", "epochs", "log_interval", "train_items"]
+        counts += ["test_items", "image_size", "precision_bits"]
+        require_at_least(1, **{name: getattr(self, name) for name in counts})
+        require_at_least(2, holders=self.holders)
+        require_at_least(0, latency_ms=self.latency_ms)
+        precision_in_bits(None, self.precision_bits, base=2)
+        for name in ("lr", "bandwidth_mbps"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise UsageError(f"{flag(name)} must be a number above 0, not {value}")
+        for name, end in [("momentum", 1), ("test_fraction", 1), ("seed", 2**63)]:
+            if not 0 <= (value := getattr(self, name)) < end:
+                raise UsageError(f"{flag(name)} must be at least 0 and below {end}, not {value}")
+
+    def _check_conflicts(self) -> None:
+        for first, second, reason in _CONFLICTS:
+            if getattr(self, first) and getattr(self, second):
+                raise UsageError(f"{flag(first)} does not go with {flag(second)}: {reason}")
+        if self.protocol == "fss" and self.holders != 2:
+            raise UsageError(
+                f"--protocol fss works with two holders, not {self.holders}: use --protocol tree"
+            )
+
+    def _check_outputs(self) -> None:
+        if self.save:
+            require_weights_suffix(self.save)
+        if self.plot:
+            require_plottable(self.plot, "train")
+        outputs = ["save", "json", "plot", "predictions"]
+        for path in filter(None, (getattr(self, name) for name in outputs)):
+            require_writable(path)
+        named = [*outputs, "dataset", "test_data", "load"]
+        files = {name: os.path.realpath(path) for name in named if (path := getattr(self, name))}
+        for first, second in itertools.combinations(files, 2):
+            may_replace = first not in outputs or (first, second) == ("save", "load")
+            if files[first] == files[second] and not may_replace:
+                raise UsageError(f"{flag(first)} would overwrite the file of {flag(second)}")
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def require_at_least(least: int, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not least <= value < math.inf:
+            raise UsageError(f"{flag(name)} must be at least {least}, not {value}")
+
+
+def _class_names(text: str) -> tuple[str, ...]:
+    cells = next(csv.reader([text.replace("\n", ",").replace("\r", "")], skipinitialspace=True), [])
+    names = tuple(cell.strip() for cell in cells)
+    if len(names) < 2 or len(set(names)) < len(names) or "" in names:
+        raise UsageError(f"--classes needs two or more different names with commas, not {text!r}")
+    return names

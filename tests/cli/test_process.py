@@ -1,0 +1,52 @@
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+
+@pytest.mark.parametrize("moment", ["start-up", "training"])
+def test_ctrl_c_leaves_no_process(moment):
+    flags = ["train", "--model", "nets:mlp", "--dataset", "flowers.csv", "--epochs", "1000000"]
+    with psutil.Popen(
+        [sys.executable, "-m", "hushtorch", *flags],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run in the background would pass on that Ctrl-C is ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        try:
+            if moment == "training":
+                assert any(line.startswith("Epoch 1") for line in command.stdout)
+            while len(workers := command.children()) < 3 or workers[-1].cpu_times().user < 0.1:
+                assert command.poll() is None, command.stderr.read()
+                time.sleep(0.01)
+            command.send_signal(signal.SIGINT)
+            _, errors = command.communicate(timeout=60)
+        finally:
+            if command.poll() is None:
+                command.kill()
+    assert command.returncode == 130
+    assert errors.splitlines()[-1] == "hushtorch: interrupted"
+    assert "Traceback" not in errors
+    assert [worker for worker in workers if worker.is_running()] == []
+
+
+def test_help_loads_no_optional_package():
+    program = """if True:
+        import sys, torch
+        before = set(sys.modules)
+        from hushtorch.cli.main import main
+        try:
+            main(["train", "--help"])
+        finally:
+            print(*set(sys.modules) - before, file=sys.stderr)
+    """
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "--batch-size N" in ran.stdout
+    loaded = set(ran.stderr.split())
+    assert "hushtorch.cli.train" in loaded
+    assert not loaded & {"tqdm", "matplotlib", "safetensors", "PIL", "huggingface_hub"}
