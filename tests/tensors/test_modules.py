@@ -121,3 +121,10 @@ def test_printing_shows_the_shape_and_the_holders(trio):
     assert str(x) == f"{x}" == expected
     assert "0.625" in repr(x.get())
     assert "freed" in repr(x)
+
+
+def test_a_large_running_variance_is_no_cause_for_a_warning(hide):
+    norm, x = nn.BatchNorm1d(1).double().eval(), 100 * reals(5, 1)
+    norm.running_var.fill_(1e4)
+    expected = norm(x)
+    assert_matches(hide(norm)(hide(x)), expected, units=8)
