@@ -50,6 +50,16 @@ class Gamma(nn.Linear):
 """
 
 
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """On tensors this small, threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def table():
     """Three clusters of 50 points in all, which flowers.csv holds."""
