@@ -1,0 +1,116 @@
+"""A population of clients: what each trains on, and what the model is scored on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hushtorch.errors import DataError, UsageError
+from hushtorch.federated.clients import splitting
+from hushtorch.federated.clients.checks import require_count, require_fraction
+from hushtorch.federated.clients.samples import Samples, as_samples, as_tensor
+from hushtorch.federated.history import ClientId
+
+
+class Clients(Samples):
+    """A read-only mapping of each client's id to its training (x, y).
+
+    `test`, `val` and `held_out` are such mappings too, or None, and each has `sizes`. A mapping
+    that loads on demand stays so. Give it a `sizes` of its own, or it is read once to count.
+    """
+
+    def __init__(
+        self,
+        train: Mapping[Any, Any],
+        test: Mapping[Any, Any] | None = None,
+        *,
+        val: Mapping[Any, Any] | None = None,
+        held_out: Mapping[Any, Any] | None = None,
+        hierarchies: Mapping[ClientId, str] | None = None,
+        classes: int | None = None,
+        class_names: Sequence[str] | None = None,
+        vocabulary: Sequence[str] | None = None,
+        dataset: str | None = None,
+    ) -> None:
+        samples = as_samples(train, "train")
+        if not samples:
+            raise DataError("no client has any samples to train on")
+        super().__init__(samples._sizes, samples.fetch, samples.overlap)
+        self.test = None if test is None else as_samples(test, "test") or None
+        self.val = None if val is None else as_samples(val, "val") or None
+        self.held_out = None if held_out is None else as_samples(held_out, "held_out") or None
+        """Clients that never train."""
+        for client in self.held_out or ():
+            if client in self:
+                raise UsageError(f"client {client!r} cannot both train and be held out")
+        self.hierarchies = dict(hierarchies or {})
+        self.class_names = None if class_names is None else tuple(class_names)
+        if classes is not None:
+            require_count("classes", classes)
+        self.classes = (
+            classes or len(self.class_names or ()) or _classes(train, test, val, held_out)
+        )
+        """None if the targets are not classes, or would have to be loaded to tell."""
+        self.vocabulary = None if vocabulary is None else tuple(vocabulary)
+        """For text: the token that each number in x stands for."""
+        self.dataset = dataset
+        """Which of LEAF's sets the samples are like, if any."""
+
+    def split(self, test_fraction: float = 0.1, by: str = "sample", seed: int = 0) -> "Clients":
+        """With a test set: a part of each client's samples, or all those of some users."""
+        require_fraction("test_fraction", test_fraction)
+        require_count("seed", seed, least=0)
+        if self.test is not None:
+            raise UsageError("these clients have a test set already, so they need no split")
+        if by == "sample":
+            train, test = splitting.by_sample(self, test_fraction, seed)
+        elif by == "user":
+            train, test = map(self.only, splitting.by_user(self, test_fraction, seed, "test"))
+        else:
+            raise UsageError(f'by must be "sample" or "user", not {by!r}')
+        return self._with(train, test, self.val, self.held_out)
+
+    def hold_out(self, fraction: float, seed: int = 0) -> "Clients":
+        """With some clients moved to `held_out`. Their test and val samples are left out."""
+        require_fraction("fraction", fraction)
+        if self.held_out is not None:
+            raise UsageError("some of these clients are held out already")
+        train, held = map(self.only, splitting.by_user(self, fraction, seed, "held_out"))
+        test, val = (
+            None if part is None else part.only(client for client in part if client not in held)
+            for part in (self.test, self.val)
+        )
+        return self._with(train, test, val, held)
+
+    def _with(
+        self, train: Samples, test: Samples | None, val: Samples | None, held_out: Samples | None
+    ) -> "Clients":
+        return Clients(
+            train,
+            test,
+            val=val,
+            held_out=held_out,
+            hierarchies=self.hierarchies,
+            classes=self.classes,
+            class_names=self.class_names,
+            vocabulary=self.vocabulary,
+            dataset=self.dataset,
+        )
+
+    def __repr__(self) -> str:
+        others = {"test": self.test, "val": self.val, "held_out": self.held_out}
+        parts = [self.summary(), *(f"{name}: {s.summary()}" for name, s in others.items() if s)]
+        if self.classes is not None:
+            parts.append(f"{self.classes:,} classes")
+        return f"Clients({'; '.join(parts)})"
+
+
+def _classes(*sources: Mapping[Any, Any] | None) -> int | None:
+    largest = -1
+    for source in filter(None, sources):
+        if not isinstance(source, dict):
+            return None
+        for _, targets in source.values():
+            if len(y := as_tensor(targets)):
+                if y.is_floating_point() or y.is_complex():
+                    return None
+                largest = max(largest, int(y.max()))
+    return largest + 1 if largest >= 0 else None

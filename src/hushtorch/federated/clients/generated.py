@@ -1,0 +1,80 @@
+"""The synthetic(alpha, beta) of Li et al., "Federated Optimization in Heterogeneous Networks"."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from hushtorch.errors import UsageError
+from hushtorch.federated.clients.checks import require_count, require_fraction, stream
+from hushtorch.federated.clients.clients import Clients
+from hushtorch.federated.clients.samples import Pair, Rows, Samples
+from hushtorch.federated.history import ClientId
+
+
+def synthetic(
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    clients: int = 30,
+    seed: int = 0,
+    *,
+    samples: int | None = None,
+    features: int = 60,
+    classes: int = 10,
+    test_fraction: float = 0.1,
+    iid: bool = False,
+) -> Clients:
+    """Clients 0, 1, ..., each with a linear rule of its own, generated anew whenever it is loaded.
+
+    `alpha` and `beta` are the standard deviations, over the clients, of the rule's mean and of the
+    inputs' mean. `samples` gives each client that many, in place of a log-normal number.
+    `iid` gives them all one rule and one distribution.
+    """
+    for name, spread in {"alpha": alpha, "beta": beta}.items():
+        if not 0 <= spread < math.inf:
+            raise UsageError(f"{name} must be 0 or more, not {spread!r}")
+    for name, count in {"clients": clients, "features": features, "classes": classes}.items():
+        require_count(name, count)
+    if samples is None:
+        totals = stream(seed, "sizes").lognormal(4, 2, clients).astype(np.int64) + 50
+    else:
+        require_count("samples", samples, least=2 if test_fraction else 1)
+        totals = np.full(clients, samples)
+    kept = totals
+    if test_fraction:
+        require_fraction("test_fraction", test_fraction)
+        kept = np.clip(np.floor(totals * (1 - test_fraction) + 1e-9).astype(int), 1, totals - 1)
+    source = _Source(alpha, beta, features, classes, seed, iid)
+
+    def part(name: str, counts: list[int]) -> Samples:
+        sizes: dict[ClientId, int] = dict(enumerate(counts))
+        return Samples(sizes, partial(source.draw, name, sizes))
+
+    test = part("test", (totals - kept).tolist()) if test_fraction else None
+    return Clients(part("train", kept.tolist()), test, classes=classes, dataset="synthetic")
+
+
+@dataclass(frozen=True)
+class _Source:
+    alpha: float
+    beta: float
+    features: int
+    classes: int
+    seed: int
+    iid: bool
+
+    def draw(self, part: str, sizes: dict[ClientId, int], client: ClientId, rows: Rows) -> Pair:
+        owner = stream(self.seed, "rule", 0 if self.iid else client)
+        rule_mean, input_mean = owner.normal(0, [self.alpha, self.beta])
+        rule = owner.normal(rule_mean, 1, (self.features + 1, self.classes)).astype(np.float32)
+        x = stream(self.seed, part, client).standard_normal(
+            (sizes[client], self.features), dtype=np.float32
+        )
+        x *= np.arange(1, self.features + 1, dtype=np.float32) ** -0.6  # Variances of j^-1.2.
+        if not self.iid:
+            x += owner.normal(input_mean, 1, self.features).astype(np.float32)
+        inputs, weights = torch.from_numpy(x), torch.from_numpy(rule)
+        labels = torch.addmm(weights[-1], inputs, weights[:-1]).argmax(1)
+        return inputs[rows], labels[rows]

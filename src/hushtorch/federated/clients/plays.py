@@ -1,0 +1,93 @@
+"""A play in plain text, as one client for each speaker."""
+
+import re
+import unicodedata
+import warnings
+from collections import defaultdict
+from os import PathLike
+from pathlib import Path
+
+from hushtorch.data.cells import _encoding
+from hushtorch.data.parts import reading
+from hushtorch.errors import DataError, DataWarning
+from hushtorch.federated.clients.checks import require_count
+from hushtorch.federated.clients.clients import Clients
+from hushtorch.federated.clients.letters import ALPHABET, OTHER, WINDOW, encoded
+from hushtorch.federated.clients.samples import Pair, Rows, Samples, named
+from hushtorch.federated.history import ClientId
+
+_HEADING = re.compile(r"([^\W_][\w .,'&-]{0,39}?) ?:(.*)")
+_MOST_WORDS_IN_A_NAME = 5
+_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---", "\u200b\ufeff")
+
+
+def shakespeare(
+    path: str | PathLike[str],
+    *,
+    test_fraction: float = 0.1,
+    window: int = WINDOW,
+    stride: int = 1,
+    min_samples: int = 1,
+) -> Clients:
+    """x is `window` characters of a speaker's lines, and y is the next one.
+
+    The file has `SPEAKER:` above each speech, and a blank line after it. A sample starts every
+    `stride` characters. The end of each speaker's text is the test set, and no character is in
+    both sets. Speakers with fewer than `min_samples` are skipped.
+    """
+    for name, count in {"window": window, "stride": stride, "min_samples": min_samples}.items():
+        require_count(name, count)
+    path = Path(path).expanduser()
+    texts = {speaker: encoded(text) for speaker, text in _parts(path).items()}
+    sizes = {speaker: len(range(window, len(text), stride)) for speaker, text in texts.items()}
+    short = [speaker for speaker, size in sizes.items() if size < min_samples]
+    needed = window + 1 + (min_samples - 1) * stride
+    if len(short) == len(sizes):
+        raise DataError(f"{path}: no speaker has the {needed:,} characters that a client needs")
+    if short:
+        notice = f"{path}: skipped {named(short)}, with fewer than {needed:,} characters"
+        warnings.warn(notice, DataWarning, stacklevel=2)
+    foreign = sum(int((text == OTHER).sum()) for text in texts.values())
+    if foreign > 0.01 * sum(map(len, texts.values())):
+        notice = f"{path}: {foreign:,} characters are not in LEAF's alphabet, and read as '}}'"
+        warnings.warn(notice, DataWarning, stacklevel=2)
+
+    def fetch(speaker: ClientId, rows: Rows) -> Pair:
+        windows = texts[speaker].unfold(0, window + 1, stride)[rows]
+        return windows[:, :-1].long(), windows[:, -1].long()
+
+    kept = {speaker: size for speaker, size in sizes.items() if size >= min_samples}
+    samples = Samples(kept, fetch, overlap=window // stride)
+    clients = Clients(samples, class_names=ALPHABET, vocabulary=ALPHABET, dataset="shakespeare")
+    return clients.split(test_fraction) if test_fraction else clients
+
+
+def _parts(path: Path) -> dict[ClientId, str]:
+    """Each speaker's lines, joined by spaces. What comes before the first speaker is a title."""
+    with reading(path, "plain text"):
+        text = path.read_text(encoding=_encoding(path))
+    words: dict[ClientId, list[str]] = defaultdict(list)
+    speaker, follows_a_gap = None, True
+    for written in unicodedata.normalize("NFKC", text).translate(_TYPED).splitlines():
+        line = " ".join(written.split())
+        if heading := _heading(line, follows_a_gap):
+            speaker, speech = heading
+            words[speaker] += speech.split()
+        elif speaker is not None:
+            words[speaker] += line.split()
+        follows_a_gap = not line
+    if not words:
+        raise DataError(
+            f"{path} has no speakers. Put a line such as 'HAMLET:' above each speech, and a "
+            "blank line after it."
+        )
+    return {speaker: " ".join(spoken) for speaker, spoken in words.items()}
+
+
+def _heading(line: str, follows_a_gap: bool) -> tuple[str, str] | None:
+    """Verse also ends in colons, so a name needs capitals, or a gap and a line to itself."""
+    if (match := _HEADING.fullmatch(line)) is None:
+        return None
+    name, speech = match.groups()
+    stands_alone = follows_a_gap and not speech and len(name.split()) <= _MOST_WORDS_IN_A_NAME
+    return (name, speech) if stands_alone or (name.isupper() and len(name) > 2) else None

@@ -1,0 +1,135 @@
+"""One set of samples, by client, that is loaded a client at a time."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushtorch.errors import DataError, DataWarning, UsageError
+from hushtorch.federated.history import ClientId
+
+Pair: TypeAlias = tuple[Tensor, Tensor]
+Rows: TypeAlias = slice | Tensor
+Fetch: TypeAlias = Callable[[ClientId, Rows], Pair]
+EVERY_ROW = slice(None)
+
+
+class Samples(Mapping[ClientId, Pair]):
+    """Each client's (x, y). Treat them as read-only: they may be views of the source.
+
+    `fetch(client, rows)` loads some of a client's samples. `overlap` is how many of the samples
+    after each one repeat a part of it, as sliding windows over a text do.
+    """
+
+    def __init__(self, sizes: Mapping[ClientId, int], fetch: Fetch, overlap: int = 0) -> None:
+        self._sizes, self.fetch, self.overlap = sizes, fetch, overlap
+
+    @property
+    def sizes(self) -> Mapping[ClientId, int]:
+        """How many samples each client has. It loads none."""
+        return MappingProxyType(self._sizes)
+
+    def __getitem__(self, client: ClientId) -> Pair:
+        if client not in self._sizes:
+            raise KeyError(client)
+        return self.fetch(client, EVERY_ROW)
+
+    def __iter__(self) -> Iterator[ClientId]:
+        return iter(self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    # Mapping's own versions of these would load the samples.
+    def __contains__(self, client: object) -> bool:
+        return client in self._sizes
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def only(self, clients: Iterable[ClientId]) -> "Samples":
+        sizes = {client: self._sizes[client] for client in clients if client in self._sizes}
+        return Samples(sizes, self.fetch, self.overlap)
+
+    def summary(self) -> str:
+        plural = "s" * (len(self) != 1)
+        return f"{len(self):,} client{plural} with {sum(self._sizes.values()):,} samples"
+
+    def __repr__(self) -> str:
+        return f"Samples({self.summary()})"
+
+
+def as_samples(source: Mapping[Any, Any], name: str) -> Samples:
+    """Checks a user's mapping, a client at a time, and leaves out clients with no samples."""
+    if isinstance(source, Samples):
+        samples = source
+    elif isinstance(source, Mapping):
+
+        def fetch(client: ClientId, rows: Rows) -> Pair:
+            x, y = _pair(source[client], client, name)
+            return (x, y) if rows is EVERY_ROW else (x[rows], y[rows])
+
+        known = getattr(source, "sizes", None)
+        samples = Samples(_checked_sizes(source, name) if known is None else dict(known), fetch)
+    else:
+        raise UsageError(
+            f"the {name} clients must be a mapping of each id to (x, y), not a "
+            f"{type(source).__name__}. To deal a data set to clients, call partition."
+        )
+    if not (empty := [client for client, size in samples.sizes.items() if not size]):
+        return samples
+    warnings.warn(
+        f"skipped {named(empty)}, with no samples in the {name} set", DataWarning, stacklevel=3
+    )
+    return samples.only(client for client, size in samples.sizes.items() if size)
+
+
+def named(clients: Sequence[ClientId]) -> str:
+    if len(clients) == 1:
+        return f"client {clients[0]!r}"
+    shown = ", ".join(map(repr, clients[:3])) + ", ..." * (len(clients) > 3)
+    return f"{len(clients):,} clients ({shown})"
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A tensor stays as it is. NumPy's types become those that models and losses expect."""
+    if isinstance(values, Tensor):
+        return values
+    tensor = torch.from_numpy(np.array(values))
+    if tensor.is_floating_point():
+        return tensor.to(torch.get_default_dtype())
+    return tensor.long() if tensor.dtype in (torch.int16, torch.int32) else tensor
+
+
+def _pair(value: Any, client: ClientId, name: str) -> Pair:
+    try:
+        if not isinstance(value, tuple | list):
+            raise TypeError(f"it is a {type(value).__name__}")
+        x, y = map(as_tensor, value)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"client {client!r} of the {name} set must be a pair of tensors, (x, y): {error}"
+        ) from None
+    if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
+        raise DataError(
+            f"client {client!r} of the {name} set has x of shape {tuple(x.shape)} and y of shape "
+            f"{tuple(y.shape)}. Both need one row for each sample."
+        )
+    return x, y
+
+
+def _checked_sizes(source: Mapping[Any, Any], name: str) -> dict[ClientId, int]:
+    sizes: dict[ClientId, int] = {}
+    for client in source:
+        if not isinstance(client, str | int | np.integer):
+            raise UsageError(f"a client's id must be a string or an integer, not {client!r}")
+        size = len(_pair(source[client], client, name)[1])
+        sizes[client if isinstance(client, str | int) else int(client)] = size
+    return sizes

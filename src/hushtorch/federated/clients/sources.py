@@ -1,0 +1,101 @@
+"""One way to read rows and labels from any map-style data set."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from hushtorch.data import Examples
+from hushtorch.errors import DataError, UsageError
+from hushtorch.federated.clients.samples import Pair, as_tensor
+
+_CHUNK = 1024
+
+
+@dataclass(frozen=True)
+class Source:
+    take: Callable[[Tensor], Pair]
+    labels: Tensor
+    class_names: tuple[str, ...] | None = None
+    columns: tuple[str, ...] | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def has_classes(self) -> bool:
+        labels = self.labels
+        return labels.numel() == len(labels) and bool((labels == labels.long()).all())
+
+    def feature(self, position: int) -> Tensor:
+        chunks = torch.arange(len(self)).split(_CHUNK)
+        return torch.cat([self.take(rows)[0][:, position].clone() for rows in chunks])
+
+
+def as_source(dataset: Any) -> Source:
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise UsageError(
+            f"partition needs a data set with a length and indexing, not a "
+            f"{type(dataset).__name__}. Of what data.load returns, pass .train and test=.test."
+        )
+    if not len(dataset):
+        raise DataError("the data set has no samples")
+    if isinstance(dataset, Examples):
+        if (labels := dataset.labels) is None:
+            raise DataError("the data set has no labels")
+        take = lambda rows: (dataset.batch(rows)[0], labels[rows])  # noqa: E731
+        return Source(take, labels, dataset.classes, dataset.columns)
+    if type(dataset) is Subset and isinstance(dataset.dataset, Examples | TensorDataset):
+        whole, chosen = as_source(dataset.dataset), torch.as_tensor(dataset.indices)
+        take = lambda rows: whole.take(chosen[rows])  # noqa: E731
+        return Source(take, whole.labels[chosen], whole.class_names, whole.columns)
+    # Not a subclass, which may transform its items.
+    tensors = dataset.tensors if type(dataset) is TensorDataset else dataset
+    if isinstance(tensors, tuple) and len(tensors) == 2 and all(map(_is_array, tensors)):
+        x, y = map(as_tensor, tensors)
+        if len(x) != len(y):
+            raise DataError(f"x has {len(x)} samples and y has {len(y)}")
+        return Source(lambda rows: (x.index_select(0, rows), y.index_select(0, rows)), y)
+    return Source(lambda rows: _stacked(dataset, rows.tolist()), _labels(dataset))
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "shape")
+
+
+def _item(dataset: Any, index: int) -> Pair:
+    item = dataset[index]
+    try:
+        if not isinstance(item, tuple | list):
+            raise TypeError(f"it is a {type(item).__name__}")
+        x, y = map(as_tensor, item)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"item {index} of the data set must be a pair of tensors or numbers, (x, y): {error}"
+        ) from None
+    return x, y
+
+
+def _stacked(dataset: Any, rows: list[int]) -> Pair:
+    inputs, labels = zip(*(_item(dataset, row) for row in rows), strict=True)
+    for row, x in zip(rows, inputs, strict=True):
+        if x.shape != inputs[0].shape:
+            raise DataError(
+                f"item {row} of the data set has shape {tuple(x.shape)}, and item {rows[0]} has "
+                f"{tuple(inputs[0].shape)}. Resize or pad them alike."
+            )
+    return torch.stack(inputs), torch.stack(labels)
+
+
+def _labels(dataset: Any) -> Tensor:
+    """torchvision's sets list their labels, which saves decoding every image."""
+    targets = getattr(dataset, "targets", ())
+    # The items' own transforms may draw random numbers.
+    with torch.random.fork_rng(devices=[]):
+        _item(dataset, 0)
+        if len(targets) == len(dataset) and getattr(dataset, "target_transform", True) is None:
+            return as_tensor(targets)
+        return torch.stack([_item(dataset, row)[1] for row in range(len(dataset))])
