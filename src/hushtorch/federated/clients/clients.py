@@ -1,7 +1,9 @@
 """A population of clients: what each trains on, and what the model is scored on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.clients import splitting
@@ -27,6 +29,7 @@ class Clients(Samples):
         hierarchies: Mapping[ClientId, str] | None = None,
         classes: int | None = None,
         class_names: Sequence[str] | None = None,
+        columns: Sequence[str] | None = None,
         vocabulary: Sequence[str] | None = None,
         dataset: str | None = None,
     ) -> None:
@@ -49,6 +52,8 @@ class Clients(Samples):
             classes or len(self.class_names or ()) or _classes(train, test, val, held_out)
         )
         """None if the targets are not classes, or would have to be loaded to tell."""
+        self.columns = None if columns is None else tuple(columns)
+        """For a table: the name of each feature."""
         self.vocabulary = None if vocabulary is None else tuple(vocabulary)
         """For text: the token that each number in x stands for."""
         self.dataset = dataset
@@ -80,6 +85,14 @@ class Clients(Samples):
         )
         return self._with(train, test, val, held)
 
+    def transformed(self, transform: Callable[[Tensor], Tensor]) -> "Clients":
+        """With `transform` applied to a client's x whenever it is loaded, in every set."""
+        test, val, held_out = (
+            None if part is None else part.mapped(transform)
+            for part in (self.test, self.val, self.held_out)
+        )
+        return self._with(self.mapped(transform), test, val, held_out)
+
     def _with(
         self, train: Samples, test: Samples | None, val: Samples | None, held_out: Samples | None
     ) -> "Clients":
@@ -91,16 +104,20 @@ class Clients(Samples):
             hierarchies=self.hierarchies,
             classes=self.classes,
             class_names=self.class_names,
+            columns=self.columns,
             vocabulary=self.vocabulary,
             dataset=self.dataset,
         )
 
-    def __repr__(self) -> str:
+    def description(self) -> str:
         others = {"test": self.test, "val": self.val, "held_out": self.held_out}
         parts = [self.summary(), *(f"{name}: {s.summary()}" for name, s in others.items() if s)]
         if self.classes is not None:
             parts.append(f"{self.classes:,} classes")
-        return f"Clients({'; '.join(parts)})"
+        return "; ".join(parts)
+
+    def __repr__(self) -> str:
+        return f"Clients({self.description()})"
 
 
 def _classes(*sources: Mapping[Any, Any] | None) -> int | None:

@@ -77,8 +77,8 @@ def partition(
     classes = None
     if source.class_names is None and not source.labels.is_floating_point():
         classes = max(0, *(int(each.labels.max()) for each in sources)) + 1
-    train = _dealt(source, ids, owner)
-    return Clients(train, dealt_test, classes=classes, class_names=source.class_names)
+    train, names = _dealt(source, ids, owner), source.class_names
+    return Clients(train, dealt_test, classes=classes, class_names=names, columns=source.columns)
 
 
 def _classes(source: Source) -> Numbers:

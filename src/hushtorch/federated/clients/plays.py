@@ -17,8 +17,9 @@ from hushtorch.federated.clients.samples import Pair, Rows, Samples, named
 from hushtorch.federated.history import ClientId
 
 _HEADING = re.compile(r"([^\W_][\w .,'&-]{0,39}?) ?:(.*)")
+_ACCENT = re.compile("[\u0300-\u036f]")
 _MOST_WORDS_IN_A_NAME = 5
-_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---", "\u200b\ufeff")
+_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---", "\0\u200b\ufeff")
 
 
 def shakespeare(
@@ -58,8 +59,15 @@ def shakespeare(
 
     kept = {speaker: size for speaker, size in sizes.items() if size >= min_samples}
     samples = Samples(kept, fetch, overlap=window // stride)
-    clients = Clients(samples, class_names=ALPHABET, vocabulary=ALPHABET, dataset="shakespeare")
+    clients = Clients(samples, classes=len(ALPHABET), vocabulary=ALPHABET, dataset="shakespeare")
     return clients.split(test_fraction) if test_fraction else clients
+
+
+def is_play(path: Path) -> bool:
+    """Whether a text file is a play, and not a table, whose lines are mostly digits."""
+    with reading(path, "plain text"), path.open(encoding=_encoding(path)) as file:
+        start = file.read(10_000)
+    return sum(map(str.isalpha, start)) > 10 * sum(map(str.isdigit, start))
 
 
 def _parts(path: Path) -> dict[ClientId, str]:
@@ -81,7 +89,11 @@ def _parts(path: Path) -> dict[ClientId, str]:
             f"{path} has no speakers. Put a line such as 'HAMLET:' above each speech, and a "
             "blank line after it."
         )
-    return {speaker: " ".join(spoken) for speaker, spoken in words.items()}
+    return {speaker: _unaccented(" ".join(spoken)) for speaker, spoken in words.items()}
+
+
+def _unaccented(text: str) -> str:
+    return _ACCENT.sub("", unicodedata.normalize("NFD", text))
 
 
 def _heading(line: str, follows_a_gap: bool) -> tuple[str, str] | None:

@@ -58,9 +58,16 @@ class Samples(Mapping[ClientId, Pair]):
         sizes = {client: self._sizes[client] for client in clients if client in self._sizes}
         return Samples(sizes, self.fetch, self.overlap)
 
+    def mapped(self, transform: Callable[[Tensor], Tensor]) -> "Samples":
+        def fetch(client: ClientId, rows: Rows) -> Pair:
+            x, y = self.fetch(client, rows)
+            return transform(x), y
+
+        return Samples(self._sizes, fetch, self.overlap)
+
     def summary(self) -> str:
-        plural = "s" * (len(self) != 1)
-        return f"{len(self):,} client{plural} with {sum(self._sizes.values()):,} samples"
+        total = sum(self._sizes.values())
+        return f"{counted(len(self), 'client')} with {counted(total, 'sample')}"
 
     def __repr__(self) -> str:
         return f"Samples({self.summary()})"
@@ -89,6 +96,10 @@ def as_samples(source: Mapping[Any, Any], name: str) -> Samples:
         f"skipped {named(empty)}, with no samples in the {name} set", DataWarning, stacklevel=3
     )
     return samples.only(client for client, size in samples.sizes.items() if size)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def named(clients: Sequence[ClientId]) -> str:
@@ -130,6 +141,6 @@ def _checked_sizes(source: Mapping[Any, Any], name: str) -> dict[ClientId, int]:
     for client in source:
         if not isinstance(client, str | int | np.integer):
             raise UsageError(f"a client's id must be a string or an integer, not {client!r}")
-        size = len(_pair(source[client], client, name)[1])
-        sizes[client if isinstance(client, str | int) else int(client)] = size
+        key = client if isinstance(client, str | int) else int(client)
+        sizes[key] = len(_pair(source[client], key, name)[1])
     return sizes

@@ -1,0 +1,128 @@
+"""LEAF's JSON files: where they are, and the users in them."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hushtorch.data.cells import _encoding
+from hushtorch.data.labels import class_name, listed
+from hushtorch.data.parts import reading
+from hushtorch.errors import DataError, DataWarning
+from hushtorch.federated.clients.files import SETS, files_in
+from hushtorch.federated.clients.samples import named
+
+_UNSPLIT = ("rem_user_data", "sampled_data", "all_data", ".")  # LEAF's stages, the latest first.
+_USER_KEY = re.compile(r'"((?:[^"\\]|\\.){0,200})"\s*:\s*\{')
+
+
+@dataclass(frozen=True)
+class User:
+    path: Path
+    id: str
+    x: list[Any]
+    y: list[Any]
+    hierarchy: str | None
+
+    def error(self, cause: str, sample: int | None = None) -> DataError:
+        which = "" if sample is None else f", sample {sample + 1}"
+        return DataError(f"{self.path}, user {self.id!r}{which}: {cause}")
+
+
+def find_files(path: Path) -> tuple[Path, dict[str, list[Path]]]:
+    """The data folder, and each set's files. Those that are in no set are under ""."""
+    if path.is_file():
+        return path.parent.parent, {"": [path]}
+    for folder in (path / "data", path):
+        if sets := {name: files for name in SETS if (files := files_in(folder / name, ".json"))}:
+            return folder, sets
+        for stage in _UNSPLIT:
+            if files := files_in(folder / stage, ".json"):
+                return files[0].parent.parent, {"": files}
+    return path, {}
+
+
+def nothing_found(path: Path) -> DataError:
+    if not path.is_dir():
+        return DataError(f"there is no file or folder called {path}")
+    with reading(path, "a folder"):
+        inside = [each for each in sorted(path.iterdir()) if each.is_dir()]
+    if sets := [each.name for each in inside if find_files(each)[1]]:
+        return DataError(f"{path} is not a set itself. Name one of those in it: {listed(sets)}.")
+    return DataError(f"{path} has no JSON files, as in data/train/*.json and data/test/*.json")
+
+
+def read_users(files: list[Path]) -> Iterator[User]:
+    """One file is in memory at a time."""
+    seen: dict[str, Path] = {}
+    for path in files:
+        for user in _users(path, _parsed(path)):
+            if user.id in seen:
+                raise user.error(f"this user is also listed in {seen[user.id]}. Keep one of them.")
+            seen[user.id] = path
+            yield user
+
+
+def _parsed(path: Path) -> Any:
+    with reading(path, "JSON"):
+        text = path.read_text(encoding=_encoding(path))
+        try:
+            return msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            return _parsed_slowly(path, text)
+
+
+def _parsed_slowly(path: Path, text: str) -> Any:
+    """Python's own parser says where the fault is, and lets NaN through to be named later."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        keys = _USER_KEY.findall(text, max(text.find('"user_data"'), 0), error.pos)
+        user = f", in or after user {keys[-1]!r}" if keys[1:] else ""
+        raise DataError(
+            f"{path}, line {error.lineno}, column {error.colno}{user}: the JSON is broken or cut "
+            f"short ({error.msg}). Correct it, or replace it with a good copy."
+        ) from None
+
+
+def _users(path: Path, content: Any) -> Iterator[User]:
+    if not isinstance(content, dict) or not isinstance(data := content.get("user_data"), dict):
+        raise DataError(
+            f'{path} is not in LEAF\'s format, which has "users", "num_samples" and "user_data"'
+        )
+    written = content.get("users", [*data])
+    if not isinstance(written, list):
+        raise DataError(f'{path}: "users" must be a list of ids')
+    # The keys of user_data are text even where the listed ids are numbers.
+    ids = [str(each) if str(each) in data else class_name(each) for each in written]
+    counts, groups = (_parallel(path, content, key, ids) for key in ("num_samples", "hierarchies"))
+    for user_id, count, group in zip(ids, counts, groups, strict=True):
+        entry = data.get(user_id)
+        x, y = (entry.get(key) if isinstance(entry, dict) else None for key in "xy")
+        group = ",".join(map(str, group)) if isinstance(group, list) else group
+        if not isinstance(x, list) or not isinstance(y, list):
+            raise DataError(f'{path}, user {user_id!r}: user_data has no lists "x" and "y" for it')
+        user = User(path, user_id, x, y, None if group is None else str(group))
+        if len(x) != len(y):
+            raise user.error(f"x has {len(x)} samples, and y has {len(y)}")
+        if count is not None and class_name(count) != str(len(x)):
+            raise user.error(f"num_samples says {count!r}, but there are {len(x)} samples")
+        yield user
+    if unlisted := sorted(data.keys() - set(ids)):
+        notice = f'{path}: skipped {named(unlisted)}, in "user_data" but not in "users"'
+        warnings.warn(notice, DataWarning, stacklevel=2)
+
+
+def _parallel(path: Path, content: dict[str, Any], key: str, ids: list[str]) -> list[Any]:
+    values = content.get(key) or [None] * len(ids)
+    if not isinstance(values, list):
+        raise DataError(f'{path}: "{key}" must be a list, with one entry for each user')
+    if len(values) != len(ids):
+        lacking = f", so user {ids[len(values)]!r} has none" if len(values) < len(ids) else ""
+        raise DataError(f'{path}: "{key}" has {len(values)} entries for {len(ids)} users{lacking}')
+    return values

@@ -1,0 +1,193 @@
+"""Clients from tables: a folder with a file for each, or one file with a column that names them."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+
+import torch
+
+from hushtorch import data
+from hushtorch.data.cells import SAMPLE_ROWS, read_rows
+from hushtorch.data.decimals import is_number
+from hushtorch.data.labels import checked_labels, found_classes, given_classes, listed, numbered
+from hushtorch.data.layout import Layout
+from hushtorch.data.parts import Part, Values
+from hushtorch.data.tables import read_table
+from hushtorch.errors import DataError, DataWarning
+from hushtorch.federated.clients.clients import Clients
+from hushtorch.federated.clients.dealing import partition
+from hushtorch.federated.clients.files import SETS, files_in
+from hushtorch.federated.clients.samples import Pair
+
+_SUFFIXES = (".csv", ".tsv")
+
+
+def load_csv_folder(
+    path: str | PathLike[str],
+    *,
+    label: str | int | None = None,
+    classes: Sequence[str] | None = None,
+    decimal: str | None = None,
+    split: float | None = None,
+    by: str = "sample",
+    seed: int = 0,
+) -> Clients:
+    """A client for each file in `path`, or in its train, test and val folders, named after it.
+
+    `label`, `classes` and `decimal` are as in `data.load`, and the rest as in `Clients.split`.
+    """
+    path = Path(path).expanduser()
+    if not (files := find_tables(path)):
+        cause = "has no CSV files" if path.is_dir() else "is not a folder"
+        raise DataError(f"{path} {cause}. Name a folder with one CSV file for each client.")
+    names = None if classes is None else given_classes(classes)
+    if label is None:
+        label = _agreed_label([file for paths in files.values() for file in paths])
+    first = None
+    parts: dict[str, dict[str, Part]] = {name: {} for name in files}
+    for name, paths in files.items():
+        for file in paths:
+            if file.stem in parts[name]:
+                raise DataError(f"{file} and {parts[name][file.stem].origin} name the same client")
+            if _has_no_samples(file):
+                warnings.warn(f"{file}: skipped, as it has no samples", DataWarning, stacklevel=2)
+                continue
+            like = first.label_column if first else None
+            part = read_table(
+                file, label=label, decimal=decimal, label_column=like, trusted=bool(names)
+            )
+            first = first or part
+            parts[name][file.stem] = _matched(part, first)
+    if first is None or not parts["train"]:
+        raise DataError(f"{path}: no client has any samples to train on")
+    every = [part for group in parts.values() for part in group.values()]
+    names = names or _classes(every)
+    pairs = {
+        name: {client: _pair(part, names) for client, part in group.items()}
+        for name, group in parts.items()
+    }
+    train, test, val = pairs["train"], pairs.get("test"), pairs.get("val")
+    clients = Clients(train, test, val=val, class_names=names, columns=first.columns)
+    return clients if split is None else clients.split(split, by, seed)
+
+
+def load_csv(
+    path: str | PathLike[str],
+    column: str | int,
+    *,
+    label: str | int | None = None,
+    classes: Sequence[str] | None = None,
+    decimal: str | None = None,
+) -> Clients:
+    """A client for each text in `column`, a name or a number from 1, which is not a feature."""
+    path = Path(path).expanduser()
+    rows = list(read_rows(path)[1])
+    layout = Layout.of(path, rows[:SAMPLE_ROWS], label)
+    if layout.header is None:
+        raise DataError(f"{path} needs a header, to tell the clients' column from the features")
+    try:
+        key_at = layout.label_column(column)
+    except DataError:
+        raise DataError(
+            f"{path} needs one column {column!r}, and its columns are {listed(layout.names)}"
+        ) from None
+    assert key_at is not None
+    others = [at for at in layout.used if at != key_at]
+    label_at = layout.label_column(label)
+    label_at = (others or [key_at])[-1] if label_at is None else label_at
+    features = [layout.names[at] for at in others if at != label_at]
+    table = data.load(path, label=label_at + 1, classes=classes, decimal=decimal, columns=features)
+    keys = []
+    for row in rows:
+        if row.number >= layout.first_row and row.cells != layout.header.cells:
+            keys.append("".join(row.cells[key_at : key_at + 1]).strip())
+            if not keys[-1]:
+                place = f"{path}, row {row.number}, {layout.column(key_at)}"
+                raise DataError(f"{place}: the cell is empty, so the row belongs to no client")
+    return partition(table.train, by="column", column=keys)
+
+
+def find_tables(path: Path) -> dict[str, list[Path]]:
+    sets = {name: files for name in SETS if (files := files_in(path / name, *_SUFFIXES))}
+    if "train" in sets:
+        return sets
+    return {"train": files, **sets} if (files := files_in(path, *_SUFFIXES)) else {}
+
+
+def _has_no_samples(path: Path) -> bool:
+    """Whether it has no more than a title and a header."""
+    rows = [row.cells for row in islice(read_rows(path)[1], SAMPLE_ROWS)]
+    if any(is_number(cell) for cells in rows for cell in cells):
+        return False
+    return len(rows) <= 3 and all(len(cells) == 1 for cells in rows[:-1])
+
+
+def _agreed_label(files: list[Path]) -> str | None:
+    """The label is by default the last column, which means nothing if the orders differ."""
+    candidates: dict[str, Path] = {}
+    worded = set()
+    for file in files:
+        if _has_no_samples(file):
+            continue
+        sample = list(islice(read_rows(file)[1], SAMPLE_ROWS))
+        layout = Layout.of(file, sample, None)
+        if layout.header is None or layout.label_column(None) is not None:
+            return None
+        candidates.setdefault(name := layout.names[layout.used[-1]].casefold(), file)
+        if not all(map(is_number, sample[-1].cells[layout.used[-1] :])):
+            worded.add(name)
+    if len(candidates) < 2:
+        return None
+    if len(worded) == 1:  # Features are numbers.
+        return worded.pop()
+    (first, one), (second, other), *_ = candidates.items()
+    raise DataError(
+        f"{one} ends in the column {first!r} and {other} in {second!r}, so either may be the "
+        "label. Name it with label= (--label on the command)."
+    )
+
+
+def _matched(part: Part, first: Part) -> Part:
+    """With its features in the order of the first file's."""
+    fix = "Give every file the same columns."
+    if part.columns is None or first.columns is None or part.columns == first.columns:
+        if part.inputs.shape != first.inputs.shape:
+            raise DataError(
+                f"{part.origin} has {part.inputs.shape[0]} features, and {first.origin} has "
+                f"{first.inputs.shape[0]}. {fix}"
+            )
+        return part
+    own, wanted = ([name.casefold() for name in each] for each in (part.columns, first.columns))
+    for lacking, present, having in [(part, own, first), (first, wanted, part)]:
+        for name in having.columns or ():
+            if name.casefold() not in present:
+                raise DataError(
+                    f"{lacking.origin} has no column {name!r}, which {having.origin} has. {fix}"
+                )
+    if not len(own) == len(wanted) == len(set(own)):
+        raise DataError(f"{part.origin} or {first.origin} has two columns of one name. Rename one.")
+    order = [own.index(name) for name in wanted]
+    return replace(part, inputs=Values(_inputs(part)[:, order]))
+
+
+def _classes(parts: list[Part]) -> tuple[str, ...]:
+    """Labels that are sound in each file may still be spelled apart from one file to the next."""
+    found = [(part, label) for part in parts for label in dict.fromkeys(part.labels or ())]
+
+    def place(index: int) -> str:
+        part, label = found[index]
+        return part.place((part.labels or []).index(label))
+
+    labels = checked_labels([label for _, label in found], place, trusted=False)
+    return found_classes(replace(parts[0], labels=labels))
+
+
+def _inputs(part: Part) -> torch.Tensor:
+    return part.inputs.take(torch.arange(len(part.inputs)))
+
+
+def _pair(part: Part, classes: Sequence[str]) -> Pair:
+    return _inputs(part), numbered(part.labels or [], classes, part.place)
