@@ -3,14 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from hushtorch.cli.outputs import require_writable, writing
-from hushtorch.errors import UsageError
-from hushtorch.extras import require_extra
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from hushtorch.outputs import new_figure, save_figure
 
 
 @dataclass
@@ -21,18 +15,8 @@ class Curves:
     accuracy: list[float] = field(default_factory=list)
 
 
-def require_plottable(path: Path, extra: str) -> None:
-    """Finds the trouble before the training, not after it."""
-    require_extra(extra, "matplotlib")
-    from matplotlib.backend_bases import FigureCanvasBase
-
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise UsageError(f"cannot plot to {str(path)!r}: end its name in .png, .svg or .pdf")
-    require_writable(path)
-
-
 def plot(runs: Mapping[str, Curves], path: Path) -> None:
-    figure = _figure()
+    figure = new_figure()
     losses, accuracies = figure.subplots(1, 2)
     for (name, curves), style in zip(runs.items(), ["o-", "x--"], strict=False):
         percentages = [100 * each for each in curves.accuracy]
@@ -41,14 +25,14 @@ def plot(runs: Mapping[str, Curves], path: Path) -> None:
     losses.set(xlabel="epoch", ylabel="training loss", yscale="log")
     accuracies.set(xlabel="epoch", ylabel="test accuracy (%)")
     accuracies.legend()
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def plot_inference(
     seconds: Mapping[str, Sequence[float]], accuracy: Mapping[int, float], path: Path
 ) -> None:
     """The time per item in each batch, and the accuracy after so many items."""
-    figure = _figure()
+    figure = new_figure()
     times = figure.add_subplot(1, 2 if accuracy else 1, 1)
     for name, values in seconds.items():
         times.plot(range(1, len(values) + 1), [1e3 * each for each in values], ".-", label=name)
@@ -58,15 +42,4 @@ def plot_inference(
         accuracies = figure.add_subplot(1, 2, 2)
         accuracies.plot([*accuracy], [100 * each for each in accuracy.values()], "o-")
         accuracies.set(xlabel="items", ylabel="accuracy so far (%)")
-    _save(figure, path)
-
-
-def _figure() -> "Figure":
-    from matplotlib.figure import Figure
-
-    return Figure(figsize=(9, 3.6), layout="constrained")
-
-
-def _save(figure: "Figure", path: Path) -> None:
-    with writing(path):
-        figure.savefig(path, dpi=150)
+    save_figure(figure, path)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hushtorch.cli.curves import Curves, plot, require_plottable
+from hushtorch.cli.curves import Curves, plot
 from hushtorch.cli.settings import require_at_least
 from hushtorch.extras import require_extra
+from hushtorch.outputs import require_plottable
 from hushtorch.protocols.sharing import split
 from hushtorch.ring.encoding import DEFAULT_PRECISION, encode
 from hushtorch.tensors.backends import SharedBackend

@@ -1,6 +1,7 @@
 """The flags of `train` and `infer`. They include all of AriaNN's, with its defaults."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model MODEL --dataset SOURCE [options]"
     parser.epilog = "Underscores work too, as in --batch_size."
 
-    add = _Group(parser, "the model")
+    add = Group(parser, "the model")
     text = f"{', '.join(ZOO)}, or your own module:factory or file.py:factory"
     add.option("model", str, "MODEL", text, required=True)
     add.option("load", str, "FILE", "weights: safetensors, a state dict, or hf:OWNER/REPOSITORY")
     add.option("save", Path, "FILE", "reveal the weights, and write .safetensors, .pt or .pth")
 
-    add = _Group(parser, "the data")
+    add = Group(parser, "the data")
     text = f"{', '.join(data.NAMES)}, or your own CSV file, NumPy file or folder of images"
     add.option("dataset", str, "SOURCE", text, required=True)
     add.option("data-dir", Path, "DIR", "where named data sets are kept")
@@ -34,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("image-size", int, "N", "resize a folder's images to N by N")
     add.switch("unlabelled", "the data has no labels (infer only)")
 
-    add = _Group(parser, "the loop")
+    add = Group(parser, "the loop")
     add.switch("train", "train, which makes infer the same as train")
     add.switch("test", "have infer give the accuracy in the clear too; train always tests")
     add.option("batch-size", int, "N", "items in a batch", default=128)
@@ -46,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("loss", str, None, text, choices=[*LOSSES])
     add.option("seed", int, "N", "for the first weights, the order and the samples", default=0)
 
-    add = _Group(parser, "the encryption")
+    add = Group(parser, "the encryption")
     add.option("protocol", str, None, "how to compare", choices=["tree", "fss"], default="tree")
     add.option("holders", int, "N", "parties that hold a share", default=2)
     add.option("precision-bits", int, "N", "fractional bits", default=DEFAULT_PRECISION)
@@ -58,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.switch("fp-only", "no sharing: the same loop in fixed point")
     add.switch("public", "no sharing: the same loop in floating point")
 
-    add = _Group(parser, "the results")
+    add = Group(parser, "the results")
     add.option("log-interval", int, "N", "show loss or accuracy every N batches", default=10)
     add.switch("comm-info", "also show the total traffic, by kind")
     add.switch("verbose", "also show each layer's range and cost, and a line at each log interval")
@@ -67,7 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("predictions", Path, "FILE", "reveal each test item's predicted class, as CSV")
 
 
-class _Group:
+class Group:
     def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
         self._group = parser.add_argument_group(title)
 
@@ -79,7 +80,7 @@ class _Group:
     def switch(self, name: str, help: str) -> None:
         self._add(name, help, action="store_true")
 
-    def _add(self, name: str, help: str, **more: Any) -> None:
-        self._group.add_argument(f"--{name}", help=help, **more)
+    def _add(self, name: str, help: str, also: Sequence[str] = (), **more: Any) -> None:
+        self._group.add_argument(f"--{name}", *also, help=help, **more)
         if "-" in name:
             self._group.add_argument(f"--{name.replace('-', '_')}", help=argparse.SUPPRESS, **more)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from hushtorch.cli import demo, flags, run, train
+from hushtorch.cli import demo, federate, flags, run, train
 from hushtorch.errors import HushError
 
 
@@ -24,6 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         flags.configure(command)
         command.set_defaults(run=train.run, train=name == "train")
+    summary = "simulate federated learning over many clients"
+    federate.configure(
+        commands.add_parser("federate", help=summary, description=summary, allow_abbrev=False)
+    )
     summary = "run a program written for PySyft"
     run.configure(commands.add_parser("run", help=summary, description=summary))
     options = parser.parse_args(arguments)

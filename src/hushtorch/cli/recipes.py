@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -80,15 +81,21 @@ def find_recipe(name: str) -> Recipe:
             f"unknown model {name!r}: choose from {', '.join(ZOO)}, or name your own as "
             "module:factory or file.py:factory"
         )
-    if place.endswith(".py") and not Path(place).is_file():
-        raise UsageError(f"there is no file {place!r}")
-    with blaming(f"cannot load {name}"):
-        factory = operator.attrgetter(attribute)(_import(place))
+    factory = find_own(name)
     if isinstance(factory, nn.Module) or not callable(factory):
         raise UsageError(
             f"{name} is a {type(factory).__name__}: name a function or class that makes the model"
         )
     return Recipe(name, factory)
+
+
+def find_own(name: str) -> Any:
+    """What module:attribute or file.py:attribute names."""
+    place, _, attribute = name.rpartition(":")
+    if place.endswith(".py") and not Path(place).is_file():
+        raise UsageError(f"there is no file {place!r}")
+    with blaming(f"cannot load {name}"):
+        return operator.attrgetter(attribute)(_import(place))
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

@@ -8,9 +8,9 @@ from hushtorch.cli.costs import Costs
 from hushtorch.cli.curves import Curves
 from hushtorch.cli.job import Job
 from hushtorch.cli.loop import Evaluation
-from hushtorch.cli.outputs import writing
 from hushtorch.cli.recipes import shape_text
 from hushtorch.cli.settings import Settings
+from hushtorch.outputs import writing
 
 FORMAT_VERSION = 1
 _TRAINING_SETTINGS = ("batch_size", "epochs", "lr", "momentum")
@@ -31,24 +31,24 @@ def print_plan(job: Job) -> None:
     assert items
     sizes = [(job.train, "train on"), (job.test, "test" if settings.train else "classify")]
     parameters = sum(each.numel() for each in job.model.parameters())
-    _print("Model", f"{settings.model}, with {parameters:,} parameters")
-    _print(
+    print_line("Model", f"{settings.model}, with {parameters:,} parameters")
+    print_line(
         "Data",
         f"{settings.dataset}: inputs of {shape_text(items.shape)}, {len(job.classes):,} classes, "
         + ", ".join(f"{len(each):,} items to {verb}" for each, verb in sizes if each),
     )
     if settings.train:
-        _print(
+        print_line(
             "Training",
             f"{job.loss}, SGD at {settings.lr} with momentum {settings.momentum}, "
             f"batches of {settings.batch_size}",
         )
-    _print("Numbers", _describe_mode(settings))
+    print_line("Numbers", _describe_mode(settings))
 
 
 def print_epoch(number: int, curves: Curves, seconds: float) -> None:
     accuracy = f", test accuracy {curves.accuracy[-1]:.2%}" if curves.accuracy else ""
-    _print(f"Epoch {number}", f"loss {curves.loss[-1]:.4f}{accuracy}, {seconds:,.1f} s")
+    print_line(f"Epoch {number}", f"loss {curves.loss[-1]:.4f}{accuracy}, {seconds:,.1f} s")
 
 
 def print_results(job: Job, results: Results) -> None:
@@ -57,15 +57,15 @@ def print_results(job: Job, results: Results) -> None:
         text = f"{accuracy:.2%} ({round(accuracy * len(job.test)):,} of {len(job.test):,})"
         if results.clear_accuracy is not None:
             text += f"; {results.clear_accuracy:.2%} in the clear"
-        _print("Accuracy", text)
+        print_line("Accuracy", text)
     for title, costs in [("Training", results.training), ("Inference", results.testing)]:
         if costs.items:
             for line, text in enumerate(_describe_costs(costs, job.settings)):
-                _print("" if line else title, text)
+                print_line("" if line else title, text)
 
 
 def print_written(what: str, path: Path) -> None:
-    _print(what, f"written to {path}")
+    print_line(what, f"written to {path}")
 
 
 def write_json(job: Job, results: Results, path: Path) -> None:
@@ -162,5 +162,5 @@ def _size(count: float) -> str:
     return f"{count / 1e6:,.2f} MB" if count >= 1e6 else f"{count / 1e3:,.2f} kB"
 
 
-def _print(title: str, text: str) -> None:
+def print_line(title: str, text: str) -> None:
     print(f"{title:<12}{text}", flush=True)

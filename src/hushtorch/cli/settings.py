@@ -9,9 +9,8 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from hushtorch.cli.curves import require_plottable
-from hushtorch.cli.outputs import require_writable
 from hushtorch.errors import UsageError
+from hushtorch.outputs import require_plottable, require_writable
 from hushtorch.tensors.fixed import precision_in_bits
 from hushtorch.zoo.weights import require_weights_suffix
 
@@ -80,7 +79,7 @@ class Settings:
         if options.test_batch_size is None:
             values["test_batch_size"] = options.batch_size
         if options.classes is not None:
-            values["classes"] = _class_names(options.classes)
+            values["classes"] = class_names(options.classes)
         settings = Settings(**values)
         settings._check_numbers()
         settings._check_conflicts()
@@ -146,7 +145,7 @@ def require_at_least(least: int, **values: float | None) -> None:
             raise UsageError(f"{flag(name)} must be at least {least}, not {value}")
 
 
-def _class_names(text: str) -> tuple[str, ...]:
+def class_names(text: str) -> tuple[str, ...]:
     cells = next(csv.reader([text.replace("\n", ",").replace("\r", "")], skipinitialspace=True), [])
     names = tuple(cell.strip() for cell in cells)
     if len(names) < 2 or len(set(names)) < len(names) or "" in names:

@@ -14,7 +14,6 @@ from hushtorch.cli.curves import plot, plot_inference
 from hushtorch.cli.items import Items
 from hushtorch.cli.job import Job, prepare
 from hushtorch.cli.loop import Loop
-from hushtorch.cli.outputs import write_table
 from hushtorch.cli.parties import hiding, in_the_clear, reveal
 from hushtorch.cli.progress import note
 from hushtorch.cli.report import Results
@@ -22,6 +21,7 @@ from hushtorch.cli.settings import Settings
 from hushtorch.cli.trial import try_inference, try_training
 from hushtorch.errors import RangeError, RangeWarning
 from hushtorch.extras import require_extra
+from hushtorch.outputs import write_table
 from hushtorch.zoo import save_weights
 
 

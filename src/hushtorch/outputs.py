@@ -1,4 +1,4 @@
-"""The files that a command writes."""
+"""Writing tables and plots, and checking beforehand that they can be written."""
 
 import contextlib
 import csv
@@ -6,8 +6,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hushtorch.errors import UsageError
+from hushtorch.extras import require_extra
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -46,3 +51,24 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell such as =A1, but not one that starts with an apostrophe."""
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def require_plottable(path: Path, extra: str) -> None:
+    """Finds the trouble before the training, not after it."""
+    require_extra(extra, "matplotlib")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise UsageError(f"cannot plot to {str(path)!r}: end its name in .png, .svg or .pdf")
+    require_writable(path)
+
+
+def new_figure() -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(9, 3.6), layout="constrained")
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    with writing(path):
+        figure.savefig(path, dpi=150)

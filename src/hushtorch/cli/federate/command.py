@@ -1,0 +1,55 @@
+"""Checks everything, runs the simulation, and writes its files."""
+
+import os
+from argparse import Namespace
+
+from hushtorch import federated as fl
+from hushtorch.cli.federate.console import following, speaking
+from hushtorch.cli.federate.models import build_model
+from hushtorch.cli.federate.settings import check_outputs, data_settings, training_settings
+from hushtorch.cli.federate.sources import load_clients
+from hushtorch.cli.federate.trial import try_model
+from hushtorch.cli.recipes import blaming
+from hushtorch.cli.report import print_line, print_written
+from hushtorch.extras import require_extra
+from hushtorch.federated.clients import Clients
+from hushtorch.federated.clients.samples import counted
+from hushtorch.federated.history import Result
+from hushtorch.federated.reports import plot, write_metrics
+from hushtorch.zoo import save_weights
+
+
+def run(options: Namespace) -> None:
+    require_extra("train", "tqdm")
+    is_first_process = os.environ.get("RANK", "0") == "0"  # As torchrun numbers them.
+    with speaking(is_first_process):
+        settings = training_settings(options)
+        if is_first_process:
+            check_outputs(options)
+        name, model, clients = build_model(options, load_clients(options))
+        settings = data_settings(options, clients) | settings
+        try_model(name, model, clients, settings)
+
+        parameters = sum(each.numel() for each in model.parameters())
+        print_line("Data", f"{options.data}: {clients.description()}")
+        print_line("Model", f"{name}, with {parameters:,} parameters")
+        rounds, cohort = settings["rounds"], settings["clients_per_round"]
+        plan = f"{counted(rounds, 'round')} of {counted(cohort, 'client')}"
+        print_line("Training", f"{options.algorithm}, {plan}")
+        with following(rounds) as on_round, blaming("the run failed"):
+            result = fl.simulate(model, clients, **settings, on_round=on_round)
+        if is_first_process:
+            _write_files(options, result, clients)
+
+
+def _write_files(options: Namespace, result: Result, clients: Clients) -> None:
+    print()
+    if options.save:  # First, as it took the longest to make.
+        names, columns = clients.class_names, clients.columns
+        save_weights(result.model, options.save, classes=names, columns=columns)
+        print_written("Weights", options.save)
+    for path in write_metrics(result, clients, options.metrics_dir, options.metrics_name):
+        print_written("Metrics", path)
+    if options.plot:
+        plot(result, options.plot)
+        print_written("Plot", options.plot)

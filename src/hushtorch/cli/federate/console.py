@@ -1,0 +1,81 @@
+"""What a run prints: results on standard output, and its progress on standard error."""
+
+import contextlib
+import io
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+
+from hushtorch.errors import DataWarning
+from hushtorch.federated.clients.samples import counted
+from hushtorch.federated.history import Record, Scores
+
+
+@contextlib.contextmanager
+def speaking(is_heard: bool) -> Iterator[None]:
+    """Each warning is one line, once. A process that is not heard prints nothing."""
+    from tqdm import tqdm
+
+    shown = set()
+
+    def show(message: Warning | str, *_: object) -> None:
+        if (line := " ".join(str(message).split())) not in shown:
+            shown.add(line)
+            tqdm.write(f"Warning: {line}", file=sys.stderr)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="always", category=DataWarning))
+        warnings.showwarning = show  # type: ignore[assignment]
+        if not is_heard:
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield
+
+
+@contextlib.contextmanager
+def following(rounds: int) -> Iterator[Callable[[Record], None]]:
+    """Yields what to call after each round."""
+    from tqdm import tqdm
+
+    with tqdm(desc="Rounds", total=rounds, unit="round", leave=False, disable=None) as bar:
+
+        def on_round(record: Record) -> None:
+            if record.round:
+                bar.set_postfix_str(_status(record), refresh=False)
+                bar.update()
+            if record.scores or record.skipped or record.round == rounds:
+                title = f"Round {record.round}"
+                status = _status(record) if record.round else "the first weights"
+                lines = [f"{title:<12}{status}"]
+                for name, scores in record.scores.items():
+                    lines += _describe(name, scores)
+                tqdm.write("\n".join(lines))
+                sys.stdout.flush()
+
+        yield on_round
+
+
+def _status(record: Record) -> str:
+    parts = []
+    if record.loss is not None:
+        parts.append(f"training loss {record.loss:.4f}")
+    if record.participants is not None:
+        parts.append(counted(record.participants, "client"))
+    if record.rejected:
+        parts.append(f"{len(record.rejected):,} left out for NaN")
+    if record.epsilon is not None:
+        parts.append(f"epsilon {record.epsilon:.3g}")
+    if record.skipped:
+        parts.append(f"skipped: {record.skipped}")
+    return ", ".join(parts)
+
+
+def _describe(name: str, scores: Scores) -> Iterator[str]:
+    for metric, mean, spread, style in [
+        ("accuracy", scores.accuracy, scores.accuracy_percentiles, ".2%"),
+        ("loss", scores.loss, scores.loss_percentiles, ".4f"),
+    ]:
+        if mean is not None:
+            parts = [f"{at}th {value:>7{style}}" for at, value in (spread or {}).items()]
+            percentiles = f"   percentiles: {', '.join(parts)}" if parts else ""
+            yield f"  {name:<10}{metric:<9}{mean:>8{style}}{percentiles}"

@@ -1,0 +1,105 @@
+"""The flags of `federate`. They include all of LEAF's, in its spellings."""
+
+import argparse
+from pathlib import Path
+
+from hushtorch import federated as fl
+from hushtorch.cli.federate.command import run
+from hushtorch.cli.federate.models import MODEL_NAMES
+from hushtorch.cli.flags import Group
+from hushtorch.federated.clients.dealing import PARTITIONS
+from hushtorch.federated.clients.leaf import LEAF_SETS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --data SOURCE [--model MODEL] [--algorithm NAME] [options]"
+    parser.epilog = "Underscores work too, as in --num_rounds."
+    parser.set_defaults(run=run)
+    _data(Group(parser, "the data"))
+    _dealing(Group(parser, "making clients"))
+    _training(Group(parser, "the training"))
+    _faults(Group(parser, "faulty clients"))
+    _privacy(Group(parser, "privacy"))
+    _results(Group(parser, "the results"))
+
+
+def _data(add: Group) -> None:
+    text = "a LEAF folder, a folder of CSV files, a play, synthetic, or a data set to --partition"
+    add.option("data", str, "SOURCE", text)
+    text = f"which of LEAF's sets it is: {', '.join(LEAF_SETS)}"
+    add.option("dataset", str, "NAME", text, choices=LEAF_SETS, also=["-dataset"])
+    add.option("data-dir", Path, "DIR", "where named data sets are kept")
+    add.option("test-data", Path, "SOURCE", "the test set of a data set to --partition")
+    add.option("split", float, "F", "set this part aside for testing", nargs="?", const=0.1)
+    add.option("split-by", str, None, "how to", choices=["sample", "user"], default="sample")
+    add.option("hold-out", float, "F", "the part of the clients that never train")
+    add.option("label", str, "COLUMN", "the column of a table that has the labels")
+    add.option("classes", str, "N|A,B,...", "how many classes there are, or their names in order")
+    add.option("decimal", str, "MARK", "a table's decimal mark: . or ,", choices=[".", ","])
+    add.option("image-size", int, "N", "resize a folder's images to N by N")
+    add.option("images", Path, "DIR", "celeba's images")
+    add.option("vocabulary-size", int, "N", "words of sent140 and reddit (default: 10000)")
+    add.option("stride", int, "N", "characters from one sample of a play to the next (default: 1)")
+
+
+def _dealing(add: Group) -> None:
+    add.option("partition", str, None, "how to deal a data set (default: iid)", choices=PARTITIONS)
+    add.option("clients", int, "N", "how many to make (default: 100, or 30 for synthetic)")
+    add.option("alpha", float, "F", "synthetic's (default: 1), or dirichlet's (default: 0.5)")
+    add.option("beta", float, "F", "synthetic's (default: 1)")
+    add.option("shards", int, "N", "shards for each client (default: 2)")
+    add.option("column", str, "COLUMN", "the column that names each row's client")
+
+
+def _training(add: Group) -> None:
+    text = f"{', '.join(MODEL_NAMES)}, or your own module:factory (default: the set's own)"
+    add.option("model", str, "MODEL", text, also=["-model"])
+    add.option("load", Path, "FILE", "the first weights")
+    text = f"{', '.join(fl.ALGORITHMS)} or module:Class, combined as in fedprox:mu=1+rfa"
+    add.option("algorithm", str, "NAME", text, default="fedavg")
+    add.option("num-rounds", int, "N", "rounds (default: 100)", also=["--rounds"])
+    add.option("clients-per-round", int, "N", "clients in a round (default: 10)")
+    text = "LEAF's rounds, evaluations and clients a round for the set"
+    add.option("time", str, None, text, choices=["small", "medium", "large"], also=["-t"])
+    add.option("num-epochs", int, "N", "local passes a round (default: 1)", also=["--epochs"])
+    add.option("minibatch", float, "F", "in place of epochs, one step on this part of the samples")
+    add.option("batch-size", int, "N", "samples in a local batch, or 0 for all", default=10)
+    add.option("lr", float, "F", "the local learning rate", default=0.01, also=["-lr"])
+    add.option("lr-decay", float, "F", "multiply the rate by this after each round")
+    add.option("optimizer", str, "NAME", "one of torch.optim, as in sgd:momentum=0.9, or your own")
+    add.option("loss", str, "MODULE:FUNCTION", "your own loss(output, y)")
+    add.option("accuracy", str, "MODULE:FUNCTION", "your own accuracy(output, y), for each sample")
+    add.option("seed", int, "N", "for the first weights, the data and the rounds", default=0)
+    add.switch("no-batching", "train the clients one at a time")
+
+
+def _faults(add: Group) -> None:
+    add.option("stragglers", float, "F", "the part of a round that does not finish", default=0.0)
+    add.option("dropouts", float, "F", "the part of a round that never reports", default=0.0)
+    add.option("corrupted", float, "F", "the part of the clients that attack", default=0.0)
+    add.option("attack", str, None, "what they do", choices=["flip", "noise", "nan"])
+
+
+def _privacy(add: Group) -> None:
+    text = "secure aggregation, among these aggregators (default: a,b)"
+    add.option("secure", str, "A,B,...", text, nargs="?", const="a,b")
+    add.option("quorum", int, "N", "the fewest clients whose sum is revealed")
+    add.switch("dp", "client-level differential privacy")
+    add.option("clip", float, "F", "the largest norm of an update (default: 1)")
+    add.option("noise-multiplier", float, "F", "the noise, as a multiple of that (default: 1)")
+    add.option("delta", float, "F", "the delta at which epsilon is given (default: 1e-5)")
+    add.option("weight-cap", int, "N", "the samples at which a weight stops growing (default: 1)")
+    add.option("bounds", str, "NAME=F,...", "the norms of what else leaves a client, as in loss=5")
+
+
+def _results(add: Group) -> None:
+    add.option("eval-every", int, "N", "rounds between evaluations, or 0 (default: ten in all)")
+    add.option("eval-sets", str, "A,B,...", "of train, test, val, held_out (default: all but val)")
+    add.option("eval-clients", int, "N", "score at most N clients of each set")
+    add.switch("use-val-set", "score the val set in place of the test set")
+    add.option("metrics-dir", Path, "DIR", "where LEAF's two CSV files go", default="metrics")
+    add.option("metrics-name", str, "NAME", "the start of their names", default="metrics")
+    add.option("checkpoint", Path, "FILE", "write the run's state after each round")
+    add.switch("resume", "go on from the checkpoint")
+    add.option("save", Path, "FILE", "write the last weights, as .safetensors, .pt or .pth")
+    add.option("plot", Path, "FILE", "draw the curves")

@@ -1,0 +1,134 @@
+"""From the flags to the arguments of `simulate`."""
+
+import itertools
+import math
+import os
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hushtorch import federated as fl
+from hushtorch import zoo
+from hushtorch.cli.federate import specs
+from hushtorch.cli.federate.sources import given
+from hushtorch.cli.settings import flag, require_at_least
+from hushtorch.errors import UsageError
+from hushtorch.federated.clients import Clients
+from hushtorch.federated.reports import metrics_paths
+from hushtorch.outputs import require_plottable, require_writable
+from hushtorch.zoo.weights import require_weights_suffix
+
+_PRIVACY = ("clip", "noise_multiplier", "delta", "weight_cap", "bounds")
+_NEEDS = {"resume": "checkpoint", "quorum": "secure", "attack": "corrupted"}
+_NEEDS |= dict.fromkeys(_PRIVACY, "dp")
+_ROUNDS, _EVALUATIONS, _COHORT = 100, 10, 10
+# LEAF's -t: the rounds, and the rounds between evaluations. Each round has two clients.
+_IMAGE_TIMES = {"small": (30, 10), "medium": (100, 10), "large": (400, 20)}
+_TWEET_TIMES = {"small": (10, 2), "medium": (16, 2), "large": (24, 2)}
+_OTHER_TIMES = {"small": (6, 2), "medium": (8, 2), "large": (20, 1)}
+_TIMES = {"femnist": _IMAGE_TIMES, "celeba": _IMAGE_TIMES, "sent140": _TWEET_TIMES}
+
+
+@dataclass(frozen=True)
+class Decay:
+    first: float
+    factor: float
+
+    def __call__(self, round_number: int) -> float:
+        return self.first * self.factor ** (round_number - 1)
+
+
+def training_settings(options: Namespace) -> dict[str, Any]:
+    """Those that need no data, which may take minutes to read."""
+    _check(options)
+    settings = given(options, "minibatch", "seed", "eval_clients", "checkpoint", "resume")
+    settings |= given(options, "stragglers", "dropouts", "corrupted", "attack")
+    settings["algorithm"] = specs.algorithm(options.algorithm)
+    settings["epochs"] = options.num_epochs or 1
+    settings["batch_size"] = options.batch_size or None
+    settings["lr"] = Decay(options.lr, options.lr_decay) if options.lr_decay else options.lr
+    settings["batched"] = False if options.no_batching else None
+    if options.optimizer:
+        settings["optimizer"] = specs.optimizer(options.optimizer)
+    for name, spec in given(options, "loss", "accuracy").items():
+        settings[name] = specs.function(spec)
+    if options.secure is not None:
+        settings["secure"] = fl.SecureAggregation(*_names(options.secure), quorum=options.quorum)
+    if options.dp:
+        privacy = given(options, *_PRIVACY)
+        if options.bounds is not None:
+            privacy["bounds"] = specs.settings_in(options.bounds)
+            if not all(isinstance(each, int | float) for each in privacy["bounds"].values()):
+                raise UsageError(f"--bounds takes numbers, as in loss=5, not {options.bounds!r}")
+        settings["privacy"] = fl.DifferentialPrivacy(**privacy)
+    return settings
+
+
+def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
+    """Those whose defaults depend on the clients."""
+    rounds = options.num_rounds or _ROUNDS
+    every, cohort = math.ceil(rounds / _EVALUATIONS), _COHORT
+    if options.time:
+        preset, every = _TIMES.get(clients.dataset or "", _OTHER_TIMES)[options.time]
+        rounds, cohort = options.num_rounds or preset, 2
+    settings = {
+        "rounds": rounds,
+        "clients_per_round": min(options.clients_per_round or cohort, len(clients)),
+        "eval_every": every if options.eval_every is None else options.eval_every,
+        "eval_sets": None if options.eval_sets is None else _names(options.eval_sets),
+    }
+    if options.use_val_set:
+        if clients.val is None:
+            raise UsageError(f"--use-val-set needs a val folder, and {options.data} has none")
+        is_scored = {"train": not options.dp, "val": True, "held_out": bool(clients.held_out)}
+        settings["eval_sets"] = [name for name in is_scored if is_scored[name]]
+    if clients.dataset == "reddit":
+        settings |= {"loss": zoo.reddit_loss, "accuracy": zoo.reddit_accuracy}
+    return settings
+
+
+def check_outputs(options: Namespace) -> None:
+    if options.save:
+        require_weights_suffix(options.save)
+    if options.plot:
+        require_plottable(options.plot, "train")
+    outputs = given(options, "save", "plot", "checkpoint")
+    for path in outputs.values():
+        require_writable(path)
+    for path in metrics_paths(options.metrics_dir, options.metrics_name):
+        # Folders that are missing are made when there is something to write.
+        require_writable(next(each for each in [path, *path.parents] if _has_a_parent(each)))
+    files = outputs | given(options, "data", "test_data", "load")
+    for first, second in itertools.combinations(files, 2):
+        is_same = os.path.realpath(files[first]) == os.path.realpath(files[second])
+        if is_same and first in outputs and (first, second) != ("save", "load"):
+            raise UsageError(f"{flag(first)} would overwrite the file of {flag(second)}")
+
+
+def _has_a_parent(path: Path) -> bool:
+    return os.path.lexists(path.parent)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _check(options: Namespace) -> None:
+    for name in ("num_rounds", "clients_per_round", "eval_every"):
+        if getattr(options, name) == -1:  # LEAF's way to ask for the default.
+            setattr(options, name, None)
+    require_at_least(1, **given(options, "num_rounds", "clients_per_round", "num_epochs"))
+    require_at_least(0, **given(options, "batch_size", "eval_every", "seed"))
+    for name, value in given(options, "lr", "lr_decay").items():
+        if not 0 < value < math.inf:
+            raise UsageError(f"{flag(name)} must be a number above 0, not {value}")
+    for name, end in {"split": 1, "hold_out": 1, "seed": 2**63}.items():
+        if not 0 <= (value := getattr(options, name) or 0) < end:
+            raise UsageError(f"{flag(name)} must be at least 0 and below {end}, not {value}")
+    for name, value in given(options, *_NEEDS).items():
+        if value is not False and not getattr(options, _NEEDS[name]):
+            raise UsageError(f"{flag(name)} needs {flag(_NEEDS[name])}")
+    for first, second in [("minibatch", "num_epochs"), ("use_val_set", "eval_sets")]:
+        if getattr(options, first) and getattr(options, second):
+            raise UsageError(f"{flag(first)} does not go with {flag(second)}: drop one of them")
