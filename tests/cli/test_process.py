@@ -21,9 +21,9 @@ def test_ctrl_c_leaves_no_process(moment):
         try:
             if moment == "training":
                 assert any(line.startswith("Epoch 1") for line in command.stdout)
-            while len(workers := command.children()) < 3 or workers[-1].cpu_times().user < 0.1:
+            while not (workers := command.children()):
                 assert command.poll() is None, command.stderr.read()
-                time.sleep(0.01)
+                time.sleep(0.001)
             command.send_signal(signal.SIGINT)
             _, errors = command.communicate(timeout=60)
         finally:

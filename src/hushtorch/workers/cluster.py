@@ -132,10 +132,10 @@ def local_cluster(
     _require_possible_link(latency_ms, bandwidth_mbps)
     loaders = _checked_loaders(data or {}, ids)
     with contextlib.ExitStack() as cleanup:
-        processes = {each: cleanup.enter_context(_spawn("-c", _PROGRAM)) for each in ids}
+        processes = {each: _spawn(cleanup, "-c", _PROGRAM) for each in ids}
         contacts = direct = [(each, _read_contact(each, processes[each])) for each in ids]
         if latency_ms or bandwidth_mbps:
-            contacts = cleanup.enter_context(_relayed(direct, latency_ms, bandwidth_mbps))
+            contacts = _relayed(cleanup, direct, latency_ms, bandwidth_mbps)
         identity, links = Identity(), {}
         for place, (worker_id, contact) in enumerate(contacts):
             later = [(peer, theirs.certificate) for peer, theirs in contacts[place + 1 :]]
@@ -207,41 +207,42 @@ def _checked_loaders(
     return {worker_id: Loader(name, [*map(str, sys.path)]) for worker_id, name in data.items()}
 
 
-@contextlib.contextmanager
-def _spawn(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
+def _spawn(cleanup: contextlib.ExitStack, *arguments: str) -> subprocess.Popen[bytes]:
     # -P keeps files in the working directory from shadowing modules. The new session keeps
     # Ctrl-C for the script, so that interrupting a notebook cell does not end the cluster.
-    with subprocess.Popen(
-        [sys.executable, "-P", *arguments],
-        bufsize=0,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | _ENVIRONMENT,
-        start_new_session=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-            process.wait()
+    with deferred_interrupts:  # Or the process could start and never be ended.
+        process = subprocess.Popen(
+            [sys.executable, "-P", *arguments],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _ENVIRONMENT,
+            start_new_session=True,
+        )
+        cleanup.enter_context(process)
+        cleanup.callback(process.wait)
+        cleanup.callback(process.kill)
+    return process
 
 
-@contextlib.contextmanager
 def _relayed(
-    contacts: Sequence[tuple[WorkerId, Contact]], latency_ms: float, bandwidth_mbps: float | None
-) -> Iterator[list[tuple[WorkerId, Contact]]]:
+    cleanup: contextlib.ExitStack,
+    contacts: Sequence[tuple[WorkerId, Contact]],
+    latency_ms: float,
+    bandwidth_mbps: float | None,
+) -> list[tuple[WorkerId, Contact]]:
     """The same workers, at addresses from which the way to them is slow."""
     link = [latency_ms / 1e3, (bandwidth_mbps or math.inf) * 1e6 / 8]
     ports = [contact.address[1] for _, contact in contacts]
-    with _spawn(relay.__file__, *map(str, link + ports)) as process:
-        assert process.stdout
-        theirs = [int(line) for line in itertools.islice(process.stdout, len(ports))]
-        if len(theirs) < len(ports):
-            raise WorkerError("the simulated link failed to start. Its error is on standard error.")
-        yield [
-            (worker_id, Contact(contact.certificate, (contact.address[0], port)))
-            for (worker_id, contact), port in zip(contacts, theirs, strict=True)
-        ]
+    process = _spawn(cleanup, relay.__file__, *map(str, link + ports))
+    assert process.stdout
+    theirs = [int(line) for line in itertools.islice(process.stdout, len(ports))]
+    if len(theirs) < len(ports):
+        raise WorkerError("the simulated link failed to start. Its error is on standard error.")
+    return [
+        (worker_id, Contact(contact.certificate, (contact.address[0], port)))
+        for (worker_id, contact), port in zip(contacts, theirs, strict=True)
+    ]
 
 
 def _read_contact(worker_id: WorkerId, process: subprocess.Popen[bytes]) -> Contact:
