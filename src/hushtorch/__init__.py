@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from hushtorch.errors import (
     DataError,
+    DataWarning,
     HushError,
     PlacementError,
     PrivacyError,
@@ -48,6 +49,7 @@ sys.modules[__name__].__class__ = CountingModule
 __all__ = [
     "BaseDataset",
     "DataError",
+    "DataWarning",
     "FederatedDataLoader",
     "FederatedDataset",
     "FixedTensor",

@@ -35,3 +35,7 @@ class WorkerError(HushError, RuntimeError):
 
 class RangeWarning(UserWarning):
     """A value that fits in fixed point, but whose square does not."""
+
+
+class DataWarning(UserWarning):
+    """Something was left out of a run, such as a client with no samples."""

@@ -1,1 +1,87 @@
 """Training on data that stays with many owners."""
+
+from hushtorch.federated.algorithms import (
+    ALGORITHMS,
+    RFA,
+    Algorithm,
+    DiscountedGradients,
+    FedAdagrad,
+    FedAdam,
+    FedAvg,
+    FedAvgM,
+    FedDANE,
+    FedNova,
+    FedProx,
+    FedSGD,
+    FedSVRG,
+    FedYogi,
+    FineTune,
+    FixedSteps,
+    InnerOuter,
+    Krum,
+    Median,
+    PipelinedFedSVRG,
+    Scaffold,
+    Superquantile,
+    TrimmedMean,
+)
+from hushtorch.federated.clients import (
+    Clients,
+    load_csv,
+    load_csv_folder,
+    load_leaf,
+    partition,
+    shakespeare,
+    synthetic,
+)
+from hushtorch.federated.combining.privacy import DifferentialPrivacy
+from hushtorch.federated.combining.secure import SecureAggregation
+from hushtorch.federated.history import Record, Result, Scores
+from hushtorch.federated.local.cohort import Cohort, Step
+from hushtorch.federated.reports import plot, write_metrics
+from hushtorch.federated.rounds import Round
+from hushtorch.federated.simulation import simulate
+
+__all__ = [
+    "ALGORITHMS",
+    "RFA",
+    "Algorithm",
+    "Clients",
+    "Cohort",
+    "DifferentialPrivacy",
+    "DiscountedGradients",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedDANE",
+    "FedNova",
+    "FedProx",
+    "FedSGD",
+    "FedSVRG",
+    "FedYogi",
+    "FineTune",
+    "FixedSteps",
+    "InnerOuter",
+    "Krum",
+    "Median",
+    "PipelinedFedSVRG",
+    "Record",
+    "Result",
+    "Round",
+    "Scaffold",
+    "Scores",
+    "SecureAggregation",
+    "Step",
+    "Superquantile",
+    "TrimmedMean",
+    "load_csv",
+    "load_csv_folder",
+    "load_leaf",
+    "partition",
+    "plot",
+    "shakespeare",
+    "simulate",
+    "synthetic",
+    "write_metrics",
+]

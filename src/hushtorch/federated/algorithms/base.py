@@ -1,0 +1,88 @@
+"""The five jobs of a round. An algorithm overrides the ones that it does differently."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from hushtorch.errors import UsageError
+from hushtorch.federated.local.cohort import Cohort
+
+if TYPE_CHECKING:
+    from hushtorch.federated.rounds import Round
+
+State = dict[str, Tensor]
+"""What the server keeps from round to round. It goes into checkpoints."""
+
+_JOBS = {
+    "choosing the clients": ["choose"],
+    "the clients' work": ["exchange", "local_update"],
+    "aggregating": ["aggregate"],
+    "the server's step": ["server_step"],
+    "personalising": ["personalise"],
+}
+
+
+class Algorithm:
+    """As it stands, FedAvg. It holds settings only, so one instance can serve many runs.
+
+    `a + b` combines two algorithms that change different jobs, as in `FedProx() + RFA()`.
+    """
+
+    keeps_stragglers = False
+    """Whether a client that has not finished is used all the same."""
+
+    @property
+    def fewest_clients(self) -> int:
+        """That its `aggregate` needs. A round with fewer is skipped."""
+        return 1
+
+    def choose(self, round: "Round") -> None:
+        """On the server: may narrow the round's clients, with `round.keep`."""
+
+    def exchange(self, round: "Round") -> Tensor:
+        """On the server: has the clients work, and returns their combined update."""
+        return round.gather(self.local_update)
+
+    def local_update(self, clients: Cohort) -> Tensor:
+        """On the clients: [clients, weights], the change that each proposes."""
+        clients.train()
+        return clients.update
+
+    def aggregate(self, reports: Tensor, shares: Tensor) -> Tensor:
+        """On the server: one row from all the clients'. `shares` of the samples add up to 1."""
+        return shares @ reports
+
+    def server_step(self, update: Tensor, state: State) -> Tensor:
+        """On the server: what is added to its weights."""
+        return update
+
+    def personalise(self, clients: Cohort) -> None:
+        """On the clients: may train their own copies, before those are scored."""
+
+    def overrides(self, hook: str) -> bool:
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(Algorithm, hook)
+
+    def __add__(self, other: "Algorithm") -> "Algorithm":
+        return _Combined(self, other) if isinstance(other, Algorithm) else NotImplemented
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({settings})"
+
+
+class _Combined(Algorithm):
+    def __init__(self, *parts: Algorithm) -> None:
+        self._parts = parts
+        self.keeps_stragglers = any(part.keeps_stragglers for part in parts)
+        for job, hooks in _JOBS.items():
+            doers = [part for part in parts if any(map(part.overrides, hooks))]
+            if len(doers) > 1:
+                raise UsageError(f"{doers[0]!r} and {doers[1]!r} both change {job}: choose one")
+            vars(self).update({hook: getattr(part, hook) for part in doers for hook in hooks})
+
+    @property
+    def fewest_clients(self) -> int:
+        return max(part.fewest_clients for part in self._parts)
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self._parts))

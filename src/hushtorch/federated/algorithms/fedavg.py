@@ -1,0 +1,21 @@
+"""FedAvg and FedSGD (McMahan et al., 2017)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hushtorch.federated.algorithms.base import Algorithm
+from hushtorch.federated.local.cohort import Cohort
+
+
+@dataclass
+class FedAvg(Algorithm):
+    """Each client trains, and the server takes the mean, weighted by samples."""
+
+
+@dataclass
+class FedSGD(Algorithm):
+    """One step down the clients' full gradient."""
+
+    def local_update(self, clients: Cohort) -> Tensor:
+        return -clients.lr * clients.full_gradient(counts_as_training=True)

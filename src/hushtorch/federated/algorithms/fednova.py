@@ -1,0 +1,27 @@
+"""FedNova (Wang et al., 2020)."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from hushtorch.federated.algorithms.base import Algorithm
+from hushtorch.federated.local.cohort import Cohort
+
+if TYPE_CHECKING:
+    from hushtorch.federated.rounds import Round
+
+
+@dataclass
+class FedNova(Algorithm):
+    """The mean update of one step, times the mean number of steps. Stragglers' work is kept."""
+
+    keeps_stragglers = True
+
+    def exchange(self, round: "Round") -> Tensor:
+        means = round.gather(self.report)
+        return means["steps"] * means["update"]
+
+    def report(self, clients: Cohort) -> dict[str, Tensor]:
+        clients.train()
+        return {"update": clients.update / clients.steps[:, None], "steps": clients.steps}

@@ -1,0 +1,51 @@
+"""FedSVRG (Konecny et al., 2016): local steps with their variance reduced by a full gradient."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from hushtorch.federated.algorithms.base import Algorithm
+from hushtorch.federated.local.cohort import Cohort
+
+if TYPE_CHECKING:
+    from hushtorch.federated.rounds import Round
+
+
+@dataclass
+class FedSVRG(Algorithm):
+    """Two exchanges a round: the mean full gradient, then the training."""
+
+    def exchange(self, round: "Round") -> Tensor:
+        gradient = round.gather(self.gradient)
+        return round.gather(self.update, gradient=gradient)
+
+    def gradient(self, clients: Cohort) -> Tensor:
+        return clients.full_gradient()
+
+    def update(self, clients: Cohort, gradient: Tensor) -> Tensor:
+        clients.train(lambda step: gradient - step.gradient_at(clients.start))
+        return clients.update
+
+
+@dataclass
+class PipelinedFedSVRG(Algorithm):
+    """One exchange: the reference is the last round's model. The first round is FedAvg's."""
+
+    def exchange(self, round: "Round") -> Tensor:
+        last = {
+            name: round.state[name] for name in ("reference", "gradient") if name in round.state
+        }
+        means = round.gather(self.report, **last)
+        round.state.update(reference=round.weights, gradient=means["gradient"])
+        return means["update"]
+
+    def report(
+        self, clients: Cohort, reference: Tensor | None = None, gradient: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        own = clients.full_gradient()
+        if reference is None or gradient is None:
+            clients.train()
+        else:
+            clients.train(lambda step: gradient - step.gradient_at(reference))
+        return {"update": clients.update, "gradient": own}

@@ -1,0 +1,81 @@
+"""Algorithms in which a client reports a sum of its local steps' gradients."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hushtorch.federated.algorithms.base import Algorithm
+from hushtorch.federated.local.cohort import Cohort, Step
+from hushtorch.federated.ranges import require_between, require_count
+
+if TYPE_CHECKING:
+    from hushtorch.federated.rounds import Round
+
+
+class GradientSum:
+    """A rule for `train` that only adds up the gradients, step t's times discount^t."""
+
+    def __init__(self, clients: Cohort, discount: float = 1) -> None:
+        self.total, self._discount = torch.zeros_like(clients.weights), discount
+        self.weight = torch.zeros_like(clients.sizes)
+
+    def __call__(self, step: Step) -> None:
+        self.total[step.rows].add_(step.gradient, alpha=self._discount**step.number)
+        self.weight[step.rows] += self._discount**step.number
+
+
+@dataclass
+class InnerOuter(Algorithm):
+    """Local steps at rho times the rate, and an update at the whole rate. rho = 1 is FedAvg."""
+
+    rho: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_between("rho", self.rho, 0)
+
+    def local_update(self, clients: Cohort) -> Tensor:
+        clients.train(gradients := GradientSum(clients), lr=self.rho * clients.lr)
+        return -clients.lr * gradients.total
+
+
+@dataclass
+class FixedSteps(Algorithm):
+    """Exactly tau local steps, on batches that are each kept with the probability `keep`.
+
+    The mean of the clients' summed gradients is left in the server's state, as "gradient_sum".
+    """
+
+    tau: int = 10
+    keep: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_count("tau", self.tau)
+        require_between("keep", self.keep, 1e-6, 1)
+
+    def exchange(self, round: "Round") -> Tensor:
+        means = round.gather(self.report)
+        round.state["gradient_sum"] = means["gradient_sum"]
+        return means["update"]
+
+    def report(self, clients: Cohort) -> dict[str, Tensor]:
+        clients.train(gradients := GradientSum(clients), steps=self.tau, keep=self.keep)
+        return {"update": clients.update, "gradient_sum": gradients.total}
+
+
+@dataclass
+class DiscountedGradients(Algorithm):
+    """The update weighs step t's gradient by gamma^t. `server_lr` is by default the local rate."""
+
+    gamma: float = 0.9
+    server_lr: float | None = None
+
+    def __post_init__(self) -> None:
+        require_between("gamma", self.gamma, 0, 1)
+        require_between("server_lr", self.server_lr or 0, 0)
+
+    def local_update(self, clients: Cohort) -> Tensor:
+        clients.train(gradients := GradientSum(clients, self.gamma))
+        rate = clients.lr if self.server_lr is None else self.server_lr
+        return -rate * (clients.steps / gradients.weight)[:, None] * gradients.total

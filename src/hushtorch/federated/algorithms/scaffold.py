@@ -1,0 +1,33 @@
+"""SCAFFOLD (Karimireddy et al., 2020), with the control variates of its option II."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hushtorch.federated.algorithms.base import Algorithm
+from hushtorch.federated.local.cohort import Cohort
+
+if TYPE_CHECKING:
+    from hushtorch.federated.rounds import Round
+
+
+@dataclass
+class Scaffold(Algorithm):
+    """The server's control variate stays the mean of all the clients', weighted by samples."""
+
+    def exchange(self, round: "Round") -> Tensor:
+        control = round.state.get("control", torch.zeros_like(round.weights))
+        means = round.gather(self.report, control=control)
+        round.state["control"] = control + round.share_of_population * means["control"]
+        return means["update"]
+
+    def report(self, clients: Cohort, control: Tensor) -> dict[str, Tensor]:
+        own = clients.recall("control")
+        drift = control - own
+        clients.train(lambda step: drift[step.rows])
+        update = clients.update
+        change = -control - update / (clients.steps[:, None] * clients.lr)
+        clients.remember("control", own + change)
+        return {"update": update, "control": change}

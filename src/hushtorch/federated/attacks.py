@@ -1,0 +1,16 @@
+"""What corrupted clients send."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+Attack: TypeAlias = Callable[[Tensor, torch.Generator], Tensor]
+"""Gives what a corrupted client sends in place of one part of its report."""
+
+ATTACKS: dict[str, Attack] = {
+    "flip": lambda report, _: -10 * report,
+    "noise": lambda report, generator: torch.randn(report.shape, generator=generator).to(report),
+    "nan": lambda report, _: report * torch.nan,
+}

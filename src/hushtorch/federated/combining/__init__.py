@@ -1,0 +1,1 @@
+"""How the clients' reports become one: in the open, in secret, or with noise."""

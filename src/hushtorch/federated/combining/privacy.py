@@ -1,0 +1,142 @@
+"""Client-level differential privacy (McMahan et al., 2018), for adding or removing one client.
+
+Each part of a report is clipped to its own bound, and its sum gets Gaussian noise in proportion. A
+round that releases m parts, all of one Poisson sample, is therefore one sampled Gaussian mechanism
+with the noise multiplier divided by sqrt(m).
+
+Reports are rounded towards zero on a grid, and the noise to the same grid. Their sum is then exact,
+so the low bits of floating point give nothing away.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import UsageError
+from hushtorch.extras import require_extra
+from hushtorch.federated.combining.secure import SecureSum
+from hushtorch.federated.combining.tally import Outcome, Parts, Tally
+from hushtorch.federated.processes import Processes
+from hushtorch.federated.ranges import require_between
+from hushtorch.ring.streams import Stream, new_key
+
+_GRID = 2.0**30
+"""Steps in a part's bound."""
+
+
+@dataclass(frozen=True)
+class DifferentialPrivacy:
+    clip: float = 1.0
+    """The largest L2 norm of each part of a client's report."""
+    noise_multiplier: float = 1.0
+    delta: float = 1e-5
+    weight_cap: float = 1
+    """A client counts in proportion to its samples, up to so many. With 1, all count alike."""
+    bounds: Mapping[str, float] = field(default_factory=dict)
+    """For parts that `clip` does not suit, by name. The loss is reported only if it has one."""
+
+    def __post_init__(self) -> None:
+        for name, bound in {"clip": self.clip, **self.bounds}.items():
+            require_between(name, bound, 1e-12, 1e12)
+        require_between("noise_multiplier", self.noise_multiplier, 0.001, 1e6)
+        require_between("delta", self.delta, 1e-15, 0.5)
+        require_between("weight_cap", self.weight_cap, 1)
+
+
+def secret_uniform(count: int) -> Tensor:
+    """In (0, 1], from the operating system's randomness. No seed reaches it."""
+    return ((Stream(new_key()).draw([count]) & (2**63 - 1)).double() + 1) / 2.0**63
+
+
+def secret_normal(count: int) -> Tensor:
+    """By the Box-Muller transform, whose tail here reaches 9.3 standard deviations."""
+    radius, turn = secret_uniform(2 * count).view(2, count)
+    return torch.sqrt(-2 * radius.log()) * torch.cos(2 * math.pi * turn)
+
+
+class PrivateMean(Tally):
+    def __init__(
+        self,
+        settings: DifferentialPrivacy,
+        expected_clients: float,
+        processes: Processes,
+        secure: SecureSum | None,
+    ) -> None:
+        self._settings, self._divisor = settings, expected_clients
+        self._processes, self._secure = processes, secure
+        self._sum: Tensor | int = 0
+        self._lengths: dict[str, int] = {}
+
+    def add(self, places: Sequence[int], sizes: Tensor, parts: Parts) -> None:
+        self._lengths = {name: part.shape[1] for name, part in parts.items()}
+        weights = (sizes.double() / self._settings.weight_cap).clamp(max=1)[:, None]
+        clipped = []
+        for name, part in parts.items():
+            norms = torch.linalg.vector_norm(part, dim=1, keepdim=True, dtype=torch.float64)
+            # A hair under the bound, in case the norm was rounded down.
+            clipped.append(
+                (part * (weights * (_GRID - 1) / norms.clamp(min=self._bound(name)))).long()
+            )
+        rows = torch.cat(clipped, 1)
+        if self._secure:
+            self._secure.add(places, rows)
+        else:
+            self._sum = rows.sum(0).cpu() + self._sum
+
+    def close(self) -> Outcome:
+        def noise() -> Tensor:
+            spread = self._settings.noise_multiplier * _GRID
+            return (secret_normal(sum(self._lengths.values())) * spread).round().long()
+
+        if self._secure:
+            total = self._secure.total(noise)
+        else:
+            total = self._processes.total(self._sum + noise() * (self._processes.rank == 0))
+        sums = zip(self._lengths, total.double().split([*self._lengths.values()]), strict=True)
+        means = {name: each * (self._bound(name) / _GRID / self._divisor) for name, each in sums}
+        return Outcome(means, None, None)
+
+    def _bound(self, name: str) -> float:
+        if name not in self._settings.bounds and name == "steps":
+            raise UsageError(
+                "this algorithm has each client report its number of steps, which needs a bound "
+                'of its own: pass bounds={"steps": ...}, with the most that a client may take'
+            )
+        return self._settings.bounds.get(name, self._settings.clip)
+
+
+class Accountant:
+    """Renyi accounting, by Google's dp-accounting."""
+
+    def __init__(self, settings: DifferentialPrivacy, sampling_rate: float) -> None:
+        require_extra("privacy", "dp_accounting")
+        self._settings, self._sampling_rate = settings, sampling_rate
+        self.rounds: collections.Counter[int] = collections.Counter()
+        """How many rounds released so many parts."""
+
+    def epsilon(self) -> float:
+        from dp_accounting.rdp import compute_epsilon
+
+        multiplier, total, orders = self._settings.noise_multiplier, 0, None
+        for parts, rounds in self.rounds.items():
+            if parts:
+                one = _one_round(self._sampling_rate, multiplier / math.sqrt(parts))
+                total, orders = total + rounds * one.rdp, one.orders
+        if orders is None:
+            return 0.0
+        return float(compute_epsilon(orders, total, self._settings.delta)[0])
+
+
+@functools.lru_cache(maxsize=64)
+def _one_round(sampling_rate: float, noise_multiplier: float) -> Any:
+    import dp_accounting
+
+    release = dp_accounting.GaussianDpEvent(noise_multiplier)
+    accountant = dp_accounting.rdp.RdpAccountant()
+    return accountant.compose(dp_accounting.PoissonSampledDpEvent(sampling_rate, release))

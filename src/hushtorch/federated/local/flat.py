@@ -1,0 +1,82 @@
+"""A module as a function of one vector of weights, which is how algorithms see it."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hushtorch.errors import UsageError
+
+_Slot = tuple[dict[str, Any], str, int]
+
+
+class Snapshot(NamedTuple):
+    weights: Tensor
+    """All the trainable parameters, end to end."""
+    buffers: list[Tensor]
+
+
+class FlatModel:
+    def __init__(self, model: nn.Module) -> None:
+        """Takes the model over, and never changes it."""
+        self.template, self._module = model, copy.deepcopy(model)
+        parameters = _trainable(self._module)
+        if not parameters:
+            raise UsageError("the model has no parameters to train")
+        if len({(each.dtype, each.device) for each in parameters}) > 1:
+            raise UsageError("the parameters must have one dtype and device: call model.float()")
+        self.shapes = [each.shape for each in parameters]
+        self.buffer_names = [name for name, _ in model.named_buffers()]
+        self._sizes = [each.numel() for each in parameters]
+        self._parameter_slots = self._slots("_parameters", parameters)
+        self._buffer_slots = self._slots("_buffers", self._module.buffers())
+
+    def start(self) -> Snapshot:
+        weights = torch.cat([each.detach().flatten() for each in _trainable(self.template)])
+        return Snapshot(weights, [each.detach().clone() for each in self.template.buffers()])
+
+    def split(self, weights: Tensor) -> list[Tensor]:
+        """A view for each parameter, of one client's weights or of several rows of them."""
+        parts = zip(weights.split(self._sizes, -1), self.shapes, strict=True)
+        return [part.view(weights.shape[:-1] + shape) for part, shape in parts]
+
+    def set_training(self, is_training: bool) -> None:
+        if self._module.training != is_training:
+            self._module.train(is_training)
+
+    def __call__(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor], x: Tensor) -> Any:
+        """Updates the buffers in place. `functional_call` would take longer than a small model."""
+        for owner, name, place in self._parameter_slots:
+            owner[name] = parameters[place]
+        for owner, name, place in self._buffer_slots:
+            owner[name] = buffers[place]
+        output = self._module(x)
+        for owner, name, place in self._buffer_slots:
+            if owner[name] is not buffers[place]:
+                buffers[place].copy_(owner[name].detach())
+        return output
+
+    def module_with(self, snapshot: Snapshot) -> nn.Module:
+        model = copy.deepcopy(self.template)
+        values = [*self.split(snapshot.weights), *snapshot.buffers]
+        with torch.no_grad():
+            for target, value in zip([*_trainable(model), *model.buffers()], values, strict=True):
+                target.copy_(value)
+        return model
+
+    def _slots(self, kind: str, tensors: Iterable[Tensor]) -> list[_Slot]:
+        """Every place where one of these is registered. A tied weight has several."""
+        places = {id(tensor): place for place, tensor in enumerate(tensors)}
+        owners = [getattr(module, kind) for module in self._module.modules()]
+        return [
+            (owner, name, places[id(tensor)])
+            for owner in owners
+            for name, tensor in owner.items()
+            if id(tensor) in places
+        ]
+
+
+def _trainable(model: nn.Module) -> list[Tensor]:
+    return [each for each in model.parameters() if each.requires_grad]

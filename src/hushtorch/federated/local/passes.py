@@ -1,0 +1,139 @@
+"""One forward and backward pass, for one client or for several in batched kernels."""
+
+import collections
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils import _pytree as pytree
+
+from hushtorch.federated.local.flat import FlatModel
+from hushtorch.federated.local.interception import Interception
+
+Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Loss
+    is_vmapped: bool = True
+    """Some losses cannot be, such as cross-entropy with label smoothing."""
+
+    def of_each(self, outputs: Any, y: Tensor) -> Tensor:
+        if self.is_vmapped:
+            return torch.vmap(self.loss)(outputs, y).reshape(len(y))
+        leaves, form = pytree.tree_flatten(outputs)
+        by_client = (pytree.tree_unflatten(each, form) for each in zip(*leaves, strict=True))
+        return torch.stack([*map(self.loss, by_client, y)]).reshape(len(y))
+
+
+class Batch(NamedTuple):
+    """Of each of several clients, who come first in x and y."""
+
+    x: Tensor
+    y: Tensor
+    sizes: list[int]
+    """How many of each client's rows count. The others repeat real ones, as padding."""
+    seeds: list[int]
+
+
+@dataclass
+class Gradient:
+    """Of each client's loss. See Note [Factored gradients] in interception.py."""
+
+    losses: Tensor
+    dense: Sequence[Tensor | None]
+    factors: Sequence[tuple[int, Tensor, Tensor]] = ()
+
+    def add_to(self, parameters: Sequence[Tensor], times: float) -> None:
+        for parameter, dense in zip(parameters, self.dense, strict=True):
+            if dense is not None:
+                parameter.add_(dense, alpha=times)
+        for place, outputs, inputs in self.factors:
+            parameters[place].baddbmm_(outputs.mT, inputs, alpha=times)
+
+    def reaches(self, place: int) -> bool:
+        return self.dense[place] is not None or any(each[0] == place for each in self.factors)
+
+
+class Rows:
+    """Some clients' weights, as views for the model and for adding a gradient to."""
+
+    def __init__(self, model: FlatModel, weights: Tensor) -> None:
+        self.views = model.split(weights)
+        alone = len(weights) == 1
+        self.leaves = [
+            (each[0] if alone else each).detach().requires_grad_() for each in self.views
+        ]
+
+
+def gradient(
+    model: FlatModel, objective: Objective, rows: Rows, buffers: Sequence[Tensor], batch: Batch
+) -> Gradient:
+    model.set_training(True)
+    with torch.enable_grad():
+        if len(batch.sizes) == 1:
+            return _alone(model, objective.loss, rows.leaves, [each[0] for each in buffers], batch)
+        return _together(model, objective, rows.leaves, buffers, batch)
+
+
+def _alone(
+    model: FlatModel, loss: Loss, leaves: list[Tensor], buffers: Sequence[Tensor], batch: Batch
+) -> Gradient:
+    torch.default_generator.manual_seed(batch.seeds[0])
+    with Interception(batch.seeds):
+        output = model(leaves, buffers, batch.x[0])
+    value = loss(output, batch.y[0])
+    dense = torch.autograd.grad(value, leaves, allow_unused=True)
+    return Gradient(value.detach().reshape(1), dense)
+
+
+def _together(
+    model: FlatModel,
+    objective: Objective,
+    leaves: list[Tensor],
+    buffers: Sequence[Tensor],
+    batch: Batch,
+) -> Gradient:
+    interception, count = Interception(batch.seeds, leaves), len(leaves)
+
+    def forward(x: Tensor, *state: Tensor) -> Any:
+        with interception:
+            return model(state[:count], state[count:], x)
+
+    losses = _losses(objective, torch.vmap(forward)(batch.x, *leaves, *buffers), batch)
+    uses = interception.linear_uses
+    wanted: list[Any] = [*leaves, *(use.output for use in uses)]
+    grads = torch.autograd.grad(losses.sum(), wanted, allow_unused=True)
+    pairs = zip(uses, grads[count:], strict=True)
+    factors = [(use.parameter, grad, use.inputs) for use, grad in pairs if grad is not None]
+    return Gradient(losses.detach(), grads[:count], factors)
+
+
+def _losses(objective: Objective, outputs: Any, batch: Batch) -> Tensor:
+    """The loss never sees padding, so it may weigh or reduce its samples as it likes."""
+    y, sizes = batch.y, batch.sizes
+    is_padded = min(sizes) < y.shape[1]
+    if objective.loss is functional.cross_entropy and y.ndim == 2 and not (y < 0).any():
+        # Under vmap it would fall apart into a dozen ops, once for each size of batch.
+        each = functional.cross_entropy(outputs.flatten(0, 1), y.flatten(), reduction="none")
+        if not is_padded:
+            return each.view_as(y).mean(1)
+        counts = torch.tensor(sizes, device=y.device)
+        is_real = torch.arange(y.shape[1], device=y.device) < counts[:, None]
+        return (each.view_as(y) * is_real).sum(1) / counts
+    if not is_padded:
+        return objective.of_each(outputs, y)
+    by_size = collections.defaultdict(list)
+    for client, size in enumerate(sizes):
+        by_size[size].append(client)
+
+    def of_size(size: int) -> Tensor:
+        chosen = pytree.tree_map(lambda each: each[by_size[size], :size], (outputs, y))
+        return objective.of_each(*chosen)
+
+    order = torch.tensor([client for clients in by_size.values() for client in clients])
+    return torch.cat([*map(of_size, by_size)])[order.argsort()]

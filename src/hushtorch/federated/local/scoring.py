@@ -1,0 +1,88 @@
+"""One model's loss and accuracy on many clients' samples, a few hundred samples at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils import _pytree as pytree
+
+from hushtorch.errors import UsageError
+from hushtorch.federated.local.flat import Snapshot
+from hushtorch.federated.local.trainer import Trainer, kind_of
+
+Accuracy: TypeAlias = Callable[[Any, Tensor], Tensor | tuple[Tensor, Tensor]]
+"""Gives each sample's score, or how much of each sample is right and how much of it counts."""
+_Piece: TypeAlias = tuple[int, Tensor, Tensor]
+_ROWS = 256
+
+
+def score(
+    trainer: Trainer,
+    model: Snapshot,
+    clients: Iterable[tuple[Tensor, Tensor]],
+    accuracy: Accuracy | None = None,
+) -> Tensor:
+    """[clients, 4]: each one's samples, summed loss, right answers and counted answers."""
+    totals: list[list[float]] = []
+    parameters, buffers = trainer.model.split(model.weights), [b.clone() for b in model.buffers]
+
+    def pieces() -> Iterator[_Piece]:
+        for client, (x, y) in enumerate(clients):
+            totals.append([len(y), 0.0, 0.0, 0.0])
+            for start in range(0, len(y), _ROWS):
+                yield client, x[start : start + _ROWS], y[start : start + _ROWS]
+
+    for pack in _packs(pieces()):
+        owners, xs, ys = zip(*pack, strict=True)
+        x, y = (torch.cat(each).to(model.weights.device) for each in (xs, ys))
+        trainer.model.set_training(False)
+        with torch.no_grad():
+            output = trainer.model(parameters, buffers, x)
+            right, counted = _answers(accuracy, trainer, output, y)
+            start = 0
+            for owner, part in zip(owners, y.split([len(each) for each in ys]), strict=True):
+                rows = slice(start, start := start + len(part))
+                totals[owner][1] += float(trainer.loss(_rows_of(output, rows), part)) * len(part)
+                totals[owner][2] += sum(right[rows])
+                totals[owner][3] += sum(counted[rows])
+    return torch.tensor(totals, dtype=torch.float64).view(-1, 4)
+
+
+def _packs(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    pack: list[_Piece] = []
+    rows = 0
+    for piece in pieces:
+        if pack and (rows + len(piece[2]) > _ROWS or kind_of(*piece[1:]) != kind_of(*pack[0][1:])):
+            yield pack
+            pack, rows = [], 0
+        pack.append(piece)
+        rows += len(piece[2])
+    if pack:
+        yield pack
+
+
+def _rows_of(output: Any, rows: slice) -> Any:
+    if isinstance(output, Tensor):
+        return output[rows]
+    return pytree.tree_map_only(Tensor, lambda each: each[rows], output)
+
+
+def _answers(
+    accuracy: Accuracy | None, trainer: Trainer, output: Any, y: Tensor
+) -> list[list[float]]:
+    """For each sample, how much is right and how much counts."""
+    given = accuracy(output, y) if accuracy else _by_top_class(trainer, output, y)
+    pair = (given, torch.ones_like(given)) if isinstance(given, Tensor) else given
+    if any(each.shape[:1] != y.shape[:1] for each in pair):
+        raise UsageError("accuracy must give a score for each sample, not one for the batch")
+    return [each.reshape(len(y), -1).sum(1, dtype=torch.float64).tolist() for each in pair]
+
+
+def _by_top_class(trainer: Trainer, output: Any, y: Tensor) -> tuple[Tensor, Tensor]:
+    if trainer.loss is functional.cross_entropy and y.is_floating_point():
+        y = y.argmax(1)
+    if not isinstance(output, Tensor) or y.is_floating_point() or output.ndim != y.ndim + 1:
+        return y.new_zeros(len(y)), y.new_zeros(len(y))
+    return output.argmax(1) == y, y >= 0

@@ -1,0 +1,174 @@
+"""A model and its loss, and what a few trial passes show of how clients can train it."""
+
+import contextlib
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn, optim
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hushtorch.errors import DataError, HushError, UsageError
+from hushtorch.federated.history import ClientId
+from hushtorch.federated.local.flat import FlatModel
+from hushtorch.federated.local.passes import Batch, Loss, Objective, Rows, gradient
+
+OptimizerFactory: TypeAlias = Callable[..., optim.Optimizer]
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.ASGD, optim.Rprop),
+)
+"""These treat each number alone, so one of them can step many clients' stacked weights."""
+_TOGETHER_BYTES = 1 << 23  # Weights that stay in the cache from one step to the next.
+_TOGETHER_MOST = 256
+
+
+def kind_of(x: Tensor, y: Tensor) -> object:
+    """Samples of one kind can go into one batch."""
+    return x.shape[1:], x.dtype, y.shape[1:], y.dtype
+
+
+@contextlib.contextmanager
+def _blaming(client: ClientId, x: Tensor, y: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except HushError:
+        raise
+    except Exception as error:
+        raise DataError(
+            f"the model and the loss cannot take the samples of client {client!r}, whose x is "
+            f"{x.dtype} {list(x.shape)} and y {y.dtype} {list(y.shape)}: {error}"
+        ) from error
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        optimizer: OptimizerFactory | None,
+        batched: bool | None,
+        example: tuple[ClientId, Tensor, Tensor],
+    ) -> None:
+        """Takes the model over. `example` is a client and its samples, to try things on."""
+        self.loss, self.objective, self.optimizer = loss, Objective(loss), optimizer
+        client, x, y = example
+        chosen = torch.arange(3) % len(y)
+        self.x, self.y = x[chosen], y[chosen]
+        with _blaming(client, x, y):
+            is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
+            with torch.no_grad():  # A lazy module gets its shapes here.
+                output = (model if is_lazy else copy.deepcopy(model)).eval()(self.x[:2])
+            self.model = FlatModel(model)
+            is_classifier = loss is functional.cross_entropy and not y.is_floating_point()
+            self.classes = output.shape[1] if is_classifier else None
+            self._kinds: set[object] = set()
+            self.require_samples(client, x, y)
+            self.moving_buffers = self._try_clients(1)
+        obstacle = "batched=False" if batched is False else self._obstacle_to_batching()
+        if batched and obstacle:
+            raise UsageError(f"these clients cannot train together: {obstacle}. Drop batched=True.")
+        self.is_batched = not obstacle
+        fitting = _TOGETHER_BYTES // self.model.start().weights.nbytes
+        self.together = max(1, min(fitting, _TOGETHER_MOST)) if self.is_batched else 1
+        """How many clients train at once."""
+        self.can_pad = self.is_batched and self._treats_samples_alone()
+        self.smallest_batch = 1 if self._takes_one_sample() else 2
+
+    def require_samples(self, client: ClientId, x: Tensor, y: Tensor) -> None:
+        if len(y) and self.classes is not None:
+            self._require_labels(client, y, self.classes)
+        if len(y) and (kind := kind_of(x, y)) not in self._kinds:
+            twice = [0, 0]
+            with _blaming(client, x, y):
+                self.loss(self._forward(x[twice]), y[twice])
+            self._kinds.add(kind)
+
+    @staticmethod
+    def _require_labels(client: ClientId, y: Tensor, classes: int) -> None:
+        if y.dtype is not torch.int64:
+            raise DataError(f"client {client!r} has {y.dtype} labels: make them int64 classes")
+        lowest, highest = map(int, torch.aminmax(y))
+        if 0 <= lowest <= highest < classes:
+            return
+        if len(wrong := y[(y >= classes) | ((y < 0) & (y != -100))]):  # torch ignores -100.
+            raise DataError(
+                f"client {client!r} has the label {int(wrong[0])}, and the model has "
+                f"{classes} outputs: labels must be from 0 to {classes - 1}"
+            )
+
+    @functools.cached_property
+    def flops(self) -> int:
+        """Of a forward pass on one sample."""
+        from torch.utils.flop_counter import FlopCounterMode
+
+        # The counter does not know the fused kernels of recurrent layers and attention.
+        unfused = torch.backends.mkldnn.flags(False, allow_tf32=None)
+        with unfused, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            self._forward(self.x[:2])
+        return int(counter.get_total_flops()) // 2
+
+    def _try_clients(self, count: int) -> list[bool]:
+        """Says which buffers a pass changes."""
+        start = self.model.start()
+        weights, x, y, *buffers = (
+            torch.stack([each] * count) for each in (start.weights, self.x, self.y, *start.buffers)
+        )
+        batch = Batch(x, y, [len(self.y)] * count, [0] * count)
+        gradient(self.model, self.objective, Rows(self.model, weights), buffers, batch)
+        pairs = zip(buffers, start.buffers, self.model.buffer_names, strict=True)
+        return [".running_" in f".{name}" or not torch.equal(a[0], b) for a, b, name in pairs]
+
+    def _obstacle_to_batching(self) -> str | None:
+        if self.optimizer and type(made := self._try_optimizer(self.optimizer)) not in _ELEMENTWISE:
+            return f"{type(made).__name__} does not treat each weight alone"
+        for is_vmapped in True, False:
+            self.objective = Objective(self.loss, is_vmapped)
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("error", "There is a performance drop")
+                    self._try_clients(2)
+                return None
+            except Exception as error:  # vmap has no one error for what it cannot do.
+                obstacle = str(error).partition(". ")[0]
+        return obstacle
+
+    def _try_optimizer(self, factory: OptimizerFactory) -> optim.Optimizer:
+        try:
+            return factory(self.model.split(self.model.start().weights), lr=0.1)
+        except TypeError as error:
+            raise UsageError(
+                "optimizer must be a class or a function that takes (parameters, lr=), such as "
+                f"functools.partial(torch.optim.SGD, momentum=0.9): {error}"
+            ) from error
+
+    def _treats_samples_alone(self) -> bool:
+        """Whether one more row in a batch changes nothing for the others, and draws nothing."""
+        modules: Iterable[nn.Module] = self.model.template.modules()
+        if any(self.moving_buffers) or any("BatchNorm" in type(each).__name__ for each in modules):
+            return False
+        x = self.x.clone()
+        x[2] = x[2].flip(-1) * 2 + 1 if x.is_floating_point() else x[2].flip(-1)
+        drawn = torch.get_rng_state()
+        few, more = self._forward(x[:2]), self._forward(x)
+        if not torch.equal(drawn, torch.get_rng_state()) or not isinstance(few, Tensor):
+            return False
+        is_by_row = few.shape == (2, *more.shape[1:]) and more.shape[:1] == (3,)
+        return is_by_row and torch.allclose(few, more[:2], rtol=1e-4, atol=1e-6)
+
+    def _takes_one_sample(self) -> bool:
+        try:
+            self._forward(self.x[:1])
+        except ValueError:  # Batch norm has no variance then.
+            return False
+        return True
+
+    def _forward(self, x: Tensor) -> Any:
+        start = self.model.start()
+        self.model.set_training(True)
+        with torch.no_grad():
+            return self.model(self.model.split(start.weights), start.buffers, x)

@@ -1,0 +1,130 @@
+"""All the clients of a run, and the choice of each round's. Samples are loaded only when used."""
+
+import functools
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushtorch.errors import DataError, DataWarning, UsageError
+from hushtorch.federated.combining.privacy import secret_uniform
+from hushtorch.federated.history import ClientId
+from hushtorch.federated.processes import Processes
+from hushtorch.federated.settings import SETS, Settings
+
+Samples: TypeAlias = tuple[Tensor, Tensor]
+ClientSet: TypeAlias = Mapping[ClientId, Samples]
+_SAMPLING, _CORRUPTING, _WORKING, SCORING = range(4)
+
+
+class Pick(NamedTuple):
+    """A client that was sampled, and how its round will go."""
+
+    number: int
+    seed: int
+    work: float | None
+    """From 0 to 1, if it straggles."""
+    drops_out: bool
+
+
+def samples_of(clients: ClientSet, client: ClientId) -> Samples:
+    try:
+        x, y = map(torch.as_tensor, clients[client])
+        is_matched = len(x) == len(y)
+    except (TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, DataError):
+            raise
+        raise DataError(f"client {client!r} must have a pair of tensors (x, y): {error}") from error
+    if not is_matched:
+        raise DataError(f"client {client!r} has {len(x)} inputs but {len(y)} targets")
+    return x.detach(), y.detach()
+
+
+def warn_of_empty(client: ClientId, count: int = 0) -> None:
+    has = "one sample, too few for batch norm," if count else "no samples,"
+    warnings.warn(f"client {client!r} has {has} and is skipped", DataWarning, stacklevel=2)
+
+
+class Population:
+    def __init__(self, clients: ClientSet, settings: Settings) -> None:
+        if not isinstance(clients, Mapping):
+            raise UsageError(
+                f"clients must map each id to its (x, y), and this is a {type(clients).__name__}. "
+                "To deal a data set out to clients, use fl.partition."
+            )
+        self.train, self._settings = clients, settings
+        others = {name: getattr(clients, name, None) for name in SETS[1:]}
+        self.sets = {"train": clients} | {name: each for name, each in others.items() if each}
+        self.ids = list(clients)
+        if isinstance(clients, dict):  # It is all in memory, so it can be checked at once.
+            sizes = {client: len(samples_of(clients, client)[1]) for client in self.ids}
+            for client in (client for client, size in sizes.items() if not size):
+                warn_of_empty(client)
+            self.ids = [client for client, size in sizes.items() if size]
+        self.per_round = min(settings.clients_per_round, len(self.ids))
+        corrupted = round(settings.corrupted * len(self.ids))
+        self.corrupted = set(self.choose(len(self.ids), corrupted, _CORRUPTING))
+
+    @property
+    def sampling_rate(self) -> float:
+        return self.per_round / len(self.ids)
+
+    @functools.cached_property
+    def samples(self) -> int:
+        if sizes := getattr(self.train, "sizes", None):
+            return int(sum(sizes.values()))
+        return sum(len(samples_of(self.train, client)[1]) for client in self.ids)
+
+    def example(self) -> tuple[ClientId, Tensor, Tensor]:
+        for client in self.ids:
+            x, y = samples_of(self.train, client)
+            if len(y):
+                return client, x, y
+        raise DataError("no client has any samples to train on")
+
+    def check(self, require: Callable[[ClientId, Tensor, Tensor], None]) -> None:
+        """At once for sets that are in memory. The others' clients are checked as they load."""
+        for clients in (each for each in self.sets.values() if type(each) is dict):
+            for client in clients:
+                require(client, *samples_of(clients, client))
+
+    def described(self) -> str:
+        return (
+            f"{len(self.ids)} clients, with ids that sum to {zlib.crc32(repr(self.ids).encode())}"
+        )
+
+    def choose(self, among: int, count: int, *purpose: int) -> list[int]:
+        generator = np.random.default_rng([self._settings.seed, *purpose])
+        return sorted(generator.choice(among, count, replace=False).tolist())
+
+    def seed_of(self, round: int, number: int) -> int:
+        return int(self._draws(round, number)[0])
+
+    def pick(self, round: int, processes: Processes) -> list[Pick]:
+        settings = self._settings
+        if settings.privacy:
+            is_sampled = secret_uniform(len(self.ids)) <= self.sampling_rate
+            numbers = processes.from_first(is_sampled).nonzero()[:, 0].tolist()
+        else:
+            numbers = self.choose(len(self.ids), self.per_round, _SAMPLING, round)
+        draws = np.array([self._draws(round, number) for number in numbers]).reshape(-1, 4)
+        slowness, work, luck = draws[:, 1:].T / 2**32
+        if not settings.privacy:  # Exactly that part. With privacy, no client may affect another.
+            slowness = (slowness.argsort().argsort() + 0.5) / len(numbers)
+        return [
+            Pick(
+                number,
+                int(draws[place, 0]),
+                float(work[place]) if slowness[place] < settings.stragglers else None,
+                bool(luck[place] < settings.dropouts),
+            )
+            for place, number in enumerate(numbers)
+        ]
+
+    def _draws(self, round: int, number: int) -> np.typing.NDArray[np.uint32]:
+        sequence = np.random.SeedSequence([self._settings.seed, _WORKING, round, number])
+        return np.asarray(sequence.generate_state(4), np.uint32)

@@ -1,0 +1,46 @@
+"""The processes that share a simulation under `torchrun`. Only plain tensors pass between them."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+_Item = TypeVar("_Item")
+
+
+class Processes:
+    """Each takes its part of the clients, and does all of the server's work."""
+
+    def __init__(self) -> None:
+        is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+        if is_launched and not distributed.is_initialized():
+            distributed.init_process_group("gloo")
+            atexit.register(_leave)
+        is_joined = distributed.is_available() and distributed.is_initialized()
+        self.rank = distributed.get_rank() if is_joined else 0
+        self.count = distributed.get_world_size() if is_joined else 1
+
+    def own(self, items: Sequence[_Item]) -> Sequence[_Item]:
+        return items[self.rank :: self.count]
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """In place: the sum over the processes. With zeros for the others' rows, it gathers."""
+        if self.count > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """In place: the first process's values."""
+        if self.count > 1:
+            sent = tensor.detach().contiguous()
+            distributed.broadcast(sent.view(torch.uint8) if sent.dtype is torch.bool else sent, 0)
+            tensor.detach().copy_(sent)
+        return tensor
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -1,0 +1,124 @@
+"""A run's options, checked. `simulate` says what each means."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+
+from hushtorch.errors import PrivacyError, UsageError
+from hushtorch.federated.algorithms import Algorithm
+from hushtorch.federated.attacks import ATTACKS, Attack
+from hushtorch.federated.combining.privacy import DifferentialPrivacy
+from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureAggregation
+from hushtorch.federated.local.passes import Loss
+from hushtorch.federated.local.trainer import OptimizerFactory
+from hushtorch.federated.ranges import require_between, require_count
+
+SETS = ("train", "test", "val", "held_out")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides the weights, but for the model and the clients."""
+
+    algorithm: Algorithm
+    clients_per_round: int
+    epochs: int
+    batch_size: int | None
+    minibatch: float | None
+    lr: float | Callable[[int], float]
+    optimizer: OptimizerFactory | None
+    loss: Loss
+    seed: int
+    stragglers: float
+    dropouts: float
+    corrupted: float
+    attack: str | Attack
+    secure: SecureAggregation | None
+    privacy: DifferentialPrivacy | None
+
+    def __post_init__(self) -> None:
+        kinds = [
+            ("algorithm", Algorithm, "fl.FedAvg()"),
+            ("secure", SecureAggregation | None, 'fl.SecureAggregation("a", "b")'),
+            ("privacy", DifferentialPrivacy | None, "fl.DifferentialPrivacy(clip=1.0)"),
+        ]
+        for name, kind, example in kinds:
+            if not isinstance(value := getattr(self, name), kind):
+                raise UsageError(f"{name} must be something like {example}, not {value!r}")
+        require_count("clients_per_round", self.clients_per_round)
+        require_count("epochs", self.epochs)
+        require_count("seed", self.seed, least=0)
+        if self.batch_size is not None:
+            require_count("batch_size", self.batch_size)
+        if self.minibatch is not None:
+            require_between("minibatch", self.minibatch, 1e-9, 1)
+            if self.epochs > 1:
+                raise UsageError("minibatch means one step a round: give it or epochs, not both")
+        for name in "stragglers", "dropouts", "corrupted":
+            require_between(name, getattr(self, name), 0, 1)
+        if not callable(self.attack) and self.attack not in ATTACKS:
+            raise UsageError(f"attack must be a function or one of {', '.join(ATTACKS)}")
+        self.lr_at(1)
+        self._require_private()
+
+    @property
+    def hides_clients(self) -> bool:
+        return bool(self.secure or self.privacy)
+
+    @property
+    def quorum(self) -> int:
+        return 0 if self.privacy or not self.secure else self.secure.quorum or DEFAULT_QUORUM
+
+    def lr_at(self, round: int) -> float:
+        lr = self.lr(round) if callable(self.lr) else self.lr
+        require_between(f"lr in round {round}" if callable(self.lr) else "lr", lr, 0)
+        return float(lr)
+
+    def require_seeing_clients(self, need: str) -> None:
+        if self.hides_clients:
+            guard = "secure aggregation reveals" if self.secure else "differential privacy protects"
+            raise PrivacyError(
+                f"{self.algorithm!r} needs {need}, and {guard} only a sum over clients. "
+                "Choose an algorithm that takes the mean."
+            )
+
+    def require_enough(self, per_round: int) -> None:
+        needs = {"the quorum": self.quorum, repr(self.algorithm): self.algorithm.fewest_clients}
+        for name, needed in needs.items():
+            if per_round < needed:
+                raise UsageError(
+                    f"{name} needs {needed} clients, and a round has {per_round}: raise "
+                    "clients_per_round, or ask for less"
+                )
+
+    def sets_to_score(self, wanted: Sequence[str] | None, present: Sequence[str]) -> list[str]:
+        if wanted is None:
+            return [s for s in present if s != "val" and not (s == "train" and self.privacy)]
+        if isinstance(wanted, str) or not {*wanted} <= {*present}:
+            raise UsageError(f"eval_sets must list some of {[*present]}, not {wanted!r}")
+        if self.privacy and "train" in wanted:
+            raise PrivacyError(
+                "scores on the training samples would leave the clients with no noise. Score "
+                'another set, or pass bounds={"loss": ...} for a private training loss.'
+            )
+        return [*wanted]
+
+    def described(self) -> dict[str, str]:
+        """The same from one process to the next: a function goes by its name alone."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        texts = {name: getattr(each, "__name__", repr(each)) for name, each in values.items()}
+        return {name: re.sub(r" at 0x\w+", "", text) for name, text in texts.items()}
+
+    def _require_private(self) -> None:
+        if self.algorithm.overrides("aggregate"):
+            self.require_seeing_clients("each client's own update")
+        if self.privacy and self.algorithm.overrides("personalise"):
+            raise PrivacyError(
+                f"{self.algorithm!r} scores models that were trained with no noise, so its scores "
+                "cannot be differentially private. Fine-tune in a separate run."
+            )
+        if self.privacy and self.secure and self.secure.quorum:
+            raise PrivacyError(
+                "a round that misses its quorum would show how many clients were sampled, which "
+                "differential privacy must hide. Leave the quorum out: the noise protects any sum."
+            )

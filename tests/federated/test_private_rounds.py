@@ -1,0 +1,240 @@
+"""Secure aggregation and differential privacy."""
+
+import math
+
+import dp_accounting
+import numpy as np
+import pytest
+import regression
+import torch
+from regression import CLIENTS, START, batches_of, updates, weights_of
+from scipy import stats
+from torch import nn
+from torch.testing import assert_close
+
+import hushtorch as sy
+from hushtorch import federated as fl
+from hushtorch.federated.combining import privacy, secure
+
+SECURE = fl.SecureAggregation("x", "y", "z")
+MEANS = [fl.FedAvg(), fl.FedDANE(), fl.Scaffold() + fl.FedYogi(), fl.FedNova(), fl.FineTune()]
+
+
+@pytest.fixture
+def received(monkeypatch):
+    """What each aggregator is sent, and what it gives out."""
+    log, receive, release = {}, secure.Aggregator.receive, secure.Aggregator.release
+
+    def tapped_receive(aggregator, client, part):
+        log.setdefault(aggregator, {})[client] = part.clone()
+        receive(aggregator, client, part)
+
+    def tapped_release(aggregator, survivors):
+        share = release(aggregator, survivors)
+        log[aggregator]["released"] = share.clone()
+        return share
+
+    monkeypatch.setattr(secure.Aggregator, "receive", tapped_receive)
+    monkeypatch.setattr(secure.Aggregator, "release", tapped_release)
+    return log
+
+
+@pytest.fixture
+def noiseless(monkeypatch):
+    monkeypatch.setattr(privacy, "secret_normal", lambda count: torch.zeros(count))
+
+
+@pytest.mark.parametrize("algorithm", MEANS, ids=repr)
+def test_secure_aggregation_gives_the_plain_result_and_no_clients_metrics(algorithm):
+    options = {"clients_per_round": 4, "eval_every": None}
+    hidden = regression.simulate(algorithm, secure=SECURE, **options)
+    plain = regression.simulate(algorithm, **options)
+    assert_close(weights_of(hidden), weights_of(plain), rtol=0, atol=1e-6)
+    assert hidden.history[-1].loss == pytest.approx(plain.history[-1].loss)
+    scores = hidden.scores["train"]
+    assert (scores.samples, scores.loss) == pytest.approx((30, plain.scores["train"].loss))
+    assert scores.clients is scores.loss_percentiles is hidden.history[-1].costs is None
+
+
+def test_an_aggregator_sees_only_noise(received):
+    clients = dict.fromkeys("abc", (torch.zeros(2, 4000), torch.zeros(2, dtype=torch.int64)))
+    for _ in range(2):
+        fl.simulate(nn.Linear(4000, 2), clients, rounds=1, secure=SECURE, eval_every=0)
+    parts = [part for seen in received.values() for part in seen.values()]
+    assert len({tuple(part[:2].tolist()) for part in parts}) == len(parts) == 2 * 3 * 4
+    for part in (part for part in parts if len(part) > 2):  # The others are keys.
+        for place in part.numpy().view(np.uint8).reshape(-1, 8).T:
+            assert stats.chisquare(np.bincount(place, minlength=256)).pvalue > 1e-10
+
+
+def test_the_aggregators_agree_on_who_survived(received):
+    options = {"dropouts": 0.3, "seed": 3, "rounds": 1}
+    hidden, plain = regression.simulate(secure=SECURE, **options), regression.simulate(**options)
+    assert len({frozenset(seen) for seen in received.values()}) > 1
+    assert hidden.history[0].participants == 5 - len(hidden.history[0].dropouts) >= 3
+    assert_close(weights_of(hidden), weights_of(plain), rtol=0, atol=1e-6)
+
+
+def test_nothing_is_revealed_below_the_quorum(received):
+    result = regression.simulate(secure=fl.SecureAggregation("x", "y", quorum=5), stragglers=0.2)
+    assert torch.equal(weights_of(result), START)
+    assert "below the quorum of 5" in result.history[0].skipped
+    assert received
+    assert not any("released" in seen for seen in received.values())
+
+
+def test_an_aggregator_gives_out_one_sum():
+    aggregator = secure.Aggregator(leads=True, quorum=2, length=1)
+    for client in range(3):
+        aggregator.receive(client, torch.tensor([client]))
+    assert aggregator.release({0, 1, 2}) == 3
+    with pytest.raises(sy.PrivacyError, match="second sum"):
+        aggregator.release({0, 1})
+
+
+@pytest.mark.parametrize("attack", ["nan", lambda report, _: report + 1e15])
+def test_a_client_withholds_a_report_that_would_spoil_the_sum(attack):
+    hidden = regression.simulate(secure=SECURE, corrupted=0.2, attack=attack)
+    plain = regression.simulate(corrupted=0.2, attack="nan")
+    assert len(hidden.history[0].rejected) == 1
+    assert_close(weights_of(hidden), weights_of(plain), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("secure", [None, SECURE])
+def test_clipping_bounded_weights_and_a_fixed_divisor(noiseless, secure):
+    (batches,) = batches_of(rounds=1, dropouts=0.3, seed=3)
+    by_client = updates(START, batches)
+    assert len(by_client) < 5
+    assert min(map(torch.norm, by_client.values())) < 1 < max(map(torch.norm, by_client.values()))
+    total = sum(min(1, len(CLIENTS[c][1]) / 6) * u / max(1, u.norm()) for c, u in by_client.items())
+    private = fl.DifferentialPrivacy(clip=1, weight_cap=6)
+    result = regression.simulate(privacy=private, secure=secure, rounds=1, dropouts=0.3, seed=3)
+    assert_close(weights_of(result), START + total / 5, rtol=0, atol=1e-8)
+
+
+class Gathering(fl.Algorithm):
+    def exchange(self, round):
+        round.state.update(round.gather(self.report))
+        return round.state["update"]
+
+    def report(self, clients):
+        clients.train()
+        return {"update": clients.update * 1e6, "other": clients.full_gradient() * 1e6}
+
+
+def test_one_client_moves_each_part_and_the_buffers_by_its_bound_at_most(noiseless):
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))
+    model.register_buffer("constant", torch.ones(2))
+    clients = {0: (1e3 + torch.randn(8, 4), torch.randint(2, (8,)))}
+    private = fl.DifferentialPrivacy(clip=0.5, bounds={"other": 2, "loss": 1e-3})
+    result = fl.simulate(model, clients, Gathering(), rounds=1, privacy=private)
+    norm = result.model[0]
+    moved = torch.cat([norm.running_mean, norm.running_var - 1])
+    sizes = [result.state["update"].norm(), result.state["other"].norm(), moved.norm()]
+    assert [*sizes, result.history[0].loss] == pytest.approx([0.5, 2, 0.5, 1e-3], rel=1e-5)
+    assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize(("secure", "copies"), [(None, 1), (SECURE, 3)])
+@pytest.mark.parametrize("dropouts", [0, 1])
+def test_the_noise_is_gaussian_of_the_stated_size_whatever_the_seed(secure, copies, dropouts):
+    model = nn.Linear(10_000, 2)
+    model.register_buffer("constant", torch.ones(2))
+    clients = dict.fromkeys("abcd", (torch.ones(1, 10_000), torch.ones(1).long()))
+    options = {"privacy": fl.DifferentialPrivacy(3, 2), "secure": secure, "dropouts": dropouts}
+    first, second = (fl.simulate(model, clients, rounds=1, lr=0, **options).model for _ in range(2))
+    noises = [(each.weight - model.weight).detach().flatten() for each in (first, second)]
+    for noise in noises:
+        assert stats.kstest(noise / (3 * 2 / 4 * copies**0.5), "norm").pvalue > 1e-9
+    assert stats.pearsonr(*noises).pvalue > 1e-9
+    assert first.constant.tolist() == [1, 1]
+
+
+def test_sampling_is_poisson_and_ignores_the_seed():
+    class Loads(dict):
+        def __getitem__(self, client):
+            loaded[-1].append(client)
+            return super().__getitem__(client)
+
+    clients, runs = Loads.fromkeys(range(40), CLIENTS["b"]), []
+    for _ in range(2):
+        loaded = [[]]
+        options = {"rounds": 60, "clients_per_round": 10, "on_round": lambda _: loaded.append([])}  # noqa: B023
+        regression.simulate(clients=clients, privacy=fl.DifferentialPrivacy(), **options)
+        runs.append(loaded[1:-1])
+    counts = [len(each) for run in runs for each in run]
+    assert runs[0] != runs[1]
+    assert stats.binomtest(sum(counts), 120 * 40, 0.25).pvalue > 1e-9
+    assert 2.5 < np.var(counts) < 16  # A binomial's is 7.5, and a fixed cohort's 0.
+
+
+def reference_epsilon(rate, multiplier, rounds):
+    release = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
+    return dp_accounting.rdp.RdpAccountant().compose(release, rounds).get_epsilon(1e-5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "bounds", "parts"),
+    [
+        (fl.FedAvg(), {}, 1),
+        (fl.FedAvg(), {"loss": 1}, 2),
+        (fl.FedSVRG(), {}, 2),
+        (fl.Scaffold(), {"loss": 1}, 3),
+        (fl.FedNova(), {"steps": 8}, 2),
+    ],
+)
+def test_epsilon_counts_every_part_that_leaves(algorithm, bounds, parts):
+    private = fl.DifferentialPrivacy(noise_multiplier=3, bounds=bounds)
+    result = regression.simulate(algorithm, privacy=private, clients_per_round=2)
+    expected = [reference_epsilon(0.4, 3 / math.sqrt(parts), rounds) for rounds in (1, 2, 3)]
+    assert [record.epsilon for record in result.history] == pytest.approx(expected)
+
+
+def test_epsilon_survives_a_resume(tmp_path):
+    options = {"privacy": fl.DifferentialPrivacy(), "checkpoint": tmp_path / "run"}
+    regression.simulate(fl.FedSVRG(), rounds=2, clients_per_round=2, **options)
+    result = regression.simulate(
+        fl.FedSVRG(), rounds=5, clients_per_round=2, resume=True, **options
+    )
+    assert result.epsilon == pytest.approx(reference_epsilon(0.4, 0.5**0.5, 5))
+
+
+def test_the_history_shows_nothing_of_who_trained_or_on_what():
+    clients = fl.Clients(CLIENTS, test=CLIENTS)
+    options = {"eval_every": 1, "stragglers": 0.3, "corrupted": 0.2, "attack": "nan"}
+    result = regression.simulate(clients=clients, privacy=fl.DifferentialPrivacy(), **options)
+    for record in result.history:
+        assert record.loss is record.participants is record.rejected is record.stragglers is None
+        assert record.costs is record.scores["test"].clients is None
+        assert ([*record.scores], record.seconds) == (["test"], None)
+    assert weights_of(result).isfinite().all()
+
+
+PRIVATE = {"privacy": fl.DifferentialPrivacy()}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "reason"),
+    [
+        (fl.Median(), {"secure": SECURE}, "each client's own update"),
+        (fl.FedProx() + fl.RFA(), PRIVATE, "each client's own update"),
+        (fl.Superquantile(), {"secure": SECURE}, "each client's own answer"),
+        (fl.Superquantile(), PRIVATE, "each client's own answer"),
+        (fl.FineTune(), PRIVATE, "trained with no noise"),
+        (fl.FedAvg(), PRIVATE | {"eval_sets": ["train"]}, "with no noise"),
+        (fl.FedAvg(), PRIVATE | {"secure": fl.SecureAggregation(1, 2, quorum=2)}, "quorum out"),
+        (fl.FedNova(), PRIVATE, "bound of its own"),
+        (fl.FedAvg(), {"secure": SECURE, "clients_per_round": 2}, "quorum needs 3"),
+    ],
+)
+def test_what_cannot_be_private_is_refused(algorithm, options, reason):
+    with pytest.raises(sy.HushError, match=reason):
+        regression.simulate(algorithm, **options)
+
+
+def test_bad_settings():
+    for names in [["x"], ["x", "x"], ["x", "y", "x"]]:
+        with pytest.raises(sy.UsageError, match="two or more different"):
+            fl.SecureAggregation(*names)
+    with pytest.raises(sy.UsageError, match="noise_multiplier"):
+        fl.DifferentialPrivacy(noise_multiplier=0)
