@@ -325,3 +325,27 @@ def test_the_rounds_loss_is_the_mean_over_samples_not_over_batches():
 def test_bad_settings(make):
     with pytest.raises(sy.UsageError, match="must be"):
         make()
+
+
+def test_clients_can_start_from_a_model_of_their_own(check):
+    class OwnBias(fl.Algorithm):
+        def local_update(self, clients):
+            clients.weights[:, 2] = clients.recall("model")[:, 2]
+            clients.train()
+            clients.remember("model", clients.weights)
+            return clients.update
+
+    biases = dict.fromkeys(CLIENTS, 0)
+
+    def one_round(w, batches):
+        own = {c: descend(w.new_tensor([*w[:2], biases[c]]), c, batches)[0] for c in batches}
+        biases.update({client: each[2] for client, each in own.items()})
+        return mean(own)
+
+    check(OwnBias(), one_round)
+
+
+def test_every_order_of_a_clients_samples_is_as_likely():
+    orders = [tuple(rows) for rows in batches_of(epochs=300, rounds=1, lr=0)[0]["b"]]
+    counts = [orders.count(order) for order in itertools.permutations(range(3))]
+    assert stats.chisquare(counts).pvalue > 1e-4

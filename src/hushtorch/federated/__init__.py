@@ -37,7 +37,8 @@ from hushtorch.federated.clients import (
 from hushtorch.federated.combining.privacy import DifferentialPrivacy
 from hushtorch.federated.combining.secure import SecureAggregation
 from hushtorch.federated.history import Record, Result, Scores
-from hushtorch.federated.local.cohort import Cohort, Step
+from hushtorch.federated.local.cohort import Cohort
+from hushtorch.federated.local.step import Step
 from hushtorch.federated.reports import plot, write_metrics
 from hushtorch.federated.rounds import Round
 from hushtorch.federated.simulation import simulate

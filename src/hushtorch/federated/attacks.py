@@ -11,6 +11,6 @@ Attack: TypeAlias = Callable[[Tensor, torch.Generator], Tensor]
 
 ATTACKS: dict[str, Attack] = {
     "flip": lambda report, _: -10 * report,
-    "noise": lambda report, generator: torch.randn(report.shape, generator=generator).to(report),
+    "noise": lambda report, seeded: 10 * torch.randn(report.shape, generator=seeded).to(report),
     "nan": lambda report, _: report * torch.nan,
 }

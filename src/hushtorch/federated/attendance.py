@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from hushtorch.federated.history import ClientCost, ClientId, Record
-from hushtorch.federated.local.cohort import Member
+from hushtorch.federated.local.task import Member
 from hushtorch.federated.population import warn_of_empty
 from hushtorch.federated.run import Run
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureMean, SecureSum
 from hushtorch.federated.combining.tally import RoundSkipped
 from hushtorch.federated.history import PERCENTILES, ClientId, ClientScore, Scores
-from hushtorch.federated.local.cohort import Cohort, Member
+from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.scoring import Accuracy, score
+from hushtorch.federated.local.task import Member
 from hushtorch.federated.population import SCORING, ClientSet
 from hushtorch.federated.run import Run
 
@@ -57,7 +58,7 @@ class Evaluation:
         for start in range(0, len(own), run.trainer.together):
             members, tests = [], {}
             for place in own[start : start + run.trainer.together]:
-                client, seed = ids[place], run.population.seed_of(0, place)
+                client, seed = ids[place], run.population.seeds(0, [place])[0]
                 x, y = tests[place] = run.load(clients, client)
                 if client in run.population.train:
                     x, y = run.load(run.population.train, client)

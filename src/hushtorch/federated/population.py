@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import DataError, DataWarning, UsageError
+from hushtorch.federated import chance
 from hushtorch.federated.combining.privacy import secret_uniform
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.processes import Processes
@@ -18,7 +19,7 @@ from hushtorch.federated.settings import SETS, Settings
 
 Samples: TypeAlias = tuple[Tensor, Tensor]
 ClientSet: TypeAlias = Mapping[ClientId, Samples]
-_SAMPLING, _CORRUPTING, _WORKING, SCORING = range(4)
+_SAMPLING, _CORRUPTING, _WORKING, _FARING, SCORING = range(5)
 
 
 class Pick(NamedTuple):
@@ -101,8 +102,8 @@ class Population:
         generator = np.random.default_rng([self._settings.seed, *purpose])
         return sorted(generator.choice(among, count, replace=False).tolist())
 
-    def seed_of(self, round: int, number: int) -> int:
-        return int(self._draws(round, number)[0])
+    def seeds(self, round: int, numbers: list[int]) -> list[int]:
+        return [*(chance.mixed(self._settings.seed, _WORKING, round, numbers) >> 1).tolist()]
 
     def pick(self, round: int, processes: Processes) -> list[Pick]:
         settings = self._settings
@@ -111,20 +112,12 @@ class Population:
             numbers = processes.from_first(is_sampled).nonzero()[:, 0].tolist()
         else:
             numbers = self.choose(len(self.ids), self.per_round, _SAMPLING, round)
-        draws = np.array([self._draws(round, number) for number in numbers]).reshape(-1, 4)
-        slowness, work, luck = draws[:, 1:].T / 2**32
+        seeds = self.seeds(round, numbers)
+        slowness, work, luck = chance.uniform(seeds, _FARING, np.arange(3)[:, None])
         if not settings.privacy:  # Exactly that part. With privacy, no client may affect another.
             slowness = (slowness.argsort().argsort() + 0.5) / len(numbers)
-        return [
-            Pick(
-                number,
-                int(draws[place, 0]),
-                float(work[place]) if slowness[place] < settings.stragglers else None,
-                bool(luck[place] < settings.dropouts),
-            )
-            for place, number in enumerate(numbers)
+        works = [
+            w if slow < settings.stragglers else None
+            for slow, w in zip(slowness, work, strict=True)
         ]
-
-    def _draws(self, round: int, number: int) -> np.typing.NDArray[np.uint32]:
-        sequence = np.random.SeedSequence([self._settings.seed, _WORKING, round, number])
-        return np.asarray(sequence.generate_state(4), np.uint32)
+        return [*map(Pick, numbers, seeds, works, (luck < settings.dropouts).tolist())]

@@ -13,7 +13,8 @@ from hushtorch.federated.attendance import Attendance
 from hushtorch.federated.combining.privacy import PrivateMean
 from hushtorch.federated.combining.secure import SecureMean, SecureSum
 from hushtorch.federated.combining.tally import LOSS, Collection, Mean, Outcome, RoundSkipped, Tally
-from hushtorch.federated.local.cohort import Cohort, Member
+from hushtorch.federated.local.cohort import Cohort
+from hushtorch.federated.local.task import Member
 from hushtorch.federated.run import Run
 
 Report = TypeVar("Report", Tensor, dict[str, Tensor])
@@ -110,7 +111,9 @@ class Round:
             if is_real:
                 written = sum(part[0].nbytes for name, part in parts.items() if name != LOSS)
                 read = sum(each.nbytes for each in sent.values())
-                attendance.note(members, fits.tolist(), written, read, cohort._computed_on.tolist())
+                attendance.note(
+                    members, fits.tolist(), written, read, cohort._bench.computed_on.tolist()
+                )
             for name, rows in cohort._remembered.items():
                 kept = zip(places, rows[fits], strict=True)
                 self._remembered.setdefault(name, {}).update(kept)
@@ -146,7 +149,7 @@ class Round:
             if {LOSS, BUFFERS} & {*parts}:
                 raise UsageError(f"{LOSS!r} and {BUFFERS!r} are reported anyway: use other names")
             if run.shared_buffers:
-                parts[BUFFERS] = run.buffer_changes(cohort._buffers).to(self.weights)
+                parts[BUFFERS] = run.buffer_changes(cohort._bench.buffers).to(self.weights)
             if not settings.privacy or LOSS in settings.privacy.bounds:
                 trained_on = cohort._loss_sums.new_tensor(cohort._trained_on)
                 parts[LOSS] = (cohort._loss_sums / trained_on)[:, None]

@@ -9,8 +9,8 @@ from hushtorch.federated.algorithms.base import State
 from hushtorch.federated.combining.privacy import Accountant
 from hushtorch.federated.history import ClientId, Record
 from hushtorch.federated.local.batches import Batching
-from hushtorch.federated.local.cohort import Task
 from hushtorch.federated.local.flat import Snapshot
+from hushtorch.federated.local.task import Task
 from hushtorch.federated.local.trainer import Trainer
 from hushtorch.federated.population import ClientSet, Population, Samples, samples_of
 from hushtorch.federated.processes import Processes

@@ -48,6 +48,7 @@ class Settings:
         require_count("clients_per_round", self.clients_per_round)
         require_count("epochs", self.epochs)
         require_count("seed", self.seed, least=0)
+        require_between("seed", self.seed, 0, 2**63)
         if self.batch_size is not None:
             require_count("batch_size", self.batch_size)
         if self.minibatch is not None:

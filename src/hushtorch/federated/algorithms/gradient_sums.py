@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hushtorch.federated.algorithms.base import Algorithm
-from hushtorch.federated.local.cohort import Cohort, Step
+from hushtorch.federated.local.cohort import Cohort
+from hushtorch.federated.local.step import Step
 from hushtorch.federated.ranges import require_between, require_count
 
 if TYPE_CHECKING:
@@ -18,7 +19,10 @@ class GradientSum:
     """A rule for `train` that only adds up the gradients, step t's times discount^t."""
 
     def __init__(self, clients: Cohort, discount: float = 1) -> None:
-        self.total, self._discount = torch.zeros_like(clients.weights), discount
+        self.total, self._discount = (
+            clients.start.new_zeros(len(clients), len(clients.start)),
+            discount,
+        )
         self.weight = torch.zeros_like(clients.sizes)
 
     def __call__(self, step: Step) -> None:

@@ -1,25 +1,19 @@
 """Which samples each client takes at each of its steps, and which clients share a pass."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hushtorch.federated import chance
+
 Numbers: TypeAlias = NDArray[np.int64]
 _FREE_PADDING = 32  # Rows that cost less than another pass would.
-
-
-class Plan(NamedTuple):
-    """One client's batches."""
-
-    samples: Numbers
-    """[steps, width]. A short batch is padded with its own first sample."""
-    sizes: Numbers
+_KEEPING, _SHUFFLING = range(2)
 
 
 @dataclass(frozen=True)
@@ -30,68 +24,84 @@ class Batching:
     smallest: int
     """If 2, a last batch of one sample joins the one before it."""
 
-    def sizes(self, count: int) -> list[int]:
-        """Of the batches in one epoch."""
+    def epoch(self, count: int) -> tuple[int, int, int]:
+        """Its number of batches, their size, and the size of the last."""
         if self.minibatch is not None:
-            return [max(self.smallest, int(self.minibatch * count))]
+            return 1, (size := max(self.smallest, int(self.minibatch * count))), size
         size = min(self.batch_size or count, count)
         whole, rest = divmod(count, size)
-        if rest < self.smallest:
-            return [size] * (whole - 1) + [size + rest]
-        return [size] * whole + [rest]
+        return (whole, size, size + rest) if rest < self.smallest else (whole + 1, size, rest)
 
     def steps(self, count: int, work: float | None) -> int:
         """A straggler's `work` is from 0 to 1: it stops after an earlier epoch, or mid-epoch."""
-        per_epoch = len(self.sizes(count))
+        per_epoch = self.epoch(count)[0]
         if work is None:
             return self.epochs * per_epoch
         if self.epochs > 1:
             return (1 + int(work * (self.epochs - 1))) * per_epoch
         return 1 + int(work * (per_epoch - 1))
 
-    def plan(
-        self, count: int, steps: int, generator: np.random.Generator | None, keep: float = 1
-    ) -> Plan:
-        """Shuffles anew for each epoch, unless there is no generator."""
-        sizes = np.array(self.sizes(count))
-        taken = np.arange(steps)
-        if generator and keep < 1:
-            taken = generator.geometric(keep, steps).cumsum() - 1
-        epochs, batches = np.divmod(taken, len(sizes))
-        if keep < 1:
-            epochs = np.unique(epochs, return_inverse=True)[1]
-        orders = np.tile(np.arange(count), (epochs[-1] + 1, 1))
-        if generator:
-            generator.permuted(orders, axis=1, out=orders)
-        within, sizes_taken = np.arange(sizes.max()), sizes[batches]
-        places = batches[:, None] * sizes[0] + within * (within < sizes_taken[:, None])
-        return Plan(orders[epochs[:, None], places], sizes_taken)
-
 
 class Schedule:
-    """Several clients' plans side by side, over their samples laid end to end."""
+    """Several clients' batches side by side, over their samples laid end to end."""
 
-    def __init__(self, plans: Sequence[Plan], counts: Sequence[int], can_pad: bool) -> None:
-        self.steps = max(len(plan.sizes) for plan in plans)
-        width = max(plan.samples.shape[1] for plan in plans)
-        samples = np.empty((self.steps, len(plans), width), np.int64)
-        self.sizes = np.zeros((self.steps, len(plans)), np.int64)
-        """0 where a client has finished."""
-        offsets = itertools.accumulate(counts, initial=0)
-        for client, (plan, offset) in enumerate(zip(plans, offsets, strict=False)):
-            steps, own_width = plan.samples.shape
-            samples[:steps, client, :own_width] = plan.samples + offset
-            samples[:steps, client, own_width:] = plan.samples[:, :1] + offset
-            self.sizes[:steps, client] = plan.sizes
-        self.samples, self._can_pad = torch.from_numpy(samples), can_pad
+    def __init__(
+        self,
+        batching: Batching,
+        counts: Sequence[int],
+        steps: Sequence[int],
+        seeds: NDArray[np.uint64],
+        keep: float = 1,
+    ) -> None:
+        """A client shuffles anew for each epoch, and uses a batch with the probability `keep`."""
+        self.steps = max(steps)
+        step, client = np.nonzero(np.arange(self.steps)[:, None] < steps)
+        taken = step
+        if keep < 1:
+            luck = chance.uniform(seeds, _KEEPING, np.arange(self.steps)[:, None])
+            waits = 1 + (np.log1p(-luck) / math.log1p(-keep)).astype(np.int64)
+            taken = waits.cumsum(0)[step, client] - 1
+        per_epoch, size, last_size = np.array([*map(batching.epoch, counts)])[client].T
+        epoch, batch = np.divmod(taken, per_epoch)
+        sizes = size + (last_size - size) * (batch == per_epoch - 1)
+        orders, starts = _shuffled(np.array(counts), seeds, client, epoch)
 
-    def passes(self, step: int) -> Iterator[tuple[slice, list[int]]]:
+        self.sizes = np.zeros((self.steps, len(counts)), np.int64)
+        """[steps, clients]. 0 where a client has finished."""
+        self.sizes[step, client] = sizes
+        within = np.arange(sizes.max())
+        samples = np.zeros((*self.sizes.shape, len(within)), np.int64)
+        places = (starts + batch * size)[:, None] + within * (within < sizes[:, None])
+        samples[step, client] = orders[places]
+        self.samples = torch.from_numpy(samples)
+        """[steps, clients, width]. A short batch is padded with its own first sample."""
+
+    def passes(self, step: int, can_pad: bool) -> Iterator[tuple[slice, list[int]]]:
         """Neighbours whose batches can go through the model together, and their sizes."""
-        sizes, start, low, high = self.sizes[step].tolist(), 0, math.inf, 0
+        sizes = self.sizes[step].tolist()
+        if sizes.count(sizes[0]) == len(sizes):
+            yield slice(0, len(sizes)), sizes
+            return
+        start, low, high = 0, sizes[0], sizes[0]
         for client, size in enumerate([*sizes, 0]):
             low, high = min(low, size), max(high, size)
-            is_near = self._can_pad and low and high <= max(2 * low, low + _FREE_PADDING)
+            is_near = can_pad and low and high <= max(2 * low, low + _FREE_PADDING)
             if low != high and not is_near:
                 if sizes[start]:
                     yield slice(start, client), sizes[start:client]
                 start, low, high = client, size, size
+
+
+def _shuffled(
+    counts: Numbers, seeds: NDArray[np.uint64], client: Numbers, epoch: Numbers
+) -> tuple[Numbers, Numbers]:
+    """One order of a client's samples for each of its epochs, and where each step's begins."""
+    distinct, of_step = np.unique(epoch * len(counts) + client, return_inverse=True)
+    epochs, owners = np.divmod(distinct, len(counts))
+    lengths = counts[owners]
+    starts, order = lengths.cumsum() - lengths, np.repeat(np.arange(len(owners)), lengths)
+    sample = np.arange(len(order)) - starts[order]
+    keys = chance.mixed(chance.mixed(seeds[owners], _SHUFFLING, epochs)[order], sample)
+    # The top bits keep each order's samples together, and the others sort them at random.
+    ranks = np.argsort(order.astype(np.uint64) << 40 | keys >> 24)
+    return sample[ranks] + (counts.cumsum() - counts)[owners][order], starts[of_step]

@@ -30,6 +30,7 @@ class FlatModel:
         self.shapes = [each.shape for each in parameters]
         self.buffer_names = [name for name, _ in model.named_buffers()]
         self._sizes = [each.numel() for each in parameters]
+        self._like = parameters[0].detach()
         self._parameter_slots = self._slots("_parameters", parameters)
         self._buffer_slots = self._slots("_buffers", self._module.buffers())
 
@@ -41,6 +42,13 @@ class FlatModel:
         """A view for each parameter, of one client's weights or of several rows of them."""
         parts = zip(weights.split(self._sizes, -1), self.shapes, strict=True)
         return [part.view(weights.shape[:-1] + shape) for part, shape in parts]
+
+    def join(self, stacked: Sequence[Tensor]) -> Tensor:
+        """[clients, weights], from each parameter of several clients."""
+        return torch.cat([each.reshape(each.shape[0], -1) for each in stacked], 1)
+
+    def zeros(self, clients: int) -> Tensor:
+        return self._like.new_zeros(clients, sum(self._sizes))
 
     def set_training(self, is_training: bool) -> None:
         if self._module.training != is_training:

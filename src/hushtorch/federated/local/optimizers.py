@@ -1,57 +1,57 @@
 """The local step: plain SGD fused with the gradient, or any optimizer of torch's."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from hushtorch.federated.local.trainer import Trainer
+from hushtorch.federated.local.step import Bench, Step
 
-if TYPE_CHECKING:
-    from hushtorch.federated.local.cohort import Step
-
-Evaluate: TypeAlias = Callable[[], tuple["Step", Tensor | None]]
+Evaluate: TypeAlias = Callable[[], tuple[Step, Tensor | None]]
 """Runs the step's batches at the weights as they now are, and gives the algorithm's correction."""
 
 
 class PlainSGD:
-    def __init__(self, lr: float) -> None:
-        self._lr = lr
+    def __init__(self, bench: Bench, lr: float) -> None:
+        self._bench, self._lr = bench, lr
 
     def step(self, evaluate: Evaluate) -> None:
         step, correction = evaluate()
         for _, rows, gradient in step._passes:
             gradient.add_to(rows.views, -self._lr)
         if correction is not None:
-            step.weights.add_(correction, alpha=-self._lr)
+            parts = self._bench.trainer.model.split(correction)
+            for parameter, part in zip(self._bench.rows(step.rows).views, parts, strict=True):
+                parameter.add_(part, alpha=-self._lr)
 
 
 class StockOptimizer:
-    """It starts afresh in each round, as a client keeps no state."""
+    """It starts afresh each time that the clients train."""
 
-    def __init__(self, trainer: Trainer, weights: Tensor, lr: float) -> None:
-        assert trainer.optimizer
-        self._trainer, self._clients = trainer, len(weights)
-        self._parameters = [each.detach().requires_grad_() for each in self._split(weights)]
-        self._optimizer = trainer.optimizer(self._parameters, lr=lr)
+    def __init__(self, bench: Bench, lr: float) -> None:
+        assert bench.trainer.optimizer
+        self._trainer, self._clients = bench.trainer, len(bench.computed_on)
+        self._parameters = [p.detach().requires_grad_() for p in self._own(bench.parameters)]
+        self._optimizer = bench.trainer.optimizer(self._parameters, lr=lr)
 
     def step(self, evaluate: Evaluate) -> None:
         @torch.no_grad()
         def closure() -> Tensor:
             step, correction = evaluate()
-            self._leave_out_finished(len(step.weights))
+            self._leave_out_finished(step.rows.stop)
             total = step.gradient if correction is None else step.gradient + correction
             _, _, first = step._passes[0]
-            for place, grad in enumerate(self._split(total)):
+            for place, grad in enumerate(self._own(self._trainer.model.split(total))):
                 is_used = first.reaches(place) or (correction is not None and grad.any())
                 self._parameters[place].grad = grad if is_used else None
             return first.losses[0]
 
         self._optimizer.step(closure)  # type: ignore[arg-type]
 
-    def _split(self, weights: Tensor) -> list[Tensor]:
-        return self._trainer.model.split(weights if self._trainer.is_batched else weights[0])
+    def _own(self, stacked: list[Tensor]) -> list[Tensor]:
+        """An optimizer that trains one client at a time sees the model's own shapes."""
+        return stacked if self._trainer.is_batched else [each[0] for each in stacked]
 
     def _leave_out_finished(self, clients: int) -> None:
         """They are the last rows. The others have all taken equally many steps."""

@@ -55,6 +55,12 @@ class Gradient:
         for place, outputs, inputs in self.factors:
             parameters[place].baddbmm_(outputs.mT, inputs, alpha=times)
 
+    def joined(self, model: FlatModel) -> Tensor:
+        """[clients, weights]"""
+        total = model.zeros(len(self.losses))
+        self.add_to(model.split(total), 1)
+        return total
+
     def reaches(self, place: int) -> bool:
         return self.dense[place] is not None or any(each[0] == place for each in self.factors)
 
@@ -62,9 +68,8 @@ class Gradient:
 class Rows:
     """Some clients' weights, as views for the model and for adding a gradient to."""
 
-    def __init__(self, model: FlatModel, weights: Tensor) -> None:
-        self.views = model.split(weights)
-        alone = len(weights) == 1
+    def __init__(self, stacked: list[Tensor]) -> None:
+        self.views, alone = stacked, len(stacked[0]) == 1
         self.leaves = [
             (each[0] if alone else each).detach().requires_grad_() for each in self.views
         ]

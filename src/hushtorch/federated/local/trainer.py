@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn, optim
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hushtorch.errors import DataError, HushError, UsageError
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.local.flat import FlatModel
+from hushtorch.federated.local.flops import count_flops
 from hushtorch.federated.local.passes import Batch, Loss, Objective, Rows, gradient
 
 OptimizerFactory: TypeAlias = Callable[..., optim.Optimizer]
@@ -104,13 +104,7 @@ class Trainer:
     @functools.cached_property
     def flops(self) -> int:
         """Of a forward pass on one sample."""
-        from torch.utils.flop_counter import FlopCounterMode
-
-        # The counter does not know the fused kernels of recurrent layers and attention.
-        unfused = torch.backends.mkldnn.flags(False, allow_tf32=None)
-        with unfused, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            self._forward(self.x[:2])
-        return int(counter.get_total_flops()) // 2
+        return count_flops(lambda: self._forward(self.x[:2])) // 2
 
     def _try_clients(self, count: int) -> list[bool]:
         """Says which buffers a pass changes."""
@@ -119,7 +113,7 @@ class Trainer:
             torch.stack([each] * count) for each in (start.weights, self.x, self.y, *start.buffers)
         )
         batch = Batch(x, y, [len(self.y)] * count, [0] * count)
-        gradient(self.model, self.objective, Rows(self.model, weights), buffers, batch)
+        gradient(self.model, self.objective, Rows(self.model.split(weights)), buffers, batch)
         pairs = zip(buffers, start.buffers, self.model.buffer_names, strict=True)
         return [".running_" in f".{name}" or not torch.equal(a[0], b) for a, b, name in pairs]
 

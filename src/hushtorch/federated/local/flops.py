@@ -1,0 +1,32 @@
+"""Counts floating-point operations by torch's formulas. Its own counter takes 2 s to import."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+
+class _Counter(TorchDispatchMode):
+    total = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if formula := flop_registry.get(op.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
+def count_flops(work: Callable[[], object]) -> int:
+    counter = _Counter()  # type: ignore[no-untyped-call]
+    # There are no formulas for the fused kernels of recurrent layers and attention.
+    unfused = torch.backends.mkldnn.flags(False, allow_tf32=None)
+    with unfused, sdpa_kernel(SDPBackend.MATH), counter:
+        work()
+    return int(counter.total)

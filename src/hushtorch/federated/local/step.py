@@ -1,0 +1,94 @@
+"""A cohort's working copies of the model, and one local step on them."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hushtorch.federated.local.batches import Schedule
+from hushtorch.federated.local.passes import Batch, Gradient, Rows, gradient
+from hushtorch.federated.local.task import Member, Task
+
+
+class Bench:
+    def __init__(self, task: Task, members: Sequence[Member]) -> None:
+        self.trainer, self._start = task.trainer, task.server.weights
+        self._x = torch.cat([each.x for each in members]).to(self._start.device)
+        self._y = torch.cat([each.y for each in members]).to(self._start.device)
+        self.computed_on = np.zeros(len(members), np.int64)
+        """How many samples each client has put through the model."""
+        self.buffers = [*map(self._stacked, task.server.buffers)]
+        self._rows: dict[tuple[int, int], Rows] = {}
+
+    @functools.cached_property
+    def parameters(self) -> list[Tensor]:
+        """Each is contiguous, with the clients first. `baddbmm_` is far slower on a strided one."""
+        return [*map(self._stacked, self.trainer.model.split(self._start))]
+
+    def rows(self, clients: slice) -> Rows:
+        if (key := (clients.start, clients.stop)) not in self._rows:
+            self._rows[key] = Rows([each[clients] for each in self.parameters])
+        return self._rows[key]
+
+    def batches(
+        self, schedule: Schedule, step: int, seeds: NDArray[np.uint64]
+    ) -> list[tuple[slice, Batch]]:
+        batches = []
+        for clients, sizes in schedule.passes(step, self.trainer.can_pad):
+            chosen = schedule.samples[step, clients, : max(sizes)].to(self._x.device)
+            flat, shape = chosen.flatten(), chosen.shape
+            x, y = (t.index_select(0, flat).view(shape + t.shape[1:]) for t in (self._x, self._y))
+            batches.append((clients, Batch(x, y, sizes, (seeds[clients] + step).tolist())))
+        return batches
+
+    def own_pass(self, clients: slice, batch: Batch) -> tuple[slice, Rows, Gradient]:
+        rows, buffers = self.rows(clients), [each[clients] for each in self.buffers]
+        trainer = self.trainer
+        return clients, rows, gradient(trainer.model, trainer.objective, rows, buffers, batch)
+
+    def pass_at(
+        self, weights: Tensor, clients: slice, batch: Batch, moves_buffers: bool = False
+    ) -> Gradient:
+        self.computed_on[clients] += batch.sizes
+        model, objective = self.trainer.model, self.trainer.objective
+        buffers = [b[clients] if moves_buffers else b[clients].clone() for b in self.buffers]
+        return gradient(model, objective, Rows(model.split(weights[clients])), buffers, batch)
+
+    def _stacked(self, tensor: Tensor) -> Tensor:
+        copies = tensor.expand(len(self.computed_on), *tensor.shape)
+        return copies.clone(memory_format=torch.contiguous_format)
+
+
+class Step:
+    """One local step of those clients that have not finished."""
+
+    def __init__(self, bench: Bench, number: int, batches: list[tuple[slice, Batch]]) -> None:
+        self.number = number
+        """From 0, across epochs."""
+        self.rows = slice(0, batches[-1][0].stop)
+        """Their rows in any tensor of the cohort's."""
+        self._bench, self._batches, self._model = bench, batches, bench.trainer.model
+        self._passes = [bench.own_pass(*each) for each in batches]
+
+    @functools.cached_property
+    def weights(self) -> Tensor:
+        """A copy of them, before this step."""
+        return self._model.join(self._bench.rows(self.rows).views)
+
+    @functools.cached_property
+    def gradient(self) -> Tensor:
+        """Of this step's batches, at `weights`."""
+        return _one_above_another([each.joined(self._model) for _, _, each in self._passes])
+
+    def gradient_at(self, weights: Tensor) -> Tensor:
+        """Of the same batches, with the same dropout, at one model or at a row for each client."""
+        at = weights.expand(self.rows.stop, -1)
+        passes = (self._bench.pass_at(at, *each) for each in self._batches)
+        return _one_above_another([each.joined(self._model) for each in passes])
+
+
+def _one_above_another(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if parts[1:] else parts[0]

@@ -1,0 +1,49 @@
+"""What a round's clients are given, and how they are grouped to work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hushtorch.federated.history import ClientId
+from hushtorch.federated.local.batches import Batching
+from hushtorch.federated.local.flat import Snapshot
+from hushtorch.federated.local.trainer import Trainer, kind_of
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    number: int
+    """Its place in the population."""
+    id: ClientId
+    x: Tensor
+    y: Tensor
+    seed: int
+    work: float | None = None
+    """How far it gets, if it is a straggler."""
+
+
+@dataclass(frozen=True)
+class Task:
+    trainer: Trainer
+    batching: Batching
+    server: Snapshot
+    lr: float
+    memory: Mapping[str, Mapping[int, Tensor]]
+    """What clients keep from round to round: by name, then by the client's number."""
+
+    def cohorts(self, members: Sequence[Member]) -> list[list[Member]]:
+        """Those with more steps go first, so that the clients still training are the first rows."""
+        groups: dict[object, list[Member]] = {}
+        for member in sorted(members, key=lambda m: (-self.steps(m), -m.y.shape[0])):
+            groups.setdefault(kind_of(member.x, member.y), []).append(member)
+        cohorts = []
+        for group in groups.values():
+            count = -(-len(group) // self.trainer.together)
+            cohorts += [
+                group[len(group) * i // count : len(group) * (i + 1) // count] for i in range(count)
+            ]
+        return cohorts
+
+    def steps(self, member: Member) -> int:
+        return self.batching.steps(member.y.shape[0], member.work)
