@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test sweep lint measure benchmark install
+.PHONY: demo test sweep lint measure experiments networks benchmark install
 
 demo: install
 	$(BIN)/hushtorch demo
@@ -26,9 +26,21 @@ lint: install
 measure: install
 	$(BIN)/python benchmarks/measure.py $(if $(MNIST),--mnist "$(MNIST)")
 
-benchmark: install .venv-crypten/installed
+# The federated experiments. SHAKESPEARE names a text file of plays.
+experiments: install
+	$(BIN)/python benchmarks/experiments.py $(if $(MNIST),--mnist "$(MNIST)") \
+		$(if $(SHAKESPEARE),--shakespeare "$(SHAKESPEARE)")
+
+# AriaNN's networks. MNIST, CIFAR10 and PHOTOS name folders, the last with any eight photographs.
+networks: install
+	$(BIN)/python benchmarks/networks.py --mnist "$(MNIST)" --cifar10 "$(CIFAR10)" --photos "$(PHOTOS)"
+
+benchmark: install .venv-crypten/installed .venv-sycret/installed .venv-pfl/installed
 	$(BIN)/python benchmarks/pointers.py
 	$(BIN)/python benchmarks/run.py --crypten-python .venv-crypten/bin/python
+	$(BIN)/python benchmarks/keys.py --sycret-python .venv-sycret/bin/python
+	$(BIN)/python benchmarks/links.py
+	$(BIN)/python benchmarks/federated.py --pfl-python .venv-pfl/bin/python
 
 install: $(VENV)/installed
 
@@ -45,4 +57,15 @@ $(VENV)/installed: pyproject.toml constraints.txt $(wildcard native/*)
 	.venv-crypten/bin/pip install --quiet --constraint constraints.txt torch
 	.venv-crypten/bin/pip install --quiet numpy omegaconf onnx pyyaml
 	.venv-crypten/bin/pip install --quiet --no-deps crypten==0.4.1
+	touch $@
+
+.venv-sycret/installed:
+	$(PYTHON) -m venv .venv-sycret
+	.venv-sycret/bin/pip install --quiet sycret==0.2.8
+	touch $@
+
+.venv-pfl/installed: constraints.txt
+	$(PYTHON) -m venv .venv-pfl
+	.venv-pfl/bin/pip install --quiet --constraint constraints.txt torch
+	.venv-pfl/bin/pip install --quiet pfl==0.6.0
 	touch $@

@@ -4,34 +4,28 @@ import argparse
 import contextlib
 import copy
 import functools
-import gzip
-import re
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from timing import Finding, memory_of, report
 from torch import Tensor, nn
 from torch.nn import functional
 from workloads import WORKLOADS, Workload, to_double
 
 import hushtorch as sy
-from hushtorch import zoo
+from hushtorch import data, zoo
 
 UNIT = 2.0**-20
-Finding = tuple[str, bool]
 
 
 @contextlib.contextmanager
-def sharing(holders: int) -> Iterator[Callable]:
+def sharing(holders: int, protocol: str = "tree") -> Iterator[Callable]:
     with sy.local_cluster(*range(holders), "dealer") as (*holding, dealer):
-        yield lambda target: sy.share(target, *holding, crypto_provider=dealer)
-
-
-def memory_of(pid: int | str, field: str) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
+        yield lambda target: sy.share(target, *holding, crypto_provider=dealer, protocol=protocol)
 
 
 def peak_memory() -> Iterator[Finding]:
@@ -148,13 +142,24 @@ def products() -> Iterator[Finding]:
         )
 
 
-def read_mnist(folder: Path, split: str) -> tuple[Tensor, Tensor]:
-    def read(name: str, header_bytes: int) -> Tensor:
-        raw = gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes())
-        return torch.frombuffer(bytearray(raw[header_bytes:]), dtype=torch.uint8)
-
-    images = read("images-idx3", 16).view(-1, 1, 28, 28) / 255
-    return (images - 0.1307) / 0.3081, read("labels-idx1", 8).long()
+def comparisons() -> Iterator[Finding]:
+    """A third of the pairs are random, a third differ in one bit or none, and a third are edges."""
+    count, top = 10**7, 2**62 - 1
+    edges = torch.tensor([0, 1, -1, 2**31, -(2**31), 2**32, -(2**32), top, top - 1, -top, 1 - top])
+    left, right = torch.randint(-top, top, (2, count))
+    right[1::3] = left[1::3] ^ (1 << torch.randint(63, left[1::3].shape)) >> 1
+    left[2::3], right[2::3] = edges[torch.randint(len(edges), (2, *left[2::3].shape))]
+    for protocol in "tree", "fss":
+        with sharing(2, protocol) as share, warnings.catch_warnings(action="ignore"):
+            hidden = share(left), share(right)
+            for compare in torch.lt, torch.eq, torch.maximum:
+                with sy.traffic() as sent:
+                    wrong = (sy.decrypt(compare(*hidden)) != compare(left, right)).sum()
+                yield (
+                    f"10^7 times {compare.__name__} with {protocol}: {wrong} wrong, {sent.rounds} "
+                    f"rounds, {sent.dealer_bytes / count:.0f} bytes dealt for each",
+                    wrong == 0,
+                )
 
 
 def mnist(
@@ -167,8 +172,9 @@ def mnist(
     margin: float,
 ) -> Finding:
     """From the same start, with the same dropout masks. The test is under encryption too."""
+    splits = data.load("mnist", data_dir=folder)
     (images, labels), (test_images, test_labels) = (
-        read_mnist(folder, s) for s in ("train", "t10k")
+        each.batch(torch.arange(len(each))) for each in (splits.train, splits.test)
     )
 
     def accuracy_after_training(model: nn.Module, hide: Callable, show: Callable) -> float:
@@ -211,17 +217,18 @@ def training(folder: Path | None) -> Iterator[Finding]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mnist", type=Path, help="a folder with MNIST's four .gz files")
+    parser.add_argument("--mnist", type=Path, help="a folder with MNIST's four idx files")
     options = parser.parse_args()
     # Memory goes first, while this process's own peak is still that of its start.
-    checks = [peak_memory(), leaks(), gradients(), products(), training(options.mnist)]
-    failures = 0
-    for check in checks:
-        torch.manual_seed(0)
-        for finding, holds in check:
-            print("ok    " if holds else "FAILED", finding, flush=True)
-            failures += not holds
-    sys.exit(f"{failures} checks failed" if failures else 0)
+    checks = [
+        peak_memory(),
+        leaks(),
+        gradients(),
+        products(),
+        comparisons(),
+        training(options.mnist),
+    ]
+    report(checks)
 
 
 if __name__ == "__main__":

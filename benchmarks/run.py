@@ -6,18 +6,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from timing import OUR_TOLERANCE, median_seconds, online_seconds, print_row
 from torch import nn
 from workloads import LEARNING_RATE, WORKLOADS, Workload
 
 import hushtorch as sy
 
-# What counts as right, in relative L2 norm. CrypTen has 16 bits and rougher functions.
-OUR_TOLERANCE, CRYPTEN_TOLERANCE = 0.01, 0.25
+CRYPTEN_TOLERANCE = 0.25  # It has 16 bits and rougher functions.
 CRYPTEN_MODES = {"TFP": "holder 0 deals", "TTP": "real dealer"}
 CRYPTEN_ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
@@ -27,23 +25,17 @@ CRYPTEN_ENVIRONMENT = {
 }
 
 
-def median_seconds(work: Callable[[], object], repeats: int) -> float:
-    seconds = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        work()
-        sy.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds)
-
-
-def time_ours(workload: Workload, holders: int, repeats: int) -> tuple[float, float, sy.Traffic]:
-    with sy.local_cluster(*range(holders), "dealer") as (*holding, dealer):
-        work = workload.converted(lambda x: sy.share(x, *holding, crypto_provider=dealer)).runner()
+def time_ours(workload: Workload, options: argparse.Namespace) -> tuple[float, float, sy.Traffic]:
+    link = {"latency_ms": options.latency_ms, "bandwidth_mbps": options.bandwidth_mbps}
+    with sy.local_cluster(*range(options.holders), "dealer", **link) as (*holding, dealer):
+        work = workload.converted(
+            lambda x: sy.share(x, *holding, crypto_provider=dealer, protocol=options.protocol)
+        ).runner()
         with sy.traffic() as sent:
             results = work()
         error = workload.error([sy.decrypt(each) for each in results])
-        return median_seconds(work, repeats), error, sent
+        clock = online_seconds if options.preprocess else median_seconds
+        return clock(work, options.repeats), error, sent
 
 
 def time_crypten(workload: Workload, python: str, mode: str, repeats: int) -> tuple[float, float]:
@@ -86,7 +78,7 @@ def measure(name: str, options: argparse.Namespace) -> tuple[dict[str, str], boo
     torch.manual_seed(0)
     workload = WORKLOADS[name]()
     plain = median_seconds(workload.converted(lambda x: x).runner(), 3 * options.repeats)
-    seconds, error, sent = time_ours(workload, options.holders, options.repeats)
+    seconds, error, sent = time_ours(workload, options)
     is_right = error < OUR_TOLERANCE
     row = {
         "Workload": name,
@@ -115,13 +107,18 @@ def main() -> None:
     parser.add_argument("--crypten-python", help="the interpreter of an environment with CrypTen")
     parser.add_argument("--holders", type=int, default=2, help="ours: CrypTen always has two")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--protocol", choices=["tree", "fss"], default="tree")
+    parser.add_argument("--preprocess", action="store_true", help="time the online phase alone")
+    parser.add_argument("--latency-ms", type=float, default=0, help="one way")
+    parser.add_argument("--bandwidth-mbps", type=float)
     options = parser.parse_args()
+    is_simulated = options.latency_ms or options.bandwidth_mbps
+    if options.crypten_python and (is_simulated or options.preprocess):
+        parser.error("CrypTen runs on plain loopback and deals live, so that would be no match")
     wrong = []
-    for place, name in enumerate(options.only):
+    for number, name in enumerate(options.only, 1):
         row, is_right = measure(name, options)
-        if place == 0:
-            print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")
-        print("| " + " | ".join(row.values()) + " |", flush=True)
+        print_row(row, number)
         wrong += [] if is_right else [name]
     if wrong:
         sys.exit(f"Wrong results in: {', '.join(wrong)}")

@@ -55,7 +55,7 @@ def to_double(item: nn.Module | Tensor) -> nn.Module | Tensor:
     return item.double() if isinstance(item, nn.Module) or item.is_floating_point() else item
 
 
-def _classify(model: nn.Sequential, shape: tuple[int, ...], loss: str | None = None) -> Workload:
+def classify(model: nn.Sequential, shape: tuple[int, ...], loss: str | None = None) -> Workload:
     labels = torch.randint(10, shape[:1])
     targets = {None: None, "mse": functional.one_hot(labels, 10).float(), "cross_entropy": labels}
     return Workload(model, torch.randn(shape), loss, targets[loss])
@@ -69,9 +69,9 @@ _MNIST_BATCH = (128, 1, 28, 28)
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "relu": lambda: Workload(nn.Sequential(nn.ReLU()), torch.randn(10**6)),
     "matmul": lambda: Workload(nn.Sequential(nn.Linear(512, 512, False)), torch.randn(512, 512)),
-    "network1-inference": lambda: _classify(zoo.network1(), _MNIST_BATCH),
-    "network1-step": lambda: _classify(zoo.network1(), _MNIST_BATCH, "mse"),
-    "network2-inference": lambda: _classify(zoo.network2(), _MNIST_BATCH),
-    "network2-step": lambda: _classify(zoo.network2(), _MNIST_BATCH, "cross_entropy"),
-    "wide-step": lambda: _classify(_wide(), (64, 3072), "mse"),
+    "network1-inference": lambda: classify(zoo.network1(), _MNIST_BATCH),
+    "network1-step": lambda: classify(zoo.network1(), _MNIST_BATCH, "mse"),
+    "network2-inference": lambda: classify(zoo.network2(), _MNIST_BATCH),
+    "network2-step": lambda: classify(zoo.network2(), _MNIST_BATCH, "cross_entropy"),
+    "wide-step": lambda: classify(_wide(), (64, 3072), "mse"),
 }

@@ -1,0 +1,91 @@
+"""Times federated rounds beside pfl and our own plain loop, and shows how they scale."""
+
+import argparse
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from federated_workloads import BATCH_SIZE, LEARNING_RATE, WORKLOADS, loss_of
+from timing import memory_of, print_row
+from torch import nn
+
+from hushtorch import federated as fl
+
+ROUNDS = 10
+
+
+def time_ours(model: nn.Module, clients: Mapping, **options: object) -> tuple[float, nn.Module]:
+    """The median from the end of one round to the end of the next."""
+    times = []
+    options = {"rounds": ROUNDS, "batch_size": BATCH_SIZE, "lr": LEARNING_RATE} | options
+    result = fl.simulate(
+        model,
+        clients,
+        eval_every=0,
+        on_round=lambda _: times.append(time.perf_counter()),
+        **options,
+    )
+    return statistics.median(b - a for a, b in itertools.pairwise(times[1:])), result.model
+
+
+def time_pfl(python: str, name: str) -> tuple[float, ...]:
+    """The better of one thread and all."""
+    command = [python, Path(__file__).with_name("pfl_peer.py"), name, str(ROUNDS)]
+    runs = []
+    for threads in {"OMP_NUM_THREADS": "1"}, {}:
+        ran = subprocess.run(command, env=os.environ | threads, capture_output=True, text=True)
+        if ran.returncode:
+            sys.exit(f"pfl failed:\n{ran.stderr}")
+        runs.append(tuple(map(float, ran.stdout.split())))
+    return min(runs)
+
+
+def against_pfl(python: str | None) -> None:
+    for number, (name, workload) in enumerate(WORKLOADS.items(), 1):
+        model, clients = workload.build()
+        size = {"clients_per_round": workload.clients_per_round}
+        seconds, trained = time_ours(model, clients, **size)
+        looped, _ = time_ours(model, clients, batched=False, **size)
+        loss = loss_of(trained, clients)
+        row = {"Workload": name, "Seconds": f"{seconds:.3f}", "In a loop": f"{looped:.3f}"}
+        row["Loss after"] = f"{loss:.3f}"
+        if python:
+            theirs, their_loss = time_pfl(python, name)
+            row |= {"pfl": f"{theirs:.3f}", "Its loss": f"{their_loss:.3f}"}
+            row["Speed-up"] = f"{theirs / seconds:.1f}x"
+            if abs(loss - their_loss) > 0.25 * their_loss:  # They sample other clients.
+                sys.exit(f"The two did not learn alike: {row}")
+        print_row(row, number)
+
+
+def scaling() -> None:
+    """Small to large, as the peak of a process only rises."""
+    sizes = [(1000, 100), (100_000, 100), (100_000, 1000), (100_000, 10_000)]
+    for number, (population, cohort) in enumerate(sizes, 1):
+        clients = fl.synthetic(clients=population, samples=100)
+        seconds, _ = time_ours(nn.Linear(60, 10), clients, clients_per_round=cohort, rounds=4)
+        row = {
+            "Clients": f"{population:,}",
+            "In a round": f"{cohort:,}",
+            "Seconds": f"{seconds:.3f}",
+        }
+        print_row(row | {"Peak MB": f"{memory_of('self', 'VmHWM') / 1e6:.0f}"}, number)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pfl-python", help="the interpreter of an environment with pfl")
+    python = parser.parse_args().pfl_python
+    if sys.platform == "linux":
+        scaling()
+        print()
+    against_pfl(python)
+
+
+if __name__ == "__main__":
+    main()
