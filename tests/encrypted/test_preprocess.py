@@ -1,6 +1,7 @@
 import copy
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -148,6 +149,25 @@ def test_hand_written_updates_and_pending_work_survive():
     assert_matches(w, values)
     assert_matches(w.grad, 2 * values)
     assert (plain(winner), plain(total), total.requires_grad) == (values.argmax(), 0, False)
+
+
+def test_a_plain_module_that_the_step_trains_is_restored():
+    x, head = sharer(2)(reals(2)), nn.Linear(2, 1).double()
+    head(torch.ones(2).double()).backward()
+    before = copy.deepcopy([head.bias.data, head.bias.grad])
+
+    def step():
+        head(x.relu().decrypt()).backward()
+        head.bias.data -= head.bias.grad
+
+    sy.preprocess(step, times=2)
+    torch.testing.assert_close([head.bias.data, head.bias.grad], before, rtol=0, atol=0)
+
+
+def test_another_thread_cannot_reveal_during_a_rehearsal():
+    x = sharer(2)(reals(2))
+    with ThreadPoolExecutor(1) as pool, pytest.raises(sy.UsageError, match="another thread"):
+        sy.preprocess(lambda: pool.submit(x.decrypt).result())
 
 
 def test_a_tensor_that_escapes_from_the_rehearsal_says_so(share):

@@ -20,6 +20,7 @@ from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.value import Buffer
 from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.interrupts import deferred_interrupts
 
 _STATEFUL = (WrapperTensor, nn.Parameter, Storage, Buffer, nn.Module, Optimizer, LRScheduler)
 
@@ -28,11 +29,16 @@ _STATEFUL = (WrapperTensor, nn.Parameter, Storage, Buffer, nn.Module, Optimizer,
 def changes_undone() -> Iterator[None]:
     alive = gc.get_objects()
     kinds = {kind for kind in set(map(type, alive)) if _is_stateful(kind)}
-    with contextlib.ExitStack() as undo, torch.random.fork_rng([]):
-        for each in [each for each in alive if type(each) in kinds]:
-            _note(each, undo)
-        del alive
+    undo = contextlib.ExitStack()
+    undo.callback(torch.set_rng_state, torch.get_rng_state())
+    for each in [each for each in alive if type(each) in kinds]:
+        _note(each, undo)
+    del alive
+    try:
         yield
+    finally:
+        with deferred_interrupts:
+            undo.close()
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -48,6 +54,7 @@ def _note(item: Any, undo: contextlib.ExitStack) -> None:
         return
     if isinstance(item, Tensor):
         _note_autograd(item, undo)
+        _note_contents([item, item.grad if item.is_leaf else None], undo)
     if isinstance(item, EncodedTensor) and item._storage is not None:
         undo.callback(_restore_view, item, item._storage, Layout.of(item), item.dtype)
     if isinstance(item, Optimizer | LRScheduler | Buffer):
@@ -64,7 +71,7 @@ def _note_contents(item: Any, undo: contextlib.ExitStack) -> None:
         undo.callback(_refill, item, item.copy())
         for each in item.values() if isinstance(item, dict) else item:
             _note_contents(each, undo)
-    elif type(item) in (Tensor, nn.Parameter) and item.layout is torch.strided and item.is_cpu:
+    elif type(item) in (Tensor, nn.Parameter) and item.layout is torch.strided and not item.is_meta:
         undo.callback(_restore_values, item, item.detach().clone())
 
 

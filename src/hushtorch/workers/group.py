@@ -93,11 +93,11 @@ class Group:
         return output
 
     def confirm(self, object_id: int) -> None:
-        if rehearsal.get() is None:
+        if rehearsal() is None:
             self.network.confirm(self.roles, [object_id])
 
     def reveal(self, ref: Ref) -> Tensor:
-        if rehearsal.get() is not None:
+        if rehearsal() is not None:
             return torch.zeros(ref.shape, dtype=torch.int64)
         holders, post = self.roles.holders, self.network.own_node.post
         with self.network.lock:
@@ -110,7 +110,7 @@ class Group:
 
     def peek(self, ref: Ref) -> Tensor | None:
         """The whole value, if the holders are virtual. A debugging aid, and part of no protocol."""
-        if not isinstance(self.network, VirtualNetwork) or rehearsal.get() is not None:
+        if not isinstance(self.network, VirtualNetwork) or rehearsal() is not None:
             return None
         first, *others = (self.network.nodes[holder].view(ref) for holder in self.roles.holders)
         return sum(others, first)
@@ -124,7 +124,7 @@ class Group:
         tensors_by_holder: Sequence[Sequence[Tensor]],
     ) -> int:
         need = operation.needs_dealer and Need(self.roles, operation, shapes_of(inputs))
-        if (needs := rehearsal.get()) is not None:
+        if (needs := rehearsal()) is not None:
             needs += [(self.network, need)] if need else []
             return 0
         with self.network.lock:

@@ -1,13 +1,13 @@
 """The coordinator's side of a set of workers that can reach each other."""
 
 import collections
+import contextlib
 import itertools
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -48,12 +48,32 @@ class Need(NamedTuple):
     shapes: tuple[Shape, ...]
 
 
-rehearsal: ContextVar[list[tuple["Network", Need]] | None] = ContextVar("rehearsal", default=None)
-"""While `preprocess` rehearses a step, primitives are listed here, and nothing is sent."""
+Needs: TypeAlias = list[tuple["Network", Need]]
+_rehearsals: dict[int, Needs] = {}
+"""By thread. There is one at most."""
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[Needs]:
+    """Lists what primitives would need, in place of running them. Nothing is sent."""
+    refuse_in_rehearsal("another preprocess()")
+    try:
+        yield _rehearsals.setdefault(threading.get_ident(), [])
+    finally:
+        del _rehearsals[threading.get_ident()]
+
+
+def rehearsal() -> Needs | None:
+    if _rehearsals and threading.get_ident() not in _rehearsals:
+        raise UsageError(
+            "preprocess() is rehearsing in another thread, and would undo this work. Keep the step "
+            "to one thread, and let the others wait."
+        )
+    return _rehearsals[threading.get_ident()] if _rehearsals else None
 
 
 def refuse_in_rehearsal(what: str) -> None:
-    if rehearsal.get() is not None:
+    if rehearsal() is not None:
         raise UsageError(
             f"preprocess() could not undo {what}. Do that before the step, and leave only the "
             "work on shared tensors in it."
