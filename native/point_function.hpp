@@ -1,5 +1,5 @@
 // One level of many point functions' trees. A node is two words, and its lowest bit is its control
-// bit. The caller has put the nodes through AES. ring/point_function.py has the torch twins.
+// bit. The caller has put the nodes through AES. ring/point_function.py has their twins.
 #pragma once
 
 #include "kernels.hpp"

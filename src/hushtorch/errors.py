@@ -38,4 +38,4 @@ class RangeWarning(UserWarning):
 
 
 class DataWarning(UserWarning):
-    """Something was left out of a run, such as a client with no samples."""
+    """Something about a run's data that does not stop it, such as a client with no samples."""

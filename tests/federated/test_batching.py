@@ -59,6 +59,31 @@ class Branching(nn.Linear):
         return super().forward(x.flatten(1) * (1 if x.sum() > 0 else 2))
 
 
+class Prototypes(nn.Linear):
+    """Its linear layer takes a weight as its input."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.prototypes = nn.Parameter(torch.randn(3, 8))
+
+    def forward(self, x):
+        return x.mean(1) @ super().forward(self.prototypes).T
+
+
+class Words(nn.Embedding):
+    def __init__(self, **options):
+        super().__init__(9, 3, padding_idx=-3, **options)
+
+    def forward(self, x):
+        return super().forward((x.flatten(1) * 3).abs().long() % 9).mean(1)
+
+
+def frozen_norm():
+    model = chain(nn.Linear(8, 4), nn.BatchNorm1d(4))()
+    model[1].eval()
+    return model
+
+
 def chain(*layers):
     return lambda: nn.Sequential(*copy.deepcopy(layers), nn.Flatten(), nn.Linear(16, 3))
 
@@ -70,6 +95,9 @@ BATCHED = {
     "layer norm": chain(nn.Linear(8, 4), nn.LayerNorm(4)),
     "tied": Tied,
     "centred": Centred,
+    "prototypes": Prototypes,
+    "padded words": Words,
+    "frozen norm": frozen_norm,
 }
 LOOPED = {"lstm": Recurrent, "branching": Branching}
 RANDOM = {
@@ -80,6 +108,7 @@ MODELS = BATCHED | LOOPED | RANDOM
 OPTIMIZERS = {
     "momentum": functools.partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
     "adamw": functools.partial(optim.AdamW, amsgrad=True),
+    "fused": functools.partial(optim.Adam, fused=True),
     "adagrad": optim.Adagrad,
     "nadam": optim.NAdam,
     "rprop": optim.Rprop,
@@ -178,6 +207,22 @@ def test_soft_and_ignored_labels(clients):
 def test_clients_whose_sequences_differ_in_length(clients):
     clients = {name: (x[:, : 2 + len(y) % 3], y) for name, (x, y) in clients.items()}
     assert_is_stock(Tied().double(), clients)
+
+
+def test_sparse_gradients(clients):
+    assert_is_stock(Words(sparse=True).double(), clients)
+
+
+def test_scoring_does_not_thaw_a_frozen_layer(clients):
+    result = fl.simulate(frozen_norm().double(), clients, rounds=2, eval_every=1)
+    assert not result.model[1].running_mean.any()
+    assert [layer.training for layer in result.model] == [True, False, True, True]
+
+
+def test_a_model_that_vmap_gets_wrong_is_trained_in_the_loop(clients, monkeypatch):
+    monkeypatch.setattr("hushtorch.federated.local.interception._embedding", functional.embedding)
+    clients["c13"][0][:, 0] = 2.1  # The padding's index.
+    assert not assert_is_stock(Words().double(), clients).is_batched
 
 
 def test_a_lazy_module(clients):

@@ -46,7 +46,7 @@ def noiseless(monkeypatch):
 
 @pytest.mark.parametrize("algorithm", MEANS, ids=repr)
 def test_secure_aggregation_gives_the_plain_result_and_no_clients_metrics(algorithm):
-    options = {"clients_per_round": 4, "eval_every": None}
+    options = {"clients_per_round": 4, "eval_every": None, "eval_sets": ["train"]}
     hidden = regression.simulate(algorithm, secure=SECURE, **options)
     plain = regression.simulate(algorithm, **options)
     assert_close(weights_of(hidden), weights_of(plain), rtol=0, atol=1e-6)
@@ -54,6 +54,13 @@ def test_secure_aggregation_gives_the_plain_result_and_no_clients_metrics(algori
     scores = hidden.scores["train"]
     assert (scores.samples, scores.loss) == pytest.approx((30, plain.scores["train"].loss))
     assert scores.clients is scores.loss_percentiles is hidden.history[-1].costs is None
+
+
+def test_a_secure_score_does_not_hide_a_nan():
+    spoilt = CLIENTS | {"b": (CLIENTS["b"][0] * torch.nan, CLIENTS["b"][1])}
+    result = regression.simulate(None, spoilt, secure=SECURE, eval_every=1, eval_sets=["train"])
+    assert (result.scores["train"].samples, math.isnan(result.scores["train"].loss)) == (30, True)
+    assert regression.simulate(secure=SECURE, eval_every=1).scores == {}
 
 
 def test_an_aggregator_sees_only_noise(received):
@@ -110,6 +117,25 @@ def test_clipping_bounded_weights_and_a_fixed_divisor(noiseless, secure):
     private = fl.DifferentialPrivacy(clip=1, weight_cap=6)
     result = regression.simulate(privacy=private, secure=secure, rounds=1, dropouts=0.3, seed=3)
     assert_close(weights_of(result), START + total / 5, rtol=0, atol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::hushtorch.DataWarning")
+def test_one_clients_samples_move_the_sum_by_the_clip_at_most_whatever_the_faults(noiseless):
+    clients = {f"{name}{copy}": each for copy in range(10) for name, each in CLIENTS.items()}
+    options = {"stragglers": 0.3, "dropouts": 0.3, "corrupted": 0.3, "clients_per_round": 50}
+    options |= {"privacy": fl.DifferentialPrivacy(clip=0.1), "rounds": 1}
+    whole = regression.simulate(fl.FedProx(), clients, **options)
+    for name in "a0", "b0", "c0":
+        emptied = clients | {name: tuple(each[:0] for each in clients[name])}
+        without = regression.simulate(fl.FedProx(), emptied, **options)
+        assert (weights_of(whole) - weights_of(without)).norm() * 50 <= 0.1
+        assert whole.epsilon == without.epsilon
+
+
+def test_a_weight_cap_does_not_shrink_the_loss(noiseless):
+    private = fl.DifferentialPrivacy(weight_cap=1000, bounds={"loss": 100})
+    (record,) = regression.simulate(privacy=private, rounds=1, lr=0).history
+    assert record.loss == pytest.approx(np.mean([regression.loss(START, c) for c in CLIENTS]))
 
 
 class Gathering(fl.Algorithm):
@@ -197,6 +223,11 @@ def test_epsilon_survives_a_resume(tmp_path):
         fl.FedSVRG(), rounds=5, clients_per_round=2, resume=True, **options
     )
     assert result.epsilon == pytest.approx(reference_epsilon(0.4, 0.5**0.5, 5))
+
+
+def test_a_checkpoint_with_clients_own_state_comes_with_a_warning(tmp_path):
+    with pytest.warns(sy.DataWarning, match="guard it"):
+        regression.simulate(fl.Scaffold(), secure=SECURE, checkpoint=tmp_path / "run")
 
 
 def test_the_history_shows_nothing_of_who_trained_or_on_what():

@@ -34,14 +34,14 @@ def read_rows(path: Path) -> tuple[str, Iterator[Row]]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    with reading(path, "a text table"), path.open(encoding=_encoding(path), newline="") as file:
+    with reading(path, "a text table"), path.open(encoding=encoding_of(path), newline="") as file:
         for line in file:
             if "\0" in line:
                 raise DataError(f"{path} is not a text table. Save it as CSV, in UTF-8.")
             yield line
 
 
-def _encoding(path: Path) -> str:
+def encoding_of(path: Path) -> str:
     """Excel writes UTF-8, UTF-16 with a mark, or Windows-1252."""
     with path.open("rb") as file:
         if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

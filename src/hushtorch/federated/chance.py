@@ -3,6 +3,8 @@
 They are SplitMix64's mixing of a seed and some numbers, a whole cohort's at once. None is secret.
 """
 
+import hashlib
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -16,6 +18,13 @@ def mixed(seeds: ArrayLike, *numbers: ArrayLike) -> NDArray[np.uint64]:
         state = (state ^ state >> 27) * 0x94D049BB133111EB
         state ^= state >> 31
     return state
+
+
+def number_for(name: object) -> int:
+    """The same in every process, unlike `hash`."""
+    return int.from_bytes(
+        hashlib.blake2b(str(name).encode(errors="replace"), digest_size=7).digest()
+    )
 
 
 def uniform(seeds: ArrayLike, *numbers: ArrayLike) -> NDArray[np.float64]:

@@ -5,6 +5,7 @@ So a kill leaves the last whole round, and a round writes only the state of its 
 
 import contextlib
 import sqlite3
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from hushtorch.errors import DataError, UsageError
+from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.federated.history import Record
 from hushtorch.federated.local.flat import Snapshot
 from hushtorch.federated.run import Run
@@ -48,6 +49,13 @@ class Checkpoint:
         tensors = [(_MODEL, "", model.weights), *((_MODEL, *each) for each in buffers)]
         tensors += [(_SERVER, *each) for each in run.state.items()]
         tensors += [(n, name, t) for name, kept in remembered.items() for n, t in kept.items()]
+        if remembered and run.settings.hides_clients:
+            warnings.warn(
+                f"{self.path} has the clients' own state, which neither noise nor secret sharing "
+                "protects: guard it as you would their data",
+                DataWarning,
+                stacklevel=3,
+            )
         with self._transaction("write") as database:
             if not self._is_started(database):
                 for table in _TABLES:

@@ -58,7 +58,7 @@ class Evaluation:
         for start in range(0, len(own), run.trainer.together):
             members, tests = [], {}
             for place in own[start : start + run.trainer.together]:
-                client, seed = ids[place], run.population.seeds(0, [place])[0]
+                (seed,) = run.population.seeds(0, [client := ids[place]])
                 x, y = tests[place] = run.load(clients, client)
                 if client in run.population.train:
                     x, y = run.load(run.population.train, client)
@@ -83,13 +83,19 @@ class Evaluation:
         quorum = secure.quorum or DEFAULT_QUORUM
         tally = SecureMean(SecureSum(len(secure.aggregators), quorum, processes, len(totals)))
         ones = torch.ones(len(totals))
-        is_sent = tally.fits({"totals": totals}, ones) & (totals[:, 0] > 0)
+        # A loss that is not finite cannot be shared, so it is counted apart, and spoils the mean.
+        is_spoilt = ~tally.fits({"totals": totals}, ones)
+        totals = torch.cat([totals, is_spoilt[:, None]], 1)
+        totals[is_spoilt, 1], is_sent = 0, totals[:, 0] > 0
         tally.add(is_sent.nonzero()[:, 0].tolist(), ones[is_sent], {"totals": totals[is_sent]})
         try:
             outcome = tally.close()
         except RoundSkipped:
             return None
-        return _pooled(outcome.parts["totals"] * (outcome.clients or 0))
+        sums = outcome.parts["totals"] * (outcome.clients or 0)
+        if sums[4]:
+            sums[1] = torch.nan
+        return _pooled(sums[:4])
 
 
 def _pooled(totals: Tensor) -> Scores | None:

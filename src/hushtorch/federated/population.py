@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hushtorch.errors import DataError, DataWarning, UsageError
@@ -61,14 +62,17 @@ class Population:
         others = {name: getattr(clients, name, None) for name in SETS[1:]}
         self.sets = {"train": clients} | {name: each for name, each in others.items() if each}
         self.ids = list(clients)
-        if isinstance(clients, dict):  # It is all in memory, so it can be checked at once.
+        # A dict is all in memory. Under privacy, the count of clients must not depend on the data.
+        if isinstance(clients, dict) and not settings.privacy:
             sizes = {client: len(samples_of(clients, client)[1]) for client in self.ids}
             for client in (client for client, size in sizes.items() if not size):
                 warn_of_empty(client)
             self.ids = [client for client, size in sizes.items() if size]
         self.per_round = min(settings.clients_per_round, len(self.ids))
-        corrupted = round(settings.corrupted * len(self.ids))
-        self.corrupted = set(self.choose(len(self.ids), corrupted, _CORRUPTING))
+        self.corrupted: set[int] = set()
+        if settings.corrupted:
+            luck = chance.uniform(self.seeds(0, self.ids), _CORRUPTING)
+            self.corrupted = {*np.flatnonzero(self._lowest(luck, settings.corrupted)).tolist()}
 
     @property
     def sampling_rate(self) -> float:
@@ -102,7 +106,9 @@ class Population:
         generator = np.random.default_rng([self._settings.seed, *purpose])
         return sorted(generator.choice(among, count, replace=False).tolist())
 
-    def seeds(self, round: int, numbers: list[int]) -> list[int]:
+    def seeds(self, round: int, clients: list[ClientId]) -> list[int]:
+        """By id and not by number, so that no client's draws depend on who else there is."""
+        numbers = [*map(chance.number_for, clients)]
         return [*(chance.mixed(self._settings.seed, _WORKING, round, numbers) >> 1).tolist()]
 
     def pick(self, round: int, processes: Processes) -> list[Pick]:
@@ -112,12 +118,14 @@ class Population:
             numbers = processes.from_first(is_sampled).nonzero()[:, 0].tolist()
         else:
             numbers = self.choose(len(self.ids), self.per_round, _SAMPLING, round)
-        seeds = self.seeds(round, numbers)
+        seeds = self.seeds(round, [self.ids[number] for number in numbers])
         slowness, work, luck = chance.uniform(seeds, _FARING, np.arange(3)[:, None])
-        if not settings.privacy:  # Exactly that part. With privacy, no client may affect another.
-            slowness = (slowness.argsort().argsort() + 0.5) / len(numbers)
-        works = [
-            w if slow < settings.stragglers else None
-            for slow, w in zip(slowness, work, strict=True)
-        ]
+        straggles = self._lowest(slowness, settings.stragglers)
+        works = [each if is_slow else None for each, is_slow in zip(work, straggles, strict=True)]
         return [*map(Pick, numbers, seeds, works, (luck < settings.dropouts).tolist())]
+
+    def _lowest(self, draws: NDArray[np.float64], fraction: float) -> NDArray[np.bool_]:
+        """Exactly that fraction. Under privacy only on average, as no client may affect another."""
+        if self._settings.privacy:
+            return draws < fraction
+        return (draws.argsort().argsort() + 0.5) / len(draws) < fraction

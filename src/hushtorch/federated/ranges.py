@@ -16,3 +16,8 @@ def require_between(name: str, value: object, low: float, high: float = math.inf
 def require_count(name: str, value: object, least: int = 1) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}")
+
+
+def require_fraction(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise UsageError(f"{name} must be a fraction between 0 and 1, such as 0.1, not {value!r}")

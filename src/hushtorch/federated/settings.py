@@ -94,7 +94,9 @@ class Settings:
 
     def sets_to_score(self, wanted: Sequence[str] | None, present: Sequence[str]) -> list[str]:
         if wanted is None:
-            return [s for s in present if s != "val" and not (s == "train" and self.privacy)]
+            # Beside the next round's loss, a secure score on "train" could show one client's.
+            unasked = ["val", "train"] if self.hides_clients else ["val"]
+            return [name for name in present if name not in unasked]
         if isinstance(wanted, str) or not {*wanted} <= {*present}:
             raise UsageError(f"eval_sets must list some of {[*present]}, not {wanted!r}")
         if self.privacy and "train" in wanted:

@@ -126,8 +126,6 @@ def simulate(
             if on_round:
                 on_round(run.records[number])
         trained = run.trainer.model.module_with(run.model)
-    for ours, theirs in zip(trained.modules(), model.modules(), strict=True):
-        ours.training = theirs.training
     return Result(trained, run.records[1:], run.records[0], run.trainer.is_batched, run.state)
 
 

@@ -9,12 +9,13 @@ import torch
 from hushtorch.data.labels import listed
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.clients import owners
-from hushtorch.federated.clients.checks import require_count, stream
 from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.owners import Numbers
 from hushtorch.federated.clients.samples import Pair, Rows, Samples
+from hushtorch.federated.clients.seeding import stream
 from hushtorch.federated.clients.sources import Source, as_source
 from hushtorch.federated.history import ClientId
+from hushtorch.federated.ranges import require_count
 
 PARTITIONS = ("iid", "dirichlet", "shards", "column")
 _LARGEST_EXACT_FLOAT32 = 2**24

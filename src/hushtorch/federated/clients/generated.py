@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from hushtorch.errors import UsageError
-from hushtorch.federated.clients.checks import require_count, require_fraction, stream
 from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.samples import Pair, Rows, Samples
+from hushtorch.federated.clients.seeding import stream
 from hushtorch.federated.history import ClientId
+from hushtorch.federated.ranges import require_count, require_fraction
 
 
 def synthetic(

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from hushtorch.data.cells import _encoding
+from hushtorch.data.cells import encoding_of
 from hushtorch.data.labels import class_name, listed
 from hushtorch.data.parts import reading
 from hushtorch.errors import DataError, DataWarning
@@ -70,7 +70,7 @@ def read_users(files: list[Path]) -> Iterator[User]:
 
 def _parsed(path: Path) -> Any:
     with reading(path, "JSON"):
-        text = path.read_text(encoding=_encoding(path))
+        text = path.read_text(encoding=encoding_of(path))
         try:
             return msgspec.json.decode(text)
         except msgspec.DecodeError:

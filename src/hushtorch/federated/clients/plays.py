@@ -7,14 +7,14 @@ from collections import defaultdict
 from os import PathLike
 from pathlib import Path
 
-from hushtorch.data.cells import _encoding
+from hushtorch.data.cells import encoding_of
 from hushtorch.data.parts import reading
 from hushtorch.errors import DataError, DataWarning
-from hushtorch.federated.clients.checks import require_count
 from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.letters import ALPHABET, OTHER, WINDOW, encoded
 from hushtorch.federated.clients.samples import Pair, Rows, Samples, named
 from hushtorch.federated.history import ClientId
+from hushtorch.federated.ranges import require_count
 
 _HEADING = re.compile(r"([^\W_][\w .,'&-]{0,39}?) ?:(.*)")
 _ACCENT = re.compile("[\u0300-\u036f]")
@@ -65,7 +65,7 @@ def shakespeare(
 
 def is_play(path: Path) -> bool:
     """Whether a text file is a play, and not a table, whose lines are mostly digits."""
-    with reading(path, "plain text"), path.open(encoding=_encoding(path)) as file:
+    with reading(path, "plain text"), path.open(encoding=encoding_of(path)) as file:
         start = file.read(10_000)
     return sum(map(str.isalpha, start)) > 10 * sum(map(str.isdigit, start))
 
@@ -73,7 +73,7 @@ def is_play(path: Path) -> bool:
 def _parts(path: Path) -> dict[ClientId, str]:
     """Each speaker's lines, joined by spaces. What comes before the first speaker is a title."""
     with reading(path, "plain text"):
-        text = path.read_text(encoding=_encoding(path))
+        text = path.read_text(encoding=encoding_of(path))
     words: dict[ClientId, list[str]] = defaultdict(list)
     speaker, follows_a_gap = None, True
     for written in unicodedata.normalize("NFKC", text).translate(_TYPED).splitlines():

@@ -3,8 +3,8 @@
 import torch
 
 from hushtorch.errors import DataError
-from hushtorch.federated.clients.checks import stream
 from hushtorch.federated.clients.samples import Pair, Rows, Samples
+from hushtorch.federated.clients.seeding import stream
 from hushtorch.federated.history import ClientId
 
 

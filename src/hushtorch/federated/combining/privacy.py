@@ -79,9 +79,11 @@ class PrivateMean(Tally):
         clipped = []
         for name, part in parts.items():
             norms = torch.linalg.vector_norm(part, dim=1, keepdim=True, dtype=torch.float64)
+            # A lone number, such as the loss, is wanted at its true size.
+            weight = weights if part.shape[1] > 1 else 1
             # A hair under the bound, in case the norm was rounded down.
             clipped.append(
-                (part * (weights * (_GRID - 1) / norms.clamp(min=self._bound(name)))).long()
+                (part * (weight * (_GRID - 1) / norms.clamp(min=self._bound(name)))).long()
             )
         rows = torch.cat(clipped, 1)
         if self._secure:

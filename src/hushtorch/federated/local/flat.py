@@ -30,6 +30,11 @@ class FlatModel:
         self.shapes = [each.shape for each in parameters]
         self.buffer_names = [name for name, _ in model.named_buffers()]
         self._sizes = [each.numel() for each in parameters]
+        self._is_training: bool | None = None
+        # In a model that is training, a part in eval mode is frozen on purpose.
+        self._kept_in_eval = [
+            m for m in self._module.modules() if model.training and not m.training
+        ]
         self._like = parameters[0].detach()
         self._parameter_slots = self._slots("_parameters", parameters)
         self._buffer_slots = self._slots("_buffers", self._module.buffers())
@@ -51,8 +56,11 @@ class FlatModel:
         return self._like.new_zeros(clients, sum(self._sizes))
 
     def set_training(self, is_training: bool) -> None:
-        if self._module.training != is_training:
+        if self._is_training != is_training:
+            self._is_training = is_training
             self._module.train(is_training)
+            for module in self._kept_in_eval:
+                module.training = False
 
     def __call__(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor], x: Tensor) -> Any:
         """Updates the buffers in place. `functional_call` would take longer than a small model."""

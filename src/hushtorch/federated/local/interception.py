@@ -1,4 +1,4 @@
-"""Two of torch's functions that are done differently when clients train together.
+"""A few of torch's functions that are done differently when clients train together.
 
 Note [Factored gradients]
 A linear layer's gradient is a product of two thin matrices: its output's gradient and its input.
@@ -33,6 +33,7 @@ class Interception(TorchFunctionMode):
         super().__init__()
         self._seeds, self._is_batched = seeds, bool(stacked)
         self._places = {id(each): place for place, each in enumerate(stacked)}
+        self._memory = {each.untyped_storage().data_ptr() for each in stacked}
         self.linear_uses: list[LinearUse] = []
 
     def __torch_function__(
@@ -40,6 +41,8 @@ class Interception(TorchFunctionMode):
     ) -> Any:
         if func is functional.linear and self._is_batched and not kwargs:
             return self._linear(*args)
+        if func is functional.embedding and self._is_batched:
+            return _embedding(*args, **(kwargs or {}))
         if func is functional.dropout:
             return self._dropout(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
@@ -55,7 +58,10 @@ class Interception(TorchFunctionMode):
         rows = inputs.reshape(len(inputs), -1, inputs.shape[-1])
         start = biases[0].unsqueeze(1) if biases else _NO_BIAS.to(rows)
         output = torch.baddbmm(start, rows, weights.detach().mT)
-        self.linear_uses.append(LinearUse(place, rows.detach(), get_gradient_edge(output)))
+        # An input that is itself a weight will have been stepped when the factors are used.
+        is_a_weight = inputs.untyped_storage().data_ptr() in self._memory
+        kept = rows.detach().clone() if is_a_weight else rows.detach()
+        self.linear_uses.append(LinearUse(place, kept, get_gradient_edge(output)))
         return _batched(output if x.ndim == 2 else output.view(*inputs.shape[:-1], -1))
 
     def _dropout(
@@ -76,6 +82,16 @@ class Interception(TorchFunctionMode):
     def _generators(self) -> list[torch.Generator]:
         # Not the seed itself, which torch's own generator has for a client's other draws.
         return [torch.Generator().manual_seed(seed ^ 0x5EED_D809) for seed in self._seeds]
+
+
+def _embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, *rest: Any, **options: Any
+) -> Tensor:
+    """vmap lays the clients' tables end to end, and would spare only the first one's padding."""
+    rows = functional.embedding(input, weight, None, *rest, **options)
+    if padding_idx is None:
+        return rows
+    return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
 
 
 def _unbatched(tensor: Tensor) -> Tensor:

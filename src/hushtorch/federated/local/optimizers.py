@@ -44,7 +44,8 @@ class StockOptimizer:
             _, _, first = step._passes[0]
             for place, grad in enumerate(self._own(self._trainer.model.split(total))):
                 is_used = first.reaches(place) or (correction is not None and grad.any())
-                self._parameters[place].grad = grad if is_used else None
+                # Fused optimizers misread a strided gradient.
+                self._parameters[place].grad = grad.contiguous() if is_used else None
             return first.losses[0]
 
         self._optimizer.step(closure)  # type: ignore[arg-type]

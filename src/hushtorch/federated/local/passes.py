@@ -51,7 +51,7 @@ class Gradient:
     def add_to(self, parameters: Sequence[Tensor], times: float) -> None:
         for parameter, dense in zip(parameters, self.dense, strict=True):
             if dense is not None:
-                parameter.add_(dense, alpha=times)
+                parameter.add_(dense.to_dense() if dense.is_sparse else dense, alpha=times)
         for place, outputs, inputs in self.factors:
             parameters[place].baddbmm_(outputs.mT, inputs, alpha=times)
 

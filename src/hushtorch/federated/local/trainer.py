@@ -1,8 +1,8 @@
 """A model and its loss, and what a few trial passes show of how clients can train it."""
 
 import contextlib
-import copy
 import functools
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from hushtorch.errors import DataError, HushError, UsageError
 from hushtorch.federated.history import ClientId
-from hushtorch.federated.local.flat import FlatModel
+from hushtorch.federated.local.flat import FlatModel, Snapshot
 from hushtorch.federated.local.flops import count_flops
 from hushtorch.federated.local.passes import Batch, Loss, Objective, Rows, gradient
 
@@ -45,6 +45,17 @@ def _blaming(client: ClientId, x: Tensor, y: Tensor) -> Iterator[None]:
         ) from error
 
 
+def _differ(first: Tensor, second: Tensor) -> bool:
+    return not torch.equal(first, second)
+
+
+def _give_shapes(lazy: nn.Module, x: Tensor) -> None:
+    modes = [(module, module.training) for module in lazy.modules()]
+    lazy.eval()(x)
+    for module, is_training in modes:
+        module.training = is_training
+
+
 class Trainer:
     def __init__(
         self,
@@ -60,15 +71,15 @@ class Trainer:
         chosen = torch.arange(3) % len(y)
         self.x, self.y = x[chosen], y[chosen]
         with _blaming(client, x, y):
-            is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
-            with torch.no_grad():  # A lazy module gets its shapes here.
-                output = (model if is_lazy else copy.deepcopy(model)).eval()(self.x[:2])
+            if any(map(nn.parameter.is_lazy, model.parameters())):
+                _give_shapes(model, self.x)
             self.model = FlatModel(model)
+            output = self._forward(self.x)
             is_classifier = loss is functional.cross_entropy and not y.is_floating_point()
             self.classes = output.shape[1] if is_classifier else None
             self._kinds: set[object] = set()
             self.require_samples(client, x, y)
-            self.moving_buffers = self._try_clients(1)
+            self.moving_buffers = self._find_moving_buffers()
         obstacle = "batched=False" if batched is False else self._obstacle_to_batching()
         if batched and obstacle:
             raise UsageError(f"these clients cannot train together: {obstacle}. Drop batched=True.")
@@ -106,16 +117,26 @@ class Trainer:
         """Of a forward pass on one sample."""
         return count_flops(lambda: self._forward(self.x[:2])) // 2
 
-    def _try_clients(self, count: int) -> list[bool]:
-        """Says which buffers a pass changes."""
+    def _try_clients(self, count: int) -> Snapshot:
+        """The last one's gradient and buffers, after a pass that they all make."""
         start = self.model.start()
         weights, x, y, *buffers = (
             torch.stack([each] * count) for each in (start.weights, self.x, self.y, *start.buffers)
         )
         batch = Batch(x, y, [len(self.y)] * count, [0] * count)
-        gradient(self.model, self.objective, Rows(self.model.split(weights)), buffers, batch)
-        pairs = zip(buffers, start.buffers, self.model.buffer_names, strict=True)
-        return [".running_" in f".{name}" or not torch.equal(a[0], b) for a, b, name in pairs]
+        rows = Rows(self.model.split(weights))
+        result = gradient(self.model, self.objective, rows, buffers, batch)
+        return Snapshot(result.joined(self.model)[-1], [each[-1] for each in buffers])
+
+    def _find_moving_buffers(self) -> list[bool]:
+        """Batch norm's are told by its counter too, so the answer does not hang on the data."""
+        before, after = self.model.start().buffers, self._try_clients(1).buffers
+        moved = dict(zip(self.model.buffer_names, map(_differ, before, after), strict=True))
+        return [
+            has_moved
+            or moved.get(re.sub("running_(mean|var)$", "num_batches_tracked", name), False)
+            for name, has_moved in moved.items()
+        ]
 
     def _obstacle_to_batching(self) -> str | None:
         if self.optimizer and type(made := self._try_optimizer(self.optimizer)) not in _ELEMENTWISE:
@@ -125,8 +146,9 @@ class Trainer:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "There is a performance drop")
-                    self._try_clients(2)
-                return None
+                    together, alone = self._try_clients(2).weights, self._try_clients(1).weights
+                is_off = (together - alone).norm() > 0.01 * alone.norm() + 1e-6
+                return "vmap gives other gradients than a plain pass" if is_off else None
             except Exception as error:  # vmap has no one error for what it cannot do.
                 obstacle = str(error).partition(". ")[0]
         return obstacle
