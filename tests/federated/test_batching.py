@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import hushtorch as sy
 from hushtorch import federated as fl
+from hushtorch.federated.local import passes
 
 SIZES = [13, 5, 40, 8, 2, 9, 21, 100]
 
@@ -256,3 +257,16 @@ def test_batch_norm_is_never_given_one_sample(clients):
 def test_insisting_on_batching_says_what_is_in_the_way(clients):
     with pytest.raises(sy.UsageError, match="control flow"):
         fl.simulate(Branching().double(), clients, rounds=1, batched=True)
+
+
+def test_large_activations_are_spread_over_several_passes(clients, monkeypatch):
+    monkeypatch.setattr("hushtorch.federated.local.trainer._PASS_BYTES", 10_000)
+    widths, together = [], passes._together
+
+    def noted(*arguments):
+        widths.append(len(arguments[-1].sizes))
+        return together(*arguments)
+
+    monkeypatch.setattr(passes, "_together", noted)
+    assert_same_as_loop(MODELS["mlp"]().double(), clients)
+    assert 2 < max(widths) < len(SIZES) - 1

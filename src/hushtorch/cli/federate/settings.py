@@ -81,7 +81,11 @@ def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
     if options.use_val_set:
         if clients.val is None:
             raise UsageError(f"--use-val-set needs a val folder, and {options.data} has none")
-        is_scored = {"train": not options.dp, "val": True, "held_out": bool(clients.held_out)}
+        is_scored = {
+            "train": not (options.dp or options.secure),
+            "val": True,
+            "held_out": bool(clients.held_out),
+        }
         settings["eval_sets"] = [name for name in is_scored if is_scored[name]]
     if clients.dataset == "reddit":
         settings |= {"loss": zoo.reddit_loss, "accuracy": zoo.reddit_accuracy}

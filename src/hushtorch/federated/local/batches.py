@@ -76,17 +76,21 @@ class Schedule:
         self.samples = torch.from_numpy(samples)
         """[steps, clients, width]. A short batch is padded with its own first sample."""
 
-    def passes(self, step: int, can_pad: bool) -> Iterator[tuple[slice, list[int]]]:
-        """Neighbours whose batches can go through the model together, and their sizes."""
+    def passes(self, step: int, can_pad: bool, most: int) -> Iterator[tuple[slice, list[int]]]:
+        """Neighbours whose batches can go through the model together, and their sizes.
+
+        A pass has at most `most` samples, unless one client's batch is larger.
+        """
         sizes = self.sizes[step].tolist()
-        if sizes.count(sizes[0]) == len(sizes):
+        if sizes.count(sizes[0]) == len(sizes) and sum(sizes) <= most:
             yield slice(0, len(sizes)), sizes
             return
         start, low, high = 0, sizes[0], sizes[0]
         for client, size in enumerate([*sizes, 0]):
             low, high = min(low, size), max(high, size)
             is_near = can_pad and low and high <= max(2 * low, low + _FREE_PADDING)
-            if low != high and not is_near:
+            is_full = client > start and (client + 1 - start) * high > most
+            if is_full or (low != high and not is_near):
                 if sizes[start]:
                     yield slice(start, client), sizes[start:client]
                 start, low, high = client, size, size

@@ -37,7 +37,9 @@ class Bench:
         self, schedule: Schedule, step: int, seeds: NDArray[np.uint64]
     ) -> list[tuple[slice, Batch]]:
         batches = []
-        for clients, sizes in schedule.passes(step, self.trainer.can_pad):
+        for clients, sizes in schedule.passes(
+            step, self.trainer.can_pad, self.trainer.most_samples
+        ):
             chosen = schedule.samples[step, clients, : max(sizes)].to(self._x.device)
             flat, shape = chosen.flatten(), chosen.shape
             x, y = (t.index_select(0, flat).view(shape + t.shape[1:]) for t in (self._x, self._y))

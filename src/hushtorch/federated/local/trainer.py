@@ -25,6 +25,7 @@ _ELEMENTWISE = (
 """These treat each number alone, so one of them can step many clients' stacked weights."""
 _TOGETHER_BYTES = 1 << 23  # Weights that stay in the cache from one step to the next.
 _TOGETHER_MOST = 256
+_PASS_BYTES = 1 << 27
 
 
 def kind_of(x: Tensor, y: Tensor) -> object:
@@ -80,6 +81,8 @@ class Trainer:
             self._kinds: set[object] = set()
             self.require_samples(client, x, y)
             self.moving_buffers = self._find_moving_buffers()
+            self.most_samples = _PASS_BYTES // max(1, self._saved_bytes(3) - self._saved_bytes(2))
+            """In one pass, of all its clients together."""
         obstacle = "batched=False" if batched is False else self._obstacle_to_batching()
         if batched and obstacle:
             raise UsageError(f"these clients cannot train together: {obstacle}. Drop batched=True.")
@@ -117,13 +120,13 @@ class Trainer:
         """Of a forward pass on one sample."""
         return count_flops(lambda: self._forward(self.x[:2])) // 2
 
-    def _try_clients(self, count: int) -> Snapshot:
+    def _try_clients(self, count: int, samples: int = 3) -> Snapshot:
         """The last one's gradient and buffers, after a pass that they all make."""
         start = self.model.start()
         weights, x, y, *buffers = (
             torch.stack([each] * count) for each in (start.weights, self.x, self.y, *start.buffers)
         )
-        batch = Batch(x, y, [len(self.y)] * count, [0] * count)
+        batch = Batch(x[:, :samples], y[:, :samples], [samples] * count, [0] * count)
         rows = Rows(self.model.split(weights))
         result = gradient(self.model, self.objective, rows, buffers, batch)
         return Snapshot(result.joined(self.model)[-1], [each[-1] for each in buffers])
@@ -137,6 +140,18 @@ class Trainer:
             or moved.get(re.sub("running_(mean|var)$", "num_batches_tracked", name), False)
             for name, has_moved in moved.items()
         ]
+
+    def _saved_bytes(self, samples: int) -> int:
+        """What autograd keeps for the backward pass."""
+        sizes: list[int] = []
+
+        def note(saved: Tensor) -> Tensor:
+            sizes.append(saved.nbytes)
+            return saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            self._try_clients(1, samples)
+        return sum(sizes)
 
     def _obstacle_to_batching(self) -> str | None:
         if self.optimizer and type(made := self._try_optimizer(self.optimizer)) not in _ELEMENTWISE:
