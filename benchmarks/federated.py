@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from federated_workloads import BATCH_SIZE, LEARNING_RATE, WORKLOADS, loss_of
 from timing import memory_of, print_row
 from torch import nn
@@ -33,6 +34,15 @@ def time_ours(model: nn.Module, clients: Mapping, **options: object) -> tuple[fl
     return statistics.median(b - a for a, b in itertools.pairwise(times[1:])), result.model
 
 
+def best_of_ours(model: nn.Module, clients: Mapping, **options: object) -> float:
+    """The better of one thread and all, as for pfl. A run is short, so each is a median of five."""
+    seconds = []
+    for threads in 1, torch.get_num_threads():
+        torch.set_num_threads(threads)
+        seconds.append(statistics.median(time_ours(model, clients, **options)[0] for _ in range(5)))
+    return min(seconds)
+
+
 def time_pfl(python: str, name: str) -> tuple[float, ...]:
     """The better of one thread and all."""
     command = [python, Path(__file__).with_name("pfl_peer.py"), name, str(ROUNDS)]
@@ -49,8 +59,9 @@ def against_pfl(python: str | None) -> None:
     for number, (name, workload) in enumerate(WORKLOADS.items(), 1):
         model, clients = workload.build()
         size = {"clients_per_round": workload.clients_per_round}
-        seconds, trained = time_ours(model, clients, **size)
         looped, _ = time_ours(model, clients, batched=False, **size)
+        _, trained = time_ours(model, clients, **size)
+        seconds = best_of_ours(model, clients, **size)
         loss = loss_of(trained, clients)
         row = {"Workload": name, "Seconds": f"{seconds:.3f}", "In a loop": f"{looped:.3f}"}
         row["Loss after"] = f"{loss:.3f}"

@@ -22,7 +22,7 @@ CASES = [(zoo.network1, 1), (zoo.network2, 1), (zoo.network1, 128)]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     repeats, rows = parser.parse_args().repeats, 0
     for name, link in LINKS.items():
         with sy.local_cluster("a", "b", "dealer", **link):

@@ -29,8 +29,8 @@ class Attendance:
         too_small = torch.zeros(len(self.picks), dtype=torch.int64)
         for place in run.processes.own(self.present):
             self._members[place] = member = self._load(place)
-            if len(member.y) < run.trainer.smallest_batch:
-                warn_of_empty(member.id, len(member.y))
+            if member.size < run.trainer.smallest_batch:
+                warn_of_empty(member.id, member.size)
                 too_small[place] = 1
         self.keep((run.processes.total(too_small)[self.present] == 0).tolist())
         self._rejections = torch.zeros(len(self.picks), dtype=torch.int64)
@@ -58,7 +58,7 @@ class Attendance:
         for member, is_fit, count in zip(members, fits, computed_on, strict=True):
             place = self.place(member)
             _, *before = self._costs[place]
-            self._costs[place] = [len(member.y), *map(int.__add__, before, (written, read, count))]
+            self._costs[place] = [member.size, *map(int.__add__, before, (written, read, count))]
             if not is_fit:
                 self._rejections[place] = 1
 

@@ -69,6 +69,8 @@ class Population:
                 warn_of_empty(client)
             self.ids = [client for client, size in sizes.items() if size]
         self.per_round = min(settings.clients_per_round, len(self.ids))
+        self.checked: dict[int, ClientSet] = {}
+        """The sets that are in memory, as tensors, by the original's identity."""
         self.corrupted: set[int] = set()
         if settings.corrupted:
             luck = chance.uniform(self.seeds(0, self.ids), _CORRUPTING)
@@ -94,8 +96,9 @@ class Population:
     def check(self, require: Callable[[ClientId, Tensor, Tensor], None]) -> None:
         """At once for sets that are in memory. The others' clients are checked as they load."""
         for clients in (each for each in self.sets.values() if type(each) is dict):
-            for client in clients:
-                require(client, *samples_of(clients, client))
+            self.checked[id(clients)] = {client: samples_of(clients, client) for client in clients}
+            for client, samples in self.checked[id(clients)].items():
+                require(client, *samples)
 
     def described(self) -> str:
         return (

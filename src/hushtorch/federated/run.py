@@ -38,6 +38,8 @@ class Run:
         return Task(self.trainer, batching, self.model, settings.lr_at(round), self.memory)
 
     def load(self, clients: ClientSet, client: ClientId) -> Samples:
+        if checked := self.population.checked.get(id(clients)):
+            return checked[client]
         x, y = samples_of(clients, client)
         self.trainer.require_samples(client, x, y)
         return x, y

@@ -75,7 +75,8 @@ def simulate(
         dropouts: The probability that a client's report is lost.
         corrupted: The fraction of all the clients that always send what `attack` makes.
         eval_every: None scores after the last round alone, and 0 never.
-        eval_sets: Of "train", "test", "val" and "held_out". By default all there are but "val".
+        eval_sets: Of "train", "test", "val" and "held_out". By default all there are but "val",
+            and with `secure` or `privacy` but "train".
         eval_clients: Scores at most so many clients of each set.
         checkpoint: A file that is brought up to date after each round.
         resume: Goes on from that file, if it is there.

@@ -30,7 +30,7 @@ class Cohort:
         self.start = task.server.weights
         """[weights]: the server's model. Leave it as it is."""
         self.lr = task.lr
-        self._counts = [len(each.y) for each in members]
+        self._counts = [each.size for each in members]
         self.sizes = self.start.new_tensor(self._counts)
         """[clients]: how many samples each has."""
         self.steps = torch.zeros_like(self.sizes)

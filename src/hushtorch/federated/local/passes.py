@@ -124,7 +124,9 @@ def _losses(objective: Objective, outputs: Any, batch: Batch) -> Tensor:
     is_padded = min(sizes) < y.shape[1]
     if objective.loss is functional.cross_entropy and y.ndim == 2 and not (y < 0).any():
         # Under vmap it would fall apart into a dozen ops, once for each size of batch.
-        each = functional.cross_entropy(outputs.flatten(0, 1), y.flatten(), reduction="none")
+        # With the samples last, a softmax over few classes fills the processor's vectors.
+        scores = outputs.flatten(0, 1).T.unsqueeze(0)
+        each = functional.cross_entropy(scores, y.view(1, -1), reduction="none")
         if not is_padded:
             return each.view_as(y).mean(1)
         counts = torch.tensor(sizes, device=y.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,8 +12,7 @@ from hushtorch.federated.local.flat import Snapshot
 from hushtorch.federated.local.trainer import Trainer, kind_of
 
 
-@dataclass(frozen=True, eq=False)
-class Member:
+class Member(NamedTuple):
     number: int
     """Its place in the population."""
     id: ClientId
@@ -21,6 +21,10 @@ class Member:
     seed: int
     work: float | None = None
     """How far it gets, if it is a straggler."""
+
+    @property
+    def size(self) -> int:
+        return self.y.shape[0]  # Several times quicker than len().
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Task:
     def cohorts(self, members: Sequence[Member]) -> list[list[Member]]:
         """Those with more steps go first, so that the clients still training are the first rows."""
         groups: dict[object, list[Member]] = {}
-        for member in sorted(members, key=lambda m: (-self.steps(m), -m.y.shape[0])):
+        for member in sorted(members, key=lambda m: (-self.steps(m), -m.size)):
             groups.setdefault(kind_of(member.x, member.y), []).append(member)
         cohorts = []
         for group in groups.values():
@@ -46,4 +50,4 @@ class Task:
         return cohorts
 
     def steps(self, member: Member) -> int:
-        return self.batching.steps(member.y.shape[0], member.work)
+        return self.batching.steps(member.size, member.work)
