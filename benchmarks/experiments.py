@@ -26,7 +26,7 @@ def final_accuracy(clients: fl.Clients, algorithm: fl.Algorithm, seed: int, **op
 
 
 def fedprox(_: argparse.Namespace) -> Iterator[Finding]:
-    """Each seed draws other data. Where one client has nearly half of it, mu = 1 does not pay."""
+    """Each seed draws other data. In that of seed 2, mu = 1 does not pay."""
     in_order = 0
     for seed in *SEEDS, 3:
         clients = fl.synthetic(alpha=1, beta=1, seed=seed)

@@ -6,6 +6,7 @@ from hypothesis import settings
 from support import sharer
 
 import hushtorch as sy
+from hushtorch.workers.network import open_networks
 from hushtorch.workers.worker import known_workers
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -21,6 +22,17 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_material_left():
+    """Workers outlive a test, and would use what it had dealt ahead in the next."""
+    yield
+    for network in open_networks:
+        while network.stock:
+            need, ids = network.stock.popitem()
+            for material in ids:
+                network.discard(need.roles, material)
 
 
 @pytest.fixture(params=[(), (2,), (3,), (2, "fss")], ids=["fixed", "2-holders", "3-holders", "fss"])

@@ -119,15 +119,20 @@ def as_tensor(values: Any) -> Tensor:
     return tensor.long() if tensor.dtype in (torch.int16, torch.int32) else tensor
 
 
-def _pair(value: Any, client: ClientId, name: str) -> Pair:
+def as_pair(value: Any, subject: str) -> Pair:
     try:
         if not isinstance(value, tuple | list):
             raise TypeError(f"it is a {type(value).__name__}")
         x, y = map(as_tensor, value)
     except (TypeError, ValueError) as error:
         raise DataError(
-            f"client {client!r} of the {name} set must be a pair of tensors, (x, y): {error}"
+            f"{subject} must be a pair of tensors or numbers, (x, y): {error}"
         ) from None
+    return x, y
+
+
+def _pair(value: Any, client: ClientId, name: str) -> Pair:
+    x, y = as_pair(value, f"client {client!r} of the {name} set")
     if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
         raise DataError(
             f"client {client!r} of the {name} set has x of shape {tuple(x.shape)} and y of shape "

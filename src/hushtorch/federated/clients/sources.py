@@ -10,7 +10,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from hushtorch.data import Examples
 from hushtorch.errors import DataError, UsageError
-from hushtorch.federated.clients.samples import Pair, as_tensor
+from hushtorch.federated.clients.samples import Pair, as_pair, as_tensor
 
 _CHUNK = 1024
 
@@ -67,16 +67,7 @@ def _is_array(value: object) -> bool:
 
 
 def _item(dataset: Any, index: int) -> Pair:
-    item = dataset[index]
-    try:
-        if not isinstance(item, tuple | list):
-            raise TypeError(f"it is a {type(item).__name__}")
-        x, y = map(as_tensor, item)
-    except (TypeError, ValueError) as error:
-        raise DataError(
-            f"item {index} of the data set must be a pair of tensors or numbers, (x, y): {error}"
-        ) from None
-    return x, y
+    return as_pair(dataset[index], f"item {index} of the data set")
 
 
 def _stacked(dataset: Any, rows: list[int]) -> Pair:
