@@ -1,7 +1,7 @@
 """Undoing what a block does to tensors, modules, optimizers, schedulers and torch's generator.
 
 Nothing announces a change such as `p.grad = None`, so every such object that is alive is noted
-beforehand. That is cheap, as shares never change: a note only keeps the old ones from being freed.
+beforehand. Shares never change, so a note only keeps them alive. Plain parameters are copied.
 """
 
 import contextlib
