@@ -16,8 +16,9 @@ from torch import Tensor
 
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.federated.history import Record
-from hushtorch.federated.local.flat import Snapshot
+from hushtorch.federated.local.flat import Snapshot, bytes_of
 from hushtorch.federated.run import Run
+from hushtorch.federated.server import Server
 from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES
 
 FORMAT_VERSION = 1
@@ -42,14 +43,16 @@ class Checkpoint:
         with self._transaction("read") as database:
             return self._is_started(database)
 
-    def save(self, run: Run, remembered: Mapping[str, Mapping[int, Tensor]], released: int) -> None:
+    def save(
+        self, run: Server, remembered: Mapping[str, Mapping[int, Tensor]], released: int
+    ) -> None:
         """Adds the run's last round, with what its clients `remembered`."""
         record, model = run.records[-1], run.model
-        buffers = zip(run.trainer.model.buffer_names, model.buffers, strict=True)
+        buffers = zip(run.flat.buffer_names, model.buffers, strict=True)
         tensors = [(_MODEL, "", model.weights), *((_MODEL, *each) for each in buffers)]
         tensors += [(_SERVER, *each) for each in run.state.items()]
         tensors += [(n, name, t) for name, kept in remembered.items() for n, t in kept.items()]
-        if remembered and run.settings.hides_clients:
+        if remembered and run.settings.hides_clients and isinstance(run, Run):
             warnings.warn(
                 f"{self.path} has the clients' own state, which neither noise nor secret sharing "
                 "protects: guard it as you would their data",
@@ -68,10 +71,10 @@ class Checkpoint:
             row = record.round, released, msgspec.msgpack.encode(record)
             database.execute("INSERT INTO rounds VALUES (?, ?, ?)", row)
             database.execute("DELETE FROM tensors WHERE owner = ?", [_SERVER])
-            rows = ((owner, name, *_stored(tensor)) for owner, name, tensor in tensors)
+            rows = ((owner, name, *stored_form(tensor)) for owner, name, tensor in tensors)
             database.executemany("REPLACE INTO tensors VALUES (?, ?, ?, ?, ?, ?)", rows)
 
-    def load_into(self, run: Run) -> None:
+    def load_into(self, run: Server) -> None:
         with self._transaction("read") as database:
             saved = dict(database.execute("SELECT name, value FROM settings"))
             for name, value in saved.items():
@@ -87,14 +90,12 @@ class Checkpoint:
                     run.accountant.rounds[released] += 1
             model: dict[str, Tensor] = {}
             for owner, name, *stored in database.execute("SELECT * FROM tensors"):
-                tensor = _restored(*stored).to(run.model.weights.device)
+                tensor = restored(*stored).to(run.model.weights.device)
                 if owner >= 0:
                     run.memory.setdefault(name, {})[owner] = tensor
                 else:
                     (model if owner == _MODEL else run.state)[name] = tensor
-            run.model = Snapshot(
-                model[""], [model[name] for name in run.trainer.model.buffer_names]
-            )
+            run.model = Snapshot(model[""], [model[name] for name in run.flat.buffer_names])
 
     def _is_started(self, database: sqlite3.Connection) -> bool:
         """An empty file is what a kill during the very first save leaves."""
@@ -123,16 +124,12 @@ class Checkpoint:
             ) from error
 
 
-def bytes_of(tensor: Tensor) -> bytes:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-
-
-def _stored(tensor: Tensor) -> tuple[str, str, int, bytes]:
+def stored_form(tensor: Tensor) -> tuple[str, str, int, bytes]:
     raw = bytes_of(tensor)
     return DTYPE_NAMES[tensor.dtype], " ".join(map(str, tensor.shape)), zlib.crc32(raw), raw
 
 
-def _restored(dtype: str, shape: str, crc32: int, raw: bytes) -> Tensor:
+def restored(dtype: str, shape: str, crc32: int, raw: bytes) -> Tensor:
     if zlib.crc32(raw) != crc32:
         raise sqlite3.DataError("a tensor fails its checksum")
     tensor = torch.empty([*map(int, shape.split())], dtype=DTYPES[dtype])

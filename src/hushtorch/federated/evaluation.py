@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureMean, SecureSum
+from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureMean, SecureSum, fits_sum
 from hushtorch.federated.combining.tally import RoundSkipped
 from hushtorch.federated.history import PERCENTILES, ClientId, ClientScore, Scores
 from hushtorch.federated.local.cohort import Cohort
@@ -44,11 +44,7 @@ class Evaluation:
             totals[list(own)] = score(run.trainer, run.model, samples, self.accuracy)
         if run.settings.secure:
             return self._pooled_in_secret(totals)
-        has_samples = run.processes.total(totals)[:, 0] > 0
-        scores = _pooled(totals.sum(0))
-        if scores and not run.settings.privacy:
-            _add_clients(scores, [*itertools.compress(ids, has_samples)], totals[has_samples])
-        return scores
+        return scores_of(run.processes.total(totals), None if run.settings.privacy else ids)
 
     def _personalised(
         self, clients: ClientSet, ids: Sequence[ClientId], own: Sequence[int], round: int
@@ -83,19 +79,35 @@ class Evaluation:
         quorum = secure.quorum or DEFAULT_QUORUM
         tally = SecureMean(SecureSum(len(secure.aggregators), quorum, processes, len(totals)))
         ones = torch.ones(len(totals))
-        # A loss that is not finite cannot be shared, so it is counted apart, and spoils the mean.
-        is_spoilt = ~tally.fits({"totals": totals}, ones)
-        totals = torch.cat([totals, is_spoilt[:, None]], 1)
-        totals[is_spoilt, 1], is_sent = 0, totals[:, 0] > 0
+        totals, is_sent = shareable(totals, len(totals)), totals[:, 0] > 0
         tally.add(is_sent.nonzero()[:, 0].tolist(), ones[is_sent], {"totals": totals[is_sent]})
         try:
             outcome = tally.close()
         except RoundSkipped:
             return None
-        sums = outcome.parts["totals"] * (outcome.clients or 0)
-        if sums[4]:
-            sums[1] = torch.nan
-        return _pooled(sums[:4])
+        return scores_of_shared(outcome.parts["totals"] * (outcome.clients or 0))
+
+
+def scores_of(totals: Tensor, ids: Sequence[ClientId] | None) -> Scores | None:
+    """From each client's row of `score`. With their ids, it has each one's scores too."""
+    scores, has_samples = _pooled(totals.sum(0)), totals[:, 0] > 0
+    if scores and ids is not None:
+        _add_clients(scores, [*itertools.compress(ids, has_samples)], totals[has_samples])
+    return scores
+
+
+def shareable(totals: Tensor, places: int) -> Tensor:
+    """A loss that is not finite cannot be shared, so it is counted apart, and spoils the mean."""
+    is_spoilt = ~fits_sum({"totals": totals}, torch.ones(len(totals)), places)
+    totals = torch.cat([totals, is_spoilt[:, None]], 1)
+    totals[is_spoilt, 1] = 0
+    return totals
+
+
+def scores_of_shared(sums: Tensor) -> Scores | None:
+    if sums[4]:
+        sums[1] = torch.nan
+    return _pooled(sums[:4])
 
 
 def _pooled(totals: Tensor) -> Scores | None:

@@ -51,34 +51,79 @@ def warn_of_empty(client: ClientId, count: int = 0) -> None:
     warnings.warn(f"client {client!r} has {has} and is skipped", DataWarning, stacklevel=2)
 
 
-class Population:
+def seeds_for(seed: int, round: int, clients: list[ClientId]) -> list[int]:
+    """By id and not by number, so that no client's draws depend on who else there is."""
+    numbers = [*map(chance.number_for, clients)]
+    return [*(chance.mixed(seed, _WORKING, round, numbers) >> 1).tolist()]
+
+
+class Sampler:
+    """Needs only the clients' ids."""
+
+    def __init__(self, ids: list[ClientId], settings: Settings) -> None:
+        self.ids, self._settings = ids, settings
+        self.per_round = min(settings.clients_per_round, len(ids))
+
+    @property
+    def sampling_rate(self) -> float:
+        return self.per_round / len(self.ids)
+
+    def described(self) -> str:
+        return (
+            f"{len(self.ids)} clients, with ids that sum to {zlib.crc32(repr(self.ids).encode())}"
+        )
+
+    def choose(self, among: int, count: int, *purpose: int) -> list[int]:
+        generator = np.random.default_rng([self._settings.seed, *purpose])
+        return sorted(generator.choice(among, count, replace=False).tolist())
+
+    def seeds(self, round: int, clients: list[ClientId]) -> list[int]:
+        return seeds_for(self._settings.seed, round, clients)
+
+    def pick(self, round: int, processes: Processes) -> list[Pick]:
+        settings = self._settings
+        if settings.privacy:
+            is_sampled = secret_uniform(len(self.ids)) <= self.sampling_rate
+            numbers = processes.from_first(is_sampled).nonzero()[:, 0].tolist()
+        else:
+            numbers = self.choose(len(self.ids), self.per_round, _SAMPLING, round)
+        seeds = self.seeds(round, [self.ids[number] for number in numbers])
+        slowness, work, luck = chance.uniform(seeds, _FARING, np.arange(3)[:, None])
+        straggles = self._lowest(slowness, settings.stragglers)
+        works = [each if is_slow else None for each, is_slow in zip(work, straggles, strict=True)]
+        return [*map(Pick, numbers, seeds, works, (luck < settings.dropouts).tolist())]
+
+    def _lowest(self, draws: NDArray[np.float64], fraction: float) -> NDArray[np.bool_]:
+        """Exactly that fraction. Under privacy only on average, as no client may affect another."""
+        if self._settings.privacy:
+            return draws < fraction
+        return (draws.argsort().argsort() + 0.5) / len(draws) < fraction
+
+
+class Population(Sampler):
     def __init__(self, clients: ClientSet, settings: Settings) -> None:
         if not isinstance(clients, Mapping):
             raise UsageError(
                 f"clients must map each id to its (x, y), and this is a {type(clients).__name__}. "
                 "To deal a data set out to clients, use fl.partition."
             )
-        self.train, self._settings = clients, settings
+        self.train = clients
         others = {name: getattr(clients, name, None) for name in SETS[1:]}
         self.sets = {"train": clients} | {name: each for name, each in others.items() if each}
-        self.ids = list(clients)
+        ids = list(clients)
         # A dict is all in memory. Under privacy, the count of clients must not depend on the data.
         if isinstance(clients, dict) and not settings.privacy:
-            sizes = {client: len(samples_of(clients, client)[1]) for client in self.ids}
+            sizes = {client: len(samples_of(clients, client)[1]) for client in ids}
             for client in (client for client, size in sizes.items() if not size):
                 warn_of_empty(client)
-            self.ids = [client for client, size in sizes.items() if size]
-        self.per_round = min(settings.clients_per_round, len(self.ids))
+            ids = [client for client, size in sizes.items() if size]
+        super().__init__(ids, settings)
         self.checked: dict[int, ClientSet] = {}
         """The sets that are in memory, as tensors, by the original's identity."""
         self.corrupted: set[int] = set()
         if settings.corrupted:
             luck = chance.uniform(self.seeds(0, self.ids), _CORRUPTING)
             self.corrupted = {*np.flatnonzero(self._lowest(luck, settings.corrupted)).tolist()}
-
-    @property
-    def sampling_rate(self) -> float:
-        return self.per_round / len(self.ids)
 
     @functools.cached_property
     def samples(self) -> int:
@@ -99,36 +144,3 @@ class Population:
             self.checked[id(clients)] = {client: samples_of(clients, client) for client in clients}
             for client, samples in self.checked[id(clients)].items():
                 require(client, *samples)
-
-    def described(self) -> str:
-        return (
-            f"{len(self.ids)} clients, with ids that sum to {zlib.crc32(repr(self.ids).encode())}"
-        )
-
-    def choose(self, among: int, count: int, *purpose: int) -> list[int]:
-        generator = np.random.default_rng([self._settings.seed, *purpose])
-        return sorted(generator.choice(among, count, replace=False).tolist())
-
-    def seeds(self, round: int, clients: list[ClientId]) -> list[int]:
-        """By id and not by number, so that no client's draws depend on who else there is."""
-        numbers = [*map(chance.number_for, clients)]
-        return [*(chance.mixed(self._settings.seed, _WORKING, round, numbers) >> 1).tolist()]
-
-    def pick(self, round: int, processes: Processes) -> list[Pick]:
-        settings = self._settings
-        if settings.privacy:
-            is_sampled = secret_uniform(len(self.ids)) <= self.sampling_rate
-            numbers = processes.from_first(is_sampled).nonzero()[:, 0].tolist()
-        else:
-            numbers = self.choose(len(self.ids), self.per_round, _SAMPLING, round)
-        seeds = self.seeds(round, [self.ids[number] for number in numbers])
-        slowness, work, luck = chance.uniform(seeds, _FARING, np.arange(3)[:, None])
-        straggles = self._lowest(slowness, settings.stragglers)
-        works = [each if is_slow else None for each, is_slow in zip(work, straggles, strict=True)]
-        return [*map(Pick, numbers, seeds, works, (luck < settings.dropouts).tolist())]
-
-    def _lowest(self, draws: NDArray[np.float64], fraction: float) -> NDArray[np.bool_]:
-        """Exactly that fraction. Under privacy only on average, as no client may affect another."""
-        if self._settings.privacy:
-            return draws < fraction
-        return (draws.argsort().argsort() + 0.5) / len(draws) < fraction

@@ -14,12 +14,12 @@ _Item = TypeVar("_Item")
 class Processes:
     """Each takes its part of the clients, and does all of the server's work."""
 
-    def __init__(self) -> None:
+    def __init__(self, alone: bool = False) -> None:
         is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
-        if is_launched and not distributed.is_initialized():
+        if is_launched and not alone and not distributed.is_initialized():
             distributed.init_process_group("gloo")
             atexit.register(_leave)
-        is_joined = distributed.is_available() and distributed.is_initialized()
+        is_joined = not alone and distributed.is_available() and distributed.is_initialized()
         self.rank = distributed.get_rank() if is_joined else 0
         self.count = distributed.get_world_size() if is_joined else 1
 

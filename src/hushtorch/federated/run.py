@@ -1,35 +1,21 @@
-"""What a run carries from round to round."""
+"""A simulated run: the server, and all of its clients."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from hushtorch.federated.algorithms.base import State
-from hushtorch.federated.combining.privacy import Accountant
-from hushtorch.federated.history import ClientId, Record
+from hushtorch.federated.history import ClientId
 from hushtorch.federated.local.batches import Batching
-from hushtorch.federated.local.flat import Snapshot
 from hushtorch.federated.local.task import Task
 from hushtorch.federated.local.trainer import Trainer
 from hushtorch.federated.population import ClientSet, Population, Samples, samples_of
-from hushtorch.federated.processes import Processes
-from hushtorch.federated.settings import Settings
+from hushtorch.federated.server import Server
 
 
-@dataclass
-class Run:
-    settings: Settings
+@dataclass(kw_only=True)
+class Run(Server):
+    """Its `memory` is the clients' own state."""
+
     population: Population
     trainer: Trainer
-    processes: Processes
-    accountant: Accountant | None
-    model: Snapshot
-    state: State = field(default_factory=dict)
-    memory: dict[str, dict[int, Tensor]] = field(default_factory=dict)
-    """The clients' own state: by name, then by the client's number."""
-    records: list[Record] = field(default_factory=list)
-    """From round 0."""
 
     def task(self, round: int) -> Task:
         settings = self.settings
@@ -46,31 +32,10 @@ class Run:
 
     @property
     def shared_buffers(self) -> list[int]:
-        """Those that clients report. Noise would ruin a constant, and a counter needs none."""
+        """Noise would ruin a constant, and a counter needs none."""
+        buffers, moves = self.model.buffers, self.trainer.moving_buffers
         return [
             place
-            for place, (buffer, moves) in enumerate(
-                zip(self.model.buffers, self.trainer.moving_buffers, strict=True)
-            )
-            if buffer.numel()
-            and (not self.settings.privacy or (moves and buffer.is_floating_point()))
+            for place in self.model.filled_buffers
+            if not self.settings.privacy or (moves[place] and buffers[place].is_floating_point())
         ]
-
-    def buffer_changes(self, stacked: list[Tensor]) -> Tensor:
-        """[clients, numbers]. A mask that holds -inf and stays so has not changed."""
-        changes = []
-        for place in self.shared_buffers:
-            now, before = stacked[place].double(), self.model.buffers[place].double()
-            changes.append(torch.where(now == before, 0, now - before).reshape(len(now), -1))
-        return torch.cat(changes, 1)
-
-    def buffers_after(self, change: Tensor) -> list[Tensor]:
-        buffers, places = [*self.model.buffers], self.shared_buffers
-        parts = change.split([buffers[place].numel() for place in places])
-        for place, part in zip(places, parts, strict=True):
-            before = buffers[place]
-            after = before.double() + part.view(before.shape).to(before.device)
-            if self.trainer.model.buffer_names[place].endswith("running_var"):
-                after = after.clamp(min=0)  # Noise could take it below.
-            buffers[place] = (after if before.is_floating_point() else after.round()).to(before)
-        return buffers

@@ -1,35 +1,33 @@
 """`simulate`: a federated run in this process, or in those of `torchrun`."""
 
 import copy
-import time
-import warnings
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
-from hushtorch.errors import DataWarning, UsageError
+from hushtorch.errors import UsageError
 from hushtorch.federated.algorithms import Algorithm, FedAvg
 from hushtorch.federated.attacks import Attack
-from hushtorch.federated.checkpoint import Checkpoint, bytes_of
 from hushtorch.federated.combining.privacy import Accountant, DifferentialPrivacy
 from hushtorch.federated.combining.secure import SecureAggregation
+from hushtorch.federated.course import Course, require_plain
 from hushtorch.federated.evaluation import Evaluation
 from hushtorch.federated.history import Record, Result
 from hushtorch.federated.local.passes import Loss
 from hushtorch.federated.local.scoring import Accuracy
 from hushtorch.federated.local.trainer import OptimizerFactory, Trainer
-from hushtorch.federated.playing import play_round
 from hushtorch.federated.population import ClientSet, Population
 from hushtorch.federated.processes import Processes
 from hushtorch.federated.ranges import require_count
 from hushtorch.federated.run import Run
 from hushtorch.federated.settings import Settings
+from hushtorch.federated.simulated_round import SimulatedRound
 from hushtorch.tensors.modules import tensors_of
-from hushtorch.tensors.wrapper import WrapperTensor
 
 
 def simulate(
@@ -100,41 +98,18 @@ def simulate(
         secure=secure,
         privacy=privacy,
     )
-    require_count("rounds", rounds, least=0)
-    require_count("eval_every", eval_every or 0, least=0)
+    course = Course(rounds, eval_every, checkpoint, resume, on_round)
     require_count("eval_clients", 1 if eval_clients is None else eval_clients)
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
         run = _start(model, clients, settings, batched)
         sets = settings.sets_to_score(eval_sets, [*run.population.sets])
         evaluate = Evaluation(run, sets, eval_clients, accuracy)
-        saved = _open_checkpoint(run, checkpoint, resume, rounds)
-        for number in range(rounds + 1):
-            if number == len(run.records):
-                started = time.perf_counter()
-                record, remembered, released = play_round(run, number)
-                # A private round's time would tell how many clients were sampled.
-                record.seconds = None if privacy else time.perf_counter() - started
-                if eval_every != 0 and (
-                    number == rounds or (eval_every and not number % eval_every)
-                ):
-                    record.scores = evaluate(number)
-                run.records.append(record)
-                # Before anyone sees the round, or a kill could leave its privacy uncounted.
-                if saved and run.processes.rank == 0:
-                    saved.save(run, remembered, released)
-            elif number == rounds and eval_every != 0 and not run.records[-1].scores:
-                run.records[-1].scores = evaluate(number)
-            if on_round:
-                on_round(run.records[number])
-        trained = run.trainer.model.module_with(run.model)
-    return Result(trained, run.records[1:], run.records[0], run.trainer.is_batched, run.state)
+        open_round = functools.partial(SimulatedRound, run)
+        return course.follow(run, open_round, evaluate, run.trainer.is_batched)
 
 
 def _start(model: nn.Module, clients: ClientSet, settings: Settings, batched: bool | None) -> Run:
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"model must be an nn.Module, not a {type(model).__name__}")
-    if any(isinstance(each, WrapperTensor) for each in tensors_of(model)):
-        raise UsageError("simulate takes a plain model: call get() and float_precision() first")
+    require_plain(model, "simulate")
     population, processes = Population(clients, settings), Processes()
     torch.default_generator.manual_seed(settings.seed)
     own = copy.deepcopy(model)
@@ -149,43 +124,16 @@ def _start(model: nn.Module, clients: ClientSet, settings: Settings, batched: bo
     privacy = settings.privacy
     population.check(trainer.require_samples)
     accountant = Accountant(privacy, population.sampling_rate) if privacy else None
-    run = Run(settings, population, trainer, processes, accountant, trainer.model.start())
-    digest = torch.tensor(zlib.crc32(repr(_describe(run)).encode()))
+    run = Run(
+        settings=settings,
+        population=population,
+        processes=processes,
+        trainer=trainer,
+        flat=trainer.model,
+        model=trainer.model.start(),
+        accountant=accountant,
+    )
+    digest = torch.tensor(zlib.crc32(repr(run.described()).encode()))
     if processes.total((processes.from_first(digest.clone()) != digest).long()):
         raise UsageError("the processes differ in their settings or clients: give all one seed")
     return run
-
-
-def _open_checkpoint(
-    run: Run, path: str | Path | None, resume: bool, rounds: int
-) -> Checkpoint | None:
-    if path is None:
-        if resume:
-            raise UsageError("there is nothing to resume from: name the checkpoint's file")
-        return None
-    checkpoint = Checkpoint(path, _describe(run))
-    if checkpoint.has_rounds():
-        if not resume:
-            raise UsageError(f"{path} holds an earlier run: resume it, delete it or name another")
-        checkpoint.load_into(run)
-    elif resume:
-        warnings.warn(f"{path} has no rounds yet, so the run starts", DataWarning, stacklevel=3)
-    done = torch.tensor(len(run.records))
-    if run.processes.total(done.clone()) != done * run.processes.count:
-        raise UsageError(f"the processes do not all see the same {path}: put it on a shared disk")
-    if done - 1 > rounds:
-        raise UsageError(f"{path} is already at round {done - 1}, past the {rounds} asked for")
-    return checkpoint
-
-
-def _describe(run: Run) -> dict[str, str]:
-    """What must be the same in a run that is resumed, and in all of its processes."""
-    model = run.trainer.model.template
-    named: list[tuple[str, Tensor]] = [*model.named_parameters(), *model.named_buffers()]
-    digest = zlib.crc32(repr([(name, str(t.dtype), [*t.shape]) for name, t in named]).encode())
-    for frozen in (each for each in model.parameters() if not each.requires_grad):
-        digest = zlib.crc32(bytes_of(frozen), digest)
-    return run.settings.described() | {
-        "population": run.population.described(),
-        "model": f"one whose layers and frozen weights sum to {digest}",
-    }

@@ -1,6 +1,6 @@
 """The five jobs of a round. An algorithm overrides the ones that it does differently."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
@@ -30,6 +30,8 @@ class Algorithm:
 
     keeps_stragglers = False
     """Whether a client that has not finished is used all the same."""
+    reports: ClassVar[tuple[str, ...]] = ("local_update",)
+    """The methods that a round may have the clients run. A worker runs no other."""
 
     @property
     def fewest_clients(self) -> int:
@@ -59,6 +61,11 @@ class Algorithm:
     def personalise(self, clients: Cohort) -> None:
         """On the clients: may train their own copies, before those are scored."""
 
+    @property
+    def _terms(self) -> tuple["Algorithm", ...]:
+        """What it was combined from, or else itself."""
+        return (self,)
+
     def overrides(self, hook: str) -> bool:
         return getattr(getattr(self, hook), "__func__", None) is not getattr(Algorithm, hook)
 
@@ -83,6 +90,10 @@ class _Combined(Algorithm):
     @property
     def fewest_clients(self) -> int:
         return max(part.fewest_clients for part in self._parts)
+
+    @property
+    def _terms(self) -> tuple[Algorithm, ...]:
+        return tuple(term for part in self._parts for term in part._terms)
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self._parts))

@@ -17,6 +17,7 @@ class FedNova(Algorithm):
     """The mean update of one step, times the mean number of steps. Stragglers' work is kept."""
 
     keeps_stragglers = True
+    reports = ("report",)
 
     def exchange(self, round: "Round") -> Tensor:
         means = round.gather(self.report)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class FedSVRG(Algorithm):
     """Two exchanges a round: the mean full gradient, then the training."""
 
+    reports = ("gradient", "update")
+
     def exchange(self, round: "Round") -> Tensor:
         gradient = round.gather(self.gradient)
         return round.gather(self.update, gradient=gradient)
@@ -31,6 +33,8 @@ class FedSVRG(Algorithm):
 @dataclass
 class PipelinedFedSVRG(Algorithm):
     """One exchange: the reference is the last round's model. The first round is FedAvg's."""
+
+    reports = ("report",)
 
     def exchange(self, round: "Round") -> Tensor:
         last = {

@@ -53,6 +53,7 @@ class FixedSteps(Algorithm):
 
     tau: int = 10
     keep: float = 1.0
+    reports = ("report",)
 
     def __post_init__(self) -> None:
         require_count("tau", self.tau)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Scaffold(Algorithm):
     """The server's control variate stays the mean of all the clients', weighted by samples."""
 
+    reports = ("report",)
+
     def exchange(self, round: "Round") -> Tensor:
         control = round.state.get("control", torch.zeros_like(round.weights))
         means = round.gather(self.report, control=control)

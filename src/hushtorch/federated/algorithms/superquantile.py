@@ -18,6 +18,7 @@ class Superquantile(Algorithm):
     """Only clients whose loss is at or above this quantile, weighted by samples, train."""
 
     quantile: float = 0.5
+    reports = ("loss", "local_update")
 
     def __post_init__(self) -> None:
         require_between("quantile", self.quantile, 0, 1)

@@ -6,7 +6,7 @@ Bytes   from a client, 8 for each number to the first aggregator, and a key to e
 Range   24 fractional bits. A client whose report could make the sum overflow sends nothing.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -120,16 +120,35 @@ class SecureMean(Tally):
         self._lengths: dict[str, int] = {}
 
     def fits(self, parts: Parts, sizes: Tensor) -> Tensor:
-        limit = 2.0**RANGE_BITS / _SCALE / max(1, self._sum.places)
-        return torch.stack([part.abs().amax(1) * sizes < limit for part in parts.values()]).all(0)
+        return fits_sum(parts, sizes, self._sum.places)
 
     def add(self, places: Sequence[int], sizes: Tensor, parts: Parts) -> None:
         self._lengths = {name: part.shape[1] for name, part in parts.items()}
-        sizes = sizes.double()[:, None]
-        rows = torch.cat([*(part.double() for part in parts.values()), torch.ones_like(sizes)], 1)
-        self._sum.add(places, rows.mul_(sizes * _SCALE).round_().long())
+        self._sum.add(places, weighted_rows(parts, sizes))
 
     def close(self) -> Outcome:
-        *sums, samples = (self._sum.total().double() / _SCALE).split([*self._lengths.values(), 1])
-        means = {name: each / samples for name, each in zip(self._lengths, sums, strict=True)}
-        return Outcome(means, len(self._sum.survivors), float(samples))
+        return means_of(self._sum.total(), self._lengths, len(self._sum.survivors))
+
+
+def fits_sum(parts: Parts, sizes: Tensor, places: int) -> Tensor:
+    """[clients]: whose reports are finite, and so small that `places` of them cannot overflow."""
+    limit = 2.0**RANGE_BITS / _SCALE / max(1, places)
+    return torch.stack([part.abs().amax(1) * sizes < limit for part in parts.values()]).all(0)
+
+
+def weighted_rows(parts: Parts, sizes: Tensor) -> Tensor:
+    """[clients, numbers + 1], in the ring: the parts times the size, and then the size."""
+    sizes = sizes.double()[:, None]
+    rows = torch.cat([*(part.double() for part in parts.values()), torch.ones_like(sizes)], 1)
+    return rows.mul_(sizes * _SCALE).round_().long()
+
+
+def sums_of(total: Tensor, lengths: Mapping[str, int]) -> tuple[dict[str, Tensor], Tensor]:
+    """From a sum of `weighted_rows`: that of each part, and that of the sizes."""
+    *sums, samples = (total.double() / _SCALE).split([*lengths.values(), 1])
+    return dict(zip(lengths, sums, strict=True)), samples
+
+
+def means_of(total: Tensor, lengths: Mapping[str, int], clients: int) -> Outcome:
+    sums, samples = sums_of(total, lengths)
+    return Outcome({name: each / samples for name, each in sums.items()}, clients, float(samples))

@@ -11,7 +11,7 @@ from hushtorch.federated.processes import Processes
 
 Parts: TypeAlias = Mapping[str, Tensor]
 """What some clients report, by name. Each part is [clients, numbers]."""
-LOSS = "loss"
+LOSS, BUFFERS = "loss", "buffers"
 
 
 class RoundSkipped(Exception):

@@ -17,6 +17,10 @@ class Snapshot(NamedTuple):
     """All the trainable parameters, end to end."""
     buffers: list[Tensor]
 
+    @property
+    def filled_buffers(self) -> list[int]:
+        return [place for place, buffer in enumerate(self.buffers) if buffer.numel()]
+
 
 class FlatModel:
     def __init__(self, model: nn.Module) -> None:
@@ -35,6 +39,7 @@ class FlatModel:
         self._kept_in_eval = [
             m for m in self._module.modules() if model.training and not m.training
         ]
+        self._frozen: list[Tensor] = [p for p in self._module.parameters() if not p.requires_grad]
         self._like = parameters[0].detach()
         self._parameter_slots = self._slots("_parameters", parameters)
         self._buffer_slots = self._slots("_buffers", self._module.buffers())
@@ -42,6 +47,10 @@ class FlatModel:
     def start(self) -> Snapshot:
         weights = torch.cat([each.detach().flatten() for each in _trainable(self.template)])
         return Snapshot(weights, [each.detach().clone() for each in self.template.buffers()])
+
+    def frozen(self) -> list[Tensor]:
+        """The parameters that do not train, as the passes use them."""
+        return self._frozen
 
     def split(self, weights: Tensor) -> list[Tensor]:
         """A view for each parameter, of one client's weights or of several rows of them."""
@@ -92,6 +101,10 @@ class FlatModel:
             for name, tensor in owner.items()
             if id(tensor) in places
         ]
+
+
+def bytes_of(tensor: Tensor) -> bytes:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
 
 def _trainable(model: nn.Module) -> list[Tensor]:

@@ -1,0 +1,50 @@
+"""What leaves a cohort: an algorithm's report, with the loss and the buffers of its training."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import UsageError
+from hushtorch.federated.combining.tally import BUFFERS, LOSS
+from hushtorch.federated.local.cohort import Cohort
+
+
+def named(report: Callable[..., object], reported: object) -> Mapping[str, Tensor]:
+    """A lone tensor has its function's name, and `local_update`'s is "update"."""
+    name = getattr(report, "__name__", "report").removeprefix("local_")
+    return reported if isinstance(reported, dict) else {name: cast(Tensor, reported)}
+
+
+def flattened(reported: Mapping[str, Tensor], clients: int) -> dict[str, Tensor]:
+    parts = {}
+    for name, rows in reported.items():
+        if not isinstance(rows, Tensor) or rows.shape[:1] != (clients,):
+            raise UsageError(f"the report {name!r} must be a tensor with a row for each client")
+        parts[name] = (rows if rows.is_floating_point() else rows.double()).reshape(clients, -1)
+    return parts
+
+
+def add_training(
+    parts: dict[str, Tensor], cohort: Cohort, buffers: Sequence[int], with_loss: bool = True
+) -> None:
+    if not cohort._trained_on.any():
+        return
+    if {LOSS, BUFFERS} & {*parts}:
+        raise UsageError(f"{LOSS!r} and {BUFFERS!r} are reported anyway: use other names")
+    if buffers:
+        parts[BUFFERS] = _buffer_changes(cohort, buffers).to(cohort.start)
+    if with_loss:
+        trained_on = cohort._loss_sums.new_tensor(cohort._trained_on)
+        parts[LOSS] = (cohort._loss_sums / trained_on)[:, None]
+
+
+def _buffer_changes(cohort: Cohort, places: Sequence[int]) -> Tensor:
+    """[clients, numbers]. A mask that holds -inf and stays so has not changed."""
+    changes = []
+    for place in places:
+        now = cohort._bench.buffers[place].double()
+        before = cohort._task.server.buffers[place].double()
+        changes.append(torch.where(now == before, 0, now - before).reshape(len(now), -1))
+    return torch.cat(changes, 1)
