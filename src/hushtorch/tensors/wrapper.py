@@ -93,6 +93,7 @@ class WrapperTensor(Tensor):
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UnsupportedError(
             f"a {type(self).__name__} cannot be pickled or saved with torch.save. "
-            "Bring it back to a plain tensor first, with get() and float_precision(). An "
-            "optimizer's state stays where it last stepped: fetch the tensors in its state too."
+            "To save a shared tensor, model or optimizer in secret, use sy.save(obj, name) "
+            "and sy.load: each holder writes its own share. Or make it plain first, with get() and "
+            "float_precision(), and for an optimizer fetch the tensors in its state too."
         )

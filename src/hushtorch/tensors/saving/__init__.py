@@ -1,0 +1,129 @@
+"""Saving shared state where it is. The script handles its description, and never a share."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from hushtorch.errors import DataError, PlacementError, UsageError
+from hushtorch.tensors.backends import SharedBackend, Shares
+from hushtorch.tensors.saving import manifest
+from hushtorch.tensors.saving.packing import Packer, backends_in
+from hushtorch.tensors.saving.unpacking import Unpacker, require_fit
+from hushtorch.workers.group import Group
+from hushtorch.workers.messages import COORDINATOR, Roles
+from hushtorch.workers.network import next_number
+from hushtorch.workers.saves.shelf import Shelf, listed
+from hushtorch.workers.worker import Party
+
+Folder: TypeAlias = str | os.PathLike[str] | None
+
+
+def save(obj: object, name: str, *, folder: Folder = None) -> None:
+    """Has each holder write its share of `obj`. This replaces an earlier save, whole or not at all.
+
+    `obj` is a shared tensor or module, an optimizer, or dicts, lists and tuples of them. Numbers,
+    strings and small plain tensors may be among them, and the holders can read those.
+
+    `folder` is for virtual workers and a `local_cluster`. By default it is $HUSHTORCH_SAVES, or
+    else `hushtorch-saves` in the working directory. Other workers have a folder of their own.
+    """
+    packer = Packer()
+    root = packer.pack(obj)
+    backend = _only_backend(obj)
+    if backend is None:
+        raise UsageError(
+            "nothing in this is shared, so no holder has anything to save. Share it first, or "
+            "use torch.save. On a pointer to something shared, call get() first."
+        )
+    described = manifest.encode(root, backend.group.roles.dealer, backend.compares_by_fss)
+    _shelf(backend.group, name, folder).put(described, packer.refs)
+
+
+def load(
+    name: str,
+    into: object = None,
+    *,
+    workers: Sequence[Party] | None = None,
+    crypto_provider: Party | None = None,
+    folder: Folder = None,
+) -> Any:
+    """Has each holder read its share, and returns what was saved. After an error nothing changes.
+
+    `into` is a module, an optimizer, or a dict or list of them that mirrors what was saved. Those
+    are filled in place, and a plain module becomes shared. Others come back as state dicts.
+
+    `workers` are the holders, and may be left out if `into` is shared. The dealer is by default
+    that of `into`, or else the one with the id that it had when this was saved.
+    """
+    own = _only_backend(into)
+    group = _group(own, workers, crypto_provider)
+    shelf = _shelf(group, name, folder)
+    if (stamp := shelf.newest()) is None:
+        raise DataError(
+            f"there is no finished save named {name!r} on {listed(group.roles.holders)}. Check "
+            "the name, the holders and, for workers on this machine, the folder."
+        )
+    summary = shelf.describe(stamp)
+    saved = manifest.decode(summary.manifest, name)
+    require_fit(saved.root, into, summary.shapes, repr(name))
+    if own is None and crypto_provider is None:
+        if saved.dealer != COORDINATOR and saved.dealer not in group.network.worker_ids:
+            raise UsageError(
+                f"{name!r} was saved with the dealer {saved.dealer!r}, which is not among these "
+                "workers. Name a dealer, with crypto_provider=."
+            )
+        group = Group(group.network, Roles(group.roles.holders, saved.dealer))
+    backend = SharedBackend(group, own.compares_by_fss if own else saved.compares_by_fss)
+    # Made first, so that after an error they free whatever some holders did read.
+    shares = [Shares(next_number(), group.network, group.roles) for _ in summary.shapes]
+    shelf.restore(stamp, [each.id for each in shares])
+    return Unpacker(backend, shares, summary.shapes).unpack(saved.root, into)
+
+
+def has_save(name: str, *, workers: Sequence[Party], folder: Folder = None) -> bool:
+    """Whether these holders ever finished a save under this name. Raises if one has lost it."""
+    return _shelf(Group.of(workers, None), name, folder).newest() is not None
+
+
+def delete_save(name: str, *, workers: Sequence[Party], folder: Folder = None) -> None:
+    """Has each holder delete what it has under this name, if anything."""
+    _shelf(Group.of(workers, None), name, folder).delete()
+
+
+def _shelf(group: Group, name: str, folder: Folder) -> Shelf:
+    if not isinstance(folder, str | os.PathLike | None):
+        raise UsageError(f"folder is a path, not {type(folder).__name__}")
+    path = None if folder is None else str(Path(folder).absolute())
+    return Shelf(group.network, group.roles.holders, name, path)
+
+
+def _only_backend(obj: object) -> SharedBackend | None:
+    backends = [*dict.fromkeys(backends_in(obj))]
+    if len(backends) > 1:
+        raise PlacementError(
+            f"one save has one set of holders, but here one tensor is {backends[0].describe()} "
+            f"and another is {backends[1].describe()}. Give each set a name of its own."
+        )
+    return backends[0] if backends else None
+
+
+def _group(
+    own: SharedBackend | None, workers: Sequence[Party] | None, dealer: Party | None
+) -> Group:
+    if own is None:
+        if workers is None:
+            raise UsageError(
+                "load() must know who has the shares: pass workers=[alice, bob], or load into a "
+                "model that is already shared"
+            )
+        return Group.of(workers, dealer)
+    roles = own.group.roles
+    if workers is not None or dealer is not None:
+        asked = Group.of(workers or roles.holders, roles.dealer if dealer is None else dealer)
+        if asked != own.group:
+            raise PlacementError(
+                f"what this loads into is {own.describe()}, not by {asked}. Leave workers and "
+                "crypto_provider out, or load into a plain model."
+            )
+    return own.group

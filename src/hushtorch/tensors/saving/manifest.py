@@ -1,0 +1,99 @@
+"""All that is public about a save. It is stored with each holder's shares."""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushtorch.errors import DataError, UsageError
+from hushtorch.ring.words import Shape
+from hushtorch.workers.aten.specs import DTYPES, Spec
+from hushtorch.workers.messages import WorkerId
+
+MOST_BYTES = 1 << 23
+
+
+class _Item(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Plain(_Item, frozen=True):
+    dtype: str
+    shape: Shape
+    values: bytes
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Plain":
+        dtype = Spec.of(tensor).dtype
+        dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach().to_dense())
+        return Plain(dtype, tuple(tensor.shape), dense.view(-1).view(torch.uint8).numpy().tobytes())
+
+    def tensor(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=DTYPES[self.dtype])
+        tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(self.values, np.uint8)
+        return tensor
+
+
+class Secret(_Item, frozen=True):
+    content: int | Plain
+    """Its place among the shares, or a public constant that has not met a secret yet."""
+    dtype: str
+    precision: int
+    scale: int
+    requires_grad: bool
+
+
+class Items(_Item, frozen=True):
+    items: list["Item"]
+    is_tuple: bool
+
+
+class Pairs(_Item, frozen=True):
+    pairs: list[tuple[int | str, "Item"]]
+
+
+class ModuleState(_Item, frozen=True):
+    tensors: dict[str, Secret]
+
+
+class OptimizerState(_Item, frozen=True):
+    kind: str
+    shapes: list[list[Shape]]
+    """Of the parameters in each group."""
+    state_dict: Pairs
+
+
+Item: TypeAlias = (
+    bool | int | float | str | Plain | Secret | Items | Pairs | ModuleState | OptimizerState | None
+)
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    version: Literal[1]
+    root: Item
+    dealer: WorkerId
+    compares_by_fss: bool
+
+
+def encode(root: Item, dealer: WorkerId, compares_by_fss: bool) -> bytes:
+    try:
+        encoded = msgspec.msgpack.encode(Manifest(1, root, dealer, compares_by_fss))
+    except (OverflowError, UnicodeError, TypeError) as error:
+        raise UsageError(f"a plain value cannot be saved: {error}") from None
+    if len(encoded) > MOST_BYTES:
+        raise UsageError(
+            f"the plain part of this save has {len(encoded):,} bytes, and the limit is "
+            f"{MOST_BYTES >> 20} MiB. Share its large tensors, or keep them with torch.save."
+        )
+    return encoded
+
+
+def decode(encoded: bytes, name: str) -> Manifest:
+    try:
+        return msgspec.msgpack.decode(encoded, type=Manifest)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise DataError(
+            f"{name!r} was saved by a newer hushtorch ({error}). Upgrade this one."
+        ) from None

@@ -1,0 +1,134 @@
+"""From the objects that are saved to a manifest, and a list of the shares in them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hushtorch.errors import UsageError
+from hushtorch.tensors.backends import SharedBackend
+from hushtorch.tensors.optimizers import _bring_state_to_parameters
+from hushtorch.tensors.saving.manifest import (
+    Item,
+    Items,
+    ModuleState,
+    OptimizerState,
+    Pairs,
+    Plain,
+    Secret,
+)
+from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.aten.specs import DTYPE_NAMES
+from hushtorch.workers.messages import Ref
+
+_MOST_DEPTH = 32
+
+
+class Packer:
+    def __init__(self) -> None:
+        self._places: dict[Ref, int] = {}
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [*self._places]
+
+    def pack(self, obj: object, depth: int = 0) -> Item:
+        _require_shallow(depth)
+        if isinstance(obj, np.generic):
+            obj = obj.item()
+        if isinstance(obj, bool | int | float | str | None):
+            return obj
+        if isinstance(obj, Tensor):
+            is_plain = not isinstance(obj, WrapperTensor)
+            return Plain.of(obj) if is_plain else self._secret(obj, "a tensor")
+        if isinstance(obj, nn.Module):
+            tensors = named_tensors(obj).items()
+            return ModuleState({name: self._secret(each, name) for name, each in tensors})
+        if isinstance(obj, Optimizer):
+            return self._optimizer(obj, depth)
+        if isinstance(obj, Mapping):
+            return self._pairs(obj, depth)
+        if isinstance(obj, list | tuple):
+            return Items([self.pack(each, depth + 1) for each in obj], isinstance(obj, tuple))
+        raise UsageError(
+            f"a {type(obj).__name__} cannot be saved, as nothing is pickled. Save its "
+            "state_dict(), or put it as numbers, strings and tensors in dicts and lists."
+        )
+
+    def _pairs(self, mapping: Mapping[Any, object], depth: int) -> Pairs:
+        pairs = []
+        for key, value in mapping.items():
+            if isinstance(key, bool) or not isinstance(key, int | str):
+                raise UsageError(f"a saved dict's keys are strings or integers, not {key!r}")
+            pairs.append((key, self.pack(value, depth + 1)))
+        return Pairs(pairs)
+
+    def _optimizer(self, optimizer: Optimizer, depth: int) -> OptimizerState:
+        for parameter in parameters_of(optimizer):
+            _require_shared(parameter, "a parameter of the optimizer")
+        # Momentum from before the model was shared would else reach the holders in the clear.
+        _bring_state_to_parameters(optimizer, (), {})
+        state_dict = self._pairs(optimizer.state_dict(), depth)
+        return OptimizerState(type(optimizer).__name__, shapes_of(optimizer), state_dict)
+
+    def _secret(self, tensor: Tensor, name: str) -> Secret:
+        shared = _require_shared(tensor, name)
+        value, precision = shared._read(), shared.precision_bits
+        content: int | Plain
+        if isinstance(value, Tensor):
+            content, scale = Plain.of(value), precision
+        else:
+            ref = value.buffer.handle.ref(value.layout)
+            content = self._places.setdefault(ref, len(self._places))
+            precision, scale = value.format
+        is_leaf_with_grad = shared.is_leaf and shared.requires_grad
+        return Secret(content, DTYPE_NAMES[shared.dtype], precision, scale, is_leaf_with_grad)
+
+
+def backends_in(obj: object, depth: int = 0) -> Iterator[SharedBackend]:
+    _require_shallow(depth)
+    if isinstance(obj, SharedTensor) and not obj._is_spent:
+        if isinstance(obj._backend, SharedBackend):
+            yield obj._backend
+    elif isinstance(obj, nn.Module):
+        yield from backends_in(named_tensors(obj), depth + 1)
+    elif isinstance(obj, Optimizer):
+        yield from backends_in(parameters_of(obj), depth + 1)
+    elif isinstance(obj, Mapping | list | tuple):
+        for each in obj.values() if isinstance(obj, Mapping) else obj:
+            yield from backends_in(each, depth + 1)
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """A tied tensor is there under each of its names."""
+    return {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def shapes_of(optimizer: Optimizer) -> list[list[tuple[int, ...]]]:
+    return [[tuple(each.shape) for each in group["params"]] for group in optimizer.param_groups]
+
+
+def _require_shared(tensor: Tensor, name: str) -> SharedTensor:
+    if isinstance(tensor, SharedTensor) and isinstance(tensor._backend, SharedBackend):
+        return tensor
+    raise UsageError(
+        f"{name} is not shared, so saving it would show it to the holders. Share it first, or use "
+        "torch.save. On a pointer to something shared, call get() first."
+    )
+
+
+def _require_shallow(depth: int) -> None:
+    if depth > _MOST_DEPTH:
+        raise UsageError(
+            f"this is nested more than {_MOST_DEPTH} deep, or contains itself. Flatten it."
+        )

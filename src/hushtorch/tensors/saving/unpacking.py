@@ -1,0 +1,142 @@
+"""From a manifest and restored shares back to objects. All that can fail is checked first."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hushtorch.errors import DataError, PlacementError, UsageError
+from hushtorch.ring.words import Shape
+from hushtorch.tensors.backends import SharedBackend, Shares
+from hushtorch.tensors.fixed import with_grad_flag
+from hushtorch.tensors.layout import Layout
+from hushtorch.tensors.modules import convert_in_place
+from hushtorch.tensors.optimizers import have_state_follow
+from hushtorch.tensors.remote.pointer import RemoteTensor
+from hushtorch.tensors.saving.manifest import (
+    Item,
+    Items,
+    ModuleState,
+    OptimizerState,
+    Pairs,
+    Plain,
+    Secret,
+)
+from hushtorch.tensors.saving.packing import named_tensors, shapes_of
+from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.storage import Storage
+from hushtorch.tensors.value import Format, Value
+from hushtorch.workers.aten.specs import DTYPES
+
+_KINDS: dict[type, str] = {
+    ModuleState: "a module",
+    OptimizerState: "an optimizer",
+    Pairs: "a dict",
+    Items: "a list",
+    Secret: "a tensor",
+}
+
+
+def require_fit(item: Item, into: object, shapes: Sequence[Shape], place: str) -> None:
+    if into is None:
+        return
+    if not isinstance(into, nn.Module | Optimizer | Mapping | list | tuple):
+        raise UsageError(
+            f"load() fills modules and optimizers, not a {type(into).__name__}. It returns all "
+            "else: leave this out, and name the holders with workers=."
+        )
+    if isinstance(into, nn.Module) and isinstance(item, ModuleState):
+        _require_same_tensors(item, into, shapes, place)
+    elif isinstance(into, Optimizer) and isinstance(item, OptimizerState):
+        if item.kind != type(into).__name__ or item.shapes != shapes_of(into):
+            raise DataError(
+                f"{place} does not fit this {type(into).__name__}: it is the state of {item.kind} "
+                f"over parameters of the shapes {item.shapes}. Build the optimizer as it was."
+            )
+    elif isinstance(into, Mapping) and isinstance(item, Pairs):
+        saved = dict(item.pairs)
+        for key, each in into.items():
+            if key not in saved:
+                raise DataError(f"{place} has no {key!r}: its keys are {[*saved]}")
+            require_fit(saved[key], each, shapes, f"{place}[{key!r}]")
+    elif isinstance(into, list | tuple) and isinstance(item, Items):
+        if len(into) != len(item.items):
+            raise DataError(f"{place} has {len(item.items)} items, not {len(into)}")
+        for number, each in enumerate(into):
+            require_fit(item.items[number], each, shapes, f"{place}[{number}]")
+    else:
+        raise DataError(
+            f"{place} is {_KINDS.get(type(item), 'a plain value')}, which cannot be loaded into "
+            f"a {type(into).__name__}. Give `into` the form of what was saved."
+        )
+
+
+def _require_same_tensors(
+    item: ModuleState, module: nn.Module, shapes: Sequence[Shape], place: str
+) -> None:
+    own = named_tensors(module)
+    if any(isinstance(tensor, RemoteTensor) for tensor in own.values()):
+        raise PlacementError("this model is on a worker: load into one that is plain or shared")
+    faults = [f"it lacks {name}" for name in own if name not in item.tensors]
+    for name, secret in item.tensors.items():
+        content = secret.content
+        shape = content.shape if isinstance(content, Plain) else shapes[content]
+        if name not in own:
+            faults.append(f"the model has no {name}")
+        elif own[name].shape != shape:
+            faults.append(f"its {name} is {list(shape)}, not {list(own[name].shape)}")
+        elif own[name].is_floating_point() != DTYPES[secret.dtype].is_floating_point:
+            faults.append(f"its {name} is {secret.dtype}, not {own[name].dtype}")
+    if faults:
+        raise DataError(
+            f"{place} does not fit this model: {'; '.join(faults[:3])}. Build the model as it was."
+        )
+
+
+@dataclass(frozen=True)
+class Unpacker:
+    backend: SharedBackend
+    shares: Sequence[Shares]
+    shapes: Sequence[Shape]
+
+    def unpack(self, item: Item, into: Any = None) -> Any:
+        match item:
+            case Plain():
+                return item.tensor()
+            case Secret():
+                return with_grad_flag(self._tensor(item, DTYPES[item.dtype]), item.requires_grad)
+            case Items():
+                targets = into or [None] * len(item.items)
+                return (tuple if item.is_tuple else list)(map(self.unpack, item.items, targets))
+            case Pairs():
+                return {key: self.unpack(each, (into or {}).get(key)) for key, each in item.pairs}
+            case ModuleState() if into is None:
+                tensors = item.tensors.items()
+                return {name: self._tensor(each, DTYPES[each.dtype]) for name, each in tensors}
+            case ModuleState():
+                self._fill(into, item)
+                return into
+            case OptimizerState() if into is None:
+                return self.unpack(item.state_dict)
+            case OptimizerState():
+                into.load_state_dict(self.unpack(item.state_dict))
+                return into
+        return item
+
+    def _fill(self, module: nn.Module, item: ModuleState) -> None:
+        saved = {id(each): item.tensors[name] for name, each in named_tensors(module).items()}
+        module.zero_grad()  # The gradients were those of other weights.
+        have_state_follow()
+        convert_in_place(module, lambda own: [self._tensor(saved[id(t)], t.dtype) for t in own])
+
+    def _tensor(self, secret: Secret, dtype: torch.dtype) -> Tensor:
+        if isinstance(secret.content, Plain):
+            constant = secret.content.tensor().to(dtype)
+            storage = Storage(constant, self.backend, secret.precision)
+            return SharedTensor._over(storage, Layout.of(constant), dtype)
+        place, format = secret.content, Format(secret.precision, secret.scale)
+        value = Value.stored(self.backend, self.shares[place], self.shapes[place], format, dtype)
+        return SharedTensor._over(Storage.of(value), value.layout, dtype)
