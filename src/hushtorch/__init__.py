@@ -3,7 +3,9 @@
 import sys
 from importlib.metadata import version
 
+from hushtorch.deployment.connection import Cluster, connect
 from hushtorch.errors import (
+    ConfigError,
     DataError,
     DataWarning,
     HushError,
@@ -18,8 +20,10 @@ from hushtorch.errors import (
 from hushtorch.federated.averaging import Optims, federated_avg
 from hushtorch.federated.datasets import BaseDataset, FederatedDataset, federate
 from hushtorch.federated.loader import FederatedDataLoader
+from hushtorch.federated.remote.plans import aggregate
 from hushtorch.pysyft.comm_total import CountingModule
 from hushtorch.pysyft.hook import TorchHook
+from hushtorch.pysyft.websockets import WebsocketClientWorker, WebsocketServerWorker
 from hushtorch.tensors.conversions import (
     cross_entropy,
     decrypt,
@@ -31,11 +35,13 @@ from hushtorch.tensors.conversions import (
 from hushtorch.tensors.dry_run import dry_run
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.preprocessing import preprocess
+from hushtorch.tensors.releases import request, reveal_to
 from hushtorch.tensors.remote.identity import describe, tag
 from hushtorch.tensors.remote.plans import Plan, PlanPointer, func2plan
 from hushtorch.tensors.remote.pointer import RemoteTensor
-from hushtorch.tensors.remote.search import PrivateGridNetwork
+from hushtorch.tensors.remote.search import PrivateGridNetwork, borrow
 from hushtorch.tensors.remote.travel import get, get_, move, send, send_
+from hushtorch.tensors.saving import delete_save, has_save, load, save
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.workers.cluster import local_cluster
 from hushtorch.workers.messages import Traffic
@@ -48,6 +54,8 @@ sys.modules[__name__].__class__ = CountingModule
 
 __all__ = [
     "BaseDataset",
+    "Cluster",
+    "ConfigError",
     "DataError",
     "DataWarning",
     "FederatedDataLoader",
@@ -69,10 +77,16 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "VirtualWorker",
+    "WebsocketClientWorker",
+    "WebsocketServerWorker",
     "Worker",
     "WorkerError",
+    "aggregate",
+    "borrow",
+    "connect",
     "cross_entropy",
     "decrypt",
+    "delete_save",
     "describe",
     "dry_run",
     "encrypt",
@@ -83,10 +97,15 @@ __all__ = [
     "func2plan",
     "get",
     "get_",
+    "has_save",
+    "load",
     "local_cluster",
     "local_worker",
     "move",
     "preprocess",
+    "request",
+    "reveal_to",
+    "save",
     "send",
     "send_",
     "share",

@@ -13,6 +13,10 @@ class DataError(HushError, ValueError):
     """A data or weights file that is missing, broken, ambiguous or not what the model needs."""
 
 
+class ConfigError(HushError, ValueError):
+    """A config, a cluster file, a key or a certificate that is missing or wrong."""
+
+
 class RangeError(HushError, ValueError, OverflowError):
     """A value that fixed point cannot hold, or that lies outside a function's domain."""
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from hushtorch.cli import demo, federate, flags, run, train
+from hushtorch.cli import approve, certs, demo, federate, flags, run, train, worker
 from hushtorch.errors import HushError
 
 
@@ -24,12 +24,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         flags.configure(command)
         command.set_defaults(run=train.run, train=name == "train")
-    summary = "simulate federated learning over many clients"
+    summary = "federated learning, over simulated clients or real workers"
     federate.configure(
         commands.add_parser("federate", help=summary, description=summary, allow_abbrev=False)
     )
-    summary = "run a program written for PySyft"
-    run.configure(commands.add_parser("run", help=summary, description=summary))
+    for name, module, summary in [
+        ("worker", worker, "host data, hold shares or deal, for the coordinators in a config"),
+        ("certs", certs, "make a party's key and certificate"),
+        ("approve", approve, "see what waits to leave a worker, and release or refuse it"),
+        ("run", run, "run a program written for PySyft"),
+    ]:
+        module.configure(commands.add_parser(name, help=summary, description=summary))
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -7,24 +7,11 @@ from typing import Any
 
 import torch
 
-from hushtorch.errors import UnsupportedError, UsageError
+from hushtorch.errors import UsageError
 from hushtorch.pysyft import dialect_2018, json_2018
 from hushtorch.pysyft.comm_total import CountingModule
+from hushtorch.pysyft.websockets import WebsocketClientWorker, WebsocketServerWorker
 from hushtorch.tensors.remote.bundles import MultiPointer
-
-
-class WebsocketClientWorker:
-    """Importable, so that a program with an option for virtual workers can start."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError(
-            "workers on other machines are not available yet. Use VirtualWorker, or local_cluster "
-            "for separate processes on this machine."
-        )
-
-
-class WebsocketServerWorker(WebsocketClientWorker):
-    pass
 
 
 def install() -> None:

@@ -17,12 +17,19 @@ from hushtorch.tensors.backends import SharedBackend, is_fss
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, precision_in_bits
 from hushtorch.tensors.layout import Layout
-from hushtorch.tensors.modules import Target, convert_in_place, require_tensor, state_of, tensors_of
+from hushtorch.tensors.modules import (
+    Target,
+    convert_in_place,
+    require_tensor,
+    state_of,
+    tensors_of,
+    with_gradients,
+)
 from hushtorch.tensors.optimizers import have_state_follow
 from hushtorch.tensors.remote import carriage, owned
 from hushtorch.tensors.remote.bundles import NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor
-from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.shared import SharedTensor, seek_consent
 from hushtorch.tensors.storage import Storage
 from hushtorch.workers.group import Group
 from hushtorch.workers.worker import Party
@@ -120,6 +127,8 @@ def decrypt(target: Target) -> Target:
             "decrypt() has nothing to reveal: this is not shared. If it is a pointer to something "
             "shared, call get() first."
         )
+    if isinstance(target, nn.Module):
+        seek_consent(with_gradients(target))
     return _convert(target, _plain)
 
 

@@ -42,6 +42,11 @@ def grad_of(tensor: Tensor) -> Tensor | None:
     return None if isinstance(grad, WrapperTensor) and grad._is_spent else grad
 
 
+def with_gradients(target: Tensor | nn.Module) -> list[Tensor]:
+    tensors = tensors_of(target)
+    return [*tensors, *(grad for each in tensors if (grad := grad_of(each)) is not None)]
+
+
 def with_grad(tensor: Tensor, convert: Converter) -> Tensor:
     """A converted copy, with a converted copy of the gradient."""
     ((converted, grad),) = _convert_with_grads([tensor], convert)

@@ -1,6 +1,7 @@
 """Tensors that are secret-shared among workers."""
 
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NoReturn, Self
 
 from torch import Tensor
 
@@ -15,11 +16,16 @@ from hushtorch.tensors.fixed import FixedTensor, with_grad_flag
 from hushtorch.tensors.layout import contiguous
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.value import Format, Value
-from hushtorch.workers.messages import WorkerId
+from hushtorch.workers.group import Group
+from hushtorch.workers.messages import Ref, WorkerId
+from hushtorch.workers.worker import Party
 
 
 class SharedTensor(EncodedTensor):
     """Additive shares mod 2^64. The script knows the shape, and nothing of the values."""
+
+    _reveal_to: ClassVar[Callable[["SharedTensor", Party], Tensor]]
+    """Set by `tensors.releases`, which knows how to make pointers."""
 
     @staticmethod
     def _from_fixed(fixed: FixedTensor, backend: SharedBackend) -> "SharedTensor":
@@ -64,6 +70,10 @@ class SharedTensor(EncodedTensor):
         revealed = self._reveal()
         return revealed.float_precision() if isinstance(revealed, FixedTensor) else revealed
 
+    def reveal_to(self, worker: Party) -> Tensor:
+        """Reveals it to that worker alone, and returns a pointer. The shares stay."""
+        return SharedTensor._reveal_to(self, worker)
+
     def refresh(self) -> Self:
         """Replaces the shares with fresh ones of the same value."""
         storage = self._live_storage
@@ -85,10 +95,9 @@ class SharedTensor(EncodedTensor):
         return with_grad_flag(fixed, self.requires_grad and self.is_leaf)
 
     def _ring_of(self, value: Value) -> Tensor:
-        if raised := value.buffer.notes.get(primitives.Raised.NOTE):
-            shown = self._backend.reveal(raised.value.buffer.handle, value.layout)
-            return top_bit(shown) ^ int(raised.is_flipped)
-        return self._backend.reveal(value.buffer.handle, value.layout)
+        shown = self._backend.reveal(_handle_to_reveal(value), value.layout)
+        raised = value.buffer.notes.get(primitives.Raised.NOTE)
+        return top_bit(shown) ^ int(raised.is_flipped) if raised else shown
 
     def tolist(self) -> NoReturn:
         refuse_to_reveal("tolist()")
@@ -104,6 +113,24 @@ class SharedTensor(EncodedTensor):
         if spec:
             refuse_to_reveal("formatting it as a number")
         return repr(self)
+
+
+def seek_consent(tensors: Iterable[Tensor]) -> None:
+    """Has each owner asked once about all the shared ones, before they are revealed one by one."""
+    refs: dict[Group, list[Ref]] = {}
+    for tensor in tensors:
+        if isinstance(tensor, SharedTensor) and isinstance(tensor._backend, SharedBackend):
+            value = tensor._read()
+            if isinstance(value, Value):
+                ref = _handle_to_reveal(value).ref(value.layout)
+                refs.setdefault(tensor._backend.group, []).append(ref)
+    for group, its_refs in refs.items():
+        group.seek_consent(its_refs)
+
+
+def _handle_to_reveal(value: Value) -> Any:
+    raised = value.buffer.notes.get(primitives.Raised.NOTE)
+    return (raised.value if raised else value).buffer.handle
 
 
 def refuse_to_reveal(action: str) -> NoReturn:

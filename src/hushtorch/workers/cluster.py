@@ -10,27 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from torch import Tensor
 
 from hushtorch.errors import UsageError, WorkerError
 from hushtorch.workers import relay
-from hushtorch.workers.hub import Hub
+from hushtorch.workers.hub import require_timeout
 from hushtorch.workers.interrupts import deferred_interrupts
 from hushtorch.workers.link import Link
-from hushtorch.workers.messages import (
-    COORDINATOR,
-    Call,
-    Command,
-    Frame,
-    Free,
-    Keep,
-    Run,
-    Store,
-    Tag,
-    WorkerId,
-)
-from hushtorch.workers.network import Network, open_meters, open_networks
-from hushtorch.workers.node import Node
+from hushtorch.workers.linked import LinkedNetwork
+from hushtorch.workers.messages import COORDINATOR, WorkerId
+from hushtorch.workers.network import Network, open_meters
 from hushtorch.workers.process import Contact, Loader, Roster
 from hushtorch.workers.site import Site
 from hushtorch.workers.tls import Identity
@@ -38,7 +26,7 @@ from hushtorch.workers.worker import Worker, known_workers, require_id
 
 _PROGRAM = "from hushtorch.workers.process import main; main()"
 _MAX_LATENCY_MS, _MIN_BANDWIDTH_MBPS = 5000, 0.01  # A handshake must still finish in time.
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # The processes share this machine's cores.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -47,10 +35,7 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
 }
-# Small commands go out in batches, as each write wakes a process. Costs are counted in elements.
-_COMMAND_COST, _BATCH_COST = 1 << 12, 1 << 17
 _CLOSED = "its local_cluster has closed. Call get() inside the `with` block."
-_FORKED = "a forked process cannot use its parent's workers. In a DataLoader, set num_workers=0."
 
 
 class ProcessWorker(Worker):
@@ -64,61 +49,13 @@ class ProcessWorker(Worker):
         self.address = address
 
 
-class ClusterNetwork(Network):
-    def __init__(self, links: Mapping[WorkerId, Link]) -> None:
-        self._hub = Hub(links)
-        super().__init__(Node(COORDINATOR, self._hub))
-
-    @property
-    def worker_ids(self) -> Sequence[WorkerId]:
-        return [worker_id for worker_id, link in self._hub.links.items() if not link.lost]
-
-    def deliver(self, command: Command, recipients: Mapping[WorkerId, Sequence[Tensor]]) -> None:
-        others = [worker_id for worker_id in recipients if worker_id != COORDINATOR]
-        for worker_id in others:
-            self._hub.require_alive(worker_id)
-        self._hub.finished_step = command.step - 1
-        with deferred_interrupts:  # All the recipients get the command, or none.
-            for worker_id in others:
-                size = self._hub.send(worker_id, Frame(command, recipients[worker_id]))
-                self.count_command(command, size)
-            if COORDINATOR in recipients:
-                for _pause in self.own_node.execute(command, ()):
-                    pass
-        if isinstance(command, Run) and not any(recipients.values()) and others == [*recipients]:
-            self._hold_back(sum(math.prod(ref.shape) for ref in command.inputs))
-        elif isinstance(command, Store | Keep | Tag):
-            self._hub.flush_if_large()  # A large tensor is still in its caller's memory.
-        elif not isinstance(command, Free):
-            self.push()
-
-    def stream(self, worker_id: WorkerId, call: Call, size: int) -> None:
-        self._hub.require_alive(worker_id)
-        self.own_node.traffic.coordinator_bytes += self._hub.send(worker_id, Frame(call))
-        self._hold_back(size)
-
-    def push(self) -> None:
-        self.held_back = 0
-        self._hub.flush()
-
-    def _hold_back(self, size: int) -> None:
-        self.held_back += _COMMAND_COST + size
-        if self.held_back >= _BATCH_COST:
-            self.push()
-
-    def close(self, reason: str) -> None:
-        open_networks.discard(self)
-        known_workers[:] = [worker for worker in known_workers if worker._network is not self]
-        for link in self._hub.links.values():
-            link.close(reason)
-
-
 @contextlib.contextmanager
 def local_cluster(
     *ids: WorkerId,
     data: Mapping[Any, str] | None = None,
     latency_ms: float = 0,
     bandwidth_mbps: float | None = None,
+    timeout: float = 60,
 ) -> Iterator[tuple[ProcessWorker, ...]]:
     """Starts one process for each id, on loopback, and ends them all on leaving the block.
 
@@ -127,9 +64,12 @@ def local_cluster(
 
     `latency_ms` delays all that is sent, one way, and `bandwidth_mbps` limits each direction of
     each link to so many megabits a second. Both also apply to this script's own links.
+
+    A worker that gives no sign of life for `timeout` seconds counts as gone.
     """
     _require_distinct(ids)
     _require_possible_link(latency_ms, bandwidth_mbps)
+    require_timeout(timeout)
     loaders = _checked_loaders(data or {}, ids)
     with contextlib.ExitStack() as cleanup:
         processes = {each: _spawn(cleanup, "-c", _PROGRAM) for each in ids}
@@ -140,7 +80,7 @@ def local_cluster(
         for place, (worker_id, contact) in enumerate(contacts):
             later = [(peer, theirs.certificate) for peer, theirs in contacts[place + 1 :]]
             to_accept = [*later, (COORDINATOR, identity.certificate)]
-            roster = Roster(worker_id, contacts[:place], to_accept, loaders.get(worker_id))
+            roster = Roster(worker_id, contacts[:place], to_accept, timeout, loaders.get(worker_id))
             try:
                 _write_roster(processes[worker_id], roster)
                 links[worker_id] = Link(identity.dial(contact.address, contact.certificate))
@@ -148,9 +88,11 @@ def local_cluster(
                 raise WorkerError(f"could not connect to worker {worker_id!r}: {error}") from error
             cleanup.enter_context(links[worker_id].connection)
 
-        network = ClusterNetwork(links)
+        network = LinkedNetwork(links)
         cleanup.callback(network.close, _CLOSED)
         network.count(ids[::-1])  # Last first: the others wait for its calls, so it fails first.
+        for link in links.values():  # Only now has each worker begun to beat.
+            link.patience = timeout
         workers = tuple(
             ProcessWorker(worker_id, network, processes[worker_id].pid, contact.address)
             for worker_id, contact in direct
@@ -159,16 +101,6 @@ def local_cluster(
         yield workers
         if open_meters:
             network.count(network.worker_ids)
-
-
-def _leave_clusters_to_the_parent() -> None:
-    """One write from a forked child would break the parent's TLS connection."""
-    for network in list(open_networks):
-        if isinstance(network, ClusterNetwork):
-            network.close(_FORKED)
-
-
-os.register_at_fork(after_in_child=_leave_clusters_to_the_parent)
 
 
 def _require_distinct(ids: Sequence[WorkerId]) -> None:
@@ -216,7 +148,7 @@ def _spawn(cleanup: contextlib.ExitStack, *arguments: str) -> subprocess.Popen[b
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | ENVIRONMENT,
             start_new_session=True,
         )
         cleanup.enter_context(process)

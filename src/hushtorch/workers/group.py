@@ -9,8 +9,20 @@ from torch import Tensor
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.protocols import Operation
 from hushtorch.protocols.sharing import Reveal, Share
-from hushtorch.workers.messages import COORDINATOR, Ref, Roles, Run, Split, WorkerId, shapes_of
+from hushtorch.workers.aten.specs import DTYPE_NAMES, Spec
+from hushtorch.workers.messages import (
+    COORDINATOR,
+    Disclose,
+    Recipient,
+    Ref,
+    Roles,
+    Run,
+    Split,
+    WorkerId,
+    shapes_of,
+)
 from hushtorch.workers.network import Need, Network, next_number, refuse_in_rehearsal, rehearsal
+from hushtorch.workers.privacy.release import Wish
 from hushtorch.workers.site import Handle
 from hushtorch.workers.virtual import VirtualNetwork, local_worker
 from hushtorch.workers.worker import Worker, find_worker
@@ -79,7 +91,7 @@ class Group:
     def require_reach(self, owner: Worker) -> None:
         if owner._network is not self.network:
             raise PlacementError(
-                f"the owner {owner!r} cannot reach {self}. Use virtual workers only, or the "
+                f"{owner!r} cannot reach {self}. Use virtual workers only, or the "
                 "workers of one cluster."
             )
 
@@ -88,8 +100,9 @@ class Group:
         refuse_in_rehearsal("sharing from a pointer")
         owner, holders, output = ring.worker.id, self.roles.holders, next_number()
         with self.network.lock:
-            command = Split(next_number(), owner, ring.id, ring.spec.shape, holders, output)
+            command = Split(next_number(), owner, ring.id, ring.spec.shape, self.roles, output)
             self.network.deliver(command, dict.fromkeys([owner, *holders], ()))
+            self.network.await_split(command)
         return output
 
     def confirm(self, object_id: int) -> None:
@@ -101,12 +114,34 @@ class Group:
             return torch.zeros(ref.shape, dtype=torch.int64)
         holders, post = self.roles.holders, self.network.own_node.post
         with self.network.lock:
+            self.seek_consent([ref])
             step = self._start("get", Reveal(), [ref], [], [()] * len(holders))
             self.network.push()
             total, *others = (post.tensors(holder, step, [ref.shape])[0] for holder in holders)
         for share in others:
             total += share
         return total
+
+    def reveal_to(self, worker: Worker, ref: Ref, scale: int, dtype: torch.dtype) -> Handle:
+        """The holders' shares go straight to the worker, which decodes their sum."""
+        refuse_in_rehearsal("reveal_to()")
+        self.require_reach(worker)
+        holders = self.roles.holders
+        handle = Handle(worker, Spec.of(torch.empty(ref.shape, dtype=dtype, device="meta")))
+        to = Recipient(worker.id, holders, scale, DTYPE_NAMES[dtype])
+        with self.network.lock:
+            self.seek_consent([ref], worker.id)
+            group_id = self.network.group_id(self.roles)
+            command = Disclose(
+                next_number(), group_id, "reveal_to", Reveal(), [ref], [handle.id], to=to
+            )
+            self.network.deliver(command, dict.fromkeys([*holders, worker.id], ()))
+            worker._site.confirm([handle])
+        return handle
+
+    def seek_consent(self, refs: list[Ref], recipient: WorkerId = COORDINATOR) -> None:
+        if rehearsal() is None:
+            self.network.seek_consent(self.roles.holders, Wish(recipient, shares=refs))
 
     def peek(self, ref: Ref) -> Tensor | None:
         """The whole value, if the holders are virtual. A debugging aid, and part of no protocol."""

@@ -26,12 +26,12 @@ class _Deferral(threading.local):
             _signal.signal(_signal.SIGINT, self._handler)
             self._release()
 
-    def poll(self, poller: "select.poll") -> list[tuple[int, int]]:
-        """A wait may be endless, and leaves nothing half done: there, Ctrl-C acts at once."""
+    def poll(self, poller: "select.poll", seconds: float) -> list[tuple[int, int]]:
+        """A wait may be long, and leaves nothing half done: there, Ctrl-C acts at once."""
         try:
             self._is_waiting = True
             self._release()
-            return poller.poll()
+            return poller.poll(seconds * 1e3)
         finally:
             self._is_waiting = False
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hushtorch.errors import WorkerError
 from hushtorch.workers import messages
-from hushtorch.workers.messages import COORDINATOR, Command, Failure, Frame, Question, Traffic
+from hushtorch.workers.messages import COORDINATOR, Command, Frame, Question, Traffic, failure_of
 from hushtorch.workers.post import Post
 from hushtorch.workers.store import TensorStore
 
@@ -40,7 +40,7 @@ class Keeper:
                 try:
                     answer = self._answer(command)
                 except Exception as error:
-                    answer = Frame(Failure(command.step, store.explain("get", error)))
+                    answer = failure_of(command.step, error, store.explain("get", error))
                     store.resume()
                 sent.coordinator_bytes += self._post.send(COORDINATOR, answer)
                 self._post.flush()
@@ -53,7 +53,7 @@ class Keeper:
             case messages.Ask():
                 return Frame(self._store.ask(question))
             case messages.Fetch():
-                return self._store.export(question.step, question.ids)
+                return self._store.export(question.step, question.ids, COORDINATOR)
             case messages.Search():
                 return Frame(messages.Found(question.step, self._store.search(question.tags)))
             case messages.Confirm():
@@ -64,9 +64,9 @@ class Keeper:
         store = self._store
         if store.worker_id == command.source:
             try:
-                frame = store.export(command.step, command.ids)
+                frame = store.export(command.step, command.ids, command.destination)
             except Exception as error:
-                frame = Frame(Failure(command.step, store.explain("move", error)))
+                frame = failure_of(command.step, error, store.explain("move", error))
             sent.bytes += self._post.send(command.destination, frame)
             self._post.flush()
         yield

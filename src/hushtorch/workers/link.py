@@ -1,21 +1,27 @@
 """Frames over one TLS connection, without ever blocking.
 
 A frame is the length of its header (4 bytes), the header (msgpack), then its tensors' raw bytes.
+A length of 0 is a heartbeat.
 """
 
 import collections
+import contextlib
 import ssl
+import time
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hushtorch.errors import UsageError
 from hushtorch.ring import words
 from hushtorch.workers.aten.specs import DTYPES
 from hushtorch.workers.messages import (
     HEADER_LENGTH,
     MAX_HEADER_BYTES,
+    MAX_PAYLOAD_BYTES,
+    Farewell,
     Frame,
     holds_ring_values,
     parse_header,
@@ -26,10 +32,23 @@ _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _INTERRUPTED = "the script was interrupted in the middle of a message to or from it"
 
 
+class _LeftError(Exception):
+    pass
+
+
 class Link:
-    def __init__(self, connection: ssl.SSLSocket) -> None:
+    def __init__(
+        self,
+        connection: ssl.SSLSocket,
+        patience: float | None = None,
+        most_bytes: int = MAX_PAYLOAD_BYTES,
+    ) -> None:
         connection.setblocking(False)
         self.connection = connection
+        self.patience = patience
+        """After so many seconds of silence, the other end counts as gone."""
+        self.heard_at = time.monotonic()
+        self._most_bytes = most_bytes
         self.inbox: collections.deque[Frame] = collections.deque()
         self.inbox_bytes = 0
         self.lost: str | None = None
@@ -54,6 +73,10 @@ class Link:
 
     def queue(self, frame: Frame) -> int:
         header = frame.header()
+        if len(header) > MAX_HEADER_BYTES:
+            raise UsageError(
+                f"a command is past the limit of {MAX_HEADER_BYTES >> 20} MiB: split the work up"
+            )
         if not self.lost:
             self._gathered += HEADER_LENGTH.pack(len(header)) + header
             is_ring = holds_ring_values(frame.message)
@@ -65,6 +88,10 @@ class Link:
                     self._seal()
                     self._outbox.append(piece)
         return HEADER_LENGTH.size + len(header) + frame.payload_bytes()
+
+    def beat(self) -> None:
+        if not self.has_backlog and not self.lost:
+            self._gathered += HEADER_LENGTH.pack(0)
 
     def push(self) -> None:
         """Writes as much as the connection will take now."""
@@ -78,6 +105,7 @@ class Link:
         except _WOULD_BLOCK:
             pass
         except OSError:
+            self.pull()  # It may have said why.
             self.close("its connection closed")
         except BaseException:
             self.close(_INTERRUPTED)
@@ -98,8 +126,11 @@ class Link:
             pass
         except OSError:
             self.close("its connection closed")
-        except ValueError as error:
-            self.close(str(error))
+        except _LeftError as farewell:
+            self.close(str(farewell))
+        except (ValueError, MemoryError, RuntimeError) as error:
+            reason = str(error) if isinstance(error, ValueError) else "no memory for a frame"
+            self.leave(f"it refused what it was sent: {reason}", reason)
         except BaseException:
             self.close(_INTERRUPTED)
             raise
@@ -108,6 +139,15 @@ class Link:
         frame = self.inbox.popleft()
         self.inbox_bytes -= frame.payload_bytes()
         return frame
+
+    def leave(self, told: str, reason: str) -> None:
+        """Closes, and tells the other end why if that takes no waiting."""
+        self.queue(Frame(Farewell(0, told)))
+        self._seal()
+        with contextlib.suppress(OSError):
+            for piece in self._outbox:
+                self.connection.sendall(piece)
+        self.close(reason)
 
     def close(self, reason: str) -> None:
         self.lost = self.lost or reason
@@ -128,11 +168,15 @@ class Link:
         prefix = bytearray(HEADER_LENGTH.size)
         yield memoryview(prefix)
         (length,) = HEADER_LENGTH.unpack(prefix)
+        if not length:
+            return
         if length > MAX_HEADER_BYTES:
             raise ValueError("malformed frame: its header is too long")
         header = bytearray(length)
         yield memoryview(header)
-        message, parts = parse_header(header)
+        message, parts = parse_header(header, self._most_bytes)
+        if isinstance(message, Farewell):
+            raise _LeftError(message.reason)
         if holds_ring_values(message):
             arrays = [words.allocate(shape) for _, shape in parts]
             yield from map(words.as_bytes, arrays)

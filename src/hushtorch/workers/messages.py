@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import msgspec
 from torch import Tensor
 
+from hushtorch.errors import PrivacyError
 from hushtorch.protocols import Operation
 from hushtorch.ring.words import Shape
 from hushtorch.workers.aten.forms import Item, Scalar
@@ -17,7 +18,8 @@ WorkerId: TypeAlias = str | int
 COORDINATOR = "me"
 
 HEADER_LENGTH = struct.Struct("<I")
-MAX_HEADER_BYTES = 1 << 26
+MAX_HEADER_BYTES = 1 << 24
+MAX_DIMENSIONS = 64
 MAX_PAYLOAD_BYTES = 1 << 35
 
 
@@ -75,6 +77,13 @@ class Entry(_Record, frozen=True):
     label: Label
 
 
+class Recipient(_Record, frozen=True):
+    id: WorkerId
+    holders: tuple[WorkerId, ...]
+    scale: int
+    dtype: str
+
+
 class _Message(_Record, frozen=True, tag=True):
     step: int
     """The coordinator numbers its commands, and all that is sent for one carries its number."""
@@ -102,13 +111,19 @@ class Deal(Run, frozen=True):
     """Only deal, for inputs of these shapes. The holders keep the material, as the one output."""
 
 
+class Disclose(Run, frozen=True):
+    """A `Reveal` to a worker, which decodes the values and keeps them as the one output."""
+
+    to: "Recipient | None" = None
+
+
 class Split(_Message, frozen=True):
     """The owner splits one of its plain tensors, and sends each holder its part."""
 
     owner: WorkerId
     source: int
     shape: Shape
-    holders: tuple[WorkerId, ...]
+    roles: Roles
     output: int
 
 
@@ -213,6 +228,19 @@ class Count(_Message, frozen=True):
     """Ask for `Counted`. The answer also says that all earlier commands are done."""
 
 
+class Errand(_Message, frozen=True):
+    """Work for one of a node's services, which knows how to read the body."""
+
+    service: str
+    body: bytes
+
+
+class Reply(_Message, frozen=True):
+    """What a service sends, to the coordinator or to its like on another worker."""
+
+    body: bytes
+
+
 class Data(_Message, frozen=True):
     """Carries ring tensors."""
 
@@ -243,13 +271,25 @@ class Failure(_Message, frozen=True):
     reason: str
 
 
+class Refusal(Failure, frozen=True):
+    """A failure that an owner's policy calls for."""
+
+
+class Farewell(_Message, frozen=True):
+    """The last frame on a link."""
+
+    reason: str
+
+
 Question: TypeAlias = Ask | Fetch | Confirm | Search
 Command: TypeAlias = (
-    (Join | Run | Deal | Split)
+    (Join | Run | Deal | Disclose | Split | Errand)
     | (Store | Call | Keep | Define | Play | Transfer | Tag | Question)
     | (Free | Clear | Count)
 )
-Message: TypeAlias = Command | Data | Tensors | Results | Found | Counted | Failure
+Message: TypeAlias = (
+    Command | (Data | Tensors | Results | Found | Counted | Reply) | (Failure | Refusal | Farewell)
+)
 Part: TypeAlias = tuple[str, Shape]
 """The dtype and shape of one of a frame's tensors."""
 
@@ -270,26 +310,39 @@ class Frame(NamedTuple):
 
 
 def holds_ring_values(message: Message) -> bool:
-    return not isinstance(message, Store | Tensors)
+    return not isinstance(message, Store | Tensors | Errand | Reply)
 
 
 def size_in_bytes(dtype: str, shape: Sequence[int]) -> int:
     return DTYPES[dtype].itemsize * math.prod(shape)
 
 
-def parse_header(header: bytes | bytearray) -> tuple[Message, list[Part]]:
+def recipient_of(reveal: Run) -> WorkerId:
+    return reveal.to.id if isinstance(reveal, Disclose) and reveal.to else COORDINATOR
+
+
+def failure_of(step: int, error: BaseException, reason: str | None = None) -> Frame:
+    kind = Refusal if isinstance(error, PrivacyError) else Failure
+    return Frame(kind(step, reason or str(error)))
+
+
+def parse_header(
+    header: bytes | bytearray, most_bytes: int = MAX_PAYLOAD_BYTES
+) -> tuple[Message, list[Part]]:
     """Raises ValueError on anything malformed."""
     try:
         message, parts = _decoder.decode(header)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"malformed frame: {error}") from None
     size = 0
     for dtype, shape in parts:
         if dtype != "int64" and (holds_ring_values(message) or dtype not in DTYPES):
             raise ValueError("malformed frame: a tensor of the wrong dtype")
+        if len(shape) > MAX_DIMENSIONS:
+            raise ValueError(f"malformed frame: more than {MAX_DIMENSIONS} dimensions")
         if any(length < 0 for length in shape):
             raise ValueError("malformed frame: a negative length")
         size += size_in_bytes(dtype, [length or 1 for length in shape])
-    if size > MAX_PAYLOAD_BYTES:
-        raise ValueError(f"a frame is larger than the limit of {MAX_PAYLOAD_BYTES >> 30} GiB")
+    if size > most_bytes:
+        raise ValueError(f"a frame is larger than the limit of {most_bytes >> 20:,} MiB")
     return message, parts

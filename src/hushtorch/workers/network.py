@@ -27,10 +27,12 @@ from hushtorch.workers.messages import (
     Join,
     Ref,
     Roles,
+    Split,
     Traffic,
     WorkerId,
 )
 from hushtorch.workers.node import Node
+from hushtorch.workers.privacy.release import Wish
 
 next_number = itertools.count(1).__next__
 """Numbers steps and stored objects. They only ever grow."""
@@ -113,6 +115,17 @@ class Network(ABC):
     @abstractmethod
     def push(self) -> None:
         """Sends any commands that are still held back."""
+
+    def seek_consent(self, keepers: Sequence[WorkerId], wish: Wish) -> None:
+        """Waits until the owners of any private data in it let it leave, or raises."""
+        return
+
+    def is_private(self, keeper: WorkerId, tensor_id: int) -> bool:
+        return False
+
+    def await_split(self, command: Split) -> None:
+        """Raises if the owner's policy refuses it."""
+        return
 
     def count_command(self, command: Command, size: int) -> None:
         if not isinstance(command, Count):  # Measuring is not traffic.

@@ -13,14 +13,14 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from hushtorch.errors import HushError, WorkerError
+from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.protocols.party import Dealer, Holder, Opening
-from hushtorch.protocols.sharing import Reveal, expand, split
+from hushtorch.protocols.sharing import Reveal
 from hushtorch.ring.streams import KEY_SHAPE, Stream, new_key
 from hushtorch.ring.words import Shape
+from hushtorch.workers import handover
 from hushtorch.workers.keeper import Keeper
 from hushtorch.workers.material import Material
 from hushtorch.workers.messages import (
@@ -32,7 +32,8 @@ from hushtorch.workers.messages import (
     Counted,
     Data,
     Deal,
-    Failure,
+    Disclose,
+    Errand,
     Frame,
     Free,
     Join,
@@ -42,6 +43,8 @@ from hushtorch.workers.messages import (
     Split,
     Traffic,
     WorkerId,
+    failure_of,
+    recipient_of,
     shapes_of,
 )
 from hushtorch.workers.post import Post
@@ -49,6 +52,8 @@ from hushtorch.workers.store import TensorStore
 
 _Result = TypeVar("_Result")
 _Pausing = Generator[None, None, _Result]
+Service = Callable[[Errand, Sequence[Tensor]], Iterator[None]]
+"""Carries out an errand, and pauses as `execute` does. What it raises goes to the coordinator."""
 
 
 @dataclass
@@ -60,25 +65,30 @@ class _Membership:
 
 
 class Node:
-    def __init__(self, worker_id: WorkerId, post: Post, raises_at_once: bool = False) -> None:
-        self.id = worker_id
+    def __init__(self, store: TensorStore, post: Post) -> None:
+        self.id = store.worker_id
         self.post = post
         self.shares: dict[int, Tensor] = {}
         self.material: dict[int, Material] = {}
         self.traffic = Traffic()
-        self.store = TensorStore(worker_id, raises_at_once)
+        self.store = store
+        self.services: dict[str, Service] = {}
         self._keeper = Keeper(self.store, post)
         self._failures = self.store.failures
         self._groups: dict[int, _Membership] = {}
 
     def execute(self, command: Command, public: Sequence[Tensor]) -> Iterator[None]:
         match command:
+            case Disclose():
+                yield from self._disclose(command)
             case Run():
                 yield from self._run(command, public)
+            case Errand():
+                yield from self._serve(command, public)
             case Join():
                 yield from self._join(command)
             case Split():
-                yield from self._split(command)
+                yield from handover.split_own(self, command)
             case Free():
                 for object_id in command.ids:
                     self.shares.pop(object_id, None)
@@ -89,15 +99,18 @@ class Node:
                 self.material.clear()
                 self.store.clear()
             case Count():
-                objects = len(self.shares) + len(self.material) + len(self.store)
                 failure = self.store.take_unreported()
-                counted = Counted(command.step, self.take_traffic(), objects, failure)
+                counted = Counted(command.step, self.take_traffic(), self.objects, failure)
                 self.post.send(COORDINATOR, Frame(counted))
             case Confirm():
                 others = [each for each in command.ids if not self._has(each)]
                 yield from self._keeper.execute(Confirm(command.step, others), (), self.traffic)
             case _:
                 yield from self._keeper.execute(command, public, self.traffic)
+
+    @property
+    def objects(self) -> int:
+        return len(self.shares) + len(self.material) + len(self.store)
 
     def take_traffic(self) -> Traffic:
         taken, self.traffic = self.traffic, Traffic()
@@ -113,6 +126,42 @@ class Node:
             )
         share = self.shares[ref.id]
         return share.as_strided(ref.shape, ref.strides, share.storage_offset() + ref.offset)
+
+    def mark_of(self, share_id: int) -> bytes:
+        """Whose private data is in a share. It must be saved with it. Empty for nobody's."""
+        return b""
+
+    def restore(self, share_id: int, share: Tensor, mark: bytes) -> None:
+        if mark:
+            raise PrivacyError(
+                "these shares come from an owner's private data. Only `hushtorch worker` loads "
+                "them, as it keeps to the owner's policy."
+            )
+        self.shares[share_id] = share
+
+    def _admit(self, command: Run, roles: Roles, public: Sequence[Tensor]) -> None:
+        """Raises if this holder may not run it."""
+
+    def _serve(self, errand: Errand, tensors: Sequence[Tensor]) -> _Pausing[None]:
+        try:
+            if errand.service not in self.services:
+                raise WorkerError(f"worker {self.id!r} does not offer {errand.service!r}")
+            yield from self.services[errand.service](errand, tensors)
+        except Exception as error:
+            reason = None if isinstance(error, HushError) else self._explain(errand.service, error)
+            self.post.send(COORDINATOR, failure_of(errand.step, error, reason))
+
+    def _explain(self, doing: str, error: BaseException) -> str:
+        return f"{doing} failed on worker {self.id!r}: {error!r}"
+
+    def _disclose(self, command: Disclose) -> _Pausing[None]:
+        if command.to is None or not isinstance(command.operation, Reveal):
+            raise ValueError("only a reveal can have a recipient")
+        if self.id in command.to.holders:
+            yield from self._run(command, ())
+        yield
+        if self.id == command.to.id:
+            handover.gather(self, command, command.to)
 
     def _has(self, object_id: int) -> bool:
         return object_id in self.shares or object_id in self.material
@@ -134,38 +183,6 @@ class Node:
             streams = {peer: Stream(key) for peer, key in keys.items()}
             self._groups[command.step] = _Membership(command.roles, streams)
 
-    def _split(self, command: Split) -> _Pausing[None]:
-        step, holders = command.step, command.holders
-        if self.id == command.owner:
-            try:
-                (ring,) = self.store.look_up([command.source])
-                if ring.dtype is not torch.int64:
-                    raise TypeError("the values are not in the ring")
-                frames = [Frame(Data(step), [part]) for part in split(ring, len(holders))]
-            except Exception as error:
-                frames = [Frame(Failure(step, self.store.explain("share", error)))] * len(holders)
-            for holder, frame in zip(holders, frames, strict=True):
-                if holder == self.id:
-                    own = frame
-                else:
-                    self.traffic.bytes += self.post.send(holder, frame)
-            self.post.flush()
-        yield
-        if self.id not in holders:
-            return
-        leads = self.id == holders[0]
-        try:
-            if self.id != command.owner:
-                expected = command.shape if leads else KEY_SHAPE
-                (part,) = self.post.tensors(command.owner, step, [expected])
-            elif isinstance(own.message, Failure):
-                raise WorkerError(own.message.reason)
-            else:
-                (part,) = own.tensors
-            self.shares[command.output] = expand(part, command.shape, leads)
-        except Exception as error:
-            self._failures[command.output] = self.store.explain("share", error)
-
     def _run(self, command: Run, public: Sequence[Tensor]) -> _Pausing[None]:
         group = self._groups.get(command.group)
         try:
@@ -180,6 +197,7 @@ class Node:
                 material = Material.receive(command, self.post, dealer, group.streams[dealer])
                 self.material[command.outputs[0]] = material
             else:
+                self._admit(command, group.roles, public)
                 yield from self._hold(command, group, public)
         except BaseException as error:  # Even on Ctrl-C, the others must not be left waiting.
             self._abandon(command, group, error)
@@ -239,12 +257,14 @@ class Node:
                 opening = rounds.send((yield from self._open(opening, earlier + later, step)))
         except StopIteration as finished:
             results: list[Tensor] = finished.value
-        if isinstance(command.operation, Reveal):
-            self.traffic.coordinator_bytes += self.post.send(
-                COORDINATOR, Frame(Data(step), results)
-            )
-        else:
+        if not isinstance(command.operation, Reveal):
             self.shares.update(zip(command.outputs, results, strict=True))
+        elif (recipient := recipient_of(command)) == self.id:
+            self.shares[command.outputs[0]] = results[0]
+        elif recipient == COORDINATOR:
+            self.traffic.coordinator_bytes += self.post.send(recipient, Frame(Data(step), results))
+        else:
+            self.traffic.bytes += self.post.send(recipient, Frame(Data(step), results))
 
     def _open(
         self, opening: Opening, peers: Sequence[WorkerId], step: int
@@ -263,14 +283,14 @@ class Node:
 
     def _abandon(self, command: Run, group: _Membership | None, error: BaseException) -> None:
         """See Note [Failed steps]."""
-        reason = str(error)
-        if not isinstance(error, HushError):
-            reason = f"{command.op_name} failed on worker {self.id!r}: {error!r}"
+        is_ours = isinstance(error, HushError)
+        reason = str(error) if is_ours else self._explain(command.op_name, error)
         holders = group.roles.holders if group else ()
-        if group is None or self.id in holders:
+        is_for_another = isinstance(command, Disclose) and recipient_of(command) != self.id
+        if (group is None or self.id in holders) and not is_for_another:
             self._failures.update(dict.fromkeys(command.outputs, reason))
         waiting = [peer for peer in holders if peer != self.id and command.operation.needs_dealer]
-        if isinstance(command.operation, Reveal):
-            waiting.append(COORDINATOR)
+        if isinstance(command.operation, Reveal) and recipient_of(command) != self.id:
+            waiting.append(recipient_of(command))
         for peer in waiting:
-            self.post.send(peer, Frame(Failure(command.step, reason)))
+            self.post.send(peer, failure_of(command.step, error, reason))

@@ -1,13 +1,18 @@
 """How one party's frames reach the others, in memory or over TLS."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
+import msgspec
 from torch import Tensor
 
-from hushtorch.errors import WorkerError
+from hushtorch.errors import PrivacyError, WorkerError
 from hushtorch.ring.words import Shape
-from hushtorch.workers.messages import Data, Failure, Frame, WorkerId
+from hushtorch.workers.messages import Data, Failure, Frame, Refusal, Reply, WorkerId
+
+_Body = TypeVar("_Body")
 
 
 class Post(ABC):
@@ -35,8 +40,25 @@ class Post(ABC):
             raise WorkerError(f"worker {peer!r} skipped a step")
         frame = self.take(peer)
         if isinstance(frame.message, Failure):
-            raise WorkerError(frame.message.reason)
+            kind = PrivacyError if isinstance(frame.message, Refusal) else WorkerError
+            raise kind(frame.message.reason)
         return frame
+
+    def send_reply(self, peer: WorkerId, step: int, body: object) -> int:
+        return self.send(peer, Frame(Reply(step, msgspec.msgpack.encode(body))))
+
+    def reply(self, peer: WorkerId, step: int, kind: type[_Body]) -> _Body:
+        message = self.answer(peer, step).message
+        with contextlib.suppress(msgspec.DecodeError):
+            if isinstance(message, Reply):
+                return msgspec.msgpack.decode(message.body, type=kind)
+        raise WorkerError(f"worker {peer!r} sent something that the protocol does not expect")
+
+    def arrivals(
+        self, peers: Iterable[WorkerId], step: int, seconds: float | None = None
+    ) -> Iterator[WorkerId]:
+        """Each peer, as soon as `answer` would not wait for it. Stops when the time is up."""
+        yield from peers
 
     def tensors(self, peer: WorkerId, step: int, shapes: Sequence[Shape]) -> Sequence[Tensor]:
         message, tensors = self.answer(peer, step)

@@ -6,6 +6,7 @@ links up with everyone on it, and then obeys the coordinator until standard inpu
 
 import contextlib
 import gc
+import math
 import os
 import pkgutil
 import queue
@@ -15,13 +16,15 @@ import sys
 import threading
 
 import msgspec
-import torch
 
 from hushtorch.errors import WorkerError
 from hushtorch.workers.hub import Hub
 from hushtorch.workers.link import Link
-from hushtorch.workers.messages import COORDINATOR, Call, Command, WorkerId
+from hushtorch.workers.messages import COORDINATOR, WorkerId
 from hushtorch.workers.node import Node
+from hushtorch.workers.obedience import obey
+from hushtorch.workers.saves import SERVICE, Saves
+from hushtorch.workers.store import TensorStore
 from hushtorch.workers.tls import Identity, secure
 
 
@@ -41,6 +44,7 @@ class Roster(msgspec.Struct):
     you: WorkerId
     to_dial: list[tuple[WorkerId, Contact]]
     to_accept: list[tuple[WorkerId, bytes]]
+    timeout: float
     loader: Loader | None = None
 
 
@@ -54,12 +58,14 @@ def main() -> None:
     roster = msgspec.json.decode(line, type=Roster)
     threading.Thread(target=_exit_with_coordinator, daemon=True).start()
     hub = Hub(_link_up(identity, listener, roster))
-    node = Node(roster.you, hub)
+    hub.start_heartbeat()
+    node = Node(TensorStore(roster.you), hub)
+    node.services[SERVICE] = Saves(node)
     if roster.loader:
         _load(node, roster.loader)
     gc.freeze()  # Or each full collection would walk all that importing torch made.
-    with torch.inference_mode(), contextlib.suppress(WorkerError):  # The coordinator is gone.
-        _serve(node, hub)
+    with contextlib.suppress(WorkerError):  # The coordinator is gone.
+        obey(node, hub)
     os._exit(0)
 
 
@@ -70,18 +76,6 @@ def _load(node: Node, loader: Loader) -> None:
         node.store.host(pkgutil.resolve_name(loader.name)(node.id))
     except Exception as error:
         node.store.fail(node.store.explain(f"loading {loader.name}", error), [], has_effects=True)
-
-
-def _serve(node: Node, hub: Hub) -> None:
-    while True:
-        message, tensors = hub.take(COORDINATOR)
-        if isinstance(message, Call):  # The commonest, and it sends nothing.
-            node.store.call(message)
-        elif isinstance(message, Command):  # Anything else was dealt for a step that failed.
-            for _pause in node.execute(message, tensors):
-                pass
-            hub.finished_step = message.step
-            hub.flush_if_large()
 
 
 def _link_up(identity: Identity, listener: socket.socket, roster: Roster) -> dict[WorkerId, Link]:
@@ -107,7 +101,14 @@ def _link_up(identity: Identity, listener: socket.socket, roster: Roster) -> dic
     threading.Thread(target=accept_forever, daemon=True).start()
     connections = {peer: identity.dial(to.address, to.certificate) for peer, to in roster.to_dial}
     connections.update(arrivals.get() for _ in roster.to_accept)
-    return {peer: Link(connection) for peer, connection in connections.items()}
+    # The script may sit in a debugger. If it ends, standard input closes.
+    links = {
+        peer: Link(connection, None if peer == COORDINATOR else roster.timeout)
+        for peer, connection in connections.items()
+    }
+    for link in links.values():
+        link.heard_at = math.inf  # It may still be linking up with others.
+    return links
 
 
 def _exit_with_coordinator() -> None:

@@ -14,8 +14,9 @@ from hushtorch.workers import messages
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.forms import Scalar
 from hushtorch.workers.aten.specs import Spec, pack_all, unpack_all
-from hushtorch.workers.messages import Command, Entry, Frame, Label, Program, WorkerId
+from hushtorch.workers.messages import COORDINATOR, Command, Entry, Frame, Label, Program, WorkerId
 from hushtorch.workers.network import Network, next_number, refuse_in_rehearsal
+from hushtorch.workers.privacy.release import Wish
 
 if TYPE_CHECKING:
     from hushtorch.workers.worker import Worker
@@ -118,6 +119,7 @@ class Site:
     ) -> list[Any]:
         """Runs an op and waits. Its results come back with a handle in place of each tensor."""
         with self.network.lock:
+            self._seek_consent(Wish(COORDINATOR, tensors=inputs, form=form, numbers=numbers))
             answer, _ = self._request(messages.Results, messages.Ask, form, inputs, numbers, seed)
             results: list[Any] = forms.map_leaves(
                 lambda each: Handle(worker, each) if isinstance(each, Spec) else each,
@@ -136,7 +138,9 @@ class Site:
 
     def fetch(self, handles: Sequence[Handle]) -> list[Tensor]:
         _require_sendable(handle.spec for handle in handles)
-        answer, parts = self._request(messages.Tensors, messages.Fetch, self._ids(handles))
+        ids = self._ids(handles)
+        self._seek_consent(Wish(COORDINATOR, tensors=ids))
+        answer, parts = self._request(messages.Tensors, messages.Fetch, ids)
         if answer.specs != [handle.spec.packed() for handle in handles]:
             raise WorkerError(f"worker {self.worker_id!r} sent other tensors than were asked for")
         return unpack_all(answer.specs, parts)
@@ -151,6 +155,7 @@ class Site:
         _require_sendable(handle.spec for handle in handles)
         ids, copies = self._ids(handles), [Handle(to, each.spec.packed()) for each in handles]
         with self.network.lock:
+            self._seek_consent(Wish(to.id, tensors=ids))
             self.network.collect_garbage()
             command = messages.Transfer(
                 next_number(), self.worker_id, to.id, ids, [copy.id for copy in copies]
@@ -189,6 +194,10 @@ class Site:
         ids = [handle.id for handle in handles]
         self.require_present(ids)
         return ids
+
+    def _seek_consent(self, wish: Wish) -> None:
+        refuse_in_rehearsal(_ON_POINTERS)
+        self.network.seek_consent([self.worker_id], wish)
 
     def _tell(
         self, kind: Callable[..., Command], *fields: Any, parts: Sequence[Tensor] = ()

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushtorch.errors import UsageError, WorkerError
+from hushtorch.errors import PrivacyError, UsageError, WorkerError
 from hushtorch.workers.aten import execution, forms, guards
 from hushtorch.workers.aten.specs import Spec, pack_all, unpack_all
 from hushtorch.workers.messages import (
@@ -37,7 +37,7 @@ _ADVICE = (
 
 
 class TensorStore:
-    def __init__(self, worker_id: WorkerId, raises_at_once: bool) -> None:
+    def __init__(self, worker_id: WorkerId, raises_at_once: bool = False) -> None:
         self.tensors: dict[int, Tensor] = {}
         """What the owner hosts has a negative id. A stored tensor's shape never changes."""
         self.labels: dict[int, Label] = {}
@@ -64,8 +64,11 @@ class TensorStore:
             copies.append((copy, Label.of(tensor)))
         self.free([each for each in self.tensors if each < 0])
         for copy, label in copies:
-            object_id = next(self._hosted_ids)
-            self.tensors[object_id], self.labels[object_id] = copy, label
+            self._host_one(copy, label)
+
+    def _host_one(self, tensor: Tensor, label: Label) -> None:
+        object_id = next(self._hosted_ids)
+        self.tensors[object_id], self.labels[object_id] = tensor, label
 
     def free(self, ids: Iterable[int]) -> None:
         for object_id in ids:
@@ -86,7 +89,7 @@ class TensorStore:
             gone = f"worker {self.worker_id!r} no longer has this tensor"
             raise WorkerError(self.failures.get(missing.args[0], gone)) from None
 
-    def export(self, step: int, ids: Iterable[int]) -> Frame:
+    def export(self, step: int, ids: Sequence[int], recipient: WorkerId) -> Frame:
         specs, parts = pack_all(self.look_up(ids))
         return Frame(Tensors(step, specs), parts)
 
@@ -106,7 +109,7 @@ class TensorStore:
         try:
             if self._halted_by and not call.outputs:
                 raise WorkerError(self._halted_by)
-            _run(call, self.look_up(call.inputs), self.tensors)
+            self._run(call, self.look_up(call.inputs), self.tensors)
         except Exception as error:
             reason = self.explain(execution.name_of(call.form), error)
             self.fail(reason, call.outputs, has_effects=not call.outputs)
@@ -118,8 +121,7 @@ class TensorStore:
             for tensor in operands:
                 if tensor.is_sparse:
                     guards.require_valid_sparse(tensor)
-            with execution.seeded(ask.seed):
-                made = execution.prepare(ask.form).run(operands, ask.numbers)
+            made = self._run_asked(ask, operands)
             results = Results(ask.step, [*map(forms.encode, forms.map_leaves(_describe, made))])
         except Exception as error:
             raise WorkerError(self.explain(execution.name_of(ask.form), error)) from None
@@ -139,14 +141,14 @@ class TensorStore:
             if self._halted_by and writes:
                 raise WorkerError(self._halted_by)
             inputs = self.look_up(play.inputs)
-            inputs[: program.rebased] = map(_at_offset_zero, inputs[: program.rebased])
+            inputs[: program.rebased] = map(self._at_offset_zero, inputs[: program.rebased])
             slots = dict(zip(program.inputs, inputs, strict=True))
             with execution.seeded(play.seed):
                 for call in program.calls:
                     for slot in call.frees:
                         slots.pop(slot, None)
                     try:
-                        _run(call, [slots[slot] for slot in call.inputs], slots)
+                        self._run(call, [slots[slot] for slot in call.inputs], slots)
                     except Exception:
                         doing = f"{execution.name_of(call.form)}, in a plan,"
                         raise
@@ -166,7 +168,7 @@ class TensorStore:
         self._unreported = self._halted_by = None
 
     def explain(self, doing: str, error: Exception) -> str:
-        if isinstance(error, WorkerError):  # An earlier failure, passed on.
+        if isinstance(error, WorkerError | PrivacyError):  # It already says where.
             return str(error)
         return f"{doing} failed on worker {self.worker_id!r}: {str(error) or repr(error)}"
 
@@ -181,22 +183,24 @@ class TensorStore:
         if has_effects:
             self._unreported = self._unreported or reason
 
-
-def _run(call: Call, operands: list[Tensor], destination: dict[int, Tensor]) -> None:
-    prepared = execution.prepare(call.form)
-    if call.seed is None:
-        prepared.run_into(destination, call.outputs, operands, call.numbers)
-    else:
-        with execution.seeded(call.seed):
+    def _run(self, call: Call, operands: list[Tensor], destination: dict[int, Tensor]) -> None:
+        prepared = execution.prepare(call.form)
+        if call.seed is None:
             prepared.run_into(destination, call.outputs, operands, call.numbers)
+        else:
+            with execution.seeded(call.seed):
+                prepared.run_into(destination, call.outputs, operands, call.numbers)
 
+    def _run_asked(self, ask: Ask, operands: list[Tensor]) -> list[Any]:
+        with execution.seeded(ask.seed):
+            return execution.prepare(ask.form).run(operands, ask.numbers)
 
-def _at_offset_zero(tensor: Tensor) -> Tensor:
-    """An alias, over the end of the same storage."""
-    if tensor.is_sparse or not tensor.storage_offset():
-        return tensor
-    rest = tensor.untyped_storage()[int(tensor.storage_offset()) * tensor.itemsize :]
-    return tensor.detach().set_(rest, 0, tensor.shape, tensor.stride())
+    def _at_offset_zero(self, tensor: Tensor) -> Tensor:
+        """An alias, over the end of the same storage."""
+        if tensor.is_sparse or not tensor.storage_offset():
+            return tensor
+        rest = tensor.untyped_storage()[int(tensor.storage_offset()) * tensor.itemsize :]
+        return tensor.detach().set_(rest, 0, tensor.shape, tensor.stride())
 
 
 def _describe(result: Any) -> Any:

@@ -10,30 +10,37 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ed25519
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 HANDSHAKE_SECONDS = 30
 
 
-class Identity:
-    """A throwaway key and its certificate. The key never leaves this process unencrypted."""
+def certify(key: Ed25519PrivateKey, name: str, days: float) -> bytes:
+    """Self-signed, in DER. It is valid from a day ago, as clocks differ."""
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+    now = datetime.datetime.now(datetime.UTC)
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - datetime.timedelta(days=1))
+        .not_valid_after(now + datetime.timedelta(days=days))
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .sign(key, algorithm=None)
+        .public_bytes(serialization.Encoding.DER)
+    )
 
-    def __init__(self) -> None:
-        self._key = ed25519.Ed25519PrivateKey.generate()
-        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, os.urandom(16).hex())])
-        now = datetime.datetime.now(datetime.UTC)
-        self.certificate = (
-            x509.CertificateBuilder()
-            .subject_name(name)
-            .issuer_name(name)
-            .public_key(self._key.public_key())
-            .serial_number(x509.random_serial_number())
-            .not_valid_before(now - datetime.timedelta(days=1))
-            .not_valid_after(now + datetime.timedelta(days=1))
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .sign(self._key, algorithm=None)
-            .public_bytes(serialization.Encoding.DER)
-        )
+
+class Identity:
+    """A key and its certificate, by default throwaway ones. It never writes the key unencrypted."""
+
+    def __init__(
+        self, key: Ed25519PrivateKey | None = None, certificate: bytes | None = None
+    ) -> None:
+        self._key = key or Ed25519PrivateKey.generate()
+        self.certificate = certificate or certify(self._key, os.urandom(16).hex(), days=1)
 
     def context(self, trusted: Iterable[bytes], *, server: bool) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
@@ -56,15 +63,29 @@ class Identity:
             context.load_cert_chain(chain, password=password)
         return context
 
-    def dial(self, address: tuple[str, int], certificate: bytes) -> ssl.SSLSocket:
+    def dial(
+        self,
+        address: tuple[str, int],
+        certificate: bytes,
+        seconds: float = HANDSHAKE_SECONDS,
+        preamble: bytes = b"",
+    ) -> ssl.SSLSocket:
         """Connects to the party that has this certificate, and to no other."""
         context = self.context([certificate], server=False)
-        return secure(socket.create_connection(address, HANDSHAKE_SECONDS), context)
+        with socket.create_connection(address, seconds) as connection:
+            connection.sendall(preamble)
+            secured = secure(connection, context, seconds)
+        if secured.getpeercert(binary_form=True) != certificate:
+            secured.close()
+            raise ssl.SSLCertVerificationError("it has another certificate")
+        return secured
 
 
-def secure(connection: socket.socket, context: ssl.SSLContext) -> ssl.SSLSocket:
+def secure(
+    connection: socket.socket, context: ssl.SSLContext, seconds: float = HANDSHAKE_SECONDS
+) -> ssl.SSLSocket:
     with connection:
-        connection.settimeout(HANDSHAKE_SECONDS)
+        connection.settimeout(seconds)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
         return context.wrap_socket(connection, server_side=is_server)

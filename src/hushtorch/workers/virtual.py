@@ -11,7 +11,9 @@ from hushtorch.workers.messages import COORDINATOR, HEADER_LENGTH, Call, Command
 from hushtorch.workers.network import Network, open_meters
 from hushtorch.workers.node import Node
 from hushtorch.workers.post import Post
+from hushtorch.workers.saves import SERVICE, Saves
 from hushtorch.workers.site import Site
+from hushtorch.workers.store import TensorStore
 from hushtorch.workers.worker import Worker, known_workers, require_id
 
 _Mailboxes = collections.defaultdict[tuple[WorkerId, WorkerId], collections.deque[Frame]]
@@ -65,7 +67,8 @@ class VirtualNetwork(Network):
 
     def _add_node(self, worker_id: WorkerId) -> Node:
         post = MemoryPost(worker_id, self._mailboxes)
-        self.nodes[worker_id] = Node(worker_id, post, raises_at_once=True)
+        self.nodes[worker_id] = Node(TensorStore(worker_id, raises_at_once=True), post)
+        self.nodes[worker_id].services[SERVICE] = Saves(self.nodes[worker_id])
         return self.nodes[worker_id]
 
     @property

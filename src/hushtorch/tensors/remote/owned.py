@@ -66,7 +66,7 @@ class OwnerBackend(DistantBackend[RemoteTensor]):
 
 
 def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
-    """The script learns only whether all the values fit, and whether their squares would."""
+    """The script learns whether the values and their squares fit, unless they are private."""
     if isinstance(pointer, MultiPointer):
         return pointer._over([encode(part, precision) for part in pointer._pointers])
     if isinstance(pointer, NestedPointer):
@@ -79,14 +79,18 @@ def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
     wide = plain.double()
     sizes = wide.abs()
     limit, safe = encoding.limit(format.scale), fixed.largest_with_a_square(format)
-    fits, is_small = _fetch(torch.stack([(sizes < limit).all(), (sizes < safe).all()])).tolist()
-    if not fits:
-        raise RangeError(
-            f"cannot encode a tensor on {pointer._place}: it has NaN, infinity or a value beyond "
-            f"the limit of {limit:.3g}. Replace or scale such values first, as with nan_to_num."
-        )
-    if not is_small:
-        fixed.warn_of_square(f"a value on {pointer._place}", format)
+    complaint = (
+        f"cannot encode a tensor on {pointer._place}: it has NaN, infinity or a value beyond "
+        f"the limit of {limit:.3g}. Replace or scale such values first, as with nan_to_num."
+    )
+    if pointer.location._network.is_private(pointer.location.id, pointer._live_handle.id):
+        torch._assert_async((sizes < limit).all(), complaint)  # See Note [Hidden faults].
+    else:
+        fits, is_small = _fetch(torch.stack([(sizes < limit).all(), (sizes < safe).all()])).tolist()
+        if not fits:
+            raise RangeError(complaint)
+        if not is_small:
+            fixed.warn_of_square(f"a value on {pointer._place}", format)
     scaled = wide.mul(2.0**format.scale).round_() if format.scale else plain
     ring = scaled.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
     assert isinstance(ring, RemoteTensor)

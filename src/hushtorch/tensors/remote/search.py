@@ -1,11 +1,19 @@
 """Finding tensors by their tags."""
 
+from typing import TypeVar
+
+from torch import nn
+
+from hushtorch.errors import DataError
+from hushtorch.tensors.modules import convert_in_place, state_of
 from hushtorch.tensors.remote import identity
 from hushtorch.tensors.remote.bundles import NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
 from hushtorch.workers.messages import WorkerId
 from hushtorch.workers.site import Handle
 from hushtorch.workers.worker import Party, Worker, find_worker
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def search(worker: Party, *tags: str) -> list[RemoteTensor]:
@@ -24,6 +32,23 @@ def search(worker: Party, *tags: str) -> list[RemoteTensor]:
         vars(pointer).update(tags=set(entry.label.tags), description=entry.label.description)
         pointers.append(pointer)
     return pointers
+
+
+def borrow(module: _Module, worker: Party, *tags: str) -> _Module:
+    """Points a module's parameters and buffers, in place, to weights that the worker hosts."""
+    worker = find_worker(worker)
+    found = {each.description: each for each in search(worker, *tags, "#weights")}
+    state = state_of(module)
+    for name, own in state.items():
+        if name not in found or found[name].shape != own.shape:
+            raise DataError(
+                f"the weights that {worker.id!r} hosts under {list(tags)} have no {name} of shape "
+                f"{list(own.shape)}. Build the model that they were saved from."
+            )
+    names = {id(tensor): name for name, tensor in state.items()}
+    module.zero_grad()
+    convert_in_place(module, lambda own: [found[names[id(t)]].to(t.dtype, copy=True) for t in own])
+    return module
 
 
 class PrivateGridNetwork:

@@ -13,7 +13,7 @@ from hushtorch.tensors.modules import Converter, Target, become, grad_of, state_
 from hushtorch.tensors.remote import carriage
 from hushtorch.tensors.remote.bundles import MultiPointer, NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct
-from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.shared import SharedTensor, seek_consent
 from hushtorch.workers.virtual import local_worker
 from hushtorch.workers.worker import Party, Worker, find_worker
 
@@ -87,10 +87,7 @@ def get(target: Target, sum_results: bool = False) -> Any:
 def get_(target: Target) -> Target:
     _require_away(target)
     fetch = _where(lambda each: isinstance(each, RemoteTensor), carriage.fetch_all)
-    reveal = _where(
-        lambda each: isinstance(each, SharedTensor),
-        lambda secrets: [cast(SharedTensor, each)._reveal() for each in secrets],
-    )
+    reveal = _where(lambda each: isinstance(each, SharedTensor), _reveal_all)
     # Secrets first, so that a pointer to a secret stops at the secret.
     _replace(target, lambda tensors: fetch(reveal(tensors)), confirms=False)
     return remember_location(target, None)
@@ -185,6 +182,11 @@ def _where(is_chosen: Callable[[Tensor], bool], convert: Converter) -> Converter
         return [next(converted) if c else each for each, c in zip(tensors, choices, strict=True)]
 
     return convert_some
+
+
+def _reveal_all(secrets: list[Tensor]) -> list[Tensor]:
+    seek_consent(secrets)
+    return [cast(SharedTensor, each)._reveal() for each in secrets]
 
 
 def _fetch_copies(pointer: MultiPointer) -> list[Tensor]:

@@ -23,7 +23,9 @@ class Prepared:
     """A form, checked and ready to run many times."""
 
     def __init__(self, form: Form) -> None:
-        op = find_op(form.name, form.overload)
+        forms.require_shallow([*form.args, *form.kwargs.values()])
+        self.op = op = find_op(form.name, form.overload)
+        self.form = form
         self._kernel = guards.guarded(op)
         self._args = _getter(Items(form.args))
         self._kwargs = [(name, _getter(item)) for name, item in form.kwargs.items()]
@@ -99,7 +101,7 @@ def prepare(form: bytes) -> Prepared:
 
 
 def name_of(form: bytes) -> str:
-    with contextlib.suppress(msgspec.DecodeError):
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         return f"aten.{_decoder.decode(form).name}"
     return "a malformed op"
 

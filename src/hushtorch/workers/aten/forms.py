@@ -14,6 +14,7 @@ from torch import Tensor
 from hushtorch.errors import UnsupportedError
 from hushtorch.workers.aten.specs import DTYPES, Spec
 
+MAX_NESTING = 8
 _CONSTANTS: dict[str, object] = DTYPES | {
     "cpu": torch.device("cpu"),
     "strided": torch.strided,
@@ -72,6 +73,14 @@ class Form(msgspec.Struct, frozen=True, array_like=True):
     """Operands whose shape or strides the op may change. Each comes back as a first result."""
     results: list[Spec | None] | None
     """None if only the worker can tell."""
+
+
+def require_shallow(items: list[Item], room: int = MAX_NESTING) -> None:
+    if not room:
+        raise ValueError(f"its arguments are nested past the limit of {MAX_NESTING} lists")
+    for item in items:
+        if isinstance(item, Items):
+            require_shallow(item.items, room - 1)
 
 
 def encode(value: Any) -> Item:

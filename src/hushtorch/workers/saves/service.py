@@ -125,7 +125,7 @@ class Saves:
             raise WorkerError(
                 f"worker {self._node.id!r} has no room for a save of {size:,} bytes: yours already "
                 f"take {used:,} of the {self._most_bytes:,} that it allows. Remove one with "
-                "sy.delete_save" + ", or ask its owner for more disk_bytes" * bool(self._folder)
+                "sy.delete_save" + ", or ask its owner for more disk_mb" * bool(self._folder)
             )
 
     def _commit(self, stamp: Stamp, folder: Path) -> None:

@@ -1,0 +1,108 @@
+"""`hushtorch approve`: the owner's say on what leaves its worker."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hushtorch.deployment.config_files import read_state_folder
+from hushtorch.deployment.desk import Entry, Ledger
+from hushtorch.deployment.logs import printable
+from hushtorch.errors import UsageError
+from hushtorch.outputs import writing
+
+_MOST_SHAPES = 24
+_CHOICES = {"y": (True, False), "a": (True, True), "n": (False, False)}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--config", type=Path, metavar="FILE.toml", help="the worker's config")
+    where.add_argument("--state", type=Path, metavar="DIR", help="or its state folder")
+    parser.add_argument("id", nargs="?", help="a request to release. Without one, all are shown")
+    action = parser.add_mutually_exclusive_group()
+    for flag, meaning in [
+        ("--deny", "refuse the request"),
+        ("--always", "also release the results of this same plan from now on, without asking"),
+        ("--plans", "list the plans that are approved in that way"),
+        ("--revoke", "withdraw the approval of the plan with this id"),
+    ]:
+        action.add_argument(flag, action="store_true", help=meaning)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    ledger = Ledger(options.state or read_state_folder(options.config))
+    if not ledger.folder.is_dir():
+        raise UsageError(f"there is no {str(ledger.folder)!r}: start the worker first")
+    with writing(ledger.folder):
+        if options.plans:
+            _show_all(ledger.plans(), "Plan", "No plan is approved.")
+        elif options.id is None:
+            if options.deny or options.always or options.revoke:
+                raise UsageError("say which one, by its id")
+            _go_through(ledger)
+        elif options.revoke:
+            ledger.revoke(_find(ledger.plans(), options.id, "approved plan"))
+            print("Revoked.")
+        else:
+            request = _find(ledger.waiting(), options.id, "waiting request")
+            print(describe(request, "Request"))
+            _answer(ledger, request, not options.deny, options.always)
+
+
+def describe(entry: Entry, title: str) -> str:
+    release = entry.release
+    shapes = [str(list(shape)) for shape in release.shapes[:_MOST_SHAPES]]
+    shapes += [f"and {len(release.shapes) - len(shapes)} more"] * (
+        len(release.shapes) > len(shapes)
+    )
+    count = sum(map(math.prod, release.shapes))
+    rows = [
+        ("What", release.what),
+        ("To", release.recipient),
+        ("Shapes", f"{', '.join(shapes)} ({count:,} number{'s' * (count != 1)})"),
+        ("From your data", ", ".join(release.data)),
+        ("And the data of", ", ".join(release.other_owners)),
+        ("Ops", ", ".join(release.ops) or "none: this is the data itself, or a part of it"),
+        ("Longest chain", f"{release.depth:,} ops" * bool(release.depth)),
+        ("Said to be for", ", ".join(release.op_names)),
+        *(("Warning", warning) for warning in release.warnings),
+    ]
+    when = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S}"
+    lines = [f"{title} {entry.id}, from {entry.coordinator}, at {when}"]
+    lines += [f"  {name + ':':17}{text}" for name, text in rows if text]
+    return "\n".join(map(printable, lines))
+
+
+def _go_through(ledger: Ledger) -> None:
+    requests = ledger.waiting()
+    if not (requests and sys.stdin.isatty()):
+        _show_all(requests, "Request", "Nothing is waiting.")
+        if requests:
+            print("To release one, run this again with its id. To refuse it, add --deny.")
+        return
+    for request in requests:
+        print(describe(request, "Request"))
+        print("Release it? [y]es, [n]o, [a]lways for this plan, or Enter to leave it: ", end="")
+        sys.stdout.flush()
+        if choice := _CHOICES.get(sys.stdin.readline().strip().lower()[:1]):
+            _answer(ledger, _find(ledger.waiting(), str(request.id), "waiting request"), *choice)
+
+
+def _show_all(entries: Sequence[Entry], title: str, if_none: str) -> None:
+    print("\n".join(describe(entry, title) for entry in entries) or if_none)
+
+
+def _answer(ledger: Ledger, request: Entry, approves: bool, always: bool) -> None:
+    ledger.answer(request, approves, always)
+    print("Approved for good." if always else "Approved." if approves else "Denied.")
+
+
+def _find(entries: Sequence[Entry], wanted: str, kind: str) -> Entry:
+    for entry in entries:
+        if entry.id == wanted:
+            return entry
+    known = ", ".join(str(entry.id) for entry in entries) or "none"
+    raise UsageError(f"there is no {kind} {wanted!r}. The ones that there are: {known}")

@@ -1,0 +1,41 @@
+"""`hushtorch worker`: serves until SIGTERM or Ctrl-C."""
+
+import argparse
+from pathlib import Path
+
+from hushtorch.deployment import keys
+from hushtorch.deployment.config_files import Setup, read_setup
+from hushtorch.deployment.hosting import HostedData
+from hushtorch.deployment.logs import log_to_stderr
+from hushtorch.deployment.server import Server
+from hushtorch.errors import ConfigError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, required=True, metavar="FILE.toml")
+    parser.add_argument(
+        "--check", action="store_true", help="read the config and all its data, and do not serve"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    setup = read_setup(options.config)
+    log_to_stderr()
+    if options.check:
+        return _check(setup)
+    try:
+        server = Server(setup)
+    except ConfigError as error:
+        raise ConfigError(f"{options.config}: {error}") from None
+    return server.serve()
+
+
+def _check(setup: Setup) -> None:
+    for role, contacts in [("coordinator", setup.coordinators), ("peer", setup.peers)]:
+        for name, (certificate, _) in contacts.items():
+            trouble = keys.why_invalid(certificate)
+            print(f"{role} {name}: {keys.fingerprint(certificate)}", *[trouble] * bool(trouble))
+    for name, config in setup.config.data.items():
+        shapes = [list(t.shape) for t, _ in HostedData(setup.config.name, name, config).tensors()]
+        print(f"data {name}: policy {config.policy}, tensors of {', '.join(map(str, shapes))}")

@@ -1,0 +1,89 @@
+"""What a worker's config and a cluster file may say. `config_files` reads and checks them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from hushtorch.workers.hub import SHORTEST_TIMEOUT
+
+FORMAT_VERSION = 1
+_Count = Annotated[int, Meta(ge=1)]
+_Seconds = Annotated[float, Meta(ge=SHORTEST_TIMEOUT, le=1e9)]
+
+
+class _Table(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """Once read, each path is absolute and none that has a default is None."""
+
+
+class PartyConfig(_Table, kw_only=True):
+    certificate: Path | None = None
+    """By default, its name and .crt."""
+    address: str | None = None
+
+
+class DataConfig(_Table, kw_only=True):
+    path: Path
+    kind: Literal["samples", "weights"] = "samples"
+    test: Path | None = None
+    label: str | int | None = None
+    classes: list[str | int] | None = None
+    columns: list[str] | None = None
+    decimal: Literal[".", ","] | None = None
+    image_size: _Count | None = None
+    labelled: bool = True
+    tags: list[str] = []
+    description: str | None = None
+    policy: Literal["ask", "aggregate", "open"] = "ask"
+    holders: list[str] = []
+    dealer: str | None = None
+    owners: list[str] = []
+    at_least: Annotated[int, Meta(ge=2)] | None = None
+    models: dict[str, str] = {}
+    algorithms: dict[str, str] = {}
+    plans: dict[str, str] = {}
+
+
+class Limits(_Table, kw_only=True):
+    sessions: _Count = 16
+    connections: _Count = 128
+    """That have not yet shown a certificate."""
+    handshake_seconds: _Seconds = 10
+    timeout_seconds: _Seconds = 30
+    approval_seconds: _Seconds = 86_400
+    frame_mb: _Count = 4096
+    objects: _Count = 1_000_000
+    memory_mb: _Count = 16_384
+    disk_mb: _Count = 16_384
+    threads: _Count | None = None
+    """For each session. By default, one for each core."""
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.disk_mb << 20
+
+
+class _OwnFile(_Table, kw_only=True):
+    version: int = FORMAT_VERSION
+    name: str
+    key: Path | None = None
+    certificate: Path | None = None
+
+
+class WorkerConfig(_OwnFile, kw_only=True):
+    listen: str = "127.0.0.1:8777"
+    state: Path | None = None
+    """For the log of releases, the approvals and saved shares. By default, its name and -state."""
+    inbox: Path | None = None
+    coordinators: dict[str, PartyConfig]
+    peers: dict[str, PartyConfig] = {}
+    data: dict[str, DataConfig] = {}
+    limits: Limits = field(default_factory=Limits)
+
+
+class ClusterConfig(_OwnFile, kw_only=True):
+    holders: list[str] = []
+    dealer: str | None = None
+    timeout_seconds: _Seconds = 30
+    workers: dict[str, PartyConfig]

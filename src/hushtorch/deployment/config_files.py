@@ -1,0 +1,182 @@
+"""Reads a worker's config or a cluster file, and checks it with the keys that it names."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+from hushtorch.deployment import keys
+from hushtorch.deployment.config import (
+    FORMAT_VERSION,
+    ClusterConfig,
+    DataConfig,
+    PartyConfig,
+    WorkerConfig,
+)
+from hushtorch.deployment.toml_files import TomlFile, joined
+from hushtorch.errors import ConfigError
+from hushtorch.workers.tls import Identity
+
+_ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]+))?:)?(?P<port>[0-9]{1,5})")
+_LOOPBACK = "127.0.0.1"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @staticmethod
+    def of(text: str) -> "Address":
+        match = _ADDRESS.fullmatch(text)
+        if not match or int(match["port"]) > 65535:
+            raise ConfigError(f'write a host and a port, like "10.0.0.5:8777", not {text!r}')
+        return Address(match["v6"] or match["host"] or _LOOPBACK, int(match["port"]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Contact(NamedTuple):
+    certificate: bytes
+    address: Address | None = None
+
+
+@dataclass
+class Setup:
+    """A worker's config, with all that it names."""
+
+    config: WorkerConfig
+    folder: Path
+    state: Path
+    listen: Address
+    identity: Identity
+    coordinators: Mapping[str, Contact]
+    peers: Mapping[str, Contact]
+
+
+@dataclass
+class Roster:
+    """The same for a cluster file."""
+
+    config: ClusterConfig
+    identity: Identity
+    workers: Mapping[str, Contact]
+
+
+def read_state_folder(path: str | PathLike[str]) -> Path:
+    """Needs no key, so whoever approves need not be able to read that."""
+    file = TomlFile(Path(path))
+    return _state(file, file.read(WorkerConfig, FORMAT_VERSION))
+
+
+def read_setup(path: str | PathLike[str]) -> Setup:
+    file = TomlFile(Path(path))
+    config = file.read(WorkerConfig, FORMAT_VERSION)
+    identity = _identity(file, config)
+    with file.at("listen"):
+        listen = Address.of(config.listen)
+    if not config.coordinators:
+        file.refuse("coordinators", "name who may use this worker, as in [coordinators.analyst]")
+    if config.name in config.peers:
+        file.refuse(joined("peers", config.name), "this is the worker itself. Remove it.")
+    coordinators = _contacts(file, "coordinators", config.coordinators)
+    peers = _contacts(file, "peers", config.peers)
+    for name, data in config.data.items():
+        _check_data(file, joined("data", name), data, config)
+    return Setup(config, file.folder, _state(file, config), listen, identity, coordinators, peers)
+
+
+def read_roster(path: str | PathLike[str]) -> Roster:
+    file = TomlFile(Path(path))
+    config = file.read(ClusterConfig, FORMAT_VERSION)
+    identity = _identity(file, config)
+    if not config.workers:
+        file.refuse("workers", "name at least one, as in [workers.north]")
+    workers = _contacts(file, "workers", config.workers)
+    for name in [name for name in workers if workers[name].address is None]:
+        file.refuse(f"{joined('workers', name)}.address", 'add it, like "10.0.0.5:8777"')
+    _check_roles(file, "", config.holders, config.dealer, {*workers}, "workers")
+    return Roster(config, identity, workers)
+
+
+def _state(file: TomlFile, config: WorkerConfig) -> Path:
+    with file.at("name"):
+        keys.require_name(config.name)
+    return config.state or file.folder / f"{config.name}-state"
+
+
+def _identity(file: TomlFile, config: WorkerConfig | ClusterConfig) -> Identity:
+    name = config.name
+    with file.at("name"):
+        keys.require_name(name)
+    with file.at("certificate"):
+        path = config.certificate or file.folder / f"{name}.crt"
+        if not path.exists():
+            raise ConfigError(f"there is no {str(path)!r}. Make it with `hushtorch certs {name}`.")
+        certificate = keys.read_certificate(path, name)
+        if reason := keys.why_invalid(certificate):
+            raise ConfigError(
+                f"{str(path)!r} {reason}. Make a new one with `hushtorch certs`, and hand it out."
+            )
+    with file.at("key"):
+        return keys.read_key(config.key or file.folder / f"{name}.key", certificate, name)
+
+
+def _contacts(file: TomlFile, table: str, parties: Mapping[str, PartyConfig]) -> dict[str, Contact]:
+    contacts = {}
+    for name, party in parties.items():
+        key = joined(table, name)
+        with file.at(key):
+            keys.require_name(name)
+        with file.at(f"{key}.certificate"):
+            path = party.certificate or file.folder / f"{name}.crt"
+            certificate = keys.read_certificate(path, name)
+        with file.at(f"{key}.address"):
+            address = None if party.address is None else Address.of(party.address)
+        contacts[name] = Contact(certificate, address)
+    return contacts
+
+
+def _check_roles(
+    file: TomlFile, prefix: str, holders: list[str], dealer: str | None, known: set[str], table: str
+) -> None:
+    if holders and len({*holders}) < max(2, len(holders)):
+        file.refuse(f"{prefix}holders", "name two or more, each once: one would see everything")
+    if dealer in holders:
+        file.refuse(f"{prefix}dealer", f"{dealer!r} is a holder too. Name a party that is none.")
+    for name in [name for name in holders if name not in known]:
+        file.refuse(
+            f"{prefix}holders", f"{name!r} is unknown. Add [{table}.{name}], or correct it."
+        )
+    if table == "workers" and dealer is not None and dealer not in known:
+        file.refuse("dealer", f"{dealer!r} is unknown. Add [workers.{dealer}], or correct it.")
+
+
+def _check_data(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig) -> None:
+    for name, path in [("path", data.path), ("test", data.test)]:
+        if path and not path.exists():
+            file.refuse(f"{key}.{name}", f"there is no {str(path)!r}. Paths start at this file.")
+    _check_roles(file, f"{key}.", data.holders, data.dealer, {config.name, *config.peers}, "peers")
+    if data.dealer and not data.holders:
+        file.refuse(f"{key}.holders", "a dealer is named, so name the holders too")
+    if data.kind == "samples" and data.labelled and data.policy != "open" and not data.classes:
+        file.refuse(
+            f"{key}.classes",
+            'list every label that may occur, like ["ill", "well"]: which ones do occur is '
+            "private. For data with no labels, write labelled = false.",
+        )
+    if data.policy != "aggregate":
+        return
+    if not data.holders:
+        file.refuse(f"{key}.holders", "name the workers that add up the owners' shares")
+    if config.name not in data.owners or len({*data.owners}) < max(2, len(data.owners)):
+        file.refuse(
+            f"{key}.owners",
+            f"name two or more owners whose data a sum may cover, each once, with {config.name!r}",
+        )
+    if data.at_least is None or data.at_least > len(data.owners):
+        file.refuse(
+            f"{key}.at_least", f"say how many owners a sum must cover: from 2 to {len(data.owners)}"
+        )

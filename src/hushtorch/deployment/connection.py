@@ -1,0 +1,177 @@
+"""The coordinator's way to workers that others run."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from os import PathLike
+from typing import Self
+
+from hushtorch.deployment import greetings
+from hushtorch.deployment.config_files import Contact, read_roster
+from hushtorch.deployment.greetings import Greeting, Hello
+from hushtorch.deployment.hosting import CATALOGUE, Listing
+from hushtorch.deployment.meetings import MEET, Meeting
+from hushtorch.errors import UsageError, WorkerError
+from hushtorch.workers.link import Link
+from hushtorch.workers.network import open_meters
+from hushtorch.workers.privacy.petitions import GuardedNetwork
+from hushtorch.workers.site import Site
+from hushtorch.workers.tls import Identity
+from hushtorch.workers.worker import Worker, known_workers
+
+log = logging.getLogger("hushtorch")
+_CLOSED = "the connection to its cluster is closed. Call get() before that."
+_DIALS_AT_ONCE = 32
+
+
+class ConnectedWorker(Worker):
+    """A worker of a `Cluster`."""
+
+
+class Cluster:
+    """One session with each of several workers. All that it made on them ends with it."""
+
+    def __init__(self, name: str, identity: Identity, timeout: float) -> None:
+        self.name, self._identity, self._timeout = name, identity, timeout
+        self.holders: tuple[Worker, ...] = ()
+        self.dealer: Worker | None = None
+        self._session = os.urandom(16)
+        self._contacts: dict[str, Contact] = {}
+        self._workers: dict[str, Worker] = {}
+        self._network = GuardedNetwork({})
+        self._network.hub.start_heartbeat()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        try:
+            if open_meters and kind is None:
+                self._network.count(self._network.worker_ids)
+        finally:
+            self.close()
+
+    def __getitem__(self, name: str) -> Worker:
+        if name not in self._workers:
+            raise UsageError(f"the cluster has no worker {name!r}, only {list(self._workers)}")
+        return self._workers[name]
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(self._workers.values())
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def __repr__(self) -> str:
+        return f"<Cluster of {', '.join(map(repr, self._workers))}>"
+
+    def close(self) -> None:
+        self._network.close(_CLOSED, told="it disconnected")
+
+    def catalogue(self, tag: str) -> dict[str, Listing]:
+        """By worker, the data set that has this name or tag. Workers that are gone have none."""
+        network, found = self._network, {}
+        with network.lock:
+            present = network.worker_ids
+            step = network.start(CATALOGUE, tag, present)
+            for name in map(str, present):
+                listings = network.hub.reply(name, step, list[Listing])
+                if len(listings) > 1:
+                    names = [each.name for each in listings]
+                    raise UsageError(f"{name!r} has {names} under {tag!r}: name one of them")
+                if listings:
+                    found[name] = listings[0]
+        return found
+
+    def rejoin(self) -> list[str]:
+        """Tries again to reach the workers that are gone, and returns those that are back.
+
+        They come back empty: what they held before is lost.
+        """
+        present = self._network.worker_ids
+        gone = {name: each for name, each in self._contacts.items() if name not in present}
+        return self._join(gone, missing_ok=True)
+
+    def _join(self, contacts: Mapping[str, Contact], missing_ok: bool) -> list[str]:
+        network, joined = self._network, []
+        self._contacts |= contacts
+        for name in contacts:
+            self._workers.setdefault(name, ConnectedWorker(Site(name, network)))
+        with network.lock, ThreadPoolExecutor(_DIALS_AT_ONCE) as pool:
+            errors = []
+            for name, dialled in [(name, pool.submit(self._dial, name)) for name in contacts]:
+                try:
+                    dialled.result()
+                    joined.append(name)
+                except WorkerError as error:
+                    network.hub.absent[name] = str(error)
+                    errors.append(error)
+            errors += [] if errors and not missing_ok else self._introduce(joined)
+        if errors and not missing_ok:
+            raise WorkerError("\n".join(map(str, errors)))
+        for each in errors:
+            log.warning("%s", each)
+        known_workers.extend(w for w in self._workers.values() if w not in known_workers)
+        return joined
+
+    def _dial(self, name: str) -> None:
+        certificate, address = self._contacts[name]
+        assert address
+        try:
+            connection = self._identity.dial(address, certificate, self._timeout)
+            try:
+                connection.sendall(greetings.packed(Hello(session=self._session)))
+                greetings.receive(connection, Greeting, self._timeout)
+            except BaseException:
+                connection.close()
+                raise
+        except (OSError, WorkerError) as error:
+            reason = greetings.explain(error, self.name)
+            raise WorkerError(f"cannot connect to worker {name!r} at {address}: {reason}") from None
+        self._network.admit(name, Link(connection, self._timeout))
+
+    def _introduce(self, newcomers: Sequence[str]) -> list[WorkerError]:
+        """Links each pair that name each other."""
+        network, errors, can_call = self._network, [], {}
+        if not newcomers:
+            return []
+        present = sorted(map(str, network.worker_ids))
+        step = network.start(MEET, None, present)
+        for name in present:
+            try:
+                can_call[name] = network.hub.reply(name, step, dict[str, bool])
+            except WorkerError as error:
+                errors.append(error)
+        for pair in itertools.combinations(can_call, 2):
+            ways = [can_call[one].get(other) for one, other in (pair, pair[::-1])]
+            if not {*pair} & {*newcomers} or not any(ways) or None in ways:
+                continue
+            meeting = Meeting(*(pair if ways[0] else pair[::-1]))
+            try:
+                step = network.start(MEET, meeting, pair)
+                for name in (meeting.caller, meeting.callee):
+                    network.hub.reply(name, step, type(None))
+            except WorkerError as error:
+                errors.append(error)
+        return errors
+
+
+def connect(cluster_file: str | PathLike[str], *, missing_ok: bool = False) -> Cluster:
+    """Opens a session with each worker in the file, and has them link up with each other.
+
+    Use it in a `with` block, or `close()` it. With `missing_ok`, a worker that cannot be reached
+    only counts as gone, and `rejoin()` tries it again.
+    """
+    roster = read_roster(cluster_file)
+    config = roster.config
+    cluster = Cluster(config.name, roster.identity, config.timeout_seconds)
+    try:
+        cluster._join(roster.workers, missing_ok)
+    except BaseException:
+        cluster.close()
+        raise
+    cluster.holders = tuple(cluster[name] for name in config.holders)
+    cluster.dealer = cluster[config.dealer] if config.dealer else None
+    return cluster

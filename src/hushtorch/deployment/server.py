@@ -1,0 +1,208 @@
+"""The long-running worker. It checks who calls, and forks a process for each coordinator's session.
+
+So sessions share no object, a crash or a limit ends only one of them, and all that a session held
+is freed when it ends. This process runs no op and starts no thread, which makes forking safe.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import select
+import signal
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from hushtorch.deployment import keys
+from hushtorch.deployment.config_files import Address, Setup
+from hushtorch.deployment.desk import Ledger
+from hushtorch.deployment.doorway import Coordinator, Peer, Visitor
+from hushtorch.deployment.session import Session
+from hushtorch.errors import ConfigError, WorkerError
+from hushtorch.workers.privacy.store import Hosted
+
+log = logging.getLogger("hushtorch")
+_TICK_SECONDS, _GRACE_SECONDS = 0.2, 5
+
+
+@dataclass
+class _Child:
+    pid: int
+    coordinator: str
+    channel: socket.socket
+    """Peers' connections are passed down it. Closing it tells the session to end."""
+
+
+class Server:
+    def __init__(
+        self,
+        setup: Setup,
+        hosted: Sequence[Hosted] = (),
+        refresh: Callable[[Setup], None] = lambda setup: None,
+    ) -> None:
+        """`refresh` may update the setup's parties, before they are needed."""
+        self._setup, self._hosted, self._refresh = setup, hosted, refresh
+        self._limits = setup.config.limits
+        self._visitors: list[Visitor] = []
+        self._sessions: dict[bytes, _Child] = {}
+        self._contexts: dict[tuple[bytes, ...], ssl.SSLContext] = {}
+        self._is_stopping = False
+        self._listener = _listen(setup.listen)
+        self.address = Address(*self._listener.getsockname()[:2])
+        try:
+            ledger = Ledger(setup.state)
+            ledger.create()
+            ledger.sweep()
+        except OSError as error:
+            self._listener.close()
+            raise ConfigError(
+                f"state: cannot write to {str(setup.state)!r}: {error.strerror}. Name another."
+            ) from None
+
+    def serve(self) -> None:
+        """Until SIGTERM, Ctrl-C or `stop`."""
+        setup = self._setup
+        for name, contact in {**setup.peers, **setup.coordinators}.items():
+            if reason := keys.why_invalid(contact.certificate):
+                log.warning("the certificate of %r %s, so it will be refused", name, reason)
+        gc.freeze()  # Or each session's collector would copy all the pages that it inherits.
+        with self._stopping_on_signals(), self._listener:
+            log.info("%s is listening on %s", setup.config.name, self.address)
+            try:
+                while not self._is_stopping:
+                    self._turn()
+            finally:
+                self._end_sessions()
+        log.info("%s has stopped", setup.config.name)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+
+    def _turn(self) -> None:
+        poller = select.poll()
+        poller.register(self._listener, select.POLLIN)
+        for visitor in self._visitors:
+            poller.register(visitor.connection, visitor.awaited)
+        ready = dict(poller.poll(_TICK_SECONDS * 1e3))
+        self._reap()
+        for visitor in [*self._visitors]:
+            if visitor.connection.fileno() in ready:
+                self._advance(visitor)
+            if visitor in self._visitors and time.monotonic() > visitor.deadline:
+                self._refuse(visitor, "its handshake took too long")
+        if self._listener.fileno() in ready:
+            self._accept()
+
+    def _accept(self) -> None:
+        try:
+            connection, origin = self._listener.accept()
+        except OSError:
+            return
+        if len(self._visitors) >= self._limits.connections:  # Stalling keeps nobody else out.
+            self._refuse(self._visitors[0], "too many connections are waiting")
+        self._refresh(self._setup)
+        names = {each.certificate: name for name, each in self._setup.coordinators.items()}
+        if (trusted := tuple(names)) not in self._contexts:
+            self._contexts = {trusted: self._setup.identity.context(trusted, server=True)}
+        context, seconds = self._contexts[trusted], self._limits.handshake_seconds
+        self._visitors.append(
+            Visitor(connection, str(Address(*origin[:2])), context, names, seconds)
+        )
+
+    def _advance(self, visitor: Visitor) -> None:
+        try:
+            match visitor.advance():
+                case None:
+                    return
+                case Coordinator() as coordinator:
+                    self._open_session(visitor, coordinator)
+                case Peer(session):
+                    if session not in self._sessions:
+                        raise WorkerError("it names no session")
+                    channel = self._sessions[session].channel
+                    socket.send_fds(channel, [b"."], [visitor.connection.fileno()])
+        except WorkerError as error:
+            self._refuse(visitor, str(error), tells_why=True)
+        except OSError as error:
+            self._refuse(visitor, getattr(error, "verify_message", None) or str(error))
+        else:
+            self._visitors.remove(visitor)
+            visitor.connection.close()  # A session has its own descriptor now.
+
+    def _refuse(self, visitor: Visitor, reason: str, tells_why: bool = False) -> None:
+        log.warning("refused %s: %s", visitor.origin, reason)
+        self._visitors.remove(visitor)
+        visitor.turn_away(reason if tells_why else None)
+
+    def _open_session(self, visitor: Visitor, coordinator: Coordinator) -> None:
+        if coordinator.session in self._sessions:
+            raise WorkerError("this session is still open here. Try again after the timeout.")
+        if len(self._sessions) >= self._limits.sessions:
+            raise WorkerError(f"it is at its limit of {self._limits.sessions} sessions. Try later.")
+        ours, theirs = socket.socketpair()
+        if pid := os.fork():
+            theirs.close()
+            ours.setblocking(False)
+            self._sessions[coordinator.session] = _Child(pid, coordinator.name, ours)
+            log.info("session %d opened for %r, from %s", pid, coordinator.name, visitor.origin)
+            return
+        try:
+            others = [each.connection for each in self._visitors if each is not visitor]
+            channels = [child.channel for child in self._sessions.values()]
+            for inherited in [self._listener, ours, *others, *channels]:
+                inherited.close()
+            assert isinstance(visitor.connection, ssl.SSLSocket)
+            session = Session(self._setup, coordinator, theirs, self._hosted, self._refresh)
+            session.run(visitor.connection)
+        except BaseException:
+            log.exception("the session failed")
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        for key, child in [*self._sessions.items()]:
+            pid, status = os.waitpid(child.pid, os.WNOHANG)
+            if pid:
+                child.channel.close()
+                del self._sessions[key]
+                how = f", by signal {os.WTERMSIG(status)}" if os.WIFSIGNALED(status) else ""
+                log.info(
+                    "session %d of %r ended%s. Its objects are freed.", pid, child.coordinator, how
+                )
+
+    def _end_sessions(self) -> None:
+        for visitor in self._visitors:
+            visitor.turn_away()
+        for child in self._sessions.values():
+            child.channel.close()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self._sessions:
+            for child in self._sessions.values() if time.monotonic() > deadline else ():
+                os.kill(child.pid, signal.SIGKILL)
+            time.sleep(0.02)
+            self._reap()
+
+    @contextlib.contextmanager
+    def _stopping_on_signals(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restore:
+            with contextlib.suppress(ValueError):  # Only the main thread has signals.
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    before = signal.signal(number, lambda *_: self.stop())
+                    restore.callback(signal.signal, number, before)
+            yield
+
+
+def _listen(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server(address, family=family, backlog=512)
+    except OSError as error:
+        raise ConfigError(
+            f"listen: cannot listen on {address}: {error.strerror}. Name a free port, on an "
+            "address of this machine."
+        ) from None
+    listener.setblocking(False)
+    return listener

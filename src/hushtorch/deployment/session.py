@@ -1,0 +1,151 @@
+"""One coordinator's session with a worker, in a process of its own."""
+
+import functools
+import itertools
+import logging
+import os
+import resource
+import signal
+import socket
+import ssl
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushtorch.deployment import greetings
+from hushtorch.deployment.config_files import Setup
+from hushtorch.deployment.desk import Desk, Ledger
+from hushtorch.deployment.doorway import Coordinator
+from hushtorch.deployment.hosting import CATALOGUE, HostedData
+from hushtorch.deployment.meetings import MEET, Meetings, link_over
+from hushtorch.errors import WorkerError
+from hushtorch.workers.hub import Hub
+from hushtorch.workers.messages import COORDINATOR, Errand, Roles, WorkerId
+from hushtorch.workers.obedience import obey
+from hushtorch.workers.privacy.consent import Consent
+from hushtorch.workers.privacy.lineage import Lineage
+from hushtorch.workers.privacy.node import GuardedNode
+from hushtorch.workers.privacy.release import CONSENT, Release
+from hushtorch.workers.privacy.store import GuardedStore, Hosted
+from hushtorch.workers.saves import Saves
+
+log = logging.getLogger("hushtorch")
+
+
+class Session:
+    def __init__(
+        self,
+        setup: Setup,
+        coordinator: Coordinator,
+        channel: socket.socket,
+        others: Sequence[Hosted],
+        refresh: Callable[[Setup], None],
+    ) -> None:
+        config, self._setup, self._channel = setup.config, setup, channel
+        self._coordinator = coordinator.name
+        self._hub = hub = Hub({})
+        hub.on_loss = self._note_loss
+        self._hosted = {n: HostedData(config.name, n, data) for n, data in config.data.items()}
+        hosted: list[Hosted] = [*self._hosted.values(), *others]
+        self._node = node = GuardedNode(GuardedStore(config.name, hosted), hub, coordinator.name)
+        node.on_sharing, node.on_arrival = self._note_sharing, self._keep_revealed
+        self._desk = Desk(
+            Ledger(setup.state),
+            config.name,
+            coordinator.name,
+            {each.source.data for each in hosted if each.source.is_open},
+            config.limits.approval_seconds,
+            lambda seconds: any(hub.arrivals([COORDINATOR], 0, seconds)),
+        )
+        self._meetings = Meetings(setup, coordinator.session, hub, refresh)
+        self._shared: set[object] = set()
+        self._arrivals = itertools.count(1)
+        saves = Saves(node, setup.state / "saves" / coordinator.name, config.limits.disk_bytes)
+        node.services |= {MEET: self._meetings, CATALOGUE: self._catalogue, "saves": saves}
+        node.services[CONSENT] = Consent(node, self._desk)
+
+    def run(self, connection: ssl.SSLSocket) -> NoReturn:
+        setup, limits = self._setup, self._setup.config.limits
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The server hears it too, and says when.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sys.path.insert(0, str(setup.folder))  # For the owner's models and plans.
+        torch.manual_seed(int.from_bytes(os.urandom(7)))  # Or all sessions would draw alike.
+        if limits.threads:
+            torch.set_num_threads(limits.threads)
+        connection.settimeout(limits.handshake_seconds)
+        connection.sendall(greetings.packed(greetings.Greeting()))
+        self._hub.add(COORDINATOR, link_over(connection, setup))
+        self._hub.start_heartbeat()
+        threading.Thread(target=self._listen_to_server, daemon=True).start()
+        _limit_memory(limits.memory_mb << 20)
+        try:
+            obey(self._node, self._hub, limits.objects)
+        except WorkerError as error:
+            self._end(str(error))
+        except Exception as error:
+            log.warning("a command failed: %r", error)
+            self._end(f"it could not carry out a command ({type(error).__name__})")
+
+    def _end(self, reason: str) -> NoReturn:
+        log.info("ending the session: %s", reason)
+        self._hub.close(reason, told=reason)
+        os._exit(0)
+
+    def _note_loss(self, peer: WorkerId, reason: str) -> None:
+        if peer == COORDINATOR:
+            self._end(f"the coordinator {self._coordinator!r} is gone: {reason}")
+        if not reason.startswith("the coordinator "):
+            log.warning("worker %r is gone: %s", peer, reason)
+
+    def _listen_to_server(self) -> None:
+        while descriptors := socket.recv_fds(self._channel, 1, 1)[1]:
+            self._meetings.admit(socket.socket(fileno=descriptors[0]))
+        self._hub.interrupt(functools.partial(self._end, "it was stopped"))
+
+    def _catalogue(self, errand: Errand, tensors: Sequence[Tensor]) -> Iterator[None]:
+        yield from ()
+        tag = msgspec.msgpack.decode(errand.body, type=str)
+        listings = [each.listing() for each in self._hosted.values() if tag in each.tags]
+        self._hub.send_reply(COORDINATOR, errand.step, listings)
+
+    def _note_sharing(self, lineage: Lineage, roles: Roles) -> None:
+        data = sorted(each.data for each in lineage.sources if each.owner == self._node.name)
+        if data and (key := (*data, roles)) not in self._shared:
+            holders = ", ".join(map(str, roles.holders))
+            release = Release("secret shares", f"the holders {holders}", data, (), lineage.ops)
+            self._desk.record("shared", release)
+            self._shared.add(key)
+
+    def _keep_revealed(self, revealed: Tensor) -> None:
+        inbox, limit = self._setup.config.inbox, self._setup.config.limits.disk_bytes
+        if inbox is None:
+            return
+        path = inbox / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{next(self._arrivals)}.npy"
+        try:
+            inbox.mkdir(0o700, parents=True, exist_ok=True)
+            if self._node.store.fault:
+                raise ValueError("an op failed before it, so it may be wrong")
+            if revealed.nbytes + sum(each.stat().st_size for each in inbox.glob("*.npy")) > limit:
+                raise ValueError("the inbox is at limits.disk_mb")
+            is_exotic = revealed.is_floating_point() and revealed.itemsize < 4
+            np.save(path, (revealed.float() if is_exotic else revealed).numpy(), allow_pickle=False)
+            log.info("a result was revealed to this worker: %s", path)
+        except (OSError, ValueError) as error:
+            log.error("a result that was revealed to this worker is not in the inbox: %s", error)
+
+
+def _limit_memory(most: int) -> None:
+    """On top of what it inherited. Only Linux counts mapped memory against this limit."""
+    if sys.platform == "linux":
+        inherited = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+        if ceiling == resource.RLIM_INFINITY or inherited + most < ceiling:
+            resource.setrlimit(resource.RLIMIT_DATA, (inherited + most, ceiling))

@@ -1,0 +1,162 @@
+"""How the keepers of a value get its owners' consent. The coordinator only says whom to ask.
+
+Each keeper describes the release to each owner, from its own marks. The owner decides, and answers
+the keepers directly. With every owner's yes, a keeper notes a permit on the value's mark.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import msgspec
+from torch import Tensor
+
+from hushtorch.errors import HushError, PrivacyError, WorkerError
+from hushtorch.workers.aten import execution
+from hushtorch.workers.messages import COORDINATOR, Errand, failure_of
+from hushtorch.workers.privacy.lineage import Item, derive, digest
+from hushtorch.workers.privacy.node import GuardedNode
+from hushtorch.workers.privacy.release import Inquiry, Needed, Petition, Release, Wish
+
+
+class _Plea(NamedTuple):
+    release: Release
+    seals: list[bytes]
+    """So that the owner sees that all the keepers mean the same values."""
+
+
+class Authority(Protocol):
+    def is_open(self, data: str) -> bool: ...
+
+    def record(self, event: str, release: Release) -> None: ...
+
+    def ask(self, release: Release, announce: Callable[[str], None] | None = None) -> None:
+        """Returns once it is approved and logged, and else raises."""
+
+
+class Consent:
+    """The service by that name."""
+
+    def __init__(self, node: GuardedNode, authority: Authority) -> None:
+        self._node, self._post, self._authority = node, node.post, authority
+
+    def __call__(self, errand: Errand, tensors: Sequence[Tensor]) -> Iterator[None]:
+        body = msgspec.msgpack.decode(errand.body, type=Inquiry | Petition)
+        if isinstance(body, Inquiry):
+            self._post.send_reply(COORDINATOR, errand.step, self._needed(body.wish))
+        else:
+            yield from self._petition(errand.step, body)
+            self._post.send_reply(COORDINATOR, errand.step, None)
+
+    def _needed(self, wish: Wish) -> Needed:
+        try:
+            if reason := self._node.store.take_unreported():
+                raise WorkerError(reason)
+            items = self._node.items(wish)
+            is_private = any(item.lineage.is_private for item in items)
+            if is_private and wish.form is not None:
+                self._node.store.require_runnable(wish)
+        except Exception:
+            self._node.store.resume()  # The script now hears of it.
+            raise
+        return Needed(
+            sorted(_owners([each for each in items if not each.is_permitted])), is_private
+        )
+
+    def _petition(self, step: int, petition: Petition) -> Iterator[None]:
+        name, post = self._node.name, self._post
+        items: list[Item] = []
+        pleas: dict[str, _Plea] = {}
+        if name in petition.keepers:
+            items, pleas = self._plead(step, petition)
+        yield
+        if name in petition.owners:
+            self._judge(step, petition, pleas.get(name))
+        yield
+        if name in petition.keepers:
+            for owner in post.arrivals(pleas.keys() - {name}, step):
+                post.reply(owner, step, type(None))
+            for item in items:
+                item.mark.permits.add(item.permit)
+
+    def _plead(self, step: int, petition: Petition) -> tuple[list[Item], dict[str, _Plea]]:
+        others = {*petition.owners} - {self._node.name}
+        try:
+            items = [each for each in self._node.items(petition.wish) if not each.is_permitted]
+            if _owners(items) != {*petition.owners}:
+                raise PrivacyError(f"this needs the consent of {sorted(_owners(items))}")
+            pleas = {owner: self._describe(petition.wish, items, owner) for owner in _owners(items)}
+        except Exception as error:
+            for owner in others:
+                self._post.send(owner, failure_of(step, error))
+            raise
+        for owner in others:
+            self._post.send_reply(owner, step, pleas[owner])
+        self._post.flush()
+        return items, pleas
+
+    def _describe(self, wish: Wish, items: Sequence[Item], owner: str) -> _Plea:
+        own = [item for item in items if owner in item.lineage.recipes]
+        whole = derive("", digest([each.part for each in own]), [each.lineage for each in own])
+        if wish.form is not None:
+            op = execution.name_of(wish.form)
+            what = f"the answer of {op} (a number, or its results' shapes) on a tensor"
+        else:
+            what = "values, revealed from shares" if wish.shares else "values"
+        recipient = self._node.coordinator if wish.recipient == COORDINATOR else wish.recipient
+        release = Release(
+            what,
+            f"{'the coordinator' if wish.recipient == COORDINATOR else 'the worker'} {recipient}",
+            data=sorted({source.data for source in whole.sources if source.owner == owner}),
+            shapes=[item.shape for item in own],
+            ops=[op for op in whole.ops if op],
+            depth=whole.depth - 1,
+            op_names=whole.op_names,
+            other_owners=sorted(whole.recipes.keys() - {owner}),
+            recipe=digest(what, whole.recipes[owner]).hex(),
+        )
+        return _Plea(release, [item.mark.seal for item in own])
+
+    def _judge(self, step: int, petition: Petition, own_plea: _Plea | None) -> None:
+        others = {*petition.keepers} - {self._node.name}
+        try:
+            if COORDINATOR in others:
+                raise PrivacyError("only the workers that keep a value can describe it")
+            pleas = [self._post.reply(keeper, step, _Plea) for keeper in others]
+            pleas += [own_plea] if own_plea else []
+            if len({digest(plea) for plea in pleas}) != 1:
+                raise PrivacyError("the holders do not agree on what is to be released")
+            self._decide(step, pleas[0].release)
+        except HushError as error:
+            for keeper in others - {COORDINATOR}:
+                self._post.send(keeper, failure_of(step, error))
+            raise
+        for keeper in others:
+            self._post.send_reply(keeper, step, None)
+        self._post.flush()
+
+    def _decide(self, step: int, release: Release) -> None:
+        node = self._node
+        is_open = bool(release.data) and all(map(self._authority.is_open, release.data))
+        if is_open:
+            return self._authority.record("released, as the data is open", release)
+        if release.recipient == f"the worker {node.name}":
+            return self._authority.record("released to its owner", release)
+
+        def announce(request_id: str) -> None:
+            self._post.send_reply(COORDINATOR, step, request_id)
+
+        fault = node.store.fault
+        warnings = [*node.warnings]
+        if fault:
+            warnings.append(f"{fault}. If you approve, the coordinator only hears that it failed.")
+        self._authority.ask(msgspec.structs.replace(release, warnings=warnings), announce)
+        if fault:  # See Note [Hidden faults].
+            raise WorkerError(
+                f"an op failed on private data on worker {node.name!r}, so what was computed since "
+                "has no value. The reason is in that worker's log. Fix it, and connect again."
+            )
+        return None
+
+
+def _owners(items: Sequence[Item]) -> set[str]:
+    return {owner for item in items for owner in item.lineage.recipes}

@@ -1,0 +1,76 @@
+"""Marks on plain tensors. They sit on the storage, so that every view and alias has them."""
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.workers.aten import forms
+from hushtorch.workers.aten.forms import Form, Operand
+from hushtorch.workers.aten.specs import DTYPES, Spec
+from hushtorch.workers.privacy.lineage import Lineage, Mark, derive, digest
+
+_KEY = "_hushtorch_mark"
+_next_serial = itertools.count().__next__
+
+
+def mark_of(tensor: Tensor) -> Mark | None:
+    if not tensor.is_sparse:
+        return vars(tensor.untyped_storage()).get(_KEY)
+    found = [mark for each in _bearers(tensor) if (mark := vars(each).get(_KEY))]
+    if any(mark is not found[0] for mark in found):  # Its parts were written one by one.
+        return set_mark(tensor, derive("sparse", b"", [mark.lineage for mark in found]))
+    return found[0] if found else None
+
+
+def lineage_of(tensor: Tensor) -> Lineage | None:
+    mark = mark_of(tensor)
+    return mark.lineage if mark else None
+
+
+def set_mark(tensor: Tensor, lineage: Lineage) -> Mark:
+    """A new mark has no permits, so a write ends those that the old values had."""
+    mark = Mark(lineage, digest(_next_serial()))
+    for bearer in _bearers(tensor):
+        vars(bearer)[_KEY] = mark
+    return mark
+
+
+def tie(alias: Tensor, original: Tensor) -> None:
+    """Gives two storages one mark from now on."""
+    alias.untyped_storage().__dict__ = vars(original.untyped_storage())
+
+
+def zeros_like_spec(spec: Spec) -> Tensor:
+    if spec.strides is None:
+        raise ValueError("a sparse result cannot be predicted")
+    reach = sum((length - 1) * step for length, step in zip(spec.shape, spec.strides, strict=True))
+    length = 0 if 0 in spec.shape else spec.offset + reach + 1
+    memory = torch.zeros(length, dtype=DTYPES[spec.dtype])
+    return spec.set_lazy_bits(memory.as_strided(spec.shape, spec.strides, spec.offset))
+
+
+def written_operands(op: OpOverload, form: Form) -> list[int]:
+    given = dict(enumerate(form.args)) | form.kwargs
+    items = [given.get(place, given.get(name)) for place, name in _written_arguments(op)]
+    leaves = forms.leaves([forms.decode(item) for item in items])
+    return [leaf.index for leaf in leaves if isinstance(leaf, Operand)]
+
+
+@functools.cache
+def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
+    """Batch norm's schemas do not admit that they write the running statistics."""
+    return [
+        (place, argument.name)
+        for place, argument in enumerate(op._schema.arguments)
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (argument.name.startswith("running_") and "backward" not in op._schema.name)
+    ]
+
+
+def _bearers(tensor: Tensor) -> list[object]:
+    if not tensor.is_sparse:
+        return [tensor.untyped_storage()]
+    return [tensor._indices().untyped_storage(), tensor._values().untyped_storage()]

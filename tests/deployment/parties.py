@@ -1,0 +1,188 @@
+"""Real workers for tests: a folder, keys and a config each, and the owner's side of approving."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+from hushtorch.deployment import keys
+from hushtorch.deployment.desk import Ledger
+
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
+# Importing torch takes seconds, so one process does it, and forks each `hushtorch worker`.
+_LAUNCHER = """
+import json, os, signal, sys
+from hushtorch.cli.main import main
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+for line in sys.stdin:
+    arguments, log = json.loads(line)
+    if pid := os.fork():
+        print(pid, flush=True)
+        continue
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(file, 1), os.dup2(file, 2), os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    try:
+        print("exit status", main(arguments), flush=True)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    os._exit(0)
+"""
+_launcher = None
+
+
+def launch(arguments, log):
+    """Runs the command in a process group of its own, and returns its id."""
+    global _launcher
+    if _launcher is None:
+        _launcher = subprocess.Popen(
+            [sys.executable, "-c", _LAUNCHER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=ENVIRONMENT,
+        )
+    print(json.dumps([[*map(str, arguments)], str(log)]), file=_launcher.stdin, flush=True)
+    return int(_launcher.stdout.readline())
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+def toml(table, prefix=""):
+    plain = [f"{k} = {json.dumps(v, default=str)}" for k, v in table.items() if type(v) is not dict]
+    tables = [
+        f"\n[{prefix}{name}]\n{toml(inner, f'{prefix}{name}.')}"
+        for name, inner in table.items()
+        if type(inner) is dict
+    ]
+    return "\n".join(plain + tables)
+
+
+class Parties:
+    """`workers` has each one's own keys for its config, as in {"north": {"data": {...}}}.
+
+    By default, all are each other's peers. Use it in a `with` block, which starts and stops them.
+    """
+
+    def __init__(self, root, workers, coordinators=("analyst",), timeout=30, **cluster_keys):
+        self.root, self.pids = root, {}
+        self.names = list(workers)
+        self.ports = dict(zip(workers, free_ports(len(workers)), strict=True))
+        everyone = [*dict.fromkeys([*workers, *coordinators])]
+        for name in everyone:
+            keys.make_keys(name, root / name)
+        for name in everyone:
+            for other in set(everyone) - {name}:
+                shutil.copy(root / other / f"{other}.crt", root / name)
+        contacts = {name: {"address": f"127.0.0.1:{port}"} for name, port in self.ports.items()}
+        for name, own in workers.items():
+            config = {
+                "name": name,
+                "listen": contacts[name]["address"],
+                "coordinators": {each: {} for each in coordinators},
+                "peers": {peer: contacts[peer] for peer in workers if peer != name},
+            }
+            limits = {"timeout_seconds": timeout} | own.get("limits", {})
+            self.config(name).write_text(toml(config | own | {"limits": limits}))
+        for name in coordinators:
+            cluster = {"name": name, "timeout_seconds": timeout, "workers": contacts}
+            self.cluster_file(name).write_text(toml(cluster | cluster_keys))
+
+    def __enter__(self):
+        try:
+            self.start(*self.names)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        for name in [*self.pids]:
+            self.kill(name)
+
+    def config(self, name):
+        return self.root / name / "worker.toml"
+
+    def cluster_file(self, coordinator="analyst"):
+        return self.root / coordinator / "cluster.toml"
+
+    def log(self, name):
+        path = self.root / name / "worker.log"
+        return path.read_text() if path.exists() else ""
+
+    def start(self, *names):
+        before = {name: len(self.log(name)) for name in names}
+        for name in names:
+            arguments = ["worker", "--config", self.config(name)]
+            self.pids[name] = launch(arguments, self.root / name / "worker.log")
+        for name in names:
+            wait_for(
+                lambda n=name: (
+                    "listening" in self.log(n)[before[n] :] or not is_running(self.pids[n])
+                )
+            )
+            assert is_running(self.pids[name]), self.log(name)
+
+    def signal(self, name, number):
+        """To the worker and all its sessions."""
+        os.killpg(self.pids[name], number)
+
+    def kill(self, name):
+        with contextlib.suppress(ProcessLookupError):
+            self.signal(name, signal.SIGKILL)
+        pid = self.pids.pop(name)
+        wait_for(lambda: not is_running(pid))
+
+    def ledger(self, name):
+        return Ledger(self.root / name / f"{name}-state")
+
+    def releases(self, name):
+        path = self.ledger(name).log_file
+        return [*map(json.loads, path.read_text().splitlines())] if path.exists() else []
+
+    @contextlib.contextmanager
+    def answering(self, *names, approves=True, always=False):
+        """These owners answer all that they are asked. Yields a list of (owner, request)."""
+        asked, is_over = [], threading.Event()
+
+        def answer():
+            while not is_over.wait(0.02):
+                for name in names or self.names:
+                    for request in self.ledger(name).waiting():
+                        asked.append((name, request))
+                        self.ledger(name).answer(request, approves, always)
+
+        thread = threading.Thread(target=answer)
+        thread.start()
+        try:
+            yield asked
+        finally:
+            is_over.set()
+            thread.join()
