@@ -27,7 +27,7 @@ def output_names(
         return learned
     if learned:
         note(f"The weights were trained on other classes: {some_of(learned)}.")
-    is_untrained = settings.model.lower() in ZOO and not weights
+    is_untrained = settings.model.lower() in ZOO and not settings.load
     return own if settings.train or is_untrained or settings.dataset in data.NAMES else None
 
 

@@ -12,18 +12,21 @@ from hushtorch.ring.encoding import DEFAULT_PRECISION
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --model MODEL --dataset SOURCE [options]"
+    parser.usage = "%(prog)s --model MODEL (--dataset SOURCE | --hosted TAG) [options]"
     parser.epilog = "Underscores work too, as in --batch_size."
 
     add = Group(parser, "the model")
     text = f"{', '.join(ZOO)}, or your own module:factory or file.py:factory"
     add.option("model", str, "MODEL", text, required=True)
-    add.option("load", str, "FILE", "weights: safetensors, a state dict, or hf:OWNER/REPOSITORY")
+    text = "weights: safetensors, a state dict, hf:OWNER/REPOSITORY, or hosted:WORKER/TAG"
+    add.option("load", str, "FILE", text)
     add.option("save", Path, "FILE", "reveal the weights, and write .safetensors, .pt or .pth")
 
     add = Group(parser, "the data")
     text = f"{', '.join(data.NAMES)}, or your own CSV file, NumPy file or folder of images"
-    add.option("dataset", str, "SOURCE", text, required=True)
+    add.option("dataset", str, "SOURCE", text)
+    add.option("hosted", str, "TAG", "instead, what the workers of --cluster host under this tag")
+    add.switch("no-standardise", "train on a hosted table's columns as they are")
     add.option("data-dir", Path, "DIR", "where named data sets are kept")
     add.option("test-data", Path, "SOURCE", "your own test set")
     add.option("test-fraction", float, "F", "what to hold out if there is no test set", default=0.2)
@@ -47,7 +50,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("loss", str, None, text, choices=[*LOSSES])
     add.option("seed", int, "N", "for the first weights, the order and the samples", default=0)
 
+    add = Group(parser, "checkpoints, of which each holder keeps its own share")
+    add.option("checkpoint", str, "NAME", "save the run under this name after each epoch")
+    add.option("checkpoint-every", int, "N", "and also after every N batches of an epoch")
+    add.switch("resume", "go on from the checkpoint, if there is one")
+
     add = Group(parser, "the encryption")
+    add.option("cluster", Path, "FILE", "use the running holders and dealer that this TOML names")
     add.option("protocol", str, None, "how to compare", choices=["tree", "fss"], default="tree")
     add.option("holders", int, "N", "parties that hold a share", default=2)
     add.option("precision-bits", int, "N", "fractional bits", default=DEFAULT_PRECISION)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hushtorch import data
+from hushtorch.cli.losses import one_hot_of
 from hushtorch.cli.progress import note
 from hushtorch.cli.settings import Settings
 from hushtorch.errors import DataError
@@ -42,10 +43,11 @@ class Items:
             labels = self.outputs[labels]
         return inputs.reshape(len(places), *self.shape), labels
 
-    def labelled_batch(self, places: Tensor) -> tuple[Tensor, Tensor]:
+    def training_batch(self, places: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+        """The inputs, and one-hot targets."""
         inputs, labels = self.batch(places)
         assert labels is not None
-        return inputs, labels
+        return inputs, one_hot_of(labels, classes)
 
     def split(self, count: int, seed: int) -> tuple["Items", "Items"]:
         """A sample and the rest, each in the data's order. The first items may be all one class."""
@@ -54,15 +56,14 @@ class Items:
         return replace(self, rows=sample), replace(self, rows=rest)
 
 
-def load_items(settings: Settings, weights: Weights | None) -> dict[str, Items]:
+def choose_items(settings: Settings, splits: data.Splits) -> dict[str, Items]:
     """A "train" set, a "test" set, or both in that order."""
-    splits = _load(settings, weights)
     found = {"train": splits.train, "test": splits.test}
     sets = {name: Items.of(examples) for name, examples in found.items() if examples is not None}
     if not settings.train:
         sets = {"test": sets["test" if "test" in sets else "train"]}
     elif "train" not in sets:
-        raise DataError(f"{settings.dataset!r} has a test set, but nothing to train on")
+        raise DataError(f"{settings.source!r} has a test set, but nothing to train on")
     elif "test" not in sets and settings.test_fraction:
         sets["test"], sets["train"] = _hold_out(sets["train"], settings)
     for name, limit in [("train", settings.train_items), ("test", settings.test_items)]:
@@ -71,13 +72,13 @@ def load_items(settings: Settings, weights: Weights | None) -> dict[str, Items]:
     return {name: sets[name] for name in found if name in sets}
 
 
-def _load(settings: Settings, weights: Weights | None) -> data.Splits:
+def read_splits(settings: Settings, weights: Weights | None) -> data.Splits:
     learned = weights.classes if weights and not settings.train else None
     columns = weights.columns if weights else None
 
     def load(labelled: bool, columns: tuple[str, ...] | None) -> data.Splits:
         return data.load(
-            settings.dataset,
+            settings.source,
             data_dir=settings.data_dir,
             test=settings.test_data,
             label=settings.label,

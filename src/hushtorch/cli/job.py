@@ -1,15 +1,18 @@
 """A model and data that fit each other, made before any worker starts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from hushtorch import data
 from hushtorch.cli.classes import numbered, output_names
-from hushtorch.cli.items import Items, load_items
+from hushtorch.cli.items import Items, choose_items, read_splits
 from hushtorch.cli.progress import note
 from hushtorch.cli.recipes import ZOO, blaming, find_recipe, shape_text
+from hushtorch.cli.scaling import Scale
 from hushtorch.cli.settings import Settings
 from hushtorch.errors import DataError, UsageError
 from hushtorch.extras import require_extra
@@ -28,12 +31,16 @@ class Job:
     columns: tuple[str, ...] | None
     train: Items | None
     test: Items | None
+    scale: Scale | None = None
+    """Still shared, if the inputs were standardised on shares."""
 
 
-def prepare(settings: Settings) -> Job:
+def prepare(settings: Settings, stand_ins: Callable[[Weights | None], data.Splits] | None) -> Job:
     recipe = find_recipe(settings.model)
-    weights = read_weights(_local_file(settings.load)) if settings.load else None
-    sets = load_items(settings, weights)
+    has_file = not settings.hosted_weights
+    weights = read_weights(_local_file(settings.load)) if settings.load and has_file else None
+    splits = stand_ins(weights) if stand_ins else read_splits(settings, weights)
+    sets = choose_items(settings, splits)
     sets = {name: replace(each, shape=recipe.shape_for(each.shape)) for name, each in sets.items()}
     if settings.predictions and "test" not in sets:
         raise UsageError("--predictions needs a test set: pass --test-data or --test-fraction")
@@ -81,7 +88,7 @@ def _start_from(weights: Weights | None, model: nn.Module, settings: Settings) -
         raise UsageError(f"{settings.model} has no parameters to train")
     if weights and (layer := weights.load_into(model, fresh_last_layer=settings.train)):
         note(f"The last layer, {layer}, starts afresh: the weights have another number of classes.")
-    if not weights and not settings.train and settings.model.lower() in ZOO:
+    if not settings.load and not settings.train and settings.model.lower() in ZOO:
         note("The weights are random, so only the costs mean anything. Pass --load for others.")
 
 

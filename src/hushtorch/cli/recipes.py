@@ -32,6 +32,8 @@ class Recipe:
     loss: str = "cross-entropy"
     shapes: tuple[tuple[int, ...], ...] = ()
     """The inputs that it takes. With none, it is given the data as it is."""
+    takes_features: bool = False
+    """Whether its factory is told how many values an input has."""
 
     def shape_for(self, given: tuple[int, ...]) -> tuple[int, ...]:
         """The shape to give items, where that leaves no doubt about the order of their values."""
@@ -50,6 +52,8 @@ class Recipe:
     def build(self, classes: int | None, shape: tuple[int, ...]) -> nn.Module:
         """Tells the factory the number of classes, if that is known and it has a `classes`."""
         arguments = {"size": shape[-1]} if len(self.shapes) > 1 else {}
+        if self.takes_features:
+            arguments["features"] = math.prod(shape)
         with blaming(f"{self.name} failed"):
             if classes is not None and "classes" in inspect.signature(self.factory).parameters:
                 arguments["classes"] = classes
@@ -68,6 +72,7 @@ ZOO = {
         Recipe("alexnet", zoo.alexnet, "cross-entropy", _SMALL_PHOTOS),
         Recipe("vgg16", zoo.vgg16, "cross-entropy", _SMALL_PHOTOS),
         Recipe("resnet18", zoo.resnet18, "mse"),
+        Recipe("mlp", zoo.mlp, takes_features=True),
     ]
 }
 

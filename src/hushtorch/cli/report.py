@@ -13,6 +13,7 @@ from hushtorch.cli.settings import Settings
 from hushtorch.outputs import writing
 
 FORMAT_VERSION = 1
+_GENERAL_SETTINGS = ("model", "load", "dataset", "hosted", "mode")
 _TRAINING_SETTINGS = ("batch_size", "epochs", "lr", "momentum")
 _SHARING_SETTINGS = ("protocol", "holders", "preprocess", "latency_ms", "bandwidth_mbps")
 
@@ -23,10 +24,12 @@ class Results:
     testing: Costs
     curves: Curves = field(default_factory=Curves)
     last_test: Evaluation = field(default_factory=Evaluation)
+    accuracy: float | None = None
     clear_accuracy: float | None = None
+    predictions: list[int] = field(default_factory=list)
 
 
-def print_plan(job: Job) -> None:
+def print_plan(job: Job, owners: str | None) -> None:
     settings, items = job.settings, job.train or job.test
     assert items
     sizes = [(job.train, "train on"), (job.test, "test" if settings.train else "classify")]
@@ -34,9 +37,11 @@ def print_plan(job: Job) -> None:
     print_line("Model", f"{settings.model}, with {parameters:,} parameters")
     print_line(
         "Data",
-        f"{settings.dataset}: inputs of {shape_text(items.shape)}, {len(job.classes):,} classes, "
+        f"{settings.source}: inputs of {shape_text(items.shape)}, {len(job.classes):,} classes, "
         + ", ".join(f"{len(each):,} items to {verb}" for each, verb in sizes if each),
     )
+    if owners:
+        print_line("Owners", owners)
     if settings.train:
         print_line(
             "Training",
@@ -46,14 +51,20 @@ def print_plan(job: Job) -> None:
     print_line("Numbers", _describe_mode(settings))
 
 
-def print_epoch(number: int, curves: Curves, seconds: float) -> None:
-    accuracy = f", test accuracy {curves.accuracy[-1]:.2%}" if curves.accuracy else ""
-    print_line(f"Epoch {number}", f"loss {curves.loss[-1]:.4f}{accuracy}, {seconds:,.1f} s")
+def print_epoch(
+    number: int, loss: float | None, accuracy: float | None, seconds: float | None
+) -> None:
+    parts = [
+        "results still secret" if loss is None else f"loss {loss:.4f}",
+        None if accuracy is None else f"test accuracy {accuracy:.2%}",
+        None if seconds is None else f"{seconds:,.1f} s",
+    ]
+    print_line(f"Epoch {number}", ", ".join(filter(None, parts)))
 
 
 def print_results(job: Job, results: Results) -> None:
     print()
-    if job.test and (accuracy := results.last_test.accuracy) is not None:
+    if job.test and (accuracy := results.accuracy) is not None:
         text = f"{accuracy:.2%} ({round(accuracy * len(job.test)):,} of {len(job.test):,})"
         if results.clear_accuracy is not None:
             text += f"; {results.clear_accuracy:.2%} in the clear"
@@ -75,7 +86,7 @@ def write_json(job: Job, results: Results, path: Path) -> None:
         "format_version": FORMAT_VERSION,
         "command": "train" if settings.train else "infer",
         "settings": {
-            **{name: getattr(settings, name) for name in ("model", "load", "dataset", "mode")},
+            **{name: getattr(settings, name) for name in _GENERAL_SETTINGS},
             "precision_bits": None if settings.public else settings.precision_bits,
             **_some_settings(settings, _SHARING_SETTINGS, settings.is_shared),
             **_some_settings(settings, _TRAINING_SETTINGS, settings.train),
@@ -88,7 +99,7 @@ def write_json(job: Job, results: Results, path: Path) -> None:
         "test_items": len(job.test or ()),
         "loss_by_epoch": results.curves.loss,
         "accuracy_by_epoch": results.curves.accuracy,
-        "accuracy": results.last_test.accuracy,
+        "accuracy": results.accuracy,
         "clear_accuracy": results.clear_accuracy,
         "training": _costs_as_json(results.training),
         "inference": _costs_as_json(results.testing),
@@ -124,6 +135,8 @@ def _describe_mode(settings: Settings) -> str:
     if settings.fp_only:
         return f"{fixed}, in the clear"
     text = f"{fixed}, shared ({settings.protocol}) among {settings.holders} holders with a dealer, "
+    if settings.cluster:
+        return f"{text}as {settings.cluster} names them"
     text += "all in this process" if settings.virtual else "each a process"
     text += f", {settings.latency_ms:g} ms apart" if settings.latency_ms else ""
     return text + (f", at {settings.bandwidth_mbps:g} Mbit/s" if settings.bandwidth_mbps else "")

@@ -12,6 +12,7 @@ from typing import Literal
 from hushtorch.errors import UsageError
 from hushtorch.outputs import require_plottable, require_writable
 from hushtorch.tensors.fixed import precision_in_bits
+from hushtorch.workers.saves.errands import require_name
 from hushtorch.zoo.weights import require_weights_suffix
 
 _CONFLICTS = [
@@ -26,7 +27,25 @@ _CONFLICTS = [
         for link in ("latency_ms", "bandwidth_mbps")
         for mode in ("public", "fp_only", "virtual")
     ),
+    *(("checkpoint", mode, "a checkpoint is made of shares") for mode in ("public", "fp_only")),
+    *(
+        ("cluster", local, "that is for parties on this machine")
+        for local in ("public", "fp_only", "virtual", "latency_ms", "bandwidth_mbps")
+    ),
+    ("hosted", "dataset", "choose the owners' data or your own"),
+    *(
+        ("hosted", reading, "each owner's config says how its files are read")
+        for reading in ("data_dir", "test_data", "label", "decimal", "image_size")
+    ),
 ]
+_NEEDS = {
+    "resume": "checkpoint",
+    "checkpoint_every": "checkpoint",
+    "checkpoint": "train",
+    "hosted": "cluster",
+    "no_standardise": "hosted",
+}
+_HOSTED_PREFIX = "hosted:"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +55,9 @@ class Settings:
     model: str
     load: str | None
     save: Path | None
-    dataset: str
+    dataset: str | None
+    hosted: str | None
+    no_standardise: bool
     data_dir: Path | None
     test_data: Path | None
     test_fraction: float
@@ -56,6 +77,10 @@ class Settings:
     momentum: float
     loss: str | None
     seed: int
+    checkpoint: str | None
+    checkpoint_every: int | None
+    resume: bool
+    cluster: Path | None
     protocol: str
     holders: int
     precision_bits: int
@@ -80,14 +105,36 @@ class Settings:
             values["test_batch_size"] = options.batch_size
         if options.classes is not None:
             values["classes"] = class_names(options.classes)
-        settings = Settings(**values)
-        settings._check_numbers()
-        settings._check_conflicts()
-        settings._check_outputs()
-        return settings
+        return Settings(**values).checked()
+
+    def checked(self) -> "Settings":
+        self._check_numbers()
+        self._check_conflicts()
+        self._check_sources()
+        self._check_outputs()
+        return self
 
     @property
-    def mode(self) -> Literal["float", "fixed", "virtual", "processes"]:
+    def source(self) -> str:
+        return self.dataset or f"{_HOSTED_PREFIX}{self.hosted}"
+
+    @property
+    def hosted_weights(self) -> tuple[str, str] | None:
+        """The worker and the tag."""
+        if not (self.load and self.load.startswith(_HOSTED_PREFIX)):
+            return None
+        worker, _, tag = self.load.removeprefix(_HOSTED_PREFIX).partition("/")
+        return worker, tag
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the results come of what an owner hosts, so that a reveal may need approval."""
+        return bool(self.hosted or self.hosted_weights)
+
+    @property
+    def mode(self) -> Literal["float", "fixed", "virtual", "processes", "cluster"]:
+        if self.cluster:
+            return "cluster"
         if self.is_shared:
             return "virtual" if self.virtual else "processes"
         return "float" if self.public else "fixed"
@@ -98,7 +145,7 @@ class Settings:
 
     def _check_numbers(self) -> None:
         counts = ["batch_size", "test_batch_size", "epochs", "log_interval", "train_items"]
-        counts += ["test_items", "image_size", "precision_bits"]
+        counts += ["test_items", "image_size", "precision_bits", "checkpoint_every"]
         require_at_least(1, **{name: getattr(self, name) for name in counts})
         require_at_least(2, holders=self.holders)
         require_at_least(0, latency_ms=self.latency_ms)
@@ -114,12 +161,25 @@ class Settings:
         for first, second, reason in _CONFLICTS:
             if getattr(self, first) and getattr(self, second):
                 raise UsageError(f"{flag(first)} does not go with {flag(second)}: {reason}")
+        for name, needed in _NEEDS.items():
+            if getattr(self, name) and not getattr(self, needed):
+                raise UsageError(f"{flag(name)} needs {flag(needed)}")
         if self.protocol == "fss" and self.holders != 2:
             raise UsageError(
                 f"--protocol fss works with two holders, not {self.holders}: use --protocol tree"
             )
 
+    def _check_sources(self) -> None:
+        if not (self.dataset or self.hosted):
+            raise UsageError("name the data: --dataset SOURCE, or --hosted TAG with --cluster")
+        if self.hosted_weights and not (self.cluster and all(self.hosted_weights)):
+            raise UsageError("hosted weights need --cluster, and are named hosted:WORKER/TAG")
+        if self.is_private and self.test and not self.train:
+            raise UsageError("--test computes in the clear, which nothing hosted allows: drop it")
+
     def _check_outputs(self) -> None:
+        if self.checkpoint is not None:
+            require_name(self.checkpoint)
         if self.save:
             require_weights_suffix(self.save)
         if self.plot:
@@ -127,7 +187,7 @@ class Settings:
         outputs = ["save", "json", "plot", "predictions"]
         for path in filter(None, (getattr(self, name) for name in outputs)):
             require_writable(path)
-        named = [*outputs, "dataset", "test_data", "load"]
+        named = [*outputs, "dataset", "test_data", "load", "cluster"]
         files = {name: os.path.realpath(path) for name in named if (path := getattr(self, name))}
         for first, second in itertools.combinations(files, 2):
             may_replace = first not in outputs or (first, second) == ("save", "load")

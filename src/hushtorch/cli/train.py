@@ -2,80 +2,70 @@
 
 import argparse
 import contextlib
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-
+import hushtorch
 from hushtorch.cli import report
 from hushtorch.cli.curves import plot, plot_inference
+from hushtorch.cli.epochs import mean_of, run_epochs
+from hushtorch.cli.hosted import Owners
 from hushtorch.cli.items import Items
 from hushtorch.cli.job import Job, prepare
-from hushtorch.cli.loop import Loop
-from hushtorch.cli.parties import hiding, in_the_clear, reveal
+from hushtorch.cli.loop import Loop, Position
+from hushtorch.cli.parties import connecting, hiding, in_the_clear
 from hushtorch.cli.progress import note
+from hushtorch.cli.release import release
 from hushtorch.cli.report import Results
 from hushtorch.cli.settings import Settings
 from hushtorch.cli.trial import try_inference, try_training
-from hushtorch.errors import RangeError, RangeWarning
+from hushtorch.errors import RangeWarning
 from hushtorch.extras import require_extra
 from hushtorch.outputs import write_table
+from hushtorch.tensors.remote.travel import get
 from hushtorch.zoo import save_weights
 
 
 def run(options: argparse.Namespace) -> None:
     require_extra("train", "tqdm")
-    settings = Settings.of(options)
-    job = prepare(settings)
-    with _one_range_warning():
+    with connecting(Settings.of(options)) as (settings, cluster), _one_range_warning():
+        owners = Owners(cluster, settings) if cluster and settings.hosted else None
+        job = prepare(settings, owners.stand_ins if owners else None)
+        if owners:
+            owners.check(job)
         first_loss = try_training(job, job.train) if job.train else 0
         if job.test:
             try_inference(job, job.test)
-        report.print_plan(job)
+        report.print_plan(job, owners.describe(job) if owners else None)
         clear_accuracy = _clear_accuracy(job)
-        with hiding(settings) as hide:
-            hide(job.model)
-            loop = Loop(job, hide, settings.preprocess)
+        with hiding(settings, cluster) as parties:
+            if cluster and settings.hosted_weights:
+                owner, tag = settings.hosted_weights
+                hushtorch.borrow(job.model, cluster[owner], tag)
+                get(parties.hide(job.model))
+            else:
+                parties.hide(job.model)
+            job = owners.share(job, parties.hide) if owners else job
+            loop = Loop(job, parties.hide, settings.preprocess)
             results = Results(loop.training, loop.testing, clear_accuracy=clear_accuracy)
-            if job.train:
-                _train(job, job.train, loop, first_loss, results)
-            elif job.test:
-                results.last_test = loop.evaluate(job.test, "Inference", bool(settings.predictions))
-            if settings.save:
-                job.model.zero_grad()  # Or the gradients would be revealed with the weights.
-                reveal(job.model)
-    report.print_results(job, results)
-    _write_files(job, results)
-
-
-def _train(job: Job, items: Items, loop: Loop, first_loss: float, results: Results) -> None:
-    settings, curves = job.settings, results.curves
-    optimizer = torch.optim.SGD(job.model.parameters(), settings.lr, settings.momentum)
-    for epoch in range(1, settings.epochs + 1):
-        started, title = time.perf_counter(), f"Epoch {epoch}/{settings.epochs}"
-        try:
-            curves.loss.append(loop.train(items, optimizer, title, first_loss))
-            if job.test:
-                keeps_predictions = bool(settings.predictions) and epoch == settings.epochs
-                results.last_test = loop.evaluate(job.test, "Test", keeps_predictions)
-        except RangeError as error:
-            other_loss = ", pass --loss cross-entropy" if job.loss == "mse" else ""
-            raise RangeError(
-                f"stopped in epoch {epoch}: {error}\n"
-                f"Lower --lr{other_loss}, or standardise the data."
-            ) from error
-        if results.last_test.accuracy is not None:
-            curves.accuracy.append(results.last_test.accuracy)
-        report.print_epoch(epoch, curves, time.perf_counter() - started)
+            with contextlib.ExitStack() as afterwards:
+                if job.train:
+                    run_epochs(job, parties, loop, first_loss, results, afterwards)
+                elif job.test:
+                    results.last_test = loop.evaluate(
+                        job.test, "Inference", bool(settings.predictions)
+                    )
+                    release(job, Position.first(settings.seed), first_loss, results)
+                report.print_results(job, results)
+                _write_files(job, results)
 
 
 def _clear_accuracy(job: Job) -> float | None:
     if job.train or not (job.settings.test and job.test):
         return None
     loop = Loop(job, in_the_clear, deals_ahead=False)
-    return loop.evaluate(job.test, "In the clear", keeps_predictions=False).accuracy
+    return mean_of(loop.evaluate(job.test, "In the clear", keeps_predictions=False).right, job.test)
 
 
 def _write_files(job: Job, results: Results) -> None:
@@ -84,7 +74,7 @@ def _write_files(job: Job, results: Results) -> None:
         save_weights(job.model, settings.save, classes=job.classes, columns=job.columns)
         report.print_written("Weights", settings.save)
     if settings.predictions and job.test:
-        names = [job.classes[number] for number in results.last_test.predictions]
+        names = [job.classes[number] for number in results.predictions]
         _write_predictions(job.test, names, settings.predictions)
         report.print_written("Predictions", settings.predictions)
     if settings.json:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hushtorch.cli.items import Items
 from hushtorch.cli.job import Job
-from hushtorch.cli.losses import LOSSES, one_hot_of
+from hushtorch.cli.losses import LOSSES
 from hushtorch.cli.progress import note
 from hushtorch.cli.recipes import blaming
 from hushtorch.data import arrays
@@ -28,8 +28,8 @@ def try_training(job: Job, items: Items) -> float:
     def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
         return LOSSES[job.loss](logits, targets) / len(targets)
 
-    inputs, labels = items.labelled_batch(_few(job, items, job.settings.batch_size))
-    targets = one_hot_of(labels, len(job.classes))
+    few = _few(job, items, job.settings.batch_size)
+    inputs, targets = items.training_batch(few, len(job.classes))
     with blaming(f"{job.settings.model} cannot train on a batch of {len(inputs)}"):
         with torch.random.fork_rng([]):
             loss = mean_loss(copy.deepcopy(job.model.train())(inputs.clone()), targets)
@@ -74,9 +74,7 @@ def _few(job: Job, items: Items, batch_size: int) -> Tensor:
     """Those with the largest values, but for images: they are bounded, and slow to read."""
     values = math.prod(items.shape)
     count = min(len(items), batch_size, max(2, min(_MOST_ITEMS, _MOST_VALUES // values)))
-    if len(items.examples.shape) == 3 and not job.settings.dataset.lower().endswith(
-        arrays.SUFFIXES
-    ):
+    if len(items.examples.shape) == 3 and not job.settings.source.lower().endswith(arrays.SUFFIXES):
         return torch.arange(count) * len(items) // count
     chunks = torch.arange(len(items)).split(max(1, _VALUES_SCANNED_AT_ONCE // values))
     sizes = [items.batch(each)[0].reshape(len(each), -1).abs().amax(1) for each in chunks]

@@ -11,7 +11,7 @@ from hushtorch.zoo.leaf import (
     sent140_lstm,
     shakespeare_lstm,
 )
-from hushtorch.zoo.models import alexnet, digits_cnn, lenet, network1, network2, vgg16
+from hushtorch.zoo.models import alexnet, digits_cnn, lenet, mlp, network1, network2, vgg16
 from hushtorch.zoo.resnet import resnet18
 from hushtorch.zoo.weights import Weights, load_weights, read_weights, save_weights
 
@@ -24,6 +24,7 @@ __all__ = [
     "lenet",
     "load_weights",
     "logistic_regression",
+    "mlp",
     "network1",
     "network2",
     "read_weights",

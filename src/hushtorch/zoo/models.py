@@ -71,6 +71,11 @@ def vgg16(classes: int = 10, size: int = 32) -> nn.Sequential:
     return _deep(features, width=channels * (size // 32) ** 2, hidden=4096, classes=classes)
 
 
+def mlp(classes: int = 2, features: int = 30) -> nn.Sequential:
+    """For a table: one hidden layer of 32."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(features, 32), nn.ReLU(), nn.Linear(32, classes))
+
+
 def digits_cnn() -> nn.Sequential:
     """For 8x8 images: one convolution and a hidden layer of 64."""
     return nn.Sequential(
