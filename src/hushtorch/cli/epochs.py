@@ -83,7 +83,11 @@ def _kept_meanwhile(checkpoint: Checkpoint, position: Position) -> Iterator[None
     """So that a run is not lost if an owner refuses, or is away."""
     checkpoint.write(position)
     note(f"Until its results are written, the holders keep this run as {checkpoint.name!r}.")
-    yield
+    try:
+        yield
+    except RangeError:  # A run that diverged is not worth its room.
+        checkpoint.delete()
+        raise
     checkpoint.delete()
 
 

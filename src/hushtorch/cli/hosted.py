@@ -150,7 +150,7 @@ class Owners:
                 pairs = repr(first.owner), first.classes, repr(part.owner), part.classes
                 raise DataError(
                     f"the classes differ: {_difference(*pairs)}. Have the owners spell them "
-                    "alike. If one simply has no rows of a class, name all with --classes."
+                    "alike. If these really are different classes, name all with --classes."
                 )
         return first.classes
 

@@ -12,7 +12,7 @@ from hushtorch.cli.classes import numbered, output_names
 from hushtorch.cli.items import Items, choose_items, read_splits
 from hushtorch.cli.progress import note
 from hushtorch.cli.recipes import ZOO, blaming, find_recipe, shape_text
-from hushtorch.cli.scaling import Scale
+from hushtorch.cli.scaling import Scale, note_lost_digits
 from hushtorch.cli.settings import Settings
 from hushtorch.errors import DataError, UsageError
 from hushtorch.extras import require_extra
@@ -66,6 +66,8 @@ def prepare(settings: Settings, stand_ins: Callable[[Weights | None], data.Split
     sets = {name: numbered(each, classes) for name, each in sets.items()}
     loss = settings.loss or recipe.loss
     columns = first.examples.columns or (weights.columns if weights else None)
+    if weights and columns and not settings.public:
+        note_lost_digits(model, columns, settings.precision_bits)
     return Job(settings, model, loss, classes, columns, sets.get("train"), sets.get("test"))
 
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-import hushtorch
 from hushtorch.cli.job import Job
 from hushtorch.cli.loop import Position, Score, require_sane
 from hushtorch.cli.parties import reveal
 from hushtorch.cli.progress import note
 from hushtorch.cli.report import Results
 from hushtorch.cli.scaling import Scale, fold
+from hushtorch.tensors.releases import request
 
 
 def release(job: Job, position: Position, first_loss: float, results: Results) -> None:
@@ -28,7 +28,7 @@ def release(job: Job, position: Position, first_loss: float, results: Results) -
     asked: list[Tensor | nn.Module] = [*tensors.values(), *([job.model] if settings.save else [])]
     if settings.is_private and asked:
         note("Asking for the results. Each owner who must agree runs `hushtorch approve`.")
-        hushtorch.request(*asked)
+        request(*asked)
     shown = {name: reveal(each) for name, each in tensors.items()}
     if job.train:
         results.curves.loss = (shown["losses"] / len(job.train)).tolist()

@@ -4,17 +4,22 @@ Nobody can try hosted data in the clear, so this is made for any values below 2^
 """
 
 import copy
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from hushtorch.cli.progress import note
 from hushtorch.errors import UsageError
+from hushtorch.ring.encoding import limit
 
 _WIDEST, _STEP, _STEPS = 2**19, 2**11, 2
 """A deviation is right on shares for values up to 2^20. Wider columns shrink by steps first."""
 _NARROWEST = 2.0**-16
 """Below this a deviation is mostly rounding, and the column counts as constant."""
+_BITS_KEPT, _MOST_BITS = 9, 28
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,21 @@ def fold(model: nn.Module, scale: Scale) -> None:
         weight = layer.weight.double() / scale.deviation
         layer.bias.copy_(layer.bias.double() - weight @ scale.mean)
         layer.weight.copy_(weight)
+
+
+def note_lost_digits(model: nn.Module, columns: Sequence[str], precision: int) -> None:
+    """A weight that was folded for a column such as an income may be smaller than a step."""
+    first = next((each for each in model.modules() if isinstance(each, nn.Linear)), None)
+    if first is None or first.in_features != len(columns):
+        return
+    sizes = first.weight.detach().abs().amax(0)
+    size, column = sizes.masked_fill(sizes == 0, 1).min(0)
+    if precision < (wanted := min(_MOST_BITS, math.ceil(_BITS_KEPT - math.log2(size)))):
+        note(
+            f"Warning: the weights of {columns[column]!r} are about {size:.1g}, and {precision} "
+            f"bits round much of that away. Pass --precision-bits {wanted}, if each layer's "
+            f"outputs stay below {limit(2 * wanted):,.0f}."
+        )
 
 
 def require_foldable(model: nn.Module, width: int, name: str) -> None:

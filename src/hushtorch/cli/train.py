@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import hushtorch
 from hushtorch.cli import report
 from hushtorch.cli.curves import plot, plot_inference
 from hushtorch.cli.epochs import mean_of, run_epochs
@@ -23,6 +22,7 @@ from hushtorch.cli.trial import try_inference, try_training
 from hushtorch.errors import RangeWarning
 from hushtorch.extras import require_extra
 from hushtorch.outputs import write_table
+from hushtorch.tensors.remote.search import borrow
 from hushtorch.tensors.remote.travel import get
 from hushtorch.zoo import save_weights
 
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
         with hiding(settings, cluster) as parties:
             if cluster and settings.hosted_weights:
                 owner, tag = settings.hosted_weights
-                hushtorch.borrow(job.model, cluster[owner], tag)
+                borrow(job.model, cluster[owner], tag)
                 get(parties.hide(job.model))
             else:
                 parties.hide(job.model)
