@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushtorch.deployment import greetings
+from hushtorch.deployment import federation, greetings
 from hushtorch.deployment.config_files import Setup
 from hushtorch.deployment.desk import Desk, Ledger
 from hushtorch.deployment.doorway import Coordinator
@@ -71,6 +71,7 @@ class Session:
         saves = Saves(node, setup.state / "saves" / coordinator.name, config.limits.disk_bytes)
         node.services |= {MEET: self._meetings, CATALOGUE: self._catalogue, "saves": saves}
         node.services[CONSENT] = Consent(node, self._desk)
+        node.services |= federation.services(node, hub, self._hosted, self._desk)
 
     def run(self, connection: ssl.SSLSocket) -> NoReturn:
         setup, limits = self._setup, self._setup.config.limits

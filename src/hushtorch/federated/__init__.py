@@ -39,6 +39,7 @@ from hushtorch.federated.combining.secure import SecureAggregation
 from hushtorch.federated.history import Record, Result, Scores
 from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.step import Step
+from hushtorch.federated.remote.training import train
 from hushtorch.federated.reports import plot, write_metrics
 from hushtorch.federated.rounds import Round
 from hushtorch.federated.simulation import simulate
@@ -84,5 +85,6 @@ __all__ = [
     "shakespeare",
     "simulate",
     "synthetic",
+    "train",
     "write_metrics",
 ]

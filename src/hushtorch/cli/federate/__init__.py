@@ -1,4 +1,4 @@
-"""`hushtorch federate`: a simulated federated run."""
+"""`hushtorch federate`: a federated run, simulated or over the owners' workers."""
 
 from hushtorch.cli.federate.flags import configure
 

@@ -1,10 +1,13 @@
-"""Checks everything, runs the simulation, and writes its files."""
+"""Checks everything, runs the rounds, and writes its files."""
 
 import os
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hushtorch import federated as fl
 from hushtorch.cli.federate.console import following, speaking
+from hushtorch.cli.federate.hosted import train_hosted
 from hushtorch.cli.federate.models import build_model
 from hushtorch.cli.federate.settings import check_outputs, data_settings, training_settings
 from hushtorch.cli.federate.sources import load_clients
@@ -12,7 +15,6 @@ from hushtorch.cli.federate.trial import try_model
 from hushtorch.cli.recipes import blaming
 from hushtorch.cli.report import print_line, print_written
 from hushtorch.extras import require_extra
-from hushtorch.federated.clients import Clients
 from hushtorch.federated.clients.samples import counted
 from hushtorch.federated.history import Result
 from hushtorch.federated.reports import plot, write_metrics
@@ -26,6 +28,9 @@ def run(options: Namespace) -> None:
         settings = training_settings(options)
         if is_first_process:
             check_outputs(options)
+        if options.cluster:
+            _write_files(options, *train_hosted(options, settings), {})
+            return
         name, model, clients = build_model(options, load_clients(options))
         settings = data_settings(options, clients) | settings
         try_model(name, model, clients, settings)
@@ -39,13 +44,18 @@ def run(options: Namespace) -> None:
         with following(rounds) as on_round, blaming("the run failed"):
             result = fl.simulate(model, clients, **settings, on_round=on_round)
         if is_first_process:
-            _write_files(options, result, clients)
+            _write_files(options, result, clients.class_names, clients.columns, clients)
 
 
-def _write_files(options: Namespace, result: Result, clients: Clients) -> None:
+def _write_files(
+    options: Namespace,
+    result: Result,
+    names: Sequence[str] | None,
+    columns: Sequence[str] | None,
+    clients: Mapping[Any, Any],
+) -> None:
     print()
     if options.save:  # First, as it took the longest to make.
-        names, columns = clients.class_names, clients.columns
         save_weights(result.model, options.save, classes=names, columns=columns)
         print_written("Weights", options.save)
     for path in write_metrics(result, clients, options.metrics_dir, options.metrics_name):

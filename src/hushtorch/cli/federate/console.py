@@ -33,7 +33,7 @@ def speaking(is_heard: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def following(rounds: int) -> Iterator[Callable[[Record], None]]:
+def following(rounds: int, names_absent: bool = False) -> Iterator[Callable[[Record], None]]:
     """Yields what to call after each round."""
     from tqdm import tqdm
 
@@ -41,11 +41,12 @@ def following(rounds: int) -> Iterator[Callable[[Record], None]]:
 
         def on_round(record: Record) -> None:
             if record.round:
-                bar.set_postfix_str(_status(record), refresh=False)
+                bar.set_postfix_str(_status(record, names_absent), refresh=False)
                 bar.update()
-            if record.scores or record.skipped or record.round == rounds:
+            is_short = names_absent and (record.stragglers or record.dropouts)
+            if record.scores or record.skipped or is_short or record.round == rounds:
                 title = f"Round {record.round}"
-                status = _status(record) if record.round else "the first weights"
+                status = _status(record, names_absent) if record.round else "the first weights"
                 lines = [f"{title:<12}{status}"]
                 for name, scores in record.scores.items():
                     lines += _describe(name, scores)
@@ -55,12 +56,14 @@ def following(rounds: int) -> Iterator[Callable[[Record], None]]:
         yield on_round
 
 
-def _status(record: Record) -> str:
+def _status(record: Record, names_absent: bool) -> str:
     parts = []
     if record.loss is not None:
         parts.append(f"training loss {record.loss:.4f}")
     if record.participants is not None:
         parts.append(counted(record.participants, "client"))
+    if names_absent and (absent := [*(record.stragglers or ()), *(record.dropouts or ())]):
+        parts.append(f"without {', '.join(map(str, absent))}")
     if record.rejected:
         parts.append(f"{len(record.rejected):,} left out for NaN")
     if record.epsilon is not None:

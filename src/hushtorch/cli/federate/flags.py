@@ -12,10 +12,11 @@ from hushtorch.federated.clients.leaf import LEAF_SETS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --data SOURCE [--model MODEL] [--algorithm NAME] [options]"
+    parser.usage = "%(prog)s (--data SOURCE | --cluster FILE --hosted NAME) [options]"
     parser.epilog = "Underscores work too, as in --num_rounds."
     parser.set_defaults(run=run)
     _data(Group(parser, "the data"))
+    _workers(Group(parser, "the owners' workers, in place of --data"))
     _dealing(Group(parser, "making clients"))
     _training(Group(parser, "the training"))
     _faults(Group(parser, "faulty clients"))
@@ -40,6 +41,13 @@ def _data(add: Group) -> None:
     add.option("images", Path, "DIR", "celeba's images")
     add.option("vocabulary-size", int, "N", "words of sent140 and reddit (default: 10000)")
     add.option("stride", int, "N", "characters from one sample of a play to the next (default: 1)")
+
+
+def _workers(add: Group) -> None:
+    add.option("cluster", Path, "FILE", "the cluster file that names them")
+    add.option("hosted", str, "NAME", "the name or a tag of the data set that they host")
+    add.option("model-name", str, "NAME", "the model's name in their configs, if they list several")
+    add.option("deadline", float, "SECONDS", "how long a round waits for a client (default: 600)")
 
 
 def _dealing(add: Group) -> None:
@@ -81,9 +89,9 @@ def _faults(add: Group) -> None:
 
 
 def _privacy(add: Group) -> None:
-    text = "secure aggregation, among these aggregators (default: a,b)"
-    add.option("secure", str, "A,B,...", text, nargs="?", const="a,b")
-    add.option("quorum", int, "N", "the fewest clients whose sum is revealed")
+    text = "secure aggregation, among these aggregators (default: a,b, or a cluster's holders)"
+    add.option("secure", str, "A,B,...", text, nargs="?", const="")
+    add.option("quorum", int, "N", "the fewest clients whose sum is revealed, or that make a round")
     add.switch("dp", "client-level differential privacy")
     add.option("clip", float, "F", "the largest norm of an update (default: 1)")
     add.option("noise-multiplier", float, "F", "the noise, as a multiple of that (default: 1)")

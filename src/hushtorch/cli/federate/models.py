@@ -1,7 +1,9 @@
 """What `--model` names, made to fit the clients' data."""
 
+import inspect
 import math
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +11,7 @@ import torch
 from torch import nn
 
 from hushtorch import zoo
-from hushtorch.cli.recipes import ZOO, Recipe, find_recipe, shape_text
+from hushtorch.cli.recipes import ZOO, Recipe, blaming, find_recipe, shape_text
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.clients import Clients
 
@@ -38,24 +40,51 @@ def build_model(options: Namespace, clients: Clients) -> tuple[str, nn.Module, C
     wanted = (math.prod(shape),) if recipe.name == "log_reg" else recipe.shape_for(shape)
     if wanted != shape:
         clients = clients.transformed(lambda x: x.reshape(len(x), *wanted))
+    model = _made(options, recipe, wanted, clients.classes, clients.class_names, clients.columns)
+    return recipe.name, model, clients
+
+
+def build_for_hosted(
+    options: Namespace,
+    shape: tuple[int, ...],
+    classes: Sequence[str] | None,
+    columns: Sequence[str] | None,
+) -> tuple[str, nn.Module]:
+    """From what the owners list of their data. Their factories are told the same."""
+    recipe = _recipe(options.model, None, shape)
+    with blaming(f"{recipe.name} failed"):
+        if "features" in inspect.signature(recipe.factory).parameters:
+            recipe = replace(recipe, factory=partial(recipe.factory, features=math.prod(shape)))
+    count = len(classes) if classes else None
+    return recipe.name, _made(options, recipe, recipe.shape_for(shape), count, classes, columns)
+
+
+def _made(
+    options: Namespace,
+    recipe: Recipe,
+    shape: tuple[int, ...],
+    count: int | None,
+    classes: Sequence[str] | None,
+    columns: Sequence[str] | None,
+) -> nn.Module:
     torch.manual_seed(options.seed)
-    model = recipe.build(clients.classes, wanted)
+    model = recipe.build(count, shape)
     if options.load:
         weights = zoo.load_weights(model, options.load)
         for kind, learned, own in [
-            ("classes", weights.classes, clients.class_names),
-            ("columns", weights.columns, clients.columns),
+            ("classes", weights.classes, classes),
+            ("columns", weights.columns, columns),
         ]:
-            if learned and own and learned != own:
+            if learned and own and [*learned] != [*own]:
                 raise DataError(
                     f"{options.load} was trained with the {kind} {', '.join(learned[:12])}, and "
                     f"the data has {', '.join(own[:12])}. Give the data the same, in that order."
                 )
-    return recipe.name, model, clients
+    return model
 
 
-def _recipe(name: str | None, clients: Clients, shape: tuple[int, ...]) -> Recipe:
-    home = clients.dataset if clients.dataset in _TEXT_SETS else None
+def _recipe(name: str | None, clients: Clients | None, shape: tuple[int, ...]) -> Recipe:
+    home = clients.dataset if clients and clients.dataset in _TEXT_SETS else None
     if name is not None and ":" in name:
         return find_recipe(name)
     if name is not None and name.lower() in ZOO and not home:
@@ -72,7 +101,7 @@ def _recipe(name: str | None, clients: Clients, shape: tuple[int, ...]) -> Recip
     recipe = _LEAF[key]
     if key == "synthetic.log_reg":
         return Recipe("log_reg", partial(recipe.factory, features=math.prod(shape)))
-    if home in ("sent140", "reddit"):
+    if clients and home in ("sent140", "reddit"):
         words = len(clients.vocabulary or ())
         return replace(recipe, factory=partial(recipe.factory, vocabulary=words))
     return recipe

@@ -20,7 +20,8 @@ from hushtorch.outputs import require_plottable, require_writable
 from hushtorch.zoo.weights import require_weights_suffix
 
 _PRIVACY = ("clip", "noise_multiplier", "delta", "weight_cap", "bounds")
-_NEEDS = {"resume": "checkpoint", "quorum": "secure", "attack": "corrupted"}
+_NEEDS = {"resume": "checkpoint", "attack": "corrupted"}
+_NEEDS |= dict.fromkeys(("hosted", "model_name", "deadline"), "cluster")
 _NEEDS |= dict.fromkeys(_PRIVACY, "dp")
 _ROUNDS, _EVALUATIONS, _COHORT = 100, 10, 10
 # LEAF's -t: the rounds, and the rounds between evaluations. Each round has two clients.
@@ -53,8 +54,9 @@ def training_settings(options: Namespace) -> dict[str, Any]:
         settings["optimizer"] = specs.optimizer(options.optimizer)
     for name, spec in given(options, "loss", "accuracy").items():
         settings[name] = specs.function(spec)
-    if options.secure is not None:
-        settings["secure"] = fl.SecureAggregation(*_names(options.secure), quorum=options.quorum)
+    if options.secure is not None and not options.cluster:
+        aggregators = names_in(options.secure or "a,b")
+        settings["secure"] = fl.SecureAggregation(*aggregators, quorum=options.quorum)
     if options.dp:
         privacy = given(options, *_PRIVACY)
         if options.bounds is not None:
@@ -63,6 +65,18 @@ def training_settings(options: Namespace) -> dict[str, Any]:
                 raise UsageError(f"--bounds takes numbers, as in loss=5, not {options.bounds!r}")
         settings["privacy"] = fl.DifferentialPrivacy(**privacy)
     return settings
+
+
+def hosted_settings(options: Namespace) -> dict[str, Any]:
+    """In place of `data_settings`, for workers. By default all of them are in every round."""
+    rounds = options.num_rounds or _ROUNDS
+    every = math.ceil(rounds / _EVALUATIONS) if options.eval_every is None else options.eval_every
+    return given(options, "clients_per_round", "model_name", "deadline", "quorum") | {
+        "data": options.hosted,
+        "rounds": rounds,
+        "eval_every": every,
+        "eval_sets": None if options.eval_sets is None else names_in(options.eval_sets),
+    }
 
 
 def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
@@ -76,13 +90,13 @@ def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
         "rounds": rounds,
         "clients_per_round": min(options.clients_per_round or cohort, len(clients)),
         "eval_every": every if options.eval_every is None else options.eval_every,
-        "eval_sets": None if options.eval_sets is None else _names(options.eval_sets),
+        "eval_sets": None if options.eval_sets is None else names_in(options.eval_sets),
     }
     if options.use_val_set:
         if clients.val is None:
             raise UsageError(f"--use-val-set needs a val folder, and {options.data} has none")
         is_scored = {
-            "train": not (options.dp or options.secure),
+            "train": not (options.dp or options.secure is not None),
             "val": True,
             "held_out": bool(clients.held_out),
         }
@@ -114,7 +128,7 @@ def _has_a_parent(path: Path) -> bool:
     return os.path.lexists(path.parent)
 
 
-def _names(text: str) -> list[str]:
+def names_in(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
@@ -133,6 +147,8 @@ def _check(options: Namespace) -> None:
     for name, value in given(options, *_NEEDS).items():
         if value is not False and not getattr(options, _NEEDS[name]):
             raise UsageError(f"{flag(name)} needs {flag(_NEEDS[name])}")
+    if options.quorum is not None and options.secure is None and not options.cluster:
+        raise UsageError("--quorum needs --secure")
     for first, second in [("minibatch", "num_epochs"), ("use_val_set", "eval_sets")]:
         if getattr(options, first) and getattr(options, second):
             raise UsageError(f"{flag(first)} does not go with {flag(second)}: drop one of them")

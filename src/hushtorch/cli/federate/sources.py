@@ -20,7 +20,7 @@ from hushtorch.federated.clients.tables import find_tables
 _TABLE = ("label", "classes", "decimal")
 _DEALING = ("partition", "clients", "alpha", "shards", "column")
 _DATA_SET = (*_TABLE, *_DEALING, "data_dir", "test_data", "image_size")
-_EVERY_FLAG = (*_DATA_SET, "beta", "images", "vocabulary_size", "stride")
+EVERY_FLAG = (*_DATA_SET, "beta", "images", "vocabulary_size", "stride")
 _USUAL_SPLIT = 0.1
 
 
@@ -28,7 +28,7 @@ def load_clients(options: Namespace) -> Clients:
     options.data = options.data or _leafs_own_folder(options.dataset)
     options.data = _only_text_in(Path(options.data)) or options.data
     kind, load, flags = _reader(options)
-    for name in given(options, *_EVERY_FLAG):
+    for name in given(options, *EVERY_FLAG):
         if name not in flags:
             raise UsageError(f"{flag(name)} does not apply to {options.data}, which is {kind}")
     clients = load(options)

@@ -1,0 +1,80 @@
+"""`--cluster`: the clients are the owners' workers, and the data stays with them."""
+
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hushtorch import federated as fl
+from hushtorch.cli.federate.console import following
+from hushtorch.cli.federate.models import build_for_hosted
+from hushtorch.cli.federate.settings import hosted_settings, names_in
+from hushtorch.cli.federate.sources import EVERY_FLAG
+from hushtorch.cli.recipes import blaming
+from hushtorch.cli.report import print_line
+from hushtorch.cli.settings import flag
+from hushtorch.deployment.connection import connect
+from hushtorch.deployment.hosting import Listing
+from hushtorch.errors import DataError, UsageError
+from hushtorch.federated.clients.samples import counted
+
+_FOR_FILES = ("data", "dataset", "split", "hold_out", "use_val_set", "time", *EVERY_FLAG)
+_FOR_SIMULATION = ("stragglers", "dropouts", "corrupted", "dp", "eval_clients", "no_batching")
+
+
+def train_hosted(
+    options: Namespace, settings: dict[str, Any]
+) -> tuple[fl.Result, Sequence[str] | None, Sequence[str] | None]:
+    """The result, with the names of the classes and the columns."""
+    _check(options)
+    settings = {k: v for k, v in settings.items() if k not in (*_FOR_SIMULATION, "batched")}
+    settings |= hosted_settings(options)
+    with connect(options.cluster, missing_ok=True) as cluster:
+        listings = cluster.catalogue(options.hosted)
+        first = _common(options.hosted, listings)
+        name, model = build_for_hosted(options, first.shape or (), first.classes, first.columns)
+        is_guarded = any(each.policy == "aggregate" for each in listings.values())
+        if options.secure is not None or is_guarded:
+            settings["secure"] = fl.SecureAggregation(
+                *(names_in(options.secure or "") or cluster.holders)
+            )
+        owners = ", ".join(f"{owner} ({each.policy})" for owner, each in listings.items())
+        print_line("Data", f"{options.hosted}, at {owners}")
+        print_line(
+            "Model", f"{name}, with {sum(p.numel() for p in model.parameters()):,} parameters"
+        )
+        plan = f"{options.algorithm}, {counted(settings['rounds'], 'round')}"
+        if secure := settings.get("secure"):
+            plan += f", summed in secret by {' and '.join(map(str, secure.aggregators))}"
+        print_line("Training", plan)
+        with (
+            following(settings["rounds"], names_absent=True) as on_round,
+            blaming("the run failed"),
+        ):
+            result = fl.train(model, cluster, **settings, on_round=on_round)
+    return result, first.classes, first.columns
+
+
+def _check(options: Namespace) -> None:
+    if not options.hosted:
+        raise UsageError("--cluster needs --hosted, the name or a tag of the owners' data set")
+    for name in (*_FOR_FILES, *_FOR_SIMULATION):
+        if getattr(options, name):
+            why = "each owner's config describes its data" if name in _FOR_FILES else "it simulates"
+            raise UsageError(f"{flag(name)} does not go with --cluster: {why}")
+
+
+def _common(data: str, listings: Mapping[str, Listing]) -> Listing:
+    """Weights that are averaged must mean the same to every owner."""
+    if not listings:
+        raise UsageError(f"no worker that could be reached has a data set named or tagged {data!r}")
+    (owner, first), *others = listings.items()
+    if first.shape is None:
+        raise UsageError(f"{data!r} is a set of weights, and has no samples to train on")
+    for other, listing in others:
+        for key in ("classes", "columns"):
+            if getattr(listing, key) != getattr(first, key):
+                raise DataError(
+                    f"{owner!r} has the {key} {getattr(first, key)} and {other!r} has "
+                    f"{getattr(listing, key)}: give `{key}` the same list in both configs"
+                )
+    return first

@@ -1,0 +1,126 @@
+"""A run's model, algorithm, loss and optimizer as names and plain settings. No code is sent."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hushtorch.errors import UsageError
+from hushtorch.federated.algorithms import ALGORITHMS, Algorithm
+from hushtorch.federated.local.flat import FlatModel, bytes_of
+from hushtorch.federated.local.scoring import Accuracy
+from hushtorch.federated.remote.wire import Code, Layout, Setting, Setup
+from hushtorch.federated.settings import Settings
+
+BUILT_IN_ALGORITHMS = {each.__name__: each for each in ALGORITHMS.values()} | {
+    "Algorithm": Algorithm
+}
+LOSSES = {
+    name: getattr(functional, name)
+    for name in [
+        *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
+        *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
+    ]
+}
+OPTIMIZERS = {
+    name: each
+    for name, each in vars(torch.optim).items()
+    if isinstance(each, type) and each is not torch.optim.Optimizer
+}
+
+
+def setup_of(
+    flat: FlatModel, name: str | None, settings: Settings, accuracy: Accuracy | None
+) -> Setup:
+    model = flat.template
+    return Setup(
+        model=name,
+        layers=layers_of(model),
+        frozen=[key for key, each in model.named_parameters() if not each.requires_grad],
+        frozen_digest=digest_of(None, flat.frozen()),
+        resting=[key for key, each in model.named_modules() if not each.training],
+        algorithm=[*map(_algorithm, settings.algorithm._terms)],
+        loss=_function("loss", settings.loss, LOSSES),
+        accuracy=_function("accuracy", accuracy, {}) if accuracy else None,
+        optimizer=_function("optimizer", settings.optimizer, OPTIMIZERS)
+        if settings.optimizer
+        else None,
+        epochs=int(settings.epochs),
+        batch_size=None if settings.batch_size is None else int(settings.batch_size),
+        minibatch=None if settings.minibatch is None else float(settings.minibatch),
+        seed=int(settings.seed),
+    )
+
+
+def layers_of(model: nn.Module) -> list[Layout]:
+    named: list[tuple[str, Tensor]] = [*model.named_parameters(), *model.named_buffers()]
+    return [Layout.of(*each) for each in named]
+
+
+def address_of(algorithm: Algorithm, report: Callable[..., object]) -> tuple[int | None, str]:
+    """Which of the combined algorithms has this method, and its name."""
+    holder, name = getattr(report, "__self__", None), getattr(report, "__name__", "")
+    term = next((i for i, each in enumerate(algorithm._terms) if each is holder), None)
+    if not isinstance(holder, Algorithm) or (term is None and name != "local_update"):
+        raise UsageError(
+            f"{algorithm!r} gathers {name or report!r}, which is not one of its methods. Workers "
+            "run no code but their own: make it a method, and list it in `reports`."
+        )
+    if name not in holder.reports:
+        raise UsageError(
+            f"{holder!r} gathers {name!r}, which it does not declare: give its class "
+            f"`reports = ({name!r},)`, here and on the workers"
+        )
+    return term, name
+
+
+def digest_of(body: object, tensors: Iterable[Tensor] = ()) -> bytes:
+    digest = hashlib.sha256(msgspec.msgpack.encode(body))
+    for tensor in tensors:
+        digest.update(msgspec.msgpack.encode(Layout.of("", tensor)))
+        digest.update(bytes_of(tensor))
+    return digest.digest()
+
+
+def _algorithm(algorithm: Algorithm) -> Code:
+    kind, settings = type(algorithm), {}
+    for name in inspect.signature(kind).parameters:
+        if not hasattr(algorithm, name):
+            raise UsageError(
+                f"workers make their own {kind.__name__}, from the arguments of its constructor: "
+                f"keep {name!r} as an attribute of that name"
+            )
+        settings[name] = getattr(algorithm, name)
+    is_built_in = BUILT_IN_ALGORITHMS.get(kind.__name__) is kind
+    return Code(kind.__name__, is_built_in, _plain(kind.__name__, settings))
+
+
+def _function(role: str, given: Any, built_in: Mapping[str, object]) -> Code:
+    settings: Mapping[str, object] = {}
+    if isinstance(given, functools.partial) and not given.args:
+        given, settings = given.func, given.keywords
+    name = getattr(given, "__name__", "")
+    if not name.isidentifier():
+        raise UsageError(
+            f"workers look the {role} up by its name, and {given!r} has none: pass a function or a "
+            "class, or a functools.partial of one with keywords"
+        )
+    return Code(name, built_in.get(name) is given, _plain(name, settings))
+
+
+def _plain(owner: str, settings: Mapping[str, object]) -> dict[str, Setting]:
+    plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
+    try:
+        return msgspec.convert(plain, dict[str, Setting])
+    except msgspec.ValidationError:
+        raise UsageError(
+            f"the settings of {owner} go to the workers, so each must be a number, a string, None "
+            f"or a tuple of those, not {plain}"
+        ) from None

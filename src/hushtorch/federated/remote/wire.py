@@ -1,0 +1,194 @@
+"""What a coordinator, the owners and the aggregators say: names, plain settings and tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self, TypeAlias
+
+import msgspec
+from msgspec import Meta
+from torch import Tensor
+
+from hushtorch.workers.aten.specs import DTYPE_NAMES
+from hushtorch.workers.messages import WorkerId
+
+ENQUIRE, WORK, SUM = "federated.enquire", "federated.work", "federated.sum"
+"""The services."""
+
+Scalar: TypeAlias = bool | int | float | str | None
+Setting: TypeAlias = Scalar | tuple[Scalar, ...]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+Token: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=32)]
+Name: TypeAlias = Annotated[str, Meta(max_length=256)]
+
+
+class _Body(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Layout(_Body, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[Count, ...]
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor, skipped: int = 0) -> Self:
+        return cls(name, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape[skipped:]))
+
+
+class Code(_Body, frozen=True):
+    """Only a name. The owner looks it up among the built-in ones, or else in its config."""
+
+    name: Name
+    is_built_in: bool
+    settings: dict[str, Setting] = {}
+
+
+class Setup(_Body, frozen=True):
+    """What stays the same through a run."""
+
+    model: Name | None
+    layers: list[Layout]
+    frozen: list[str]
+    """The parameters that do not train."""
+    frozen_digest: bytes
+    resting: list[str]
+    """The modules that are in eval mode."""
+    algorithm: Annotated[list[Code], Meta(min_length=1, max_length=16)]
+    loss: Code
+    accuracy: Code | None
+    optimizer: Code | None
+    epochs: Positive
+    batch_size: Positive | None
+    minibatch: Annotated[float, Meta(gt=0, le=1)] | None
+    seed: Count
+
+
+class Enquiry(_Body, frozen=True):
+    data: Name
+    setup: Setup | None
+
+
+class Offer(_Body, frozen=True):
+    """All of it is from the owner's config, and none from its data."""
+
+    policy: str | None
+    """None if the worker has no such data set."""
+    holders: tuple[WorkerId, ...] = ()
+    at_least: int = 0
+    has_test: bool = False
+
+
+class Train(_Body, frozen=True):
+    """Its tensors are the weights, the buffers, then those `sent`."""
+
+    setup: Setup
+    lr: float
+    term: Count | None
+    """Which of the combined algorithms has the method. None is the combination itself."""
+    method: Name
+    sent: list[str]
+
+
+class Score(_Body, frozen=True):
+    """Its tensors are the weights and the buffers."""
+
+    setup: Setup
+    lr: float
+    split: Literal["train", "test"]
+
+
+class Census(_Body, frozen=True):
+    """Reports nothing, so only the samples are counted."""
+
+
+class Apply(_Body, frozen=True):
+    plan: Name
+
+
+Job: TypeAlias = Train | Score | Census | Apply
+
+
+class Summing(_Body, frozen=True):
+    aggregators: Annotated[tuple[WorkerId, ...], Meta(min_length=2, max_length=64)]
+    quorum: Annotated[int, Meta(ge=2)]
+    places: Positive
+    """How many owners were asked."""
+    step: Count
+    """That of the `Sum`, and so of the shares."""
+
+
+class Work(_Body, frozen=True):
+    data: Name
+    run: Token
+    round: Count
+    job: Job
+    summing: Summing | None
+    receipt: tuple[Count, Count] | None = None
+    """Names this client's state: the lineage of the run, and the last round that used it."""
+    frozen: Count = 0
+    """So many more tensors follow: the frozen parameters, which a link carries once."""
+
+
+class Form(_Body, frozen=True):
+    """How to read a row of numbers. The first `reported` parts are the job's own."""
+
+    parts: list[Layout]
+    reported: Count
+    kind: Literal["tensor", "dict", "tuple"]
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return {part.name: math.prod(part.shape) for part in self.parts}
+
+
+class Done(_Body, frozen=True):
+    """For a secure sum that is all, also from an owner who sent no share."""
+
+    form: Form | None = None
+    """With it comes a tensor for each part."""
+    samples: Count = 0
+    flops: Count = 0
+
+
+class Terms(_Body, frozen=True):
+    """The sum must be over at least so many of these."""
+
+    owners: tuple[WorkerId, ...]
+    at_least: int
+
+
+class Share(_Body, frozen=True):
+    """From an owner to an aggregator, with its part of the split."""
+
+    token: Token
+    """Tells parts of one split from those of another."""
+    data: Name
+    question: Token
+    """A digest of the job and its tensors."""
+    occasion: Token
+    """A digest of the run, the round and the name that the data was asked for by."""
+    summing: Summing
+    form: Form
+    terms: Terms | None
+
+
+class Sum(_Body, frozen=True):
+    owners: Annotated[list[WorkerId], Meta(max_length=1 << 16)]
+    summing: Summing
+    roll_step: Count
+    seconds: Annotated[float, Meta(gt=0, le=1e9)] | None
+
+
+class Roll(_Body, frozen=True):
+    """Between aggregators: whose shares arrived, and a digest of what each said."""
+
+    heard: list[tuple[WorkerId, bytes]]
+
+
+class Summed(_Body, frozen=True):
+    """With it comes the aggregator's share of the sum, unless that is `withheld`."""
+
+    owners: Sequence[WorkerId] = ()
+    form: Form | None = None
+    withheld: str | None = None

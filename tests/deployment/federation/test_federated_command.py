@@ -1,0 +1,55 @@
+"""`hushtorch federate --cluster`, on two owners' CSV files."""
+
+import hospital_code
+import pytest
+import torch
+from hospitals import SECURE, gap, simulate
+
+from hushtorch import zoo
+from hushtorch.cli.main import main
+
+
+@pytest.fixture
+def federate(hospitals, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(flags):
+        status = main(["federate", "--cluster", str(hospitals.cluster_file()), *flags.split()])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "factory"),
+    [
+        ("--model hospital_code:mlp --model-name mlp", hospital_code.mlp),
+        ("--model-name line", lambda: torch.nn.Linear(4, 3)),
+    ],
+)
+def test_two_owners_train_in_secret(federate, tmp_path, flags, factory):
+    usual = "--rounds 3 --epochs 2 --batch-size 5 --lr 0.1 --seed 7 --deadline 60 --save model.pt"
+    status, text = federate(f"--hosted patients {flags} {usual}")
+    assert status == 0, text
+    assert "north (aggregate), south (aggregate)" in text and "secret by alice and north" in text
+    torch.manual_seed(7)
+    expected = simulate(model=(saved := factory()), owners=["north", "south"], secure=SECURE)
+    assert zoo.load_weights(saved, tmp_path / "model.pt").classes == ("ill", "unsure", "well")
+    assert gap(saved, expected.model) == 0
+    rows = (tmp_path / "metrics/metrics_stat.csv").read_text().splitlines()
+    assert rows[-1].startswith(",3,,18,test,")
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ("", "--cluster needs --hosted"),
+        ("--hosted nothing", "named or tagged 'nothing'"),
+        ("--hosted free --data synthetic", "--data does not go with --cluster"),
+        ("--hosted free --dp", "--dp does not go with --cluster"),
+        ("--hosted free --model-name line --quorum 4", "the quorum needs 4 clients"),
+    ],
+)
+def test_a_wrong_flag_is_one_line(federate, flags, text):
+    status, printed = federate(flags)
+    assert status and text in printed.splitlines()[-1]
