@@ -37,7 +37,7 @@ def search(worker: Party, *tags: str) -> list[RemoteTensor]:
 def borrow(module: _Module, worker: Party, *tags: str) -> _Module:
     """Points a module's parameters and buffers, in place, to weights that the worker hosts."""
     worker = find_worker(worker)
-    found = {each.description: each for each in search(worker, *tags, "#weights")}
+    found = {vars(each)["description"]: each for each in search(worker, *tags, "#weights")}
     state = state_of(module)
     for name, own in state.items():
         if name not in found or found[name].shape != own.shape:

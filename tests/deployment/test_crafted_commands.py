@@ -1,0 +1,166 @@
+"""The policy holds at the workers, so a coordinator gains nothing by changing its library."""
+
+import msgspec
+import pytest
+import torch
+from clinics import NORTH, clinics, hosted, parties, shared, withheld
+
+import hushtorch as sy
+from hushtorch.protocols import Combine, Refresh, Reveal
+from hushtorch.workers import messages
+from hushtorch.workers.aten.forms import Form, Operand
+from hushtorch.workers.aten.specs import Spec
+from hushtorch.workers.messages import COORDINATOR, Ref, Roles
+from hushtorch.workers.network import next_number
+from hushtorch.workers.privacy.release import CONSENT, Petition, Wish
+
+__all__ = ["clinics", "parties"]
+HOLDERS = ("north", "south")
+
+
+@pytest.fixture
+def network(clinics):
+    return clinics["north"]._network
+
+
+@pytest.fixture
+def never_asks(network, monkeypatch):
+    monkeypatch.setattr(network, "seek_consent", lambda keepers, wish: None)
+
+
+def ref_of(secret):
+    value = secret._read()
+    return value.buffer.handle.ref(value.layout)
+
+
+def run(network, operation, inputs_by_holder, dealer="dealer"):
+    """One step, with its own inputs for each holder. Returns the step and its result."""
+    group = network.group_id(Roles(HOLDERS, dealer))
+    step, output = next_number(), next_number()
+    for holder, ref in inputs_by_holder.items():
+        network.deliver(messages.Run(step, group, "op", operation, [ref], [output]), {holder: ()})
+    return step, msgspec.structs.replace(ref, id=output)
+
+
+def call(network, name, overload, args, kwargs, inputs, result=None, output=None):
+    form = Form(name, overload, args, kwargs, "float32", [], [result] if result else [])
+    outputs = [output or next_number()] if result else []
+    command = messages.Call(
+        next_number(), msgspec.msgpack.encode(form), inputs, [], outputs, [], None
+    )
+    network.deliver(command, {"north": ()})
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        lambda cluster, x: x.get(),
+        lambda cluster, x: x[x > 0],
+        lambda cluster, x: x.move(cluster["other"]),
+        lambda cluster, x: shared(cluster, x).get(),
+        lambda cluster, x: shared(cluster, x).reveal_to("other"),
+        lambda cluster, x: shared(cluster, x).reveal_to("south"),
+    ],
+)
+def test_not_asking_gets_nothing(clinics, never_asks, way):
+    with pytest.raises(sy.HushError, match="has no consent to leave"):
+        way(clinics, hosted(clinics).copy())
+
+
+def test_a_write_ends_a_permit(parties, clinics, network, monkeypatch):
+    harmless = hosted(clinics) * 0
+    with parties.answering():
+        network.seek_consent(["north"], Wish(COORDINATOR, tensors=[harmless._handle.id]))
+    harmless += hosted(clinics)
+    monkeypatch.setattr(network, "seek_consent", lambda keepers, wish: None)
+    with pytest.raises(sy.PrivacyError, match="no consent"):
+        harmless.get()
+
+
+def test_a_permit_does_not_pass_to_another_tensor_with_its_id(parties, clinics, network):
+    x = hosted(clinics)
+    harmless = x * 0
+    with parties.answering():
+        network.seek_consent(["north"], Wish(COORDINATOR, tensors=[harmless._handle.id]))
+    spec, its_id = Spec.of(x), harmless._handle.id
+    call(network, "clone", "default", [Operand(0)], {}, [x._handle.id], spec, its_id)
+    with withheld(parties):
+        harmless.get()
+
+
+def test_asking_only_some_owners_gets_nothing(clinics, network):
+    both = shared(clinics, hosted(clinics)) + shared(clinics, hosted(clinics, "south"))
+    with pytest.raises(sy.PrivacyError, match="needs the consent of"):
+        network._petition(Petition(Wish(COORDINATOR, [ref_of(both)]), HOLDERS, ["south"]))
+
+
+def test_the_coordinator_cannot_describe_a_release_itself(network):
+    step = network.start(CONSENT, Petition(Wish(COORDINATOR), [COORDINATOR], ["north"]), ["north"])
+    with pytest.raises(sy.PrivacyError, match="only the workers"):
+        network.hub.answer("north", step)
+
+
+def test_holders_that_were_given_different_commands_reveal_nothing(clinics, network):
+    first, second = shared(clinics, torch.ones(4, 2)), shared(clinics, torch.zeros(4, 2))
+    _, mixed = run(network, Refresh(), {"north": ref_of(first), "south": ref_of(second)})
+    step, _ = run(network, Reveal(), dict.fromkeys(HOLDERS, mixed))
+    for holder in HOLDERS:
+        with pytest.raises(sy.PrivacyError, match="not all compute this in the same way"):
+            network.hub.answer(holder, step)
+
+
+def test_private_shares_do_not_run_with_another_dealer(parties, clinics, network):
+    secret = shared(clinics, hosted(clinics))
+    inputs = dict.fromkeys(HOLDERS, ref_of(secret))
+    _, result = run(network, Combine((4, 2), (1,)), inputs, dealer=COORDINATOR)
+    with pytest.raises(sy.WorkerError, match="coordinator may not deal"):
+        network.confirm(Roles(HOLDERS, COORDINATOR), [result.id])
+
+
+def test_a_share_cannot_be_turned_into_a_plain_tensor(clinics, network):
+    secret, output = shared(clinics, hosted(clinics)), next_number()
+    group = network.group_id(Roles(HOLDERS, "dealer"))
+    to = messages.Recipient("south", ("south",), 0, "int64")
+    disclose = messages.Disclose(
+        next_number(), group, "", Refresh(), [ref_of(secret)], [output], to=to
+    )
+    network.deliver(disclose, {"south": ()})
+    with pytest.raises(sy.WorkerError, match="'south' is gone"):
+        clinics["south"]._site._request(messages.Tensors, messages.Fetch, [output])
+
+
+def test_out_cannot_give_a_tensor_a_telling_shape(clinics, network):
+    target = torch.zeros(0, 2, dtype=torch.int64).send(clinics["north"]).tag("#probe")
+    mask = hosted(clinics) > 2
+    ids = [mask._handle.id, target._handle.id]
+    call(network, "nonzero", "out", [Operand(0)], {"out": Operand(1)}, ids)
+    assert [entry.spec.shape for entry in clinics["north"]._site.search(["#probe"])] == [(0, 2)]
+
+
+def test_a_right_and_a_wrong_guess_at_a_shape_look_alike(clinics, network):
+    mask, count = hosted(clinics) > 2, int((NORTH > 2).sum())
+    before = clinics["north"].object_count()
+    for guess in (count, count + 1):
+        output, spec = next_number(), Spec("int64", (guess, 2), (1, guess))
+        call(network, "nonzero", "default", [Operand(0)], {}, [mask._handle.id], spec, output)
+        clinics["north"]._site._request(messages.Data, messages.Confirm, [output])
+    assert clinics["north"].object_count() == before + 2
+
+
+def test_the_generator_does_not_tell_how_much_private_data_drew(clinics, network):
+    rates = hosted(clinics).abs()
+
+    def draw_after(poisson):
+        plan = sy.func2plan([(4, 2), (3,)])(lambda x, y: (poisson(x), torch.rand_like(y)))
+        torch.manual_seed(1)
+        return plan.send(clinics["north"])(rates, torch.zeros(3))[1].get()
+
+    assert torch.equal(draw_after(torch.poisson), draw_after(lambda x: torch.poisson(x * 0)))
+
+
+def test_a_view_past_a_share_reads_nothing(clinics, network):
+    secret = shared(clinics, torch.ones(2))
+    beyond = Ref(ref_of(secret).id, (64,), (1,), 0)
+    step, _ = run(network, Reveal(), dict.fromkeys(HOLDERS, beyond))
+    with pytest.raises(sy.WorkerError, match="out of bounds"):
+        network.hub.answer("north", step)
