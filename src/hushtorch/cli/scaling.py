@@ -63,9 +63,9 @@ def note_lost_digits(model: nn.Module, columns: Sequence[str], precision: int) -
     size, column = sizes.masked_fill(sizes == 0, 1).min(0)
     if precision < (wanted := min(_MOST_BITS, math.ceil(_BITS_KEPT - math.log2(size)))):
         note(
-            f"Warning: the weights of {columns[int(column)]!r} are about {size:.1g}, and {precision} "
-            f"bits round much of that away. Pass --precision-bits {wanted}, if each layer's "
-            f"outputs stay below {limit(2 * wanted):,.0f}."
+            f"Warning: the weights of {columns[int(column)]!r} are about {size:.1g}, and "
+            f"{precision} bits round much of that away. Pass --precision-bits {wanted}, if each "
+            f"layer's outputs stay below {limit(2 * wanted):,.0f}."
         )
 
 
