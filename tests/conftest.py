@@ -16,7 +16,9 @@ sy.TorchHook(torch)
 
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="all of op_db and module_db")
+    parser.addoption("--trials", type=int, default=4, help="how many faults to strike a run with")
     parser.addoption("--table", help="write the table of supported modules to this file")
+    parser.addoption("--namespaces", action="store_true", help="a network for each party; as root")
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The coordinator's way to workers that others run."""
 
+import functools
 import itertools
 import logging
 import os
@@ -41,6 +42,8 @@ class Cluster:
         self._contacts: dict[str, Contact] = {}
         self._workers: dict[str, Worker] = {}
         self._network = GuardedNetwork({})
+        # The script may be waiting for an approval, with no call on that worker for hours.
+        self._network.hub.on_loss = functools.partial(log.warning, "worker %r is gone: %s")
         self._network.hub.start_heartbeat()
 
     def __enter__(self) -> Self:
@@ -68,15 +71,18 @@ class Cluster:
         return f"<Cluster of {', '.join(map(repr, self._workers))}>"
 
     def close(self) -> None:
-        self._network.close(_CLOSED, told="it disconnected")
+        # Or a worker that has yet to miss its peer would never log why the session ended.
+        hub = self._network.hub
+        hub.on_loss = lambda peer, reason: None
+        self._network.close(_CLOSED, told="; ".join(["it disconnected", *hub.losses()]))
 
     def catalogue(self, tag: str) -> dict[str, Listing]:
-        """By worker, the data set that has this name or tag. Workers that are gone have none."""
+        """By worker, in the file's order, the data set with this name or tag, if it has one."""
         network, found = self._network, {}
         with network.lock:
-            present = network.worker_ids
+            present = [name for name in self._workers if name in network.worker_ids]
             step = network.start(CATALOGUE, tag, present)
-            for name in map(str, present):
+            for name in present:
                 listings = network.hub.reply(name, step, list[Listing])
                 if len(listings) > 1:
                     names = [each.name for each in listings]
