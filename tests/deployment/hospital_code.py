@@ -47,7 +47,7 @@ class Faulty(fl.Algorithm):
         if self.fault == "raises":
             raise ValueError(f"secret {clients._members[0].x[0, 0].item()}")
         if self.fault == "slow":
-            time.sleep(1.5)
+            time.sleep(2.5)
         return clients.update + (torch.nan if self.fault == "nan" else 1000)
 
 
@@ -55,7 +55,7 @@ def totals(x, y):
     return {"patients": len(x), "sums": x.sum(0), "first": (y == 0).sum()}
 
 
-@sy.func2plan(args_shape=[(-1, 4)])
+@sy.func2plan()
 def squares(x):
     return x.square().sum(0)
 

@@ -34,9 +34,9 @@ def test_a_late_report_counts_in_no_round(session, secure):
     result = train(
         *(session, slow),
         lr=lambda round: 0.1 + 2**-40 * (round == 1),
-        deadline=1,
+        deadline=1.5,
         secure=secure,
-        on_round=after(round2=lambda: time.sleep(1.5)),
+        on_round=after(round2=lambda: time.sleep(2)),
     )
     assert [each.stragglers for each in result.history] == [["south"], ["south"], []]
     assert gap(result.model, without_south_in({1, 2}, 3, secure)) == 0
@@ -50,7 +50,7 @@ def test_a_frozen_client_is_left_out_until_it_thaws(hospitals, session, secure):
 
     freezing = after(round1=lambda: hospitals.signal("south", signal.SIGSTOP), round2=thaw)
     try:
-        result = train(session, deadline=1, secure=secure, on_round=freezing)
+        result = train(session, deadline=1.5, secure=secure, on_round=freezing)
     finally:
         hospitals.signal("south", signal.SIGCONT)
     assert [each.participants for each in result.history] == [3, 2, 3]
@@ -79,7 +79,7 @@ def test_a_round_below_the_quorum_changes_nothing(session, secure):
 
 @pytest.mark.parametrize("victim", ["alice", "south"])
 def test_a_run_that_cannot_go_on_says_who_failed_and_resumes(hospitals, victim, tmp_path):
-    options = {"data": "trio", "secure": fl.SecureAggregation("alice", "north"), "deadline": 1}
+    options = {"data": "trio", "secure": fl.SecureAggregation("alice", "north"), "deadline": 2}
     options |= {"checkpoint": tmp_path / "run"}
     with connect(hospitals) as session, pytest.raises(sy.WorkerError, match=f"'{victim}' is gone"):
         train(

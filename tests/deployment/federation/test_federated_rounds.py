@@ -80,9 +80,22 @@ def test_a_list_of_workers_and_a_tag_and_a_zoo_model(session):
     assert gap(result.model, simulate(model=model, owners=owners).model) == 0
 
 
-class Undeclared(fl.FedAvg):
+def test_an_owner_sends_one_aggregator_its_numbers_and_the_other_a_key(session):
+    with sy.traffic() as traffic:
+        train(session, data="pooled", secure=SECURE, rounds=1, eval_every=0)
+    numbers = sum(each.numel() for each in first_model().parameters()) + 2  # The loss, the size.
+    assert 3 * 8 * numbers < traffic.bytes < 3 * 8 * numbers + 5 * 500
+
+
+class Unsendable(fl.FedAvg):
     def __init__(self, table):
         self.table = table
+
+
+def undeclared():
+    algorithm = fl.FedSVRG()
+    algorithm.reports = ("update",)
+    return algorithm
 
 
 @pytest.mark.parametrize(
@@ -95,7 +108,8 @@ class Undeclared(fl.FedAvg):
         ({"quorum": 4}, "the quorum needs 4 clients"),
         ({"deadline": 0}, "deadline must be"),
         ({"loss": lambda output, y: 0}, "look the loss up by its name"),
-        ({"algorithm": Undeclared({})}, "must be a number, a string"),
+        ({"algorithm": Unsendable({})}, "must be a number, a string"),
+        ({"algorithm": undeclared()}, "which it does not declare"),
         ({"algorithm": fl.Median(), "secure": SECURE}, "each client's own update"),
     ],
 )

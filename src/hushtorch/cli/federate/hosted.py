@@ -35,7 +35,7 @@ def train_hosted(
         is_guarded = any(each.policy == "aggregate" for each in listings.values())
         if options.secure is not None or is_guarded:
             settings["secure"] = fl.SecureAggregation(
-                *(names_in(options.secure or "") or cluster.holders)
+                *(names_in(options.secure or "") or first.holders or cluster.holders)
             )
         owners = ", ".join(f"{owner} ({each.policy})" for owner, each in listings.items())
         print_line("Data", f"{options.hosted}, at {owners}")

@@ -17,5 +17,5 @@ def services(
 ) -> dict[str, Service]:
     ledger = Ledger(desk.folder / "federated.sqlite")
     aggregator = Aggregator(node.id, hub, desk, ledger)
-    owner = Owner(node.id, hub, hosted, desk, ledger, aggregator)
+    owner = Owner(node, hub, hosted, desk, ledger, aggregator)
     return {wire.ENQUIRE: owner.enquire, wire.WORK: owner.work, wire.SUM: aggregator.sum}

@@ -29,7 +29,8 @@ from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.naming import digest_of
 from hushtorch.protocols.sharing import split
 from hushtorch.workers.hub import Hub
-from hushtorch.workers.messages import COORDINATOR, Errand, Frame, Reply, WorkerId
+from hushtorch.workers.messages import COORDINATOR, Errand, Frame, Reply
+from hushtorch.workers.node import Node
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +38,15 @@ log = logging.getLogger(__name__)
 class Owner:
     def __init__(
         self,
-        own_id: WorkerId,
+        node: Node,
         hub: Hub,
         hosted: Mapping[str, HostedData],
         desk: Desk,
         ledger: Ledger,
         aggregator: Aggregator,
     ) -> None:
-        self._id, self._hub, self._hosted, self._desk = own_id, hub, hosted, desk
-        self._ledger, self._aggregator = ledger, aggregator
+        self._id, self._hub, self._hosted, self._desk = node.id, hub, hosted, desk
+        self._node, self._ledger, self._aggregator = node, ledger, aggregator
         self._client: Client | None = None
 
     def enquire(self, errand: Errand, tensors: Sequence[Tensor]) -> Iterator[None]:
@@ -55,8 +56,9 @@ class Owner:
                 self._client = None  # A new run starts from the owner's code as it is.
                 self._set_up(hosted, enquiry.setup)
             config = hosted.config
+            has_test = bool(enquiry.setup and hosted.samples("test"))
             at_least = config.at_least if config.policy == "aggregate" else 0
-            offer = wire.Offer(config.policy, (*config.holders,), at_least or 0, bool(config.test))
+            offer = wire.Offer(config.policy, (*config.holders,), at_least or 0, has_test)
         self._hub.send_reply(COORDINATOR, errand.step, offer)
         yield from ()
 
@@ -197,7 +199,7 @@ class Owner:
             if peer == self._id:
                 self._aggregator.own_share = frame
             else:
-                self._hub.send(peer, frame)
+                self._node.traffic.bytes += self._hub.send(peer, frame)
 
     @contextlib.contextmanager
     def _discreetly(self, hosted: HostedData) -> Iterator[None]:

@@ -70,7 +70,7 @@ class Enquiry(_Body, frozen=True):
 
 
 class Offer(_Body, frozen=True):
-    """All of it is from the owner's config, and none from its data."""
+    """None of it depends on the values of the owner's samples."""
 
     policy: str | None
     """None if the worker has no such data set."""
