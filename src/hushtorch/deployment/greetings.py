@@ -20,7 +20,9 @@ PROTOCOL = 1
 PEER = b"P"
 PREAMBLE_BYTES = len(PEER) + 16
 _LENGTH = struct.Struct("<I")
-_MOST_BYTES = 1 << 20
+_MOST_BYTES = 1 << 14
+_LONGEST_REFUSAL = 500
+_EXPIRED, _NOT_YET_VALID = 10, 9  # OpenSSL's codes.
 
 
 class Greeting(msgspec.Struct, kw_only=True):
@@ -66,7 +68,7 @@ def unpacked(received: bytes | bytearray, kind: type[_Greeting]) -> _Greeting:
                 f"{Greeting().release} speaks protocol {PROTOCOL}. Install the same on both."
             )
         if theirs.refusal is not None:
-            raise WorkerError(theirs.refusal)
+            raise WorkerError(theirs.refusal[:_LONGEST_REFUSAL])
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise WorkerError("it does not speak hushtorch's protocol") from None
@@ -82,11 +84,31 @@ def receive(connection: ssl.SSLSocket, kind: type[_Greeting], seconds: float) ->
     return unpacked(received, kind)
 
 
+def explain_refusal(error: Exception) -> str:
+    """Why a caller was not let in, for the worker's own log."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        if getattr(error, "verify_code", None) in (_EXPIRED, _NOT_YET_VALID):
+            return f"its {error.verify_message}"
+        return "its certificate is not one that the config names for this role"
+    match getattr(error, "reason", None):
+        case "PEER_DID_NOT_RETURN_A_CERTIFICATE":
+            return "it showed no certificate"
+        case str(reason) if "_ALERT_" in reason:
+            return f"it did not accept this worker's certificate ({reason})"
+        case str(reason):
+            return f"it did not complete a TLS 1.3 handshake ({reason})"
+    if isinstance(error, TimeoutError):
+        return "its handshake took longer than limits.handshake_seconds"
+    return str(error)
+
+
 def explain(error: Exception, own_name: str) -> str:
     """Why a link could not be made, for the party that dialled."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        if "expired" in str(error):
+        if (code := getattr(error, "verify_code", None)) == _EXPIRED:
             return "its certificate has expired. It must make a new one, and hand that out."
+        if code == _NOT_YET_VALID:
+            return "its certificate is not yet valid. Check the clocks of both machines."
         return (
             "it did not show the certificate that is on file for it. Check both, and the address."
         )

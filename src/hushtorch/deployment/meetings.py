@@ -7,6 +7,7 @@ import queue
 import socket
 import ssl
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -23,6 +24,7 @@ from hushtorch.workers.tls import secure
 
 log = logging.getLogger("hushtorch")
 MEET = "meet"
+_LOOK_SECONDS = 0.1
 
 
 class Meeting(msgspec.Struct, frozen=True):
@@ -69,6 +71,7 @@ class Meetings:
         if self._room.acquire(blocking=False):
             threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
         else:
+            log.warning("refused a peer: more than limits.connections are waiting")
             connection.close()
 
     def _call(self, peer: str) -> ssl.SSLSocket:
@@ -86,10 +89,12 @@ class Meetings:
             ) from None
 
     def _await(self, peer: str) -> ssl.SSLSocket:
-        try:
-            return self._callers[peer].get(timeout=2 * self._seconds)
-        except queue.Empty:
-            raise WorkerError(f"{peer!r} did not reach its peer {self._name!r} in time") from None
+        deadline = time.monotonic() + 2 * self._seconds
+        # A further command means that the caller has failed, and the coordinator has moved on.
+        while time.monotonic() < deadline and not any(self._hub.arrivals([COORDINATOR], 0, 0)):
+            with contextlib.suppress(queue.Empty):
+                return self._callers[peer].get(timeout=_LOOK_SECONDS)
+        raise WorkerError(f"{peer!r} did not reach its peer {self._name!r} in time")
 
     def _answer(self, connection: socket.socket) -> None:
         try:
@@ -106,7 +111,7 @@ class Meetings:
                 self._callers[name].get_nowait().close()
             self._callers[name].put(secured)
         except (OSError, WorkerError) as error:
-            log.warning("refused a peer: %s", getattr(error, "verify_message", None) or error)
+            log.warning("refused a peer: %s", greetings.explain_refusal(error))
         finally:
             self._room.release()
 

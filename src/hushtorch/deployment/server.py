@@ -5,6 +5,7 @@ is freed when it ends. This process runs no op and starts no thread, which makes
 """
 
 import contextlib
+import errno
 import gc
 import logging
 import os
@@ -20,6 +21,7 @@ from hushtorch.deployment import keys
 from hushtorch.deployment.config_files import Address, Setup
 from hushtorch.deployment.desk import Ledger
 from hushtorch.deployment.doorway import Coordinator, Peer, Visitor
+from hushtorch.deployment.greetings import explain_refusal
 from hushtorch.deployment.session import Session
 from hushtorch.errors import ConfigError, WorkerError
 from hushtorch.workers.privacy.store import Hosted
@@ -92,17 +94,19 @@ class Server:
             if visitor.connection.fileno() in ready:
                 self._advance(visitor)
             if visitor in self._visitors and time.monotonic() > visitor.deadline:
-                self._refuse(visitor, "its handshake took too long")
+                self._refuse(visitor, explain_refusal(TimeoutError()))
         if self._listener.fileno() in ready:
             self._accept()
 
     def _accept(self) -> None:
         try:
             connection, origin = self._listener.accept()
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE) and self._visitors:  # Or it would spin.
+                self._refuse(self._visitors[0], "this process is at its limit of open files")
             return
         if len(self._visitors) >= self._limits.connections:  # Stalling keeps nobody else out.
-            self._refuse(self._visitors[0], "too many connections are waiting")
+            self._refuse(self._visitors[0], "more than limits.connections are waiting")
         self._refresh(self._setup)
         names = {each.certificate: name for name, each in self._setup.coordinators.items()}
         if (trusted := tuple(names)) not in self._contexts:
@@ -127,7 +131,7 @@ class Server:
         except WorkerError as error:
             self._refuse(visitor, str(error), tells_why=True)
         except OSError as error:
-            self._refuse(visitor, getattr(error, "verify_message", None) or str(error))
+            self._refuse(visitor, explain_refusal(error))
         else:
             self._visitors.remove(visitor)
             visitor.connection.close()  # A session has its own descriptor now.
@@ -141,7 +145,10 @@ class Server:
         if coordinator.session in self._sessions:
             raise WorkerError("this session is still open here. Try again after the timeout.")
         if len(self._sessions) >= self._limits.sessions:
-            raise WorkerError(f"it is at its limit of {self._limits.sessions} sessions. Try later.")
+            raise WorkerError(
+                f"it is at its limit of {self._limits.sessions} sessions (limits.sessions). Try "
+                "later."
+            )
         ours, theirs = socket.socketpair()
         if pid := os.fork():
             theirs.close()

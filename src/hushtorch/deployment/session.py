@@ -87,6 +87,10 @@ class Session:
         self._hub.start_heartbeat()
         threading.Thread(target=self._listen_to_server, daemon=True).start()
         _limit_memory(limits.memory_mb << 20)
+        self._node.store.memory_limit = (
+            f"no memory is left. A session has a limit of {limits.memory_mb:,} MiB "
+            "(limits.memory_mb)."
+        )
         try:
             obey(self._node, self._hub, limits.objects)
         except WorkerError as error:

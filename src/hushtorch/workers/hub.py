@@ -65,6 +65,19 @@ class Hub(Post):
             for link in self.links.values():
                 link.leave(told, reason) if told else link.close(reason)
 
+    def losses(self) -> list[str]:
+        """Who is gone, or so silent that another party may already count it as gone."""
+        with self.lock:
+            self._wait(None, seconds=0)
+            now, found = time.monotonic(), []
+            for peer, link in self.links.items():
+                link.drain()
+                if link.lost:
+                    found.append(f"worker {peer!r} is gone: {link.lost}")
+                elif link.patience and (silence := now - link.heard_at) > link.patience / 2:
+                    found.append(f"worker {peer!r} is gone: silent for {silence:.1f} s")
+            return found
+
     def send(self, peer: WorkerId, frame: Frame) -> int:
         """A peer with no link has none to this party either, and raises when it waits."""
         with self.lock:
@@ -194,7 +207,7 @@ class Hub(Post):
     def _report_losses(self) -> None:
         with self.lock:
             for peer, link in self.links.items():
-                if link.lost and link not in self._mourned:
+                if link.lost and link not in self._mourned and not self._closed.is_set():
                     self._mourned.add(link)
                     self.on_loss(peer, link.lost)
 

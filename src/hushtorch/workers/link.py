@@ -20,6 +20,7 @@ from hushtorch.workers.aten.specs import DTYPES
 from hushtorch.workers.messages import (
     HEADER_LENGTH,
     MAX_HEADER_BYTES,
+    MAX_PARTS,
     MAX_PAYLOAD_BYTES,
     Farewell,
     Frame,
@@ -28,6 +29,9 @@ from hushtorch.workers.messages import (
 )
 
 _GATHER_BELOW = 1 << 14  # Smaller pieces are copied together, to share a TLS record.
+_MOST_PIECES = 4096
+_LONGEST_REASON = 2000
+_NO_MEMORY = "a frame does not fit in its memory, or within limits.memory_mb"
 _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _INTERRUPTED = "the script was interrupted in the middle of a message to or from it"
 
@@ -73,9 +77,10 @@ class Link:
 
     def queue(self, frame: Frame) -> int:
         header = frame.header()
-        if len(header) > MAX_HEADER_BYTES:
+        if len(header) > MAX_HEADER_BYTES or len(frame.tensors) > MAX_PARTS:
             raise UsageError(
-                f"a command is past the limit of {MAX_HEADER_BYTES >> 20} MiB: split the work up"
+                f"a command is past the limit of {MAX_HEADER_BYTES >> 20} MiB, or of "
+                f"{MAX_PARTS:,} tensors: split the work up"
             )
         if not self.lost:
             self._gathered += HEADER_LENGTH.pack(len(header)) + header
@@ -105,7 +110,7 @@ class Link:
         except _WOULD_BLOCK:
             pass
         except OSError:
-            self.pull()  # It may have said why.
+            self.drain()  # It may have said why.
             self.close("its connection closed")
         except BaseException:
             self.close(_INTERRUPTED)
@@ -115,13 +120,15 @@ class Link:
         """Reads what has arrived, up to the end of one frame."""
         waiting, receive = len(self.inbox), self.connection.recv_into
         try:
-            while len(self.inbox) == waiting:
+            for _ in range(_MOST_PIECES):  # Or a flood of heartbeats would shut out other links.
                 while self._unfilled:
                     count = receive(self._unfilled)
                     if not count:
                         raise ConnectionError
                     self._unfilled = self._unfilled[count:]
                 self._unfilled = next(self._reader)
+                if len(self.inbox) > waiting:
+                    break
         except _WOULD_BLOCK:
             pass
         except OSError:
@@ -129,11 +136,20 @@ class Link:
         except _LeftError as farewell:
             self.close(str(farewell))
         except (ValueError, MemoryError, RuntimeError) as error:
-            reason = str(error) if isinstance(error, ValueError) else "no memory for a frame"
+            reason = str(error) if isinstance(error, ValueError) else _NO_MEMORY
             self.leave(f"it refused what it was sent: {reason}", reason)
         except BaseException:
             self.close(_INTERRUPTED)
             raise
+
+    def drain(self) -> None:
+        """Reads on, as the end of the link may lie behind frames that nobody has taken."""
+        for _ in range(_MOST_PIECES):
+            waiting = len(self.inbox)
+            if not self.lost:
+                self.pull()
+            if len(self.inbox) == waiting:
+                return
 
     def pop(self) -> Frame:
         frame = self.inbox.popleft()
@@ -171,12 +187,12 @@ class Link:
         if not length:
             return
         if length > MAX_HEADER_BYTES:
-            raise ValueError("malformed frame: its header is too long")
+            raise ValueError(f"a header is too long: the limit is {MAX_HEADER_BYTES >> 20} MiB")
         header = bytearray(length)
         yield memoryview(header)
         message, parts = parse_header(header, self._most_bytes)
         if isinstance(message, Farewell):
-            raise _LeftError(message.reason)
+            raise _LeftError(message.reason[:_LONGEST_REASON])
         if holds_ring_values(message):
             arrays = [words.allocate(shape) for _, shape in parts]
             yield from map(words.as_bytes, arrays)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hushtorch.errors import PrivacyError
 from hushtorch.protocols import Operation
 from hushtorch.ring.words import Shape
-from hushtorch.workers.aten.forms import Item, Scalar
+from hushtorch.workers.aten.forms import MAX_NESTING, Item, Scalar
 from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES, Spec
 
 WorkerId: TypeAlias = str | int
@@ -20,6 +20,8 @@ COORDINATOR = "me"
 HEADER_LENGTH = struct.Struct("<I")
 MAX_HEADER_BYTES = 1 << 24
 MAX_DIMENSIONS = 64
+MAX_PARTS = 1 << 17
+"""Even an empty tensor takes memory."""
 MAX_PAYLOAD_BYTES = 1 << 35
 
 
@@ -332,8 +334,12 @@ def parse_header(
     """Raises ValueError on anything malformed."""
     try:
         message, parts = _decoder.decode(header)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ValueError(f"malformed frame: {error}") from None
+    except RecursionError:
+        raise ValueError(f"malformed frame: nested past the limit of {MAX_NESTING} lists") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ValueError(f"malformed frame: {error!s:.200}") from None
+    if len(parts) > MAX_PARTS:
+        raise ValueError(f"a frame is past the limit of {MAX_PARTS:,} tensors")
     size = 0
     for dtype, shape in parts:
         if dtype != "int64" and (holds_ring_values(message) or dtype not in DTYPES):
@@ -344,5 +350,6 @@ def parse_header(
             raise ValueError("malformed frame: a negative length")
         size += size_in_bytes(dtype, [length or 1 for length in shape])
     if size > most_bytes:
-        raise ValueError(f"a frame is larger than the limit of {most_bytes >> 20:,} MiB")
+        key = " (limits.frame_mb)" * (most_bytes != MAX_PAYLOAD_BYTES)
+        raise ValueError(f"a frame is larger than the limit of {most_bytes >> 20:,} MiB{key}")
     return message, parts

@@ -152,7 +152,8 @@ class Node:
             self.post.send(COORDINATOR, failure_of(errand.step, error, reason))
 
     def _explain(self, doing: str, error: BaseException) -> str:
-        return f"{doing} failed on worker {self.id!r}: {error!r}"
+        reason = self.store.memory_reason(error) or repr(error)
+        return f"{doing} failed on worker {self.id!r}: {reason}"
 
     def _disclose(self, command: Disclose) -> _Pausing[None]:
         if command.to is None or not isinstance(command.operation, Reveal):

@@ -31,7 +31,9 @@ def obey(node: Node, hub: Hub, most_objects: float = math.inf) -> NoReturn:
                 hub.finished_step = message.step
                 hub.flush_if_large()
             if node.objects + len(store.failures) > most_objects:
-                raise WorkerError(f"the session is past its limit of {most_objects:,} objects")
+                raise WorkerError(
+                    f"the session is past its limit of {most_objects:,} objects (limits.objects)"
+                )
 
 
 def _finish(pauses: Iterator[None]) -> None:

@@ -44,6 +44,8 @@ class TensorStore:
         self.programs: dict[int, Program] = {}
         self.failures: dict[int, str] = {}
         self.worker_id = worker_id
+        self.memory_limit: str | None = None
+        """What to say when memory runs out, if there is a limit."""
         self._raises_at_once = raises_at_once
         self._unreported: str | None = None
         self._halted_by: str | None = None
@@ -170,7 +172,12 @@ class TensorStore:
     def explain(self, doing: str, error: Exception) -> str:
         if isinstance(error, WorkerError | PrivacyError):  # It already says where.
             return str(error)
-        return f"{doing} failed on worker {self.worker_id!r}: {str(error) or repr(error)}"
+        reason = self.memory_reason(error) or str(error) or repr(error)
+        return f"{doing} failed on worker {self.worker_id!r}: {reason}"
+
+    def memory_reason(self, error: BaseException) -> str | None:
+        is_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        return self.memory_limit if is_memory else None
 
     def fail(self, reason: str, outputs: Sequence[int], has_effects: bool = False) -> None:
         """See Note [Late errors]."""

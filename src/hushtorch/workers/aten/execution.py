@@ -97,7 +97,10 @@ class Prepared:
 
 @functools.lru_cache(maxsize=8192)
 def prepare(form: bytes) -> Prepared:
-    return Prepared(_decoder.decode(form))
+    try:
+        return Prepared(_decoder.decode(form))
+    except RecursionError:
+        raise ValueError(forms.TOO_DEEP) from None
 
 
 def name_of(form: bytes) -> str:

@@ -15,6 +15,7 @@ from hushtorch.errors import UnsupportedError
 from hushtorch.workers.aten.specs import DTYPES, Spec
 
 MAX_NESTING = 8
+TOO_DEEP = f"its arguments are nested past the limit of {MAX_NESTING} lists"
 _CONSTANTS: dict[str, object] = DTYPES | {
     "cpu": torch.device("cpu"),
     "strided": torch.strided,
@@ -77,7 +78,7 @@ class Form(msgspec.Struct, frozen=True, array_like=True):
 
 def require_shallow(items: list[Item], room: int = MAX_NESTING) -> None:
     if not room:
-        raise ValueError(f"its arguments are nested past the limit of {MAX_NESTING} lists")
+        raise ValueError(TOO_DEEP)
     for item in items:
         if isinstance(item, Items):
             require_shallow(item.items, room - 1)
