@@ -11,17 +11,21 @@ import sys
 import threading
 import time
 
+import psutil
+
 from hushtorch.deployment import keys
 from hushtorch.deployment.desk import Ledger
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 # Importing torch takes seconds, so one process does it, and forks each `hushtorch worker`.
 _LAUNCHER = """
-import json, os, signal, sys
-from hushtorch.cli.main import main
+import functools, json, os, runpy, signal, sys
+import hushtorch.cli.main
+load = functools.cache(runpy.run_path)
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 for line in sys.stdin:
-    arguments, log = json.loads(line)
+    arguments, log, program = json.loads(line)
+    main = load(program)["main"] if program else hushtorch.cli.main.main
     if pid := os.fork():
         print(pid, flush=True)
         continue
@@ -38,8 +42,11 @@ for line in sys.stdin:
 _launcher = None
 
 
-def launch(arguments, log):
-    """Runs the command in a process group of its own, and returns its id."""
+def launch(arguments, log, program=None):
+    """Runs the command in a process group of its own, and returns its id.
+
+    `program` is a file whose `main(arguments)` runs in place of hushtorch's.
+    """
     global _launcher
     if _launcher is None:
         _launcher = subprocess.Popen(
@@ -49,7 +56,8 @@ def launch(arguments, log):
             text=True,
             env=ENVIRONMENT,
         )
-    print(json.dumps([[*map(str, arguments)], str(log)]), file=_launcher.stdin, flush=True)
+    order = [[*map(str, arguments)], str(log), program and str(program)]
+    print(json.dumps(order), file=_launcher.stdin, flush=True)
     return int(_launcher.stdout.readline())
 
 
@@ -90,6 +98,9 @@ class Parties:
 
     By default, all are each other's peers. Use it in a `with` block, which starts and stops them.
     """
+
+    program = None
+    """See `launch`."""
 
     def __init__(self, root, workers, coordinators=("analyst",), timeout=30, **cluster_keys):
         self.root, self.pids = root, {}
@@ -141,7 +152,7 @@ class Parties:
         before = {name: len(self.log(name)) for name in names}
         for name in names:
             arguments = ["worker", "--config", self.config(name)]
-            self.pids[name] = launch(arguments, self.root / name / "worker.log")
+            self.pids[name] = launch(arguments, self.root / name / "worker.log", self.program)
         for name in names:
             wait_for(
                 lambda n=name: (
@@ -159,6 +170,20 @@ class Parties:
             self.signal(name, signal.SIGKILL)
         pid = self.pids.pop(name)
         wait_for(lambda: not is_running(pid))
+
+    def sessions(self, name):
+        """The processes of its sessions."""
+        return psutil.Process(self.pids[name]).children()
+
+    @contextlib.contextmanager
+    def logging(self, name, text):
+        """The block must make this worker log the text."""
+        before = len(self.log(name))
+        yield
+        try:
+            wait_for(lambda: text in self.log(name)[before:], 30)
+        except AssertionError:
+            raise AssertionError(f"{text!r} is not in:\n{self.log(name)[before:]}") from None
 
     def ledger(self, name):
         return Ledger(self.root / name / f"{name}-state")

@@ -1,0 +1,63 @@
+"""Calls on a worker below `sy.connect`, so that a test can say what no coordinator would."""
+
+import contextlib
+import datetime
+import os
+import socket
+import ssl
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from hushtorch.deployment import greetings, keys
+from hushtorch.deployment.greetings import Greeting, Hello
+from hushtorch.workers.hub import Hub
+from hushtorch.workers.link import Link
+from hushtorch.workers.tls import Identity, certify
+
+
+def certificate_of(parties, name):
+    return keys.read_certificate(parties.root / name / f"{name}.crt", name)
+
+
+def identity_of(parties, name):
+    return keys.read_key(parties.root / name / f"{name}.key", certificate_of(parties, name), name)
+
+
+def namesake(name, days=1):
+    key = Ed25519PrivateKey.generate()
+    return Identity(key, certify(key, name, days))
+
+
+def vouched_for(name, parties, signer):
+    """A certificate for `name`, signed by a party that the worker trusts."""
+    key, now = Ed25519PrivateKey.generate(), datetime.datetime.now(datetime.UTC)
+    subject, issuer = (x509.Name.from_rfc4514_string(f"CN={each}") for each in (name, signer))
+    day = datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(issuer, subject, key.public_key(), 1, now - day, now + day)
+    certificate = builder.sign(identity_of(parties, signer)._key, None)
+    return Identity(key, certificate.public_bytes(serialization.Encoding.DER))
+
+
+def install(identity, name, *folders):
+    for folder in folders:
+        (folder / f"{name}.crt").write_text(ssl.DER_cert_to_PEM_cert(identity.certificate))
+
+
+def knock(parties, worker):
+    return socket.create_connection(("127.0.0.1", parties.ports[worker]), 30)
+
+
+@contextlib.contextmanager
+def greeted(parties, worker, identity, hello=None, preamble=b""):
+    """Yields the connection, once the worker has welcomed it."""
+    address, certificate = ("127.0.0.1", parties.ports[worker]), certificate_of(parties, worker)
+    with identity.dial(address, certificate, preamble=preamble) as connection:
+        connection.sendall(greetings.packed(hello or Hello(session=os.urandom(16))))
+        greetings.receive(connection, Greeting, 30)
+        yield connection
+
+
+def hub_over(connection, worker):
+    return Hub({worker: Link(connection, patience=30)})
