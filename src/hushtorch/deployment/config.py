@@ -9,7 +9,7 @@ from msgspec import Meta, field
 from hushtorch.workers.hub import SHORTEST_TIMEOUT
 
 FORMAT_VERSION = 1
-_Count = Annotated[int, Meta(ge=1)]
+_Count = Annotated[int, Meta(ge=1, le=10**9)]
 _Seconds = Annotated[float, Meta(ge=SHORTEST_TIMEOUT, le=1e9)]
 
 

@@ -1,5 +1,6 @@
 """Reads a worker's config or a cluster file, and checks it with the keys that it names."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,12 +31,20 @@ class Address(NamedTuple):
     @staticmethod
     def of(text: str) -> "Address":
         match = _ADDRESS.fullmatch(text)
-        if not match or int(match["port"]) > 65535:
+        if not match or int(match["port"]) > 65535 or not _is_host(match["v6"] or match["host"]):
             raise ConfigError(f'write a host and a port, like "10.0.0.5:8777", not {text!r}')
         return Address(match["v6"] or match["host"] or _LOOPBACK, int(match["port"]))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _is_host(host: str | None) -> bool:
+    try:
+        (host or "").encode("idna")  # As sockets will.
+    except UnicodeError:
+        return False
+    return True
 
 
 class Contact(NamedTuple):
@@ -113,7 +122,7 @@ def _identity(file: TomlFile, config: WorkerConfig | ClusterConfig) -> Identity:
         keys.require_name(name)
     with file.at("certificate"):
         path = config.certificate or file.folder / f"{name}.crt"
-        if not path.exists():
+        if not os.path.lexists(path):
             raise ConfigError(f"there is no {str(path)!r}. Make it with `hushtorch certs {name}`.")
         certificate = keys.read_certificate(path, name)
         if reason := keys.why_invalid(certificate):
@@ -156,8 +165,12 @@ def _check_roles(
 
 def _check_data(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig) -> None:
     for name, path in [("path", data.path), ("test", data.test)]:
-        if path and not path.exists():
-            file.refuse(f"{key}.{name}", f"there is no {str(path)!r}. Paths start at this file.")
+        try:
+            if path:
+                path.stat()
+        except OSError as error:
+            problem = f"cannot read {str(path)!r}: {error.strerror}. Paths start at this file."
+            file.refuse(f"{key}.{name}", problem)
     _check_roles(file, f"{key}.", data.holders, data.dealer, {config.name, *config.peers}, "peers")
     if data.dealer and not data.holders:
         file.refuse(f"{key}.holders", "a dealer is named, so name the holders too")

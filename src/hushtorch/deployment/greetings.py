@@ -64,8 +64,9 @@ def unpacked(received: bytes | bytearray, kind: type[_Greeting]) -> _Greeting:
         theirs = msgspec.json.decode(text, type=Greeting)
         if theirs.protocol != PROTOCOL:
             raise WorkerError(
-                f"hushtorch {theirs.release:.20} speaks protocol {theirs.protocol}, and hushtorch "
-                f"{Greeting().release} speaks protocol {PROTOCOL}. Install the same on both."
+                f"hushtorch {theirs.release:.20} speaks protocol {theirs.protocol!s:.20}, and "
+                f"hushtorch {Greeting().release} speaks protocol {PROTOCOL}. Install the same on "
+                "both."
             )
         if theirs.refusal is not None:
             raise WorkerError(theirs.refusal[:_LONGEST_REFUSAL])

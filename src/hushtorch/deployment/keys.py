@@ -8,7 +8,7 @@ import ssl
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -62,10 +62,17 @@ def read_certificate(path: Path, name: str) -> bytes:
         is_pem = b"-----BEGIN" in content
         load = x509.load_pem_x509_certificate if is_pem else x509.load_der_x509_certificate
         certificate = load(content)
-    except ValueError:
+    except (ValueError, x509.InvalidVersion):
         what = "a private key" if b"PRIVATE KEY" in content else "no certificate"
         raise ConfigError(f"{str(path)!r} holds {what}: name the file {name}.crt") from None
-    names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    try:  # Or the damage would show only when that party called, and as its fault.
+        certificate.verify_directly_issued_by(certificate)
+        names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+        raise ConfigError(
+            f"{str(path)!r} is damaged, or is not from `hushtorch certs`. Get it from {name!r} "
+            "again."
+        ) from None
     if (found := names[0].value if names else None) != name:
         raise ConfigError(
             f"{str(path)!r} is the certificate of {found!r}, not of {name!r}. Name that party's "

@@ -26,7 +26,7 @@ class TomlFile:
 
     def read(self, kind: type[_Table], version: int) -> _Table:
         content = self._parse()
-        if content.get("version", version) != version:
+        if isinstance(content.get("version"), int) and content["version"] != version:
             self.refuse(
                 "version",
                 f"this hushtorch reads version {version}, not {content['version']!r}. Write "
@@ -54,10 +54,10 @@ class TomlFile:
             raise ConfigError(f"{self.path} is past the limit of 1 MiB. Is it the right file?")
         try:
             return tomllib.loads(re.sub("\r\n?", "\n", _text(content)))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise ConfigError(
-                f"{self.path} is not valid TOML: {error}. Text needs straight quotes, and a path "
-                "with backslashes needs 'single' ones."
+                f"{self.path} is not valid TOML: {error}. Text needs straight quotes, a path "
+                "with backslashes needs 'single' ones, and pasted spaces may need retyping."
             ) from None
 
     def _table(self, content: Any, kind: type[_Table], prefix: str) -> _Table:
@@ -121,7 +121,8 @@ def _describe(kind: inspect.Type) -> str:
             return "one of " + ", ".join(f'"{each}"' for each in kind.values)
         case inspect.IntType() | inspect.FloatType():
             number = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
-            return number + ("" if kind.ge is None else f" from {kind.ge:g}")
+            lowest = "" if kind.ge is None else f" from {kind.ge:g}"
+            return number + lowest + ("" if kind.le is None else f" to {kind.le:,.0f}")
         case inspect.ListType():
             return 'a list, like ["a", "b"]'
         case inspect.BoolType():
