@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+FUZZ_SECONDS ?= 300
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test sweep lint measure experiments networks benchmark install
+.PHONY: demo test sweep faults fuzz lint measure experiments networks benchmark install
 
 demo: install
 	$(BIN)/hushtorch demo
@@ -15,6 +16,17 @@ test: install
 sweep: install
 	$(BIN)/pytest --everything tests/remote/test_torchs_databases.py
 	$(BIN)/pytest --everything tests/encrypted/test_module_db.py --table docs/modules.md
+
+# Kills, freezes and cuts off parties in the middle of training. `make test` runs four trials.
+faults: install
+	$(BIN)/pytest -s --trials 100 tests/deployment/test_faults.py
+
+# Each target runs for FUZZ_SECONDS. The corpus, and any input that fails, are left in build/fuzz.
+fuzz: install .venv-atheris/installed
+	for target in greetings frames commands ops; do \
+		PYTHONPATH=.venv-atheris $(BIN)/python fuzz/run.py $$target \
+			-max_total_time=$(FUZZ_SECONDS) || exit 1; \
+	done
 
 lint: install
 	$(BIN)/ruff check .
@@ -57,6 +69,11 @@ $(VENV)/installed: pyproject.toml constraints.txt $(wildcard native/*)
 	.venv-crypten/bin/pip install --quiet --constraint constraints.txt torch
 	.venv-crypten/bin/pip install --quiet numpy omegaconf onnx pyyaml
 	.venv-crypten/bin/pip install --quiet --no-deps crypten==0.4.1
+	touch $@
+
+# Only a folder of packages: the fuzzer runs in the project's own environment.
+.venv-atheris/installed: | install
+	$(BIN)/pip install --quiet --target .venv-atheris atheris==3.0.0
 	touch $@
 
 .venv-sycret/installed:

@@ -1,0 +1,198 @@
+"""What must hold whatever a party is sent. Both `test_fuzz.py` and the fuzzer check these."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import mmap
+import random
+import ssl
+from unittest import mock
+
+import msgspec
+import torch
+from inventions import GROUP, NAMES, ROLES, SHAPE
+
+from hushtorch.deployment import greetings
+from hushtorch.deployment.hosting import HostedTensors
+from hushtorch.errors import PrivacyError, WorkerError
+from hushtorch.workers import messages
+from hushtorch.workers.aten import execution
+from hushtorch.workers.aten.specs import pack_all
+from hushtorch.workers.link import Link
+from hushtorch.workers.messages import COORDINATOR, Frame
+from hushtorch.workers.privacy.consent import Consent
+from hushtorch.workers.privacy.lineage import Source
+from hushtorch.workers.privacy.node import GuardedNode
+from hushtorch.workers.privacy.release import CONSENT
+from hushtorch.workers.privacy.store import GuardedStore
+from hushtorch.workers.virtual import MemoryPost
+
+MOST_BYTES = 1 << 16
+SECRETS = [[0, 1], [1, 0]], [[7, -3], [5, 900]]
+
+
+class Wire:
+    """Stands in for a connection. It gives `piece` bytes at a time, with a wait before each."""
+
+    def __init__(self, incoming=b"", piece=MOST_BYTES):
+        self.incoming, self.sent, self._piece = memoryview(incoming), bytearray(), piece
+        self._waits = False
+
+    def recv_into(self, buffer):
+        self._waits = not self._waits
+        if self._waits:
+            raise ssl.SSLWantReadError
+        count = min(len(buffer), len(self.incoming), self._piece)
+        buffer[:count], self.incoming = self.incoming[:count], self.incoming[count:]
+        return count
+
+    def send(self, piece):
+        self.sent += piece
+        return len(piece)
+
+    sendall = send
+
+    def setblocking(self, blocks):
+        self.blocks = blocks
+
+    def close(self):
+        self.incoming = None
+
+
+def encoded(frames):
+    link = Link(Wire())
+    for frame in frames:
+        link.queue(frame)
+    link.push()
+    return bytes(link.connection.sent)
+
+
+def decoded(content, piece=MOST_BYTES):
+    """The frames, and why the link ended."""
+    link = Link(Wire(content, piece), most_bytes=MOST_BYTES)
+    for _ in range(2 * len(content) + 2):
+        if not link.lost:
+            link.pull()
+    assert link.lost
+    return [*link.inbox], link.lost
+
+
+def check_frames(content):
+    """Nothing is raised, the limit holds, and how the bytes are cut up makes no difference."""
+    (frames, reason), (again, other_reason) = decoded(content), decoded(content, piece=7)
+    assert all(frame.payload_bytes() <= MOST_BYTES for frame in frames)
+    assert reason == other_reason and len(reason) <= 2000
+    assert encoded(frames) == encoded(again) == encoded(decoded(encoded(frames))[0])
+
+
+def check_greeting(text):
+    """It is understood and of this version, or else refused in a few words."""
+    try:
+        hello = greetings.unpacked(bytes(4) + text, greetings.Hello)
+    except WorkerError as error:
+        assert len(str(error)) <= 500
+    else:
+        assert (hello.protocol, hello.refusal) == (greetings.PROTOCOL, None)
+        assert greetings.unpacked(greetings.packed(hello), greetings.Hello) == hello
+
+
+class Refusing:
+    def is_open(self, data):
+        return False
+
+    def record(self, event, release):
+        assert release.recipient == "the worker north"
+
+    def ask(self, release, announce=None):
+        raise PrivacyError("the owner refuses")
+
+
+def invent_script(inventor, length):
+    """A group, plain tensors, shares of private and public values, and then anything."""
+    specs, parts = pack_all([torch.ones(SHAPE), torch.ones(SHAPE, dtype=torch.int64)])
+    opening = [
+        Frame(messages.Join(GROUP, ROLES)),
+        Frame(messages.Search(2, [])),
+        Frame(messages.Store(3, [1, 2], specs), parts),
+        Frame(messages.Split(4, "north", -2, SHAPE, ROLES, 3)),
+        Frame(messages.Split(5, "north", 2, SHAPE, ROLES, 4)),
+    ]
+    invented = [inventor.frame(10 + step) for step in range(length)]
+    last = [Frame(messages.Fetch(1000 + place, [each])) for place, each in enumerate([1, 2, 5, 6])]
+    script = [*((f, NAMES) for f in opening), *invented, *((f, ["north"]) for f in last)]
+    return [(encoded([frame]), names) for frame, names in script]
+
+
+def transcript(script, secret, node_type=GuardedNode):
+    """All that the coordinator hears, with the same randomness each time."""
+    mail, heard = collections.defaultdict(collections.deque), []
+    source = Source("north", "rows", False, ROLES.holders, ROLES.dealer)
+    hosted = HostedTensors(source, [torch.tensor(secret).float(), torch.tensor(secret)])
+    nodes = {}
+    for name in NAMES:
+        store = GuardedStore(name, [hosted] * (name == "north"))
+        node = nodes[name] = node_type(store, MemoryPost(name, mail), "analyst")
+        node.services[CONSENT] = Consent(node, Refusing())
+    torch.default_generator.manual_seed(0)
+    with mock.patch("os.urandom", random.Random(0).randbytes), torch.inference_mode():
+        for content, names in script:
+            running = [nodes[n].execute(*frame) for n in names for frame in decoded(content)[0]]
+            while running:
+                running = [party for party in running if _goes_on(party, heard)]
+            for name in NAMES:
+                heard += [encoded([frame]) for frame in mail.pop((name, COORDINATOR), ())]
+    return heard
+
+
+def _goes_on(party, heard):
+    try:
+        return next(party, "done") is None
+    except AssertionError:
+        raise
+    except Exception as error:  # A session would end, and name this type in its farewell.
+        heard.append(type(error).__name__)
+        return False
+
+
+def check_commands(inventor, length=8):
+    """With no consent, what the coordinator hears does not depend on the private values."""
+    script = invent_script(inventor, length)
+    first, second = (transcript(script, secret) for secret in SECRETS)
+    assert first == second, [(decoded(content)[0], names) for content, names in script]
+
+
+@functools.cache
+def _page(place):
+    memory = mmap.mmap(-1, 8 * mmap.PAGESIZE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + 4 * mmap.PAGESIZE
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), 4 * mmap.PAGESIZE, 0)
+    return memoryview(memory)[: 4 * mmap.PAGESIZE]
+
+
+def fenced(tensor, place):
+    """A copy that ends where unreadable memory starts, so that reading past it crashes."""
+    if not 0 < tensor.nbytes <= len(_page(place)):
+        return tensor
+    copy = torch.frombuffer(_page(place)[-tensor.nbytes :], dtype=tensor.dtype)
+    return copy.view(tensor.shape).copy_(tensor)
+
+
+def check_op(inventor, on_call=lambda form, operands: None):
+    """An allowed op returns or raises, whatever its arguments. It stays within its operands."""
+    operands = []
+    shape = [inventor.one_of((2, 1, 3, 0)) for _ in range(inventor.one_of((2, 1, 3, 4, 5, 0)))]
+
+    def operand(name):
+        is_index = any(part in name for part in ("ind", "target", "offset", "length", "pivot"))
+        own = shape[inventor.one_of((0, 0, 1, -1)) :]
+        tensor = inventor.tensor(own, torch.int64 if is_index else torch.float32)
+        operands.append(fenced(tensor, len(operands)))
+        return len(operands) - 1
+
+    form = inventor.form(inventor.one_of(inventor.ops), operand)
+    on_call(form, operands)
+    with contextlib.suppress(Exception), torch.inference_mode():
+        execution.prepare(msgspec.msgpack.encode(form)).run(operands, [])
+        return True
+    return False

@@ -1,0 +1,91 @@
+"""Seeded property tests of what reads another party's bytes. `make fuzz` searches for longer."""
+
+import json
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from inventions import Inventor
+from properties import (
+    SECRETS,
+    check_commands,
+    check_frames,
+    check_greeting,
+    decoded,
+    encoded,
+    invent_script,
+    transcript,
+)
+
+from hushtorch.workers.messages import Frame, Reply
+from hushtorch.workers.node import Node
+from hushtorch.workers.privacy.node import GuardedNode
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+inventors = st.integers(0, 2**32).map(lambda seed: Inventor(random.Random(seed).randrange))
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("aZ=\n\0é"),
+    lambda inner: st.lists(inner, max_size=3),
+)
+
+
+def some_frames(inventor):
+    others = [Frame(Reply(1, b""), [inventor.tensor() for _ in range(3)])]
+    frames = [*others, *(inventor.frame(step)[0] for step in range(3))]
+    return [frame for frame in frames if decoded(encoded([frame]))[0]]
+
+
+@given(inventors, st.integers(1, 50), st.integers(0))
+def test_a_stream_that_is_cut_gives_the_whole_frames_before_the_cut(inventor, piece, cut):
+    frames = [encoded([frame]) for frame in some_frames(inventor)]
+    content = b"".join(frames)
+    cut %= len(content) + 1
+    arrived, reason = decoded(content[:cut], piece)
+    whole = max(count for count in range(len(frames) + 1) if sum(map(len, frames[:count])) <= cut)
+    assert encoded(arrived) == b"".join(frames[:whole]) and reason == "its connection closed"
+
+
+@settings(max_examples=200)
+@given(inventors, st.lists(st.tuples(st.integers(0), st.binary(min_size=1, max_size=4))))
+def test_damaged_frames(inventor, damage):
+    content = bytearray(encoded(some_frames(inventor)))
+    for place, written in damage:
+        place %= len(content)
+        content[place : place + len(written)] = written
+    check_frames(bytes(content))
+
+
+@given(st.binary())
+def test_noise(content):
+    check_frames(len(content).to_bytes(4, "little") + content)
+    check_greeting(content)
+
+
+@given(st.dictionaries(st.sampled_from(["protocol", "release", "refusal", "session"]), json_values))
+def test_greetings(fields):
+    check_greeting(json.dumps(fields).encode())
+
+
+@pytest.mark.parametrize("text", [b'{"protocol":%s}' % (b"9" * 4000), b'{"a":' + b"[" * 10_000])
+def test_extreme_greetings(text):
+    check_greeting(text)
+
+
+@settings(max_examples=200)
+@given(inventors)
+def test_commands_tell_nothing_of_private_data(inventor):
+    check_commands(inventor)
+
+
+class Careless(GuardedNode):
+    def _admit(self, command, roles, public):
+        Node._admit(self, command, roles, public)
+
+
+def test_the_invented_commands_would_find_a_missing_check():
+    scripts = (invent_script(Inventor(random.Random(seed).randrange), 8) for seed in range(2000))
+    assert any(
+        transcript(script, SECRETS[0], Careless) != transcript(script, SECRETS[1], Careless)
+        for script in scripts
+    )
