@@ -1,15 +1,10 @@
 """What must hold whatever a party is sent. Both `test_fuzz.py` and the fuzzer check these."""
 
 import collections
-import contextlib
-import ctypes
-import functools
-import mmap
 import random
 import ssl
 from unittest import mock
 
-import msgspec
 import torch
 from inventions import GROUP, NAMES, ROLES, SHAPE
 
@@ -17,7 +12,6 @@ from hushtorch.deployment import greetings
 from hushtorch.deployment.hosting import HostedTensors
 from hushtorch.errors import PrivacyError, WorkerError
 from hushtorch.workers import messages
-from hushtorch.workers.aten import execution
 from hushtorch.workers.aten.specs import pack_all
 from hushtorch.workers.link import Link
 from hushtorch.workers.messages import COORDINATOR, Frame
@@ -101,6 +95,9 @@ class Refusing:
     def is_open(self, data):
         return False
 
+    def troubles(self, sharings):
+        return []
+
     def record(self, event, release):
         assert release.recipient == "the worker north"
 
@@ -160,39 +157,3 @@ def check_commands(inventor, length=8):
     script = invent_script(inventor, length)
     first, second = (transcript(script, secret) for secret in SECRETS)
     assert first == second, [(decoded(content)[0], names) for content, names in script]
-
-
-@functools.cache
-def _page(place):
-    memory = mmap.mmap(-1, 8 * mmap.PAGESIZE)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + 4 * mmap.PAGESIZE
-    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), 4 * mmap.PAGESIZE, 0)
-    return memoryview(memory)[: 4 * mmap.PAGESIZE]
-
-
-def fenced(tensor, place):
-    """A copy that ends where unreadable memory starts, so that reading past it crashes."""
-    if not 0 < tensor.nbytes <= len(_page(place)):
-        return tensor
-    copy = torch.frombuffer(_page(place)[-tensor.nbytes :], dtype=tensor.dtype)
-    return copy.view(tensor.shape).copy_(tensor)
-
-
-def check_op(inventor, on_call=lambda form, operands: None):
-    """An allowed op returns or raises, whatever its arguments. It stays within its operands."""
-    operands = []
-    shape = [inventor.one_of((2, 1, 3, 0)) for _ in range(inventor.one_of((2, 1, 3, 4, 5, 0)))]
-
-    def operand(name):
-        is_index = any(part in name for part in ("ind", "target", "offset", "length", "pivot"))
-        own = shape[inventor.one_of((0, 0, 1, -1)) :]
-        tensor = inventor.tensor(own, torch.int64 if is_index else torch.float32)
-        operands.append(fenced(tensor, len(operands)))
-        return len(operands) - 1
-
-    form = inventor.form(inventor.one_of(inventor.ops), operand)
-    on_call(form, operands)
-    with contextlib.suppress(Exception), torch.inference_mode():
-        execution.prepare(msgspec.msgpack.encode(form)).run(operands, [])
-        return True
-    return False

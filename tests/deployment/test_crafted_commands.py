@@ -6,13 +6,14 @@ import torch
 from clinics import NORTH, clinics, hosted, parties, shared, withheld
 
 import hushtorch as sy
-from hushtorch.protocols import Combine, Refresh, Reveal
+from hushtorch.protocols import Combine, Refresh, Reveal, Take, Truncate
 from hushtorch.workers import messages
-from hushtorch.workers.aten.forms import Form, Operand
-from hushtorch.workers.aten.specs import Spec
+from hushtorch.workers.aten.forms import Form, Items, Operand
+from hushtorch.workers.aten.specs import Spec, unpack_all
 from hushtorch.workers.messages import COORDINATOR, Ref, Roles
 from hushtorch.workers.network import next_number
 from hushtorch.workers.privacy.release import CONSENT, Petition, Wish
+from hushtorch.workers.saves.shelf import Shelf
 
 __all__ = ["clinics", "parties"]
 HOLDERS = ("north", "south")
@@ -162,5 +163,120 @@ def test_a_view_past_a_share_reads_nothing(clinics, network):
     secret = shared(clinics, torch.ones(2))
     beyond = Ref(ref_of(secret).id, (64,), (1,), 0)
     step, _ = run(network, Reveal(), dict.fromkeys(HOLDERS, beyond))
-    with pytest.raises(sy.WorkerError, match="out of bounds"):
+    with pytest.raises(sy.WorkerError, match=r"RuntimeError\. Its log has more"):
         network.hub.answer("north", step)
+
+
+def fetch(cluster, object_id):
+    answer, parts = cluster["north"]._site._request(messages.Tensors, messages.Fetch, [object_id])
+    return unpack_all(answer.specs, parts)[0]
+
+
+def rebased(network, pointer):
+    program, output = next_number(), next_number()
+    define = messages.Define(next_number(), program, messages.Program([1], 1, [], [1]))
+    play = messages.Play(next_number(), program, [pointer._handle.id], [output], [], None)
+    for command in (define, play):
+        network.deliver(command, {"north": ()})
+    return output
+
+
+@pytest.mark.parametrize("offset", [0, -1])
+def test_a_call_that_fails_half_way_leaves_nothing_unmarked(clinics, network, offset):
+    specs = [Spec("float32", (4, 2), (2, 1), offset), Spec("float32", (), ())]
+    form = msgspec.msgpack.encode(Form("clone", "default", [Operand(0)], {}, "float32", [], specs))
+    inputs, outputs = [hosted(clinics)._handle.id], [next_number(), next_number()]
+    network.deliver(
+        messages.Call(next_number(), form, inputs, [], outputs, [], None), {"north": ()}
+    )
+    with pytest.raises(sy.HushError, match=r"no consent|negative"):
+        fetch(clinics, outputs[0])
+
+
+def test_a_fault_does_not_show_in_a_spec(clinics, network):
+    table, spec = torch.zeros(1).send(clinics["north"]), Spec("float32", (1,), (1,), is_neg=True)
+    for threshold in (31.0, 31.2):
+        index, output = (hosted(clinics)[2, 1:] > threshold).long(), next_number()
+        ids = [table._handle.id, index._handle.id]
+        call(network, "take", "default", [Operand(0), Operand(1)], {}, ids, spec, output)
+        clinics["north"]._site._tell(messages.Tag, output, messages.Label(["#probe"], None))
+    assert [entry.spec for entry in clinics["north"]._site.search(["#probe"])] == [spec, spec]
+
+
+def test_a_share_cannot_be_a_position(clinics, network):
+    secret, output = shared(clinics, hosted(clinics)), next_number()
+    group, refs = network.group_id(Roles(HOLDERS, "dealer")), [ref_of(secret)] * 2
+    command = messages.Run(next_number(), group, "op", Take(), refs, [output])
+    network.deliver(command, dict.fromkeys(HOLDERS, ()))
+    with pytest.raises(sy.WorkerError, match="positions must be public"):
+        network.confirm(Roles(HOLDERS, "dealer"), [output])
+
+
+def test_a_permit_for_one_row_is_not_for_another_at_offset_zero(parties, clinics, network):
+    x = hosted(clinics)
+    with parties.answering():
+        x[0].get()
+    row = x[1]
+    with pytest.raises(sy.PrivacyError, match="no consent"):
+        fetch(clinics, rebased(network, row))
+
+
+def test_memory_under_a_rebased_view_cannot_be_freed(clinics, network):
+    public = torch.arange(64.0).send(clinics["north"]) + 0
+    tail = public[1:]
+    alias = rebased(network, tail)
+    with pytest.raises(sy.WorkerError, match="not resizable"):
+        public.resize_(1 << 16)
+    assert torch.equal(fetch(clinics, alias), torch.arange(1.0, 64))
+
+
+def test_growing_an_out_tensor_shows_no_old_memory(clinics):
+    north, length = clinics["north"], 4096
+    for _ in range(5):
+        public, one, output = torch.zeros(1).send(north), torch.ones(1).send(north), next_number()
+        network, beyond = north._network, Spec("float32", (0,), (1,), length - 1)
+        layout = [Operand(0), Items([0]), Items([1]), length - 1]
+        call(network, "as_strided", "default", layout, {}, [public._handle.id], beyond, output)
+        [hosted(clinics).repeat(length // 8, 1) for _ in range(8)]
+        north.object_count()
+        call(network, "neg", "out", [Operand(0)], {"out": Operand(1)}, [one._handle.id, output])
+        layout, whole = (
+            [Operand(0), Items([length]), Items([1]), 0],
+            Spec("float32", (length,), (1,)),
+        )
+        call(network, "as_strided", "default", layout, {}, [public._handle.id], whole, output)
+        assert fetch(clinics, output).tolist() == [0] * (length - 1) + [-1]
+
+
+def test_shares_cannot_be_passed_off_as_a_question(clinics, network):
+    secret = shared(clinics, hosted(clinics))
+    form = msgspec.msgpack.encode(Form("allclose", "default", [], {}, "float32", [], None))
+    with pytest.raises(sy.WorkerError, match="not of both"):
+        network._petition(
+            Petition(Wish(COORDINATOR, [ref_of(secret)], (), form), HOLDERS, ["north"])
+        )
+
+
+def test_a_save_does_not_make_holders_agree(clinics, network):
+    first, second = shared(clinics, torch.ones(4, 2)), shared(clinics, torch.zeros(4, 2))
+    _, mixed = run(network, Refresh(), {"north": ref_of(first), "south": ref_of(second)})
+    shelf, loaded = Shelf(network, HOLDERS, "mixed", None), next_number()
+    shelf.put(b"", [mixed])
+    shelf.restore(shelf.newest(), [loaded])
+    step, _ = run(
+        network, Reveal(), dict.fromkeys(HOLDERS, msgspec.structs.replace(mixed, id=loaded))
+    )
+    with pytest.raises(sy.PrivacyError, match="not all compute this in the same way"):
+        network.hub.answer("north", step)
+
+
+def test_a_dealer_with_another_command_knows_no_mask(clinics, network):
+    """With the holders' masks, so close a factor would give a result within 2^12 of zero."""
+    secret, group = shared(clinics, torch.zeros(64)), network.group_id(Roles(HOLDERS, "dealer"))
+    step, output = next_number(), next_number()
+    for party in ("dealer", *HOLDERS):
+        factor = 0.5 + 2**-53 * (party == "dealer")
+        command = messages.Run(step, group, "op", Truncate(factor), [ref_of(secret)], [output])
+        network.deliver(command, {party: ()})
+    result = msgspec.structs.replace(ref_of(secret), id=output)
+    assert secret._backend.group.reveal(result).abs().min() > 2**32

@@ -79,8 +79,7 @@ def test_commands_tell_nothing_of_private_data(inventor):
 
 
 class Careless(GuardedNode):
-    def _admit(self, command, roles, public):
-        Node._admit(self, command, roles, public)
+    _admit = Node._admit
 
 
 def test_the_invented_commands_would_find_a_missing_check():

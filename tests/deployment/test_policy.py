@@ -390,3 +390,76 @@ def test_one_denial_withdraws_the_request_from_the_other_owner(parties, clinics)
         both.get()
     wait_for(lambda: parties.releases("south")[-1]["event"] == "withdrawn")
     assert not parties.ledger("south").waiting()
+
+
+@pytest.fixture
+def approved_for_good(parties):
+    """Runs something while north approves its plan, until the test ends."""
+
+    def approve(work):
+        with parties.answering("north", always=True):
+            work()
+
+    yield approve
+    for plan in parties.ledger("north").plans():
+        parties.ledger("north").revoke(plan)
+
+
+@pytest.mark.parametrize("way", ["a plan", "a reveal to the owner", "a save"])
+def test_a_plan_for_one_row_does_not_serve_another(parties, clinics, approved_for_good, way):
+    x, plan = hosted(clinics), sy.func2plan([(2,)])(lambda row: row * 2).send(clinics["north"])
+
+    def through_a_save(row):
+        sy.save(shared(clinics, x)[row], "row")
+        return sy.load("row", workers=clinics.holders)
+
+    result = {
+        "a plan": lambda row: plan(x[row]),
+        "a reveal to the owner": lambda row: shared(clinics, x)[row].reveal_to("north"),
+        "a save": through_a_save,
+    }[way]
+    approved_for_good(lambda: result(1).get())
+    result(1).get()
+    with withheld(parties):
+        result(2).get()
+
+
+def test_an_approved_plan_does_not_tell_of_faults_beside_it(parties, clinics, approved_for_good):
+    x = hosted(clinics)
+
+    def results():
+        return x.mean().get(), shared(clinics, x).mean().decrypt()
+
+    approved_for_good(results)
+    shared(clinics, torch.zeros(1).send(clinics["north"])[(x[2, 1:] > 31).long()])
+    assert results() == (NORTH.mean(), NORTH.mean())
+    torch._assert_async(x[0, 0])
+    with withheld(parties):
+        results()
+
+
+def test_a_fault_outlasts_a_save_and_spares_earlier_ones(parties, clinics):
+    sy.save(shared(clinics, hosted(clinics)), "sound")
+    sy.save(shared(clinics, hosted(clinics) * 1e15), "faulty")
+    with sy.connect(parties.cluster_file()) as later, parties.answering():
+        assert torch.equal(sy.load("sound", workers=later.holders).decrypt(), NORTH)
+        with pytest.raises(sy.WorkerError, match="failed on private data"):
+            sy.load("faulty", workers=later.holders).decrypt()
+
+
+def test_a_singular_matrix_is_an_error_and_no_wrong_inverse(parties, clinics):
+    x = hosted(clinics)
+    with parties.answering():
+        with pytest.raises(sy.WorkerError, match="failed on private data"):
+            torch.linalg.inv(x[:2] * 0).get()
+        torch.testing.assert_close(torch.linalg.inv(x[:2]).get(), NORTH[:2].inverse())
+
+
+def test_a_sparse_tensor_is_shown_with_all_its_values(parties, clinics):
+    north, buffer = clinics["north"], torch.zeros(4, 2).send(clinics["north"])
+    places = torch.zeros(1, 2, dtype=torch.int64).send(north)
+    rows = [torch.sparse_coo_tensor(places, row, (1,), check_invariants=False) for row in buffer]
+    buffer.copy_(hosted(clinics))
+    with parties.answering() as asked:
+        assert torch.equal(torch.stack([row.get()._values() for row in rows]), NORTH)
+    assert [request.release.shapes for _, request in asked] == [[(2,)]] * 4

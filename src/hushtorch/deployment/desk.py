@@ -5,6 +5,7 @@ In the worker's state folder:
     requests/ID.json    a request that waits. Its session holds a lock on it, so that one which
                         was killed leaves nothing to approve. The answer is ID.approved or ID.denied
     plans/ID.json       a recipe that is approved for good
+    troubles/SESSION    what was wrong with values that a session shared, which a save may outlast
 """
 
 import contextlib
@@ -13,14 +14,14 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from hushtorch.errors import PrivacyError, UsageError, WorkerError
-from hushtorch.workers.privacy.lineage import digest
-from hushtorch.workers.privacy.release import Release
+from hushtorch.workers.privacy.lineage import digest, includes
+from hushtorch.workers.privacy.release import Release, Trouble
 
 log = logging.getLogger("hushtorch")
 FORMAT_VERSION = 1
@@ -43,6 +44,12 @@ class Entry(msgspec.Struct, kw_only=True):
         return release.recipe and digest(self.coordinator, release.recipient, release.recipe).hex()
 
 
+class _Noted(msgspec.Struct):
+    version: int
+    sharing: int
+    trouble: Trouble
+
+
 class Ledger:
     """The state folder, as the owner sees it."""
 
@@ -52,7 +59,7 @@ class Ledger:
         self._requests, self._plans = folder / "requests", folder / "plans"
 
     def create(self) -> None:
-        for folder in (self.folder, self._requests, self._plans):
+        for folder in (self.folder, self._requests, self._plans, self.folder / "troubles"):
             folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def append(self, entry: Entry, event: str) -> None:
@@ -141,6 +148,23 @@ class Desk:
     def is_open(self, data: str) -> bool:
         return data in self._open_data
 
+    def note_troubles(self, session: bytes, number: int, troubles: Sequence[Trouble]) -> None:
+        lines = [msgspec.json.encode(_Noted(FORMAT_VERSION, number, t)) + b"\n" for t in troubles]
+        with self._writing(), open(self._troubles(session), "ab", opener=_open_private) as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def troubles(self, sharings: dict[bytes, bytes]) -> list[Trouble]:
+        """With those sharings that were this worker's, in any session."""
+        found = []
+        for session, numbers in sharings.items():
+            if (path := self._troubles(session)).exists():
+                whole_lines = path.read_bytes().rpartition(b"\n")[0]
+                noted = msgspec.json.Decoder(_Noted).decode_lines(whole_lines)
+                found += [each.trouble for each in noted if includes(numbers, each.sharing)]
+        return found
+
     def record(self, event: str, release: Release) -> None:
         self._append(self._entry(release), event)
 
@@ -176,11 +200,19 @@ class Desk:
             release=release,
         )
 
+    def _troubles(self, session: bytes) -> Path:
+        return self.folder / "troubles" / session[:16].hex().ljust(32, "0")
+
     def _append(self, entry: Entry, event: str) -> None:
-        try:
+        with self._writing():
             self._ledger.append(entry, event)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            log.error("cannot write %s: %s", self._ledger.log_file, error.strerror)
+            log.error("cannot write to %s: %s", self.folder, error.strerror)
             raise WorkerError(f"{self._owner!r} cannot write its log, so nothing leaves") from None
 
 

@@ -28,11 +28,12 @@ from hushtorch.deployment.hosting import CATALOGUE, HostedData
 from hushtorch.deployment.meetings import MEET, Meetings, link_over
 from hushtorch.errors import WorkerError
 from hushtorch.workers.hub import Hub
-from hushtorch.workers.messages import COORDINATOR, Errand, Roles, WorkerId
+from hushtorch.workers.messages import COORDINATOR, Errand, WorkerId
 from hushtorch.workers.obedience import obey
 from hushtorch.workers.privacy.consent import Consent
 from hushtorch.workers.privacy.lineage import Lineage
 from hushtorch.workers.privacy.node import GuardedNode
+from hushtorch.workers.privacy.passage import Sharing
 from hushtorch.workers.privacy.release import CONSENT, Release
 from hushtorch.workers.privacy.store import GuardedStore, Hosted
 from hushtorch.workers.saves import Saves
@@ -56,7 +57,7 @@ class Session:
         self._hosted = {n: HostedData(config.name, n, data) for n, data in config.data.items()}
         hosted: list[Hosted] = [*self._hosted.values(), *others]
         self._node = node = GuardedNode(GuardedStore(config.name, hosted), hub, coordinator.name)
-        node.on_sharing, node.on_arrival = self._note_sharing, self._keep_revealed
+        node.passage.on_sharing, node.on_arrival = self._note_sharing, self._keep_revealed
         self._desk = Desk(
             Ledger(setup.state),
             config.name,
@@ -121,7 +122,10 @@ class Session:
         listings = [each.listing() for each in self._hosted.values() if tag in each.tags]
         self._hub.send_reply(COORDINATOR, errand.step, listings)
 
-    def _note_sharing(self, lineage: Lineage, roles: Roles) -> None:
+    def _note_sharing(self, sharing: Sharing) -> None:
+        lineage, roles = sharing.lineage, sharing.roles
+        if sharing.troubles:
+            self._desk.note_troubles(sharing.session, sharing.number, sharing.troubles)
         data = sorted(each.data for each in lineage.sources if each.owner == self._node.name)
         if data and (key := (*data, roles)) not in self._shared:
             holders = ", ".join(map(str, roles.holders))
@@ -129,15 +133,15 @@ class Session:
             self._desk.record("shared", release)
             self._shared.add(key)
 
-    def _keep_revealed(self, revealed: Tensor) -> None:
+    def _keep_revealed(self, revealed: Tensor, lineage: Lineage) -> None:
         inbox, limit = self._setup.config.inbox, self._setup.config.limits.disk_bytes
         if inbox is None:
             return
         path = inbox / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{next(self._arrivals)}.npy"
         try:
             inbox.mkdir(0o700, parents=True, exist_ok=True)
-            if self._node.store.fault:
-                raise ValueError("an op failed before it, so it may be wrong")
+            if any(each.is_fault for each in self._desk.troubles(lineage.sharings)):
+                raise ValueError("an op that it comes from failed")
             if revealed.nbytes + sum(each.stat().st_size for each in inbox.glob("*.npy")) > limit:
                 raise ValueError("the inbox is at limits.disk_mb")
             is_exotic = revealed.is_floating_point() and revealed.itemsize < 4

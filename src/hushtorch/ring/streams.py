@@ -1,5 +1,6 @@
 """Secret randomness: AES-CTR under keys from the operating system. No seed reaches it."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 
@@ -41,6 +42,12 @@ class Stream:
     def fork(self) -> "Stream":
         """An independent stream, which can wait while this one moves on."""
         return Stream(self.draw(KEY_SHAPE))
+
+    def fork_for(self, purpose: bytes) -> "Stream":
+        """Parties that name different purposes get unrelated streams."""
+        secret = self.draw(KEY_SHAPE).numpy().tobytes()
+        key = hashlib.blake2b(purpose, key=secret, digest_size=16).digest()
+        return Stream(torch.frombuffer(bytearray(key), dtype=torch.int64))
 
     def draw(self, shape: Sequence[int]) -> Tensor:
         values = words.allocate(shape)

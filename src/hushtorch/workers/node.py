@@ -52,12 +52,14 @@ from hushtorch.workers.store import TensorStore
 
 _Result = TypeVar("_Result")
 _Pausing = Generator[None, None, _Result]
+NOBODYS = b"-"
+"""Starts the saved mark of a share that holds no owner's data."""
 Service = Callable[[Errand, Sequence[Tensor]], Iterator[None]]
 """Carries out an errand, and pauses as `execute` does. What it raises goes to the coordinator."""
 
 
 @dataclass
-class _Membership:
+class Membership:
     roles: Roles
     streams: dict[WorkerId, Stream]
     """One in common with each other party of the group."""
@@ -75,7 +77,7 @@ class Node:
         self.services: dict[str, Service] = {}
         self._keeper = Keeper(self.store, post)
         self._failures = self.store.failures
-        self._groups: dict[int, _Membership] = {}
+        self._groups: dict[int, Membership] = {}
 
     def execute(self, command: Command, public: Sequence[Tensor]) -> Iterator[None]:
         match command:
@@ -127,20 +129,21 @@ class Node:
         share = self.shares[ref.id]
         return share.as_strided(ref.shape, ref.strides, share.storage_offset() + ref.offset)
 
-    def mark_of(self, share_id: int) -> bytes:
-        """Whose private data is in a share. It must be saved with it. Empty for nobody's."""
+    def mark_of(self, share: Ref) -> bytes:
+        """What a policy knows of a share, which must be saved with it."""
         return b""
 
     def restore(self, share_id: int, share: Tensor, mark: bytes) -> None:
-        if mark:
+        if mark and not mark.startswith(NOBODYS):
             raise PrivacyError(
                 "these shares come from an owner's private data. Only `hushtorch worker` loads "
                 "them, as it keeps to the owner's policy."
             )
         self.shares[share_id] = share
 
-    def _admit(self, command: Run, roles: Roles, public: Sequence[Tensor]) -> None:
-        """Raises if this holder may not run it."""
+    def _admit(self, command: Run, group: Membership, public: Sequence[Tensor]) -> Membership:
+        """Raises if this party may not run it, and else gives the streams to run it with."""
+        return group
 
     def _serve(self, errand: Errand, tensors: Sequence[Tensor]) -> _Pausing[None]:
         try:
@@ -179,10 +182,10 @@ class Node:
             for peer in parties[:place]:
                 (keys[peer],) = self.post.tensors(peer, command.step, [KEY_SHAPE])
         except WorkerError as error:
-            self._groups[command.step] = _Membership(command.roles, {}, failure=str(error))
+            self._groups[command.step] = Membership(command.roles, {}, failure=str(error))
         else:
             streams = {peer: Stream(key) for peer, key in keys.items()}
-            self._groups[command.step] = _Membership(command.roles, streams)
+            self._groups[command.step] = Membership(command.roles, streams)
 
     def _run(self, command: Run, public: Sequence[Tensor]) -> _Pausing[None]:
         group = self._groups.get(command.group)
@@ -191,6 +194,7 @@ class Node:
                 raise WorkerError(group.failure if group else "unknown group of workers")
             for stream in group.streams.values():
                 stream.advance_to(command.step)
+            group = self._admit(command, group, public)
             if self.id == group.roles.dealer:
                 yield from self._deal(command, group)
             elif isinstance(command, Deal):
@@ -198,14 +202,13 @@ class Node:
                 material = Material.receive(command, self.post, dealer, group.streams[dealer])
                 self.material[command.outputs[0]] = material
             else:
-                self._admit(command, group.roles, public)
                 yield from self._hold(command, group, public)
         except BaseException as error:  # Even on Ctrl-C, the others must not be left waiting.
             self._abandon(command, group, error)
             if not isinstance(error, Exception):
                 raise
 
-    def _deal(self, command: Run, group: _Membership) -> _Pausing[None]:
+    def _deal(self, command: Run, group: Membership) -> _Pausing[None]:
         holders, is_ahead = group.roles.holders, isinstance(command, Deal)
 
         def to_holder(place: int, *values: Tensor) -> None:
@@ -222,7 +225,7 @@ class Node:
             for place in range(len(holders)):
                 to_holder(place)  # An empty frame ends the material.
 
-    def _source(self, command: Run, group: _Membership) -> tuple[Stream, Callable[[Shape], Tensor]]:
+    def _source(self, command: Run, group: Membership) -> tuple[Stream, Callable[[Shape], Tensor]]:
         """Where a holder's masks come from, and what the dealer sends it."""
         dealer, step = group.roles.dealer, command.step
         if command.material is None:
@@ -234,7 +237,7 @@ class Node:
             )
         return material.masks, material.next_part
 
-    def _hold(self, command: Run, group: _Membership, public: Sequence[Tensor]) -> _Pausing[None]:
+    def _hold(self, command: Run, group: Membership, public: Sequence[Tensor]) -> _Pausing[None]:
         step, holders = command.step, group.roles.holders
         with_dealer, from_dealer = self._source(command, group)
         place = holders.index(self.id)
@@ -282,7 +285,7 @@ class Node:
             totals = [merge(theirs, total) for theirs, total in zip(received, totals, strict=True)]
         return totals
 
-    def _abandon(self, command: Run, group: _Membership | None, error: BaseException) -> None:
+    def _abandon(self, command: Run, group: Membership | None, error: BaseException) -> None:
         """See Note [Failed steps]."""
         is_ours = isinstance(error, HushError)
         reason = str(error) if is_ours else self._explain(command.op_name, error)

@@ -206,6 +206,7 @@ class TensorStore:
         """An alias, over the end of the same storage."""
         if tensor.is_sparse or not tensor.storage_offset():
             return tensor
+        guards.bytes_of(tensor).numpy()  # It can then never be resized, and leave this dangling.
         rest = tensor.untyped_storage()[int(tensor.storage_offset()) * tensor.itemsize :]
         return tensor.detach().set_(rest, 0, tensor.shape, tensor.stride())
 

@@ -84,7 +84,12 @@ def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
         f"the limit of {limit:.3g}. Replace or scale such values first, as with nan_to_num."
     )
     if pointer.location._network.is_private(pointer.location.id, pointer._live_handle.id):
-        torch._assert_async((sizes < limit).all(), complaint)  # See Note [Hidden faults].
+        all_fit = (sizes < limit).all()
+        torch._assert_async(all_fit, complaint)
+        plain, wide = (
+            plain * all_fit,
+            wide * all_fit,
+        )  # So they get its fault. Note [Hidden faults].
     else:
         fits, is_small = _fetch(torch.stack([(sizes < limit).all(), (sizes < safe).all()])).tolist()
         if not fits:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from hushtorch.workers.aten.forms import tensors_in
+
 Kernel = Callable[..., Any]
 _Arguments = dict[str, Any]
 
@@ -21,6 +23,8 @@ def guarded(op: OpOverload) -> Kernel:
         kernel = functools.partial(_check_first, _CHECKS[name], names, kernel)
     if name in _CLEANERS:
         kernel = functools.partial(_CLEANERS[name], kernel)
+    if outs := [argument.name for argument in op._schema.arguments if argument.is_out]:
+        kernel = functools.partial(_zero_slack, outs, kernel)
     return kernel
 
 
@@ -91,6 +95,22 @@ def _zero_growth(kernel: Kernel, tensor: Tensor, *args: Any, **kwargs: Any) -> T
     kernel(tensor, *args, **kwargs)
     bytes_of(tensor)[before:].zero_()
     return tensor
+
+
+def _zero_slack(names: list[str], kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """An `out=` tensor grows as needed, and the kernel may not write all that it has grown by."""
+    outs = [each for each in tensors_in([kwargs.get(name) for name in names]) if not each.is_sparse]
+    sizes, has_written = [out.untyped_storage().nbytes() for out in outs], False
+    try:
+        result = kernel(*args, **kwargs)
+        has_written = True
+        return result
+    finally:
+        for out, before in zip(outs, sizes, strict=True):
+            start = int(out.storage_offset()) * out.itemsize
+            memory, end = bytes_of(out), start + out.nbytes * has_written
+            memory[before:start].zero_()
+            memory[max(before, end) :].zero_()
 
 
 def _fill_allocations(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:

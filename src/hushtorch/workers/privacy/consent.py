@@ -15,17 +15,22 @@ from hushtorch.workers.aten import execution
 from hushtorch.workers.messages import COORDINATOR, Errand, failure_of
 from hushtorch.workers.privacy.lineage import Item, derive, digest
 from hushtorch.workers.privacy.node import GuardedNode
-from hushtorch.workers.privacy.release import Inquiry, Needed, Petition, Release, Wish
+from hushtorch.workers.privacy.release import Inquiry, Needed, Petition, Release, Trouble, Wish
+
+_MOST_WARNINGS = 5
 
 
 class _Plea(NamedTuple):
     release: Release
     seals: list[bytes]
     """So that the owner sees that all the keepers mean the same values."""
+    sharings: dict[bytes, bytes]
 
 
 class Authority(Protocol):
     def is_open(self, data: str) -> bool: ...
+
+    def troubles(self, sharings: dict[bytes, bytes]) -> list[Trouble]: ...
 
     def record(self, event: str, release: Release) -> None: ...
 
@@ -70,7 +75,8 @@ class Consent:
             items, pleas = self._plead(step, petition)
         yield
         if name in petition.owners:
-            self._judge(step, petition, pleas.get(name))
+            faults = [Trouble(fault, True) for item in items for fault in item.mark.faults]
+            self._judge(step, petition, pleas.get(name), faults)
         yield
         if name in petition.keepers:
             for owner in post.arrivals(pleas.keys() - {name}, step):
@@ -114,9 +120,11 @@ class Consent:
             other_owners=sorted(whole.recipes.keys() - {owner}),
             recipe=digest(what, whole.recipes[owner]).hex(),
         )
-        return _Plea(release, [item.mark.seal for item in own])
+        return _Plea(release, [item.mark.seal for item in own], whole.sharings)
 
-    def _judge(self, step: int, petition: Petition, own_plea: _Plea | None) -> None:
+    def _judge(
+        self, step: int, petition: Petition, own_plea: _Plea | None, faults: list[Trouble]
+    ) -> None:
         others = {*petition.keepers} - {self._node.name}
         try:
             if COORDINATOR in others:
@@ -125,7 +133,9 @@ class Consent:
             pleas += [own_plea] if own_plea else []
             if len({digest(plea) for plea in pleas}) != 1:
                 raise PrivacyError("the holders do not agree on what is to be released")
-            self._decide(step, pleas[0].release)
+            self._decide(
+                step, pleas[0].release, faults + self._authority.troubles(pleas[0].sharings)
+            )
         except HushError as error:
             for keeper in others - {COORDINATOR}:
                 self._post.send(keeper, failure_of(step, error))
@@ -134,7 +144,7 @@ class Consent:
             self._post.send_reply(keeper, step, None)
         self._post.flush()
 
-    def _decide(self, step: int, release: Release) -> None:
+    def _decide(self, step: int, release: Release, troubles: list[Trouble]) -> None:
         node = self._node
         is_open = bool(release.data) and all(map(self._authority.is_open, release.data))
         if is_open:
@@ -145,15 +155,17 @@ class Consent:
         def announce(request_id: str) -> None:
             self._post.send_reply(COORDINATOR, step, request_id)
 
-        fault = node.store.fault
-        warnings = [*node.warnings]
-        if fault:
-            warnings.append(f"{fault}. If you approve, the coordinator only hears that it failed.")
+        is_wrong = any(each.is_fault for each in troubles)
+        warnings = [*dict.fromkeys(each.text for each in troubles)][:_MOST_WARNINGS]
+        if is_wrong:
+            warnings.append("so it has no value. If you approve, the coordinator hears only that.")
+        elif node.store.first_fault:
+            warnings.append(f"apart from this result, {node.store.first_fault}")
         self._authority.ask(msgspec.structs.replace(release, warnings=warnings), announce)
-        if fault:  # See Note [Hidden faults].
+        if is_wrong:  # See Note [Hidden faults].
             raise WorkerError(
-                f"an op failed on private data on worker {node.name!r}, so what was computed since "
-                "has no value. The reason is in that worker's log. Fix it, and connect again."
+                f"an op failed on private data on worker {node.name!r}, so this has no value. Its "
+                "owner was shown the reason, which is also in its log."
             )
         return None
 

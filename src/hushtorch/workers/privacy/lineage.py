@@ -39,6 +39,8 @@ class Lineage(msgspec.Struct, frozen=True, array_like=True):
     ops: tuple[str, ...] = ()
     op_names: tuple[str, ...] = ()
     depth: int = 0
+    sharings: dict[bytes, bytes] = {}
+    """By an owner's session, a bit for each sharing from it that is in this value."""
 
     @staticmethod
     def of(source: Source, part: object) -> "Lineage":
@@ -47,6 +49,15 @@ class Lineage(msgspec.Struct, frozen=True, array_like=True):
     @property
     def is_private(self) -> bool:
         return not all(source.is_open for source in self.sources)
+
+    def narrowed(self, part: object) -> "Lineage":
+        """For one part of the value, or one of an op's results."""
+        recipes = {owner: digest(recipe, part) for owner, recipe in self.recipes.items()}
+        return msgspec.structs.replace(self, recipes=recipes)
+
+    def shared_as(self, session: bytes, number: int) -> "Lineage":
+        own = _both(self.sharings, {session: (1 << number).to_bytes(number // 8 + 1, "little")})
+        return msgspec.structs.replace(derive("Share", b"", [self]), sharings=own)
 
     def received_by(self, owner: str) -> "Lineage":
         parents = [self, Lineage.of(Source(owner, RECEIVED), None)]
@@ -61,6 +72,8 @@ class Mark:
     seal: bytes
     """Tells this value from any other. Holders whose seals agree were given the same commands."""
     permits: set[bytes] = field(default_factory=set)
+    faults: list[str] = field(default_factory=list)
+    """Why a plain value is wrong, if it is. See Note [Hidden faults]."""
 
 
 class Stamp(NamedTuple):
@@ -102,7 +115,12 @@ def derive(
     ops = _merged(*(parent.ops for parent in known), (op,))
     named = () if op_name is None else (op_name[:_LONGEST_NAME],)
     op_names = _merged(*(parent.op_names for parent in known), named)
-    return Lineage(sources, recipes, ops, op_names, 1 + max(parent.depth for parent in known))
+    sharings = functools.reduce(_both, (parent.sharings for parent in known))
+    return Lineage(sources, recipes, ops, op_names, 1 + max(p.depth for p in known), sharings)
+
+
+def includes(sharings: bytes, number: int) -> bool:
+    return bool(int.from_bytes(sharings, "little") >> number & 1)
 
 
 def require_permits(items: Sequence[Item], recipient: WorkerId) -> None:
@@ -138,6 +156,17 @@ def require_roles(sources: frozenset[Source], roles: Roles, coordinator: str) ->
                 f"{source} may be shared only among {list(source.holders)}, with the dealer "
                 f"{source.dealer!r}, and not among {list(holders)} with {dealer!r}"
             )
+
+
+def _both(first: dict[bytes, bytes], second: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    if first == second:
+        return first
+    both = first | second
+    for session in first.keys() & second.keys():
+        ours, theirs = first[session], second[session]
+        bits = int.from_bytes(ours, "little") | int.from_bytes(theirs, "little")
+        both[session] = bits.to_bytes(max(len(ours), len(theirs)), "little")
+    return both
 
 
 def _union(first: frozenset[Source], second: frozenset[Source]) -> frozenset[Source]:

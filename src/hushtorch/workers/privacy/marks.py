@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from hushtorch.workers.aten.forms import Form, Operand
 from hushtorch.workers.aten.specs import DTYPES, Spec
 from hushtorch.workers.privacy.lineage import Lineage, Mark, derive, digest
 
-_KEY = "_hushtorch_mark"
+_KEY, _START = "_hushtorch_mark", "_hushtorch_start"
 _next_serial = itertools.count().__next__
 
 
@@ -21,7 +22,8 @@ def mark_of(tensor: Tensor) -> Mark | None:
         return vars(tensor.untyped_storage()).get(_KEY)
     found = [mark for each in _bearers(tensor) if (mark := vars(each).get(_KEY))]
     if any(mark is not found[0] for mark in found):  # Its parts were written one by one.
-        return set_mark(tensor, derive("sparse", b"", [mark.lineage for mark in found]))
+        lineage = derive("sparse", b"", [mark.lineage for mark in found])
+        return set_mark(tensor, lineage, [fault for mark in found for fault in mark.faults][:1])
     return found[0] if found else None
 
 
@@ -30,9 +32,9 @@ def lineage_of(tensor: Tensor) -> Lineage | None:
     return mark.lineage if mark else None
 
 
-def set_mark(tensor: Tensor, lineage: Lineage) -> Mark:
+def set_mark(tensor: Tensor, lineage: Lineage, faults: list[str] | None = None) -> Mark:
     """A new mark has no permits, so a write ends those that the old values had."""
-    mark = Mark(lineage, digest(_next_serial()))
+    mark = Mark(lineage, digest(_next_serial()), faults=[] if faults is None else faults)
     for bearer in _bearers(tensor):
         vars(bearer)[_KEY] = mark
     return mark
@@ -43,9 +45,35 @@ def tie(alias: Tensor, original: Tensor) -> None:
     alias.untyped_storage().__dict__ = vars(original.untyped_storage())
 
 
+def tie_tail(tail: Tensor, original: Tensor) -> None:
+    """For a storage that is the end of another, which cannot move."""
+    vars(original.untyped_storage()).setdefault(_START, original.untyped_storage().data_ptr())
+    tie(tail, original)
+
+
+def position_of(tensor: Tensor) -> object:
+    """Which of its storage's elements it is, and in what form."""
+    if tensor.is_sparse:
+        return Spec.of(tensor), position_of(tensor._indices()), position_of(tensor._values())
+    storage = tensor.untyped_storage()
+    return Spec.of(tensor), storage.data_ptr() - vars(storage).get(_START, storage.data_ptr())
+
+
+def position_in_recipe(tensor: Tensor) -> object:
+    """Holders see recipes, and a sparse tensor's sizes depend on values. So it repeats no plan."""
+    return os.urandom(16) if tensor.is_sparse else position_of(tensor)
+
+
+def require_possible(spec: Spec) -> None:
+    strides = spec.strides
+    if strides is None or len(strides) != len(spec.shape) or spec.dtype not in DTYPES:
+        raise ValueError("a result of this kind cannot be predicted")
+    if min(spec.offset, *spec.shape, *strides, 0) < 0:
+        raise ValueError("a result's sizes are negative")
+
+
 def zeros_like_spec(spec: Spec) -> Tensor:
-    if spec.strides is None:
-        raise ValueError("a sparse result cannot be predicted")
+    assert spec.strides is not None
     reach = sum((length - 1) * step for length, step in zip(spec.shape, spec.strides, strict=True))
     length = 0 if 0 in spec.shape else spec.offset + reach + 1
     memory = torch.zeros(length, dtype=DTYPES[spec.dtype])

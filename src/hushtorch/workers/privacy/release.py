@@ -40,6 +40,14 @@ class Petition(msgspec.Struct, frozen=True, tag=True):
     owners: Sequence[str]
 
 
+class Trouble(msgspec.Struct, frozen=True):
+    """What an owner knows against a value, and the coordinator must not."""
+
+    text: str
+    is_fault: bool = False
+    """The value is wrong. See Note [Hidden faults]."""
+
+
 class Release(msgspec.Struct, frozen=True, omit_defaults=True):
     what: str
     recipient: str

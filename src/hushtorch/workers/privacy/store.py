@@ -2,8 +2,8 @@
 
 Note [Hidden faults]
 Whether an op fails can depend on the values, as an index out of range does. So an op that fails on
-private data gives zeros, as if it had worked, and only the owner hears why. From then on, each
-release of private data that this worker grants is an error instead, until the session ends.
+private data gives zeros, as if it had worked, and only the owner hears why. The fault stays on the
+marks of all that is computed from it, and a release of any of that is an error, once it is granted.
 """
 
 import logging
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import WorkerError
+from hushtorch.ring.words import Shape
 from hushtorch.workers.aten import execution, forms
 from hushtorch.workers.aten.allowed import is_view
 from hushtorch.workers.aten.execution import Prepared
@@ -33,6 +34,7 @@ from hushtorch.workers.privacy import marks
 from hushtorch.workers.privacy.lineage import (
     Item,
     Lineage,
+    Mark,
     Source,
     derive,
     digest,
@@ -57,8 +59,7 @@ class Hosted(Protocol):
 class GuardedStore(TensorStore):
     def __init__(self, name: str, hosted: Iterable[Hosted] = ()) -> None:
         super().__init__(name)
-        self.fault: str | None = None
-        """See Note [Hidden faults]."""
+        self.first_fault: str | None = None
         self._unread = list(hosted)
 
     def search(self, tags: Sequence[str]) -> list[Entry]:
@@ -74,9 +75,9 @@ class GuardedStore(TensorStore):
         tensors = self.look_up(wish.tensors)
         found = [(each, mark) for each in tensors if (mark := marks.mark_of(each))]
         if wish.form is None:
-            parts = [digest(Spec.of(tensor)) for tensor, _ in found]
+            parts = [digest(marks.position_of(tensor)) for tensor, _ in found]
             return [
-                Item(mark, mark.lineage, tuple(tensor.shape), digest(wish.recipient, part), part)
+                Item(mark, mark.lineage, _size(tensor), digest(wish.recipient, part), part)
                 for (tensor, mark), part in zip(found, parts, strict=True)
                 if mark.lineage
             ]
@@ -84,8 +85,10 @@ class GuardedStore(TensorStore):
             return []
         tensor, first = found[0]
         lineage = _derive(execution.prepare(wish.form), wish.form, tensors, wish.numbers)
-        permit = digest(wish.recipient, [*lineage.recipes.values()], [m.seal for _, m in found])
-        return [Item(first, lineage, tuple(tensor.shape), permit, b"")]
+        operands = [(marks.position_of(each), mark.seal) for each, mark in found]
+        permit = digest(wish.recipient, wish.form, wish.numbers, operands)
+        faulty = Mark(None, first.seal, first.permits, _faults_of(tensors))
+        return [Item(faulty, lineage, _size(tensor), permit, b"")]
 
     def export(self, step: int, ids: Sequence[int], recipient: WorkerId) -> Frame:
         require_permits(self.items(Wish(recipient, tensors=ids)), recipient)
@@ -118,28 +121,31 @@ class GuardedStore(TensorStore):
         if not any(map(marks.mark_of, operands)):
             return super()._run(call, operands, destination)
         prepared = execution.prepare(call.form)
-        expected = [spec for spec in prepared.form.results or () if spec]
-        if len(expected) != len(call.outputs):
-            raise ValueError("the results and their ids differ in number")
+        expected = _checked_results(prepared, call)
         lineage = _derive(prepared, call.form, operands, call.numbers)
         only_views = len(operands) == 1 and is_view(prepared.op) and not operands[0].is_sparse
-        written = [] if only_views else _written(prepared, operands)
+        written, faults = [] if only_views else _written(prepared, operands), _faults_of(operands)
+        made: dict[int, Tensor] = {}  # Nothing gets an id before it has its mark.
         try:
             with execution.seeded(_own_seed(prepared, call.seed)):
-                prepared.run_into(destination, call.outputs, _aliases(operands), call.numbers)
+                prepared.run_into(made, call.outputs, _aliases(operands), call.numbers)
+            if lineage.is_private and [*map(Spec.of, made.values())] != expected:
+                raise RuntimeError("its results are not as torch had predicted")
         except Exception as error:
             if not lineage.is_private:
                 raise
-            self._note_fault(call.form, error)
-            destination.update(zip(call.outputs, map(marks.zeros_like_spec, expected), strict=True))
+            faults = [self._note_fault(call.form, error)]
+            if only_views or prepared.form.name == "_linalg_check_errors":
+                _blame(operands[0], faults)
+            made = dict(zip(call.outputs, map(marks.zeros_like_spec, expected), strict=True))
         finally:
-            _mark_all(written, lineage)
-        results = [destination[each] for each in call.outputs]
+            _mark_all(written, lineage, faults)
         if only_views:
-            for result in results:
+            for result in made.values():
                 marks.tie(result, operands[0])
         else:
-            _mark_all([*written, *results], lineage)
+            _mark_all([*written, *made.values()], lineage, faults, "linalg" in prepared.form.name)
+        destination.update(made)
         return None
 
     def _run_asked(self, ask: Ask, operands: list[Tensor]) -> list[Any]:
@@ -147,42 +153,72 @@ class GuardedStore(TensorStore):
             return super()._run_asked(ask, operands)
         prepared = execution.prepare(ask.form)
         lineage = _derive(prepared, ask.form, operands, ask.numbers)
-        written, made = _written(prepared, operands), []
+        written, made, faults = _written(prepared, operands), [], _faults_of(operands)
         try:
             with execution.seeded(_own_seed(prepared, ask.seed)):
                 made = prepared.run(_aliases(operands), ask.numbers)
         except Exception as error:
             if not lineage.is_private:
                 raise
-            log.warning("%s failed on private data: %s", execution.name_of(ask.form), error)
+            faults = [self._note_fault(ask.form, error, is_hidden=False)]
             raise RuntimeError("it ran on private data, so the reason is in its log") from None
         finally:
-            _mark_all([*written, *forms.tensors_in(made)], lineage)
+            _mark_all([*written, *forms.tensors_in(made)], lineage, faults)
         return made
 
     def _at_offset_zero(self, tensor: Tensor) -> Tensor:
         alias = super()._at_offset_zero(tensor)
         if alias is not tensor:
-            marks.tie(alias, tensor)
+            marks.tie_tail(alias, tensor)
         return alias
 
-    def _note_fault(self, form: bytes, error: Exception) -> None:
-        if self.fault is None:
-            self.fault = f"{execution.name_of(form)} failed on private data: {error}"
-            log.warning("%s", self.fault)
+    def _note_fault(self, form: bytes, error: Exception, is_hidden: bool = True) -> str:
+        fault = f"{execution.name_of(form)} failed on private data: {error}"
+        if self.first_fault is None or not is_hidden:  # A loop must not flood the log.
+            log.warning("%s", fault)
+        self.first_fault = self.first_fault or (fault if is_hidden else None)
+        return fault
+
+
+def _checked_results(prepared: Prepared, call: Call) -> list[Spec]:
+    """Zeros must be able to stand in for them."""
+    specs = [spec for spec in prepared.form.results or () if spec]
+    if not len(specs) == len(call.outputs) == len({*call.outputs}):
+        raise ValueError("the results and their ids differ in number")
+    for spec in specs:
+        marks.require_possible(spec)
+    return specs
+
+
+def _size(tensor: Tensor) -> Shape:
+    """A sparse tensor may hold more values than it has places."""
+    return tuple((tensor._values() if tensor.is_sparse else tensor).shape)
+
+
+def _faults_of(tensors: Sequence[Tensor]) -> list[str]:
+    return [fault for mark in map(marks.mark_of, tensors) if mark for fault in mark.faults][:1]
+
+
+def _blame(tensor: Tensor, faults: list[str]) -> None:
+    if mark := marks.mark_of(tensor):
+        mark.faults[:] = faults
 
 
 def _derive(
     prepared: Prepared, form: bytes, operands: Sequence[Tensor], numbers: Sequence[Scalar]
 ) -> Lineage:
-    detail = digest(form, numbers, [*map(Spec.of, operands)])
+    detail = digest(form, numbers, [*map(marks.position_in_recipe, operands)])
     return derive(f"aten.{prepared.form.name}", detail, [*map(marks.lineage_of, operands)])
 
 
 def _written(prepared: Prepared, operands: list[Tensor]) -> list[Tensor]:
-    if is_view(prepared.op):  # Which of them it aliases could depend on the others' values.
-        return operands
-    return [operands[each] for each in marks.written_operands(prepared.op, prepared.form)]
+    """A view may alias any of its operands, and a check leaves its fault on them."""
+    written = [operands[each] for each in marks.written_operands(prepared.op, prepared.form)]
+    return (
+        operands
+        if is_view(prepared.op) or not (written or prepared.op._schema.returns)
+        else written
+    )
 
 
 def _aliases(operands: list[Tensor]) -> list[Tensor]:
@@ -190,11 +226,12 @@ def _aliases(operands: list[Tensor]) -> list[Tensor]:
     return [each if each.is_sparse else each.detach() for each in operands]
 
 
-def _mark_all(tensors: Sequence[Tensor], lineage: Lineage) -> None:
+def _mark_all(
+    tensors: Sequence[Tensor], lineage: Lineage, faults: list[str], fail_together: bool = False
+) -> None:
+    """A factorisation's results fail together, when a later op checks one of them."""
     for place, tensor in enumerate(tensors):
-        recipes = {owner: digest(recipe, place) for owner, recipe in lineage.recipes.items()}
-        own = Lineage(lineage.sources, recipes, lineage.ops, lineage.op_names, lineage.depth)
-        marks.set_mark(tensor, own)
+        marks.set_mark(tensor, lineage.narrowed(place), faults if fail_together else [*faults])
 
 
 def _own_seed(prepared: Prepared, seed: int | None) -> int | None:

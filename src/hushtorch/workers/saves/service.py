@@ -105,7 +105,7 @@ class Saves:
         shares = [node.view(ref) for ref in task.shares]
         shapes, marks = (
             [ref.shape for ref in task.shares],
-            [node.mark_of(ref.id) for ref in task.shares],
+            [node.mark_of(ref) for ref in task.shares],
         )
         header = file.Header(task.stamp, node.id, task.holders, task.manifest, shapes, marks)
         for leftover in _files(folder, _UNFINISHED).values():

@@ -1,0 +1,105 @@
+"""Lineage goes with a plain tensor that is shared or moved, and ahead of it."""
+
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hushtorch.errors import HushError, WorkerError
+from hushtorch.ring import encoding, words
+from hushtorch.workers.messages import COORDINATOR, Roles, Split, Transfer, failure_of
+from hushtorch.workers.post import Post
+from hushtorch.workers.privacy import marks
+from hushtorch.workers.privacy.lineage import Lineage, Stamp, require_roles
+from hushtorch.workers.privacy.release import Trouble
+from hushtorch.workers.privacy.store import GuardedStore
+
+_LARGE = (
+    "some of the values that were shared are so large that their squares overflow. A result that "
+    "multiplies them is wrong, unless they were scaled down first."
+)
+
+
+class Sharing(NamedTuple):
+    """For the owner alone, as its troubles depend on the values."""
+
+    lineage: Lineage
+    roles: Roles
+    session: bytes
+    number: int
+    troubles: list[Trouble]
+
+
+class Passage:
+    def __init__(self, store: GuardedStore, post: Post, coordinator: str) -> None:
+        self.on_sharing: Callable[[Sharing], None] = lambda sharing: None
+        self._id, self._store, self._post = store.worker_id, store, post
+        self._coordinator = coordinator
+        self._session, self._sharings = os.urandom(16), itertools.count()
+
+    def stamp_to_split(self, command: Split) -> Generator[None, None, Stamp]:
+        """Raises, on every party, if the owner does not allow it."""
+        stamp = self._check_and_announce(command) if self._id == command.owner else None
+        yield
+        return stamp or self._post.reply(command.owner, command.step, Stamp)
+
+    def transfer(self, command: Transfer, moving: Iterator[None]) -> Iterator[None]:
+        tensors, name = self._store.tensors, str(self._id)
+        if self._id == command.source:
+            sent = [_leaving(tensors[i]) if i in tensors else None for i in command.ids]
+            self._post.send_reply(command.destination, command.step, sent)
+        yield
+        lineages: list[Lineage | None] = []
+        if self._id == command.destination:
+            self._store.free(command.new_ids)
+            try:
+                lineages = self._post.reply(command.source, command.step, list[Lineage | None])
+                if not len(lineages) == len(command.new_ids) == len({*command.new_ids}):
+                    raise WorkerError("the tensors and their ids differ in number")
+            except HushError as error:
+                self._store.fail(str(error), command.new_ids)
+                return
+        yield from moving
+        for new_id, lineage in zip(command.new_ids, lineages, strict=False):
+            if lineage and new_id in tensors:
+                own = lineage.received_by(name) if lineage.is_private else lineage
+                marks.set_mark(tensors[new_id], own)
+
+    def _check_and_announce(self, command: Split) -> Stamp:
+        """The owner's check, whose outcome goes to the holders and the coordinator."""
+        hearers = {*command.roles.holders} - {self._id, COORDINATOR}
+        try:
+            (ring,) = self._store.look_up([command.source])
+            lineage = _leaving(ring)
+            sources = lineage.sources if lineage else frozenset()
+            require_roles(sources, command.roles, self._coordinator)
+            if lineage:
+                number = next(self._sharings)
+                self.on_sharing(
+                    Sharing(lineage, command.roles, self._session, number, _troubles(ring))
+                )
+                lineage = lineage.shared_as(self._session, number)
+        except HushError as error:
+            for peer in [*hearers, COORDINATOR]:
+                self._post.send(peer, failure_of(command.step, error))
+            raise
+        stamp = Stamp(lineage, os.urandom(16))
+        for peer in hearers:
+            self._post.send_reply(peer, command.step, stamp)
+        self._post.send_reply(COORDINATOR, command.step, None)
+        return stamp
+
+
+def _leaving(tensor: Tensor) -> Lineage | None:
+    lineage = marks.lineage_of(tensor)
+    return lineage and lineage.narrowed(marks.position_in_recipe(tensor))
+
+
+def _troubles(ring: Tensor) -> list[Trouble]:
+    if (mark := marks.mark_of(ring)) and mark.faults:
+        return [Trouble(mark.faults[0], is_fault=True)]
+    is_ring = words.is_native(ring) and not ring.is_sparse
+    is_large = is_ring and encoding.magnitude(ring) >= 2 ** (encoding.RANGE_BITS / 2)
+    return [Trouble(_LARGE)] if is_large else []
