@@ -23,10 +23,11 @@ faults: install
 
 # Each target runs for FUZZ_SECONDS. The corpus, and any input that fails, are left in build/fuzz.
 fuzz: install .venv-atheris/installed
-	for target in greetings frames commands ops; do \
+	for target in greetings frames commands; do \
 		PYTHONPATH=.venv-atheris $(BIN)/python fuzz/run.py $$target \
 			-max_total_time=$(FUZZ_SECONDS) || exit 1; \
 	done
+	$(BIN)/python fuzz/ops.py
 
 lint: install
 	$(BIN)/ruff check .

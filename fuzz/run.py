@@ -3,7 +3,6 @@
 greetings   what opens a link
 frames      the frame decoder
 commands    three guarded workers, which must tell the coordinator nothing of private data
-ops         each allowed op, on any arguments
 
 The checks are in tests/deployment/properties.py. To repeat a failure, name its file after TARGET.
 """
@@ -26,9 +25,9 @@ with atheris.instrument_imports(include=["hushtorch", "inventions"]):
     from hushtorch.deployment import greetings
 
 
-def inventor(content, ops=None):
+def inventor(content):
     provider = atheris.FuzzedDataProvider(content)
-    return inventions.Inventor(lambda count: provider.ConsumeIntInRange(0, count - 1), ops)
+    return inventions.Inventor(lambda count: provider.ConsumeIntInRange(0, count - 1))
 
 
 def seed_frames(chance):
@@ -36,7 +35,6 @@ def seed_frames(chance):
 
 
 def main():
-    ops = inventions.allowed_ops()
     targets = {
         "greetings": (
             properties.check_greeting,
@@ -46,10 +44,6 @@ def main():
         "commands": (
             lambda content: properties.check_commands(inventor(content)),
             lambda chance: chance.randbytes(400),
-        ),
-        "ops": (
-            lambda content: properties.check_op(inventor(content, ops)),
-            lambda chance: chance.randbytes(150),
         ),
     }
     name, *flags = sys.argv[1:] or [""]
