@@ -150,7 +150,7 @@ def _groups(call: Arguments) -> None:
 
 
 def _norms(call: Arguments) -> None:
-    direction = call.get("v", call.get("saved_v"))
+    direction = call["v" if "v" in call else "saved_v"]
     _require(call["dim"] in (0, direction.ndim - 1), "the first or the last dimension")
     for name in {"g", "saved_g", "saved_norms"} & {*call}:
         _require(call[name].numel() == direction.shape[call["dim"]], "a norm for each slice")
@@ -167,7 +167,8 @@ def _attention(call: Arguments) -> None:
 
 def _fused_step(call: Arguments) -> None:
     weights, unused = call["self"], {"self", "state_steps", "out"}
-    _require(len(call.get("state_steps", weights)) == len(weights), "a count for each weight")
+    if "state_steps" in call:
+        _require(len(call["state_steps"]) == len(weights), "a count for each weight")
     for name, tensors in call.items():
         if isinstance(tensors, list) and tensors and name not in unused:
             for weight, tensor in zip(weights, tensors, strict=True):
@@ -198,7 +199,7 @@ def _scales(call: Arguments) -> None:
 def _pools(dims: int) -> dict[str, list[Check]]:
     places = " _" * dims
     gradient = shaped(f"self[*batch{places}] grad_output[*batch{places}]")
-    indexed = [
+    indexed: list[Check] = [
         gradient,
         shaped("grad_output[*all] indices[*all]"),
         _contiguous("indices"),
