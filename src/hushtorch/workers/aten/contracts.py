@@ -41,6 +41,7 @@ def _pool_indices(dims: int, call: Arguments) -> None:
 
 def _class_indices(call: Arguments) -> None:
     scores, target = call["self"], call["target"]
+    _require(scores.ndim > 1 or target.numel() == 1, "one target for one row")
     classes = scores.shape[min(1, scores.ndim - 1)]
     _require_within(target.masked_fill(target == call["ignore_index"], 0), 0, classes)
 
@@ -193,7 +194,7 @@ def _scales(call: Arguments) -> None:
     for place, name in enumerate(("scales_h", "scales_w")):
         if (scale := call.get(name)) is not None:
             size = call["self"].shape[place - 2] * scale
-            _require(call["output_size"][place] <= size + 1, "scales that fit the sizes")
+            _require(call["output_size"][place] <= size + 1e-6, "scales that fit the sizes")
 
 
 def _pools(dims: int) -> dict[str, list[Check]]:
@@ -217,13 +218,19 @@ def _pools(dims: int) -> dict[str, list[Check]]:
     }
 
 
+def _reflections(call: Arguments) -> None:
+    for place, margin in enumerate(call["padding"]):
+        _require(margin < call["self"].shape[-1 - place // 2], "margins narrower than the input")
+
+
 def _pads(dims: int) -> dict[str, list[Check]]:
     places = " _" * dims
     return {
         f"reflection_pad{dims}d_backward replication_pad{dims}d_backward": [
             shaped(f"self[*batch{places}] grad_output[*batch{places}]"),
             _needs("two margins for each dimension", lambda c: len(c["padding"]) == 2 * dims),
-        ]
+        ],
+        f"reflection_pad{dims}d_backward": [_reflections],
     }
 
 
@@ -280,14 +287,15 @@ _BY_NAMES: dict[str, list[Check]] = {
     "_embedding_bag _embedding_bag_forward_only _embedding_bag_backward "
     "_embedding_bag_per_sample_weights_backward": [
         shaped("weight[_ d] grad[_ d] indices[n] offsets[_]+ offset2bag[_] per_sample_weights[n]"),
-        _contiguous("indices", "offsets"),
+        _contiguous("indices", "offsets", "offset2bag", "bag_size", "maximum_indices"),
         _bags,
     ],
     "embedding_dense_backward": [
         lambda call: _require_within(call["indices"], 0, call["num_weights"])
     ],
     "grid_sampler_2d_backward grid_sampler_3d_backward": [
-        shaped("input[n c *] grid[n *places _] grad_output[n c *places]")
+        shaped("input[n c *] grid[n *places _] grad_output[n c *places]"),
+        _needs("a finite grid", lambda call: call["grid"].isfinite().all()),
     ],
     "_scaled_dot_product_flash_attention_for_cpu "
     "_scaled_dot_product_flash_attention_for_cpu_backward": [
@@ -309,6 +317,7 @@ _BY_NAMES: dict[str, list[Check]] = {
         _needs("a right-hand side", lambda c: c["b"].numel() or not c["self"].numel())
     ],
     "unfold_backward": [_windows],
+    "_logcumsumexp": [_needs("no `out`", lambda call: "out" not in call)],
     "lu_unpack": [_lu_pivots],
     "median nanmedian": [_contiguous("self")],
 }
