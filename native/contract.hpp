@@ -1,5 +1,8 @@
 // The one kernel behind matmul, convolution and its gradients: a blocked matrix product that
 // gathers its operands through tables of offsets, so that no im2col matrix is ever built.
+//
+// Multiplying words costs more than adding them, so it takes two terms with one product (Winograd,
+// 1968): a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. The last two depend on one operand each.
 #pragma once
 
 #include "vector.hpp"
@@ -11,70 +14,97 @@ namespace {
 constexpr size_t kTileRows = kLanes == 8 ? 8 : 4;
 constexpr size_t kTileVectors = 2, kTileColumns = kTileVectors * kLanes;
 static_assert(kTileColumns <= kMaxTileColumns && kBlockRows % kTileRows == 0);
+static_assert(kTileRows % kLanes == 0 && kBlockDepth % 2 == 0);
 
-template <size_t Width>
-bool is_full_run(const size_t* offsets, size_t count) {
-  if (count < Width) return false;
-  for (size_t i = 1; i < Width; ++i)
-    if (offsets[i] != offsets[0] + i) return false;
+// Whether a vector's worth of offsets, from `first` on, are neighbours in memory.
+bool is_run(const size_t* offsets, size_t first, size_t count) {
+  if (count < first + kLanes) return false;
+  for (size_t i = 1; i < kLanes; ++i)
+    if (offsets[first + i] != offsets[first] + i) return false;
   return true;
 }
 
-// panel[d][i] = data[along[d] + across[i]], with zeros past `count`.
+// panel[d][i] = data[along[d] + across[i]], and a row of zeros if the depth is odd.
+// own[i] is the sum of the products of each two rows.
 template <size_t Width>
 void pack(const word* data, const size_t* across, size_t count, const size_t* along, size_t depth,
-          word* __restrict panel) {
-  if (is_full_run<Width>(across, count)) {
-    for (size_t d = 0; d < depth; ++d)
-      __builtin_memcpy(panel + d * Width, data + along[d] + across[0], Width * sizeof(word));
-    return;
+          word* __restrict panel, word* __restrict own) {
+  for (size_t first = 0; first < Width; first += kLanes) {
+    word* part = panel + first;
+    if (is_run(across, first, count)) {
+      const word* start = data + across[first];
+      for (size_t d = 0; d < depth; ++d) store(part + d * Width, load(start + along[d]));
+    } else {
+      // A lane past the end repeats the first one. Its results are never used.
+      const word* starts[kLanes];
+      for (size_t i = 0; i < kLanes; ++i) starts[i] = data + across[first + i < count ? first + i : 0];
+      for (size_t d = 0; d < depth; ++d) {
+        Vector row;
+#pragma GCC unroll 8
+        for (size_t i = 0; i < kLanes; ++i) row[i] = starts[i][along[d]];
+        store(part + d * Width, row);
+      }
+    }
+    if (depth % 2) store(part + depth * Width, Vector{});
+    Vector sum = {};
+    for (size_t d = 0; d < depth; d += 2) sum += load(part + d * Width) * load(part + (d + 1) * Width);
+    store(own + first, sum);
   }
-  for (size_t i = 0; i < Width; ++i)
-    for (size_t d = 0; d < depth; ++d)
-      panel[d * Width + i] = i < count ? data[along[d] + across[i]] : 0;
 }
 
-void multiply_panels(const word* left, const word* right, size_t depth, word* tile) {
-  Vector sums[kTileRows][kTileVectors] = {};
-  const Vector* columns = reinterpret_cast<const Vector*>(right);
-  for (size_t d = 0; d < depth; ++d, left += kTileRows, columns += kTileVectors)
-    for (size_t i = 0; i < kTileRows; ++i)
-      for (size_t v = 0; v < kTileVectors; ++v) sums[i][v] += columns[v] * left[i];
+void multiply_panels(const word* left, const word* left_own, const word* right,
+                     const word* right_own, size_t depth, word* tile) {
+  Vector sums[kTileRows][kTileVectors];
   for (size_t i = 0; i < kTileRows; ++i)
-    for (size_t v = 0; v < kTileVectors; ++v)
-      reinterpret_cast<Vector*>(tile)[i * kTileVectors + v] = sums[i][v];
+    for (size_t v = 0; v < kTileVectors; ++v) sums[i][v] = -(load(right_own + v * kLanes) + left_own[i]);
+  for (size_t d = 0; d < depth; d += 2, left += 2 * kTileRows, right += 2 * kTileColumns)
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kTileRows; ++i)
+#pragma GCC unroll 2
+      for (size_t v = 0; v < kTileVectors; ++v)
+        sums[i][v] += (load(right + kTileColumns + v * kLanes) + left[i]) *
+                      (load(right + v * kLanes) + left[kTileRows + i]);
+  for (size_t i = 0; i < kTileRows; ++i)
+    for (size_t v = 0; v < kTileVectors; ++v) store(tile + i * kTileColumns + v * kLanes, sums[i][v]);
 }
 
-void add_row(const word* __restrict row, word* out, const size_t* columns, size_t count, bool run) {
-  if (run)
-    for (size_t j = 0, first = columns[0]; j < kTileColumns; ++j) out[first + j] += row[j];
-  else
-    for (size_t j = 0; j < count; ++j) out[columns[j]] += row[j];
+void add_tile(const word* __restrict tile, word* out, const size_t* rows, size_t height,
+              const size_t* columns, size_t width, const bool* runs) {
+  for (size_t first = 0; first < width; first += kLanes)
+    for (size_t i = 0; i < height; ++i) {
+      const word* part = tile + i * kTileColumns;
+      if (word* row = out + rows[i]; runs[first / kLanes])
+        store(row + columns[first], load(row + columns[first]) + load(part + first));
+      else
+        for (size_t j = first; j < smaller(first + kLanes, width); ++j) row[columns[j]] += part[j];
+    }
 }
 
 void contract(const Contraction& job, word* scratch) {
   word* left_block = scratch;
   word* right_panel = scratch + kBlockRows * kBlockDepth;
-  alignas(64) word tile[kTileRows * kTileColumns];
+  alignas(64) word tile[kTileRows * kTileColumns], left_own[kBlockRows], right_own[kTileColumns];
 
   for (size_t k = 0; k < job.k; k += kBlockDepth) {
-    const size_t depth = smaller(kBlockDepth, job.k - k);
+    const size_t depth = smaller(kBlockDepth, job.k - k), even_depth = depth + depth % 2;
     for (size_t m = 0; m < job.m; m += kBlockRows) {
       const size_t height = smaller(kBlockRows, job.m - m);
       for (size_t i = 0; i < height; i += kTileRows)
         pack<kTileRows>(job.left.data, job.left.rows + m + i, height - i, job.left.columns + k,
-                        depth, left_block + i * depth);
+                        depth, left_block + i * even_depth, left_own + i);
 
       for (size_t n = 0; n < job.n; n += kTileColumns) {
         const size_t width = smaller(kTileColumns, job.n - n);
-        const bool run = is_full_run<kTileColumns>(job.out.columns + n, width);
+        bool runs[kTileVectors];
+        for (size_t v = 0; v < kTileVectors; ++v)
+          runs[v] = is_run(job.out.columns + n, v * kLanes, width);
         pack<kTileColumns>(job.right.data, job.right.columns + n, width, job.right.rows + k, depth,
-                           right_panel);
+                           right_panel, right_own);
         for (size_t i = 0; i < height; i += kTileRows) {
-          multiply_panels(left_block + i * depth, right_panel, depth, tile);
-          for (size_t row = 0; row < smaller(kTileRows, height - i); ++row)
-            add_row(tile + row * kTileColumns, job.out.data + job.out.rows[m + i + row],
-                    job.out.columns + n, width, run);
+          multiply_panels(left_block + i * even_depth, left_own + i, right_panel, right_own, depth,
+                          tile);
+          add_tile(tile, job.out.data, job.out.rows + m + i, smaller(kTileRows, height - i),
+                   job.out.columns + n, width, runs);
         }
       }
     }

@@ -18,6 +18,8 @@ typedef word Vector __attribute__((vector_size(kLanes * sizeof(word)), aligned(8
 
 inline Vector load(const word* from) { return *reinterpret_cast<const Vector*>(from); }
 
+inline void store(word* to, Vector values) { *reinterpret_cast<Vector*>(to) = values; }
+
 constexpr size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 }  // namespace

@@ -44,13 +44,20 @@ class Matmul(_Bilinear, frozen=True):
 
     def accumulate(self, out: Tensor, left: Tensor, right: Tensor) -> None:
         (m, k), n = left.shape[-2:], right.shape[-1]
+        a, b = left.stride(), right.stride()
         loops = Loops(
-            batch=[Axis(left.shape[:-2].numel(), m * k, k * n, m * n)],
-            rows=[Axis(m, left=k, out=n)],
-            columns=[Axis(n, right=1, out=1)],
-            summed=[Axis(k, left=1, right=n)],
+            batch=[Axis(left.shape[0], a[0], b[0], m * n)] if left.ndim == 3 else [],
+            rows=[Axis(m, left=a[-2], out=n)],
+            columns=[Axis(n, right=b[-1], out=1)],
+            summed=[Axis(k, left=a[-1], right=b[-2])],
         )
-        contract(left.contiguous(), right.contiguous(), out, loops)
+        contract(_memory_of(left), _memory_of(right), out, loops)
+
+
+def _memory_of(view: Tensor) -> Tensor:
+    """From its first element to its last, so that a transpose needs no copy."""
+    last = sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+    return view.as_strided([last + 1 if view.numel() else 0], [1])
 
 
 class Convolution(_Bilinear, frozen=True):
