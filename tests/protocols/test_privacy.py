@@ -265,10 +265,12 @@ def test_a_revealed_comparison_shows_its_bit_and_no_more():
 def dealing_coordinators_guess(secret):
     """Tries to get x out of the revealed shares of x * 0, knowing all that the dealer knows.
 
-    The second holder's share is c + e*b + a*f, of which only e = x - a is unknown to it.
+    That includes the second holder's shares x1 and y1, as it would after an op that it dealt for.
+    That holder's share is then c + x1*f + e*y1, of which only e = x + a is unknown to it.
     """
     holders = [sy.VirtualWorker(id=f"holder{i}") for i in range(2)]
     x, zero = secret.share(*holders), torch.zeros_like(secret).share(*holders)
+    x1, y1 = [*holders[1]._objects.values()][-2:]
     drawn, draw = collections.defaultdict(list), streams.Stream.draw
 
     def recorded(stream, shape):
@@ -280,10 +282,10 @@ def dealing_coordinators_guess(secret):
         assert not (x * zero).get().any()
     (a0, b0, _), (a1, b1) = itertools.islice(drawn.values(), 2)
     c1, share1 = tap.received["holder1"][0], tap.received["me"][-1]
-    e_times_b1 = share1 - c1 - a1 * (0 - b0 - b1)
+    e_times_y1 = share1 - c1 - x1 * (b0 + b1)
     guesses = [
-        (product * pow(b, -1, 2**64) + a) % 2**64 if b % 2 else None
-        for product, b, a in zip(*(t.tolist() for t in (e_times_b1, b1, a0 + a1)), strict=True)
+        (product * pow(y, -1, 2**64) - a) % 2**64 if y % 2 else None
+        for product, y, a in zip(*(t.tolist() for t in (e_times_y1, y1, a0 + a1)), strict=True)
     ]
     return guesses, tap.received["me"][0]
 

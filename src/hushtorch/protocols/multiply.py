@@ -1,12 +1,13 @@
 """The product of two shared tensors, for any bilinear form (Beaver, 1991).
 
-Opens   e = x - a and f = y - b, under fresh uniform masks a and b.
-Rounds  1.
-Bytes   8 for each element of x and y, from each holder to each other one.
+Opens   e = x + a and f = y + b, under uniform masks a and b. Each is fresh, or else its operand is
+        not opened again: see Note [Veils].
+Rounds  1, or none if both are open already.
+Bytes   8 for each element that is opened, from each holder to each other one.
         From the dealer, 8 for each element of the result.
 Range   exact while the result stays within +-2^62. Its scale is the sum of the operands' scales.
 
-    x*y = e*(f + b) + a*f + a*b
+    x*y = x*f + e*(y - f) + a*b = (x - e)*f + e*y + a*b
 
 Selection, `where(bit, x, y)`, is y + bit*(x - y): a product with a shared 0 or 1.
 """
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from hushtorch.protocols.operation import Cost, Primitive
 from hushtorch.protocols.party import Dealer, Holder, Opening, Rounds
+from hushtorch.protocols.veils import Veiled
 from hushtorch.ring.bilinear import Bilinear
 from hushtorch.ring.words import Shape
 
@@ -27,24 +29,37 @@ class Multiply(Primitive, frozen=True):
 
     def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         x, y = inputs
-        a, b = holder.mask(x.shape), holder.mask(y.shape)
-        e, f = yield Opening([x - a, y - b])
+        operands = holder.veils or [Veiled.once(share.shape) for share in inputs]
+        closed = {
+            operand.veil: operand.covered(share)
+            for operand, share in zip(operands, inputs, strict=True)
+            if operand.veil.values is None
+        }
+        if closed:
+            opened = yield Opening([holder.mask(s.shape).add_(s) for s in closed.values()])
+            for veil, values in zip(closed, opened, strict=True):
+                veil.values = values.view(-1)
+        e, f = (operand.values for operand in operands)
         if holder.leads:
-            b += f
-        product = holder.dealt(self.form.shape(x.shape, y.shape))
-        self.form.accumulate(product, e, b)
-        self.form.accumulate(product, a, f)
-        return [product]
+            x, y = (x - e, y) if x.numel() < y.numel() else (x, y - f)
+        product = self.form(x, f)
+        self.form.accumulate(product, e, y)
+        return [holder.add_dealt(product)]  # Last, so that the dealer works meanwhile.
 
     def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
-        a, b = dealer.mask(shapes[0]), dealer.mask(shapes[1])
+        operands = dealer.veils or [*map(Veiled.once, shapes)]
+        for operand in operands:
+            if operand.veil.values is None:
+                operand.veil.values = dealer.mask((operand.veil.length,))
+        a, b = (operand.values for operand in operands)
         dealer.deal(self.form(a, b))
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [self.form(*inputs)]
 
-    def cost(self, shapes: Sequence[Shape]) -> Cost:
-        return Cost(1, 8 * sum(map(math.prod, shapes)), 8 * math.prod(self.form.shape(*shapes)))
+    def cost(self, shapes: Sequence[Shape], opened: int | None = None) -> Cost:
+        opened = sum(map(math.prod, shapes)) if opened is None else opened
+        return Cost(int(opened > 0), 8 * opened, 8 * math.prod(self.form.shape(*shapes)))
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         x, y = inputs

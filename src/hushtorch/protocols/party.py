@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from hushtorch.protocols.veils import Veiled
 from hushtorch.ring.streams import Stream
 from hushtorch.ring.words import Shape
 
@@ -40,6 +41,7 @@ class Holder:
     with_earlier_holders: Sequence[Stream]
     with_later_holders: Sequence[Stream]
     from_dealer: Callable[[Shape], Tensor]
+    veils: Sequence[Veiled] = ()
 
     def mask(self, shape: Shape) -> Tensor:
         """A share of a fresh uniform value, by addition or by XOR."""
@@ -49,13 +51,19 @@ class Holder:
         """A share of the next value that the dealer deals. See Note [Seeded dealing]."""
         return self.mask(shape) if self.with_later_holders else self.from_dealer(shape)
 
+    def add_dealt(self, values: Tensor) -> Tensor:
+        """Adds that share in place."""
+        if self.with_later_holders:
+            return self.with_dealer.merge_into(values, Tensor.add_)
+        return values.add_(self.from_dealer(values.shape))
+
     def zero(self, shape: Shape) -> Tensor:
         """A share of zero from pairwise keys, which neither dealer nor coordinator knows."""
         share = torch.zeros(shape, dtype=torch.int64)
         for stream in self.with_earlier_holders:
-            share -= stream.draw(shape)
+            stream.merge_into(share, Tensor.sub_)
         for stream in self.with_later_holders:
-            share += stream.draw(shape)
+            stream.merge_into(share, Tensor.add_)
         return share
 
 
@@ -64,6 +72,7 @@ class Dealer:
     with_holders: Sequence[Stream]
     to_holder: Callable[[int, Tensor], None]
     """Sends to the holder at this place."""
+    veils: Sequence[Veiled] = ()
 
     def mask_shares(self, shape: Shape) -> list[Tensor]:
         """What each holder's `mask` gives."""
@@ -76,23 +85,23 @@ class Dealer:
     def mask(self, shape: Shape) -> Tensor:
         total = self.with_holders[0].draw(shape)
         for stream in self.with_holders[1:]:
-            total += stream.draw(shape)
+            stream.merge_into(total, Tensor.add_)
         return total
 
     def bit_mask(self, shape: Shape) -> Tensor:
         total = self.with_holders[0].draw(shape)
         for stream in self.with_holders[1:]:
-            total ^= stream.draw(shape)
+            stream.merge_into(total, Tensor.bitwise_xor_)
         return total
 
     def deal(self, value: Tensor) -> None:
         """Shares `value` by addition, and uses it up."""
         for stream in self.with_holders[:-1]:
-            value -= stream.draw(value.shape)
+            stream.merge_into(value, Tensor.sub_)
         self.to_holder(-1, value)
 
     def deal_bits(self, value: Tensor) -> None:
         """Shares `value` by XOR, and uses it up."""
         for stream in self.with_holders[:-1]:
-            value ^= stream.draw(value.shape)
+            stream.merge_into(value, Tensor.bitwise_xor_)
         self.to_holder(-1, value)

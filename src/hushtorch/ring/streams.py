@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -12,6 +12,7 @@ from hushtorch.errors import PrivacyError
 from hushtorch.ring import words
 
 KEY_SHAPE = (2,)
+_PIECE = 1 << 15  # Elements that stay in the cache between drawing and using them.
 _ZEROS = memoryview(bytes(1 << 16))  # Small enough to stay in the cache.
 
 
@@ -56,3 +57,10 @@ class Stream:
             piece = target[start : start + len(_ZEROS)]
             self._keystream.update_into(_ZEROS[: len(piece)], piece)
         return torch.from_numpy(values)
+
+    def merge_into(self, values: Tensor, merge: Callable[[Tensor, Tensor], object]) -> Tensor:
+        """`merge(values, draw(values.shape))`, in place. `values` is contiguous."""
+        pieces = torch.split(values.view(-1), _PIECE) if values.numel() > _PIECE else [values]
+        for piece in pieces:
+            merge(piece, self.draw(piece.shape))
+        return values

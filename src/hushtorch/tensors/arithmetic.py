@@ -23,7 +23,7 @@ from torch import Tensor
 
 from hushtorch.ring import encoding
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors import primitives
+from hushtorch.tensors import late, primitives
 from hushtorch.tensors.backends import CLEAR, Backend
 from hushtorch.tensors.call import current_call
 from hushtorch.tensors.value import EXACT, Format, Number, Operand, Value, shape_of
@@ -61,6 +61,8 @@ def weighted_sum(*terms: Term) -> Value:
         elif not isinstance(operand, Value):
             ring_constant += _encode_number(operand, format.scale)
         elif factor:
+            if not math.ldexp(factor, format.scale - operand.scale).is_integer():
+                operand = late.take_unrounded(operand)  # One rounding serves for both.
             multiples.append(_as_multiple(operand, format, factor))
     if len(multiples) == 1 and multiples[0][0] == 1 and not ring_constant:
         return multiples[0][1].read_as(format).expand(shape)

@@ -60,6 +60,11 @@ class Backend(ABC, Generic[Handle]):
     def compares_by_fss(self) -> bool:
         return False
 
+    @property
+    def generation(self) -> int:
+        """Changes when results that were kept for reuse may have failed."""
+        return 0
+
 
 class DistantBackend(Backend[Handle]):
     """Its values are on workers."""
@@ -146,6 +151,10 @@ class SharedBackend(DistantBackend[Shares]):
 
     def confirm(self, handle: Shares) -> None:
         self.group.confirm(handle.id)
+
+    @property
+    def generation(self) -> int:
+        return self.group.network.veils.generation
 
     def describe(self) -> str:
         return f"held by {self.group}" + ' with protocol "fss"' * self.compares_by_fss

@@ -15,13 +15,16 @@ from torch.utils import _pytree as pytree
 from hushtorch.errors import HushError, UsageError
 from hushtorch.protocols.operation import Cost
 from hushtorch.ring.encoding import DEFAULT_PRECISION, limit, magnitude
+from hushtorch.tensors import late
 from hushtorch.tensors.backends import imitates_fss, is_fss
 from hushtorch.tensors.call import watcher
 from hushtorch.tensors.conversions import fix_precision, float_precision
+from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import largest_with_a_square
 from hushtorch.tensors.modules import tensors_of
-from hushtorch.tensors.value import Format
+from hushtorch.tensors.value import Format, Value
 from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.traffic import finish_deferred
 
 
 @dataclass
@@ -162,14 +165,15 @@ class _Run:
         outermost = self.report.layers.pop(0)
         outermost.kind = getattr(scored.loss, "__name__", "its own ops")
         self.report.layers.append(outermost)
+        token, imitation = watcher.set(None), imitates_fss.set(by_fss)
         self._enter(outermost)
-        token, imitation = watcher.set(self._watch), imitates_fss.set(by_fss)
         try:
             arguments = pytree.tree_map_only(Tensor, self._encode, arguments)
             result = self._encode(scored)(*arguments)
             if scored.loss is not None and self.report.works:
                 self._follow_backward(result.grad_fn)
                 result.backward()
+            finish_deferred()
         except HushError as error:
             self._running.problem = str(error)
         finally:
@@ -190,7 +194,7 @@ class _Run:
             self._enter(caller)
         for ours, theirs in zip(*map(pytree.tree_leaves, (output, expected)), strict=True):
             if isinstance(ours, Tensor) and ours.numel():
-                values = float_precision(ours).detach().double()
+                values = _glance(ours)
                 layer.error = max(layer.error or 0, magnitude(values - theirs.double()))
                 layer.note(magnitude(values), limit(2 * self._precision))
         return output
@@ -215,19 +219,27 @@ class _Run:
 
     def _resume(self, layer: Layer, *ignored: Any) -> None:
         self._running = layer
+        watcher.set(functools.partial(self._watch, layer))
 
     def _enter(self, layer: Layer) -> None:
         self._timeline.append((torch._C._autograd._get_sequence_nr(), layer))
         self._resume(layer)
 
-    def _watch(self, cost: Cost, ring_magnitude: float, format: Format) -> None:
-        layer = self._running
+    def _watch(self, layer: Layer, cost: Cost, ring_magnitude: float, format: Format) -> None:
         layer.rounds += cost.rounds
         layer.bytes += round(cost.opened_bytes * self._links)
         layer.dealer_bytes += round(cost.dealer_bytes)
         # Inside functions, values are brought near the limit on purpose, at other precisions.
         if format.precision == self._precision:
             layer.note(math.ldexp(ring_magnitude, -format.scale), limit(format.scale))
+
+
+def _glance(tensor: Tensor) -> Tensor:
+    """Its values in float64. Reading them in the usual way could change what the model costs."""
+    value = tensor._read() if isinstance(tensor, EncodedTensor) else tensor.detach()
+    seen = late.unrounded(value).peek() if isinstance(value, Value) else value
+    assert seen is not None
+    return seen.double()
 
 
 def _double(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from hushtorch.errors import UsageError
 from hushtorch.tensors.rollback import changes_undone
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.workers.network import Need, Needs, rehearsing
+from hushtorch.workers.traffic import finish_deferred
 
 _BOOKKEEPING_BYTES = 2048  # What a holder spends on one primitive's material, however small.
 
@@ -34,11 +35,14 @@ def preprocess(step: Callable[[], object], times: int = 1, *, max_bytes: int = 4
 
 def _rehearse(step: Callable[[], object], times: int, max_bytes: int) -> Needs:
     """Every call, as no two need be alike: Adam's factors change, and momentum starts empty."""
+    finish_deferred()
     with rehearsing() as needs, changes_undone():
         size = 0.0
         for done in range(1, times + 1):
             start = len(needs)
-            for result in pytree.tree_leaves(step()):
+            results = pytree.tree_leaves(step())
+            finish_deferred()
+            for result in results:
                 if isinstance(result, SharedTensor) and not result._is_spent:
                     result._reveal()  # An argmax is computed only when it is first used.
             size += sum(_size(need) for _, need in needs[start:])

@@ -11,6 +11,8 @@ from torch import Tensor
 from hushtorch import protocols
 from hushtorch.errors import RangeError
 from hushtorch.protocols.compare import Relation
+from hushtorch.protocols.operation import Cost
+from hushtorch.protocols.veils import run_length
 from hushtorch.ring import encoding
 from hushtorch.ring.bilinear import Bilinear
 from hushtorch.ring.words import Shape, broadcast_shape
@@ -227,9 +229,26 @@ def _start(
     unwrapped = operation.unwrapped([*seen, *public]) if seen else None
     largest = 0 if unwrapped is None else encoding.magnitude(unwrapped)
     if (watch := watcher.get()) and not _are_public(inputs):
-        watch(operation.cost([value.shape for value in inputs]), largest, format)
+        watch(_cost(operation, inputs), largest, format)
     _require_fit(largest, format)
     return backend.run(current_call.get().op_name, operation, views, public, results)
+
+
+def _cost(operation: protocols.Operation, inputs: Sequence[Value]) -> Cost:
+    """What holders would spend, who keep their veils."""
+    shapes = [value.shape for value in inputs]
+    if not isinstance(operation, protocols.Multiply):
+        return operation.cost(shapes)
+    opened = 0
+    for value in inputs:
+        shape, strides, offset = value.layout
+        length = run_length(shape, strides)
+        if not length:
+            opened += math.prod(shape)
+        elif value.buffer.notes.get("veil") != (offset, length):
+            value.buffer.notes["veil"] = offset, length
+            opened += length
+    return operation.cost(shapes, opened)
 
 
 def _require_fit(ring_magnitude: float, format: Format) -> None:

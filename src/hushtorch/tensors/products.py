@@ -13,7 +13,7 @@ from torch import Tensor
 from hushtorch.ring import encoding
 from hushtorch.ring.bilinear import Bilinear, Elementwise
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors import arithmetic, primitives
+from hushtorch.tensors import arithmetic, late, primitives
 from hushtorch.tensors.arithmetic import MINOR_BITS, rescale
 from hushtorch.tensors.value import EXACT, Format, Operand, Value, shape_of
 
@@ -50,19 +50,27 @@ def product(form: Bilinear, left: Value | Tensor, right: Value | Tensor) -> Valu
         a_cut = excess - min(excess, b.format.extra_bits)
     (a, a_rest), (b, b_rest) = _split(a, a_cut), _split(b, excess - a_cut)
     pairs = [(a, b), (a_rest, b), (a, b_rest)]
-    parts = [rescale(primitives.ring_product(form, x, y), format) for x, y in pairs if x and y]
+    parts = [primitives.ring_product(form, x, y) for x, y in pairs if x and y]
     if len(parts) == 1:
-        return parts[0]
+        is_late = not isinstance(form, Elementwise) and parts[0].scale > format.scale
+        return (late.rounded if is_late else rescale)(parts[0], format)
+    parts = [rescale(part, format) for part in parts]
     return primitives.combine(parts[0].backend, [(1, p) for p in parts], 0, parts[0].shape, format)
 
 
 def _split(value: Value, bits: int) -> tuple[Value, Value | None]:
     """The value with fewer extra bits, and what that leaves out, if it matters."""
-    coarse = rescale(value, Format(value.format.precision, value.scale - bits))
-    if bits <= MINOR_BITS:
-        return coarse, None
-    terms = [(1, value), (-(1 << bits), coarse)]
-    return coarse, primitives.combine(value.backend, terms, 0, value.shape, value.format)
+    if not bits:
+        return value, None
+
+    def cut() -> tuple[Value, Value | None]:
+        coarse = rescale(value, Format(value.format.precision, value.scale - bits))
+        if bits <= MINOR_BITS:
+            return coarse, None
+        terms = [(1, value), (-(1 << bits), coarse)]
+        return coarse, primitives.combine(value.backend, terms, 0, value.shape, value.format)
+
+    return value.remember("split", bits, cut)
 
 
 def _as_factor(operand: Value | Tensor, other: Value | Tensor, form: Bilinear) -> tuple[Value, int]:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ class Format(NamedTuple):
 
 
 EXACT = Format(0, 0)
+_Kept = TypeVar("_Kept")
 
 
 class Buffer:
@@ -41,11 +42,16 @@ class Buffer:
         """A public operand, encoded here. It tells a dry run which products are free."""
         self.notes: dict[str, Any] = {}
         """By-products that a backward rule can use. They stay true, as a buffer never changes."""
+        self.unrounded: tuple[Buffer, int] | None = None
+        """Until it is computed, what it would be rounded from, and by how many bits."""
         self._make = make
 
     @functools.cached_property
     def handle(self) -> Any:
-        return self._make()
+        handle = self._make()
+        self.unrounded = None
+        del self._make  # With the operands that it keeps alive.
+        return handle
 
 
 @dataclass(slots=True, eq=False)
@@ -100,6 +106,14 @@ class Value:
     def note(self, name: str) -> Any:
         """What the rule that made this value left on it, or None."""
         return self.buffer.notes.get(name) if self.is_whole_buffer else None
+
+    def remember(self, name: str, key: object, compute: Callable[[], _Kept]) -> _Kept:
+        """Computes once for this view and key. The result must not refer to this buffer."""
+        key = key, self.layout, self.format, self.backend.generation
+        if self.buffer.notes.get(name, [None])[0] != key:
+            self.buffer.notes[name] = key, compute()
+        kept: _Kept = self.buffer.notes[name][1]
+        return kept
 
     def peek(self) -> Tensor | None:
         """The numbers in float64, for checking a domain. None if real workers hold them."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hushtorch.errors import PlacementError, UsageError
-from hushtorch.protocols import Operation
+from hushtorch.errors import PlacementError, UsageError, WorkerError
+from hushtorch.protocols import Multiply, Operation
 from hushtorch.protocols.sharing import Reveal, Share
 from hushtorch.workers.aten.specs import DTYPE_NAMES, Spec
 from hushtorch.workers.messages import (
@@ -147,7 +147,11 @@ class Group:
         """The whole value, if the holders are virtual. A debugging aid, and part of no protocol."""
         if not isinstance(self.network, VirtualNetwork) or rehearsal() is not None:
             return None
-        first, *others = (self.network.nodes[holder].view(ref) for holder in self.roles.holders)
+        try:
+            first, *others = (self.network.nodes[each].view(ref) for each in self.roles.holders)
+        except WorkerError:
+            self.network.veils.distrust()
+            raise
         return sum(others, first)
 
     def _start(
@@ -172,6 +176,13 @@ class Group:
             group_id = self.network.group_id(self.roles)
             if not self.network.held_back:  # Once a batch.
                 self.network.collect_garbage()
-            command = Run(next_number(), group_id, op_name, operation, inputs, outputs, material)
-            self.network.deliver(command, recipients)
-        return command.step
+            step, register = next_number(), self.network.veils
+            is_live_product = isinstance(operation, Multiply) and material is None
+            veils = register.assign(inputs, group_id, step) if is_live_product else ()
+            command = Run(step, group_id, op_name, operation, inputs, outputs, material, veils)
+            try:
+                self.network.deliver(command, recipients)
+            except BaseException:
+                register.distrust()
+                raise
+        return step

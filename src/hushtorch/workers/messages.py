@@ -107,6 +107,8 @@ class Run(_Message, frozen=True):
     outputs: list[int]
     material: int | None = None
     """The id of what was dealt for it ahead of time. The dealer then takes no part."""
+    veils: tuple[int, ...] = ()
+    """For each operand of a product, the step that opens it, or 0. See Note [Veils]."""
 
 
 class Deal(Run, frozen=True):

@@ -33,6 +33,7 @@ from hushtorch.workers.messages import (
 )
 from hushtorch.workers.node import Node
 from hushtorch.workers.privacy.release import Wish
+from hushtorch.workers.veiling import Register
 
 next_number = itertools.count(1).__next__
 """Numbers steps and stored objects. They only ever grow."""
@@ -97,6 +98,8 @@ class Network(ABC):
         """The same for plain tensors, by worker."""
         self.stock: dict[Need, collections.deque[int]] = {}
         """The ids of the material that was dealt ahead, and is still unused."""
+        self.veils = Register()
+        own_node.post.on_failure = self.veils.distrust
         open_networks.add(self)
 
     @property
@@ -184,6 +187,9 @@ class Network(ABC):
                 roles, object_id = self._garbage.popleft()
                 for holder in roles.holders:
                     by_holder[holder].append(object_id)
+                if object_id in self.veils.names:
+                    del self.veils.names[object_id]
+                    by_holder[roles.dealer].append(object_id)
             for worker_id, dropped in self.dropped_tensors.items():
                 while dropped:
                     by_holder[worker_id].append(dropped.popleft())
@@ -196,6 +202,7 @@ class Network(ABC):
             for need in [need for need in self.stock if worker_id in need.roles.holders]:
                 for material in self.stock.pop(need):
                     self.discard(need.roles, material)
+            self.veils.distrust()
             self.deliver(Clear(next_number()), {worker_id: ()})
             self.push()
 

@@ -49,6 +49,7 @@ from hushtorch.workers.messages import (
 )
 from hushtorch.workers.post import Post
 from hushtorch.workers.store import TensorStore
+from hushtorch.workers.veiling import Veils
 
 _Result = TypeVar("_Result")
 _Pausing = Generator[None, None, _Result]
@@ -72,6 +73,7 @@ class Node:
         self.post = post
         self.shares: dict[int, Tensor] = {}
         self.material: dict[int, Material] = {}
+        self.veils = Veils(self.shares)
         self.traffic = Traffic()
         self.store = store
         self.services: dict[str, Service] = {}
@@ -95,10 +97,12 @@ class Node:
                 for object_id in command.ids:
                     self.shares.pop(object_id, None)
                     self.material.pop(object_id, None)
+                    self.veils.kept.pop(object_id, None)
                 self.store.free(command.ids)
             case Clear():
                 self.shares.clear()
                 self.material.clear()
+                self.veils.kept.clear()
                 self.store.clear()
             case Count():
                 failure = self.store.take_unreported()
@@ -112,7 +116,7 @@ class Node:
 
     @property
     def objects(self) -> int:
-        return len(self.shares) + len(self.material) + len(self.store)
+        return len(self.shares) + len(self.material) + len(self.veils.kept) + len(self.store)
 
     def take_traffic(self) -> Traffic:
         taken, self.traffic = self.traffic, Traffic()
@@ -216,7 +220,8 @@ class Node:
             self.traffic.dealer_bytes += self.post.send(holders[place], frame)
 
         streams = [group.streams[holder] for holder in holders]
-        dealer = Dealer([*map(Stream.fork, streams)] if is_ahead else streams, to_holder)
+        streams = [*map(Stream.fork, streams)] if is_ahead else streams
+        dealer = Dealer(streams, to_holder, self.veils.operands(command))
         for _chunk in command.operation.deal(dealer, shapes_of(command.inputs)) or ():
             self.post.flush()
             if not is_ahead:
@@ -242,14 +247,16 @@ class Node:
         with_dealer, from_dealer = self._source(command, group)
         place = holders.index(self.id)
         earlier, later = holders[:place], holders[place + 1 :]
+        inputs = [*map(self.view, command.inputs), *public]
         holder = Holder(
             leads=place == 0,
             with_dealer=with_dealer,
             with_earlier_holders=[group.streams[peer] for peer in earlier],
             with_later_holders=[group.streams[peer] for peer in later],
             from_dealer=from_dealer,
+            veils=self.veils.operands(command),
         )
-        rounds = command.operation.hold(holder, [*map(self.view, command.inputs), *public])
+        rounds = command.operation.hold(holder, inputs)
         try:
             opening = next(rounds)
             while True:

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -16,6 +16,8 @@ _Body = TypeVar("_Body")
 
 
 class Post(ABC):
+    on_failure: Callable[[], None] | None = None
+
     @abstractmethod
     def send(self, peer: WorkerId, frame: Frame) -> int:
         """Queues the frame and returns its size. Leave its tensors alone until a `flush`."""
@@ -40,6 +42,8 @@ class Post(ABC):
             raise WorkerError(f"worker {peer!r} skipped a step")
         frame = self.take(peer)
         if isinstance(frame.message, Failure):
+            if self.on_failure:
+                self.on_failure()
             kind = PrivacyError if isinstance(frame.message, Refusal) else WorkerError
             raise kind(frame.message.reason)
         return frame

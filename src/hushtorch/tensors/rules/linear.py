@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Convolution, Matmul
 from hushtorch.ring.words import Shape
-from hushtorch.tensors import primitives
+from hushtorch.tensors import late, primitives
 from hushtorch.tensors.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.products import product
 from hushtorch.tensors.rules.table import aten, composite, rule
@@ -60,7 +60,7 @@ def convolution(
     shape = aten.convolution(*metas, None, *options).shape
     form = _form("image" if transposed else "output", shape, stride, padding, dilation, groups)
     result = product(form, weight, x)
-    return result if bias is None else add(result, bias[(..., *[None] * (x.ndim - 2))])
+    return result if bias is None else _with_bias(result, bias[(..., *[None] * (x.ndim - 2))])
 
 
 @rule(aten.convolution_backward.default)
@@ -86,6 +86,16 @@ def convolution_backward(
         product(for_weight, output, image) if wanted[1] else None,
         primitives.total(secret(grad), [0, *range(2, grad.ndim)]) if wanted[2] else None,
     )
+
+
+def _with_bias(result: Value, bias: Factor) -> Value:
+    """Still unrounded, as pooling may come next."""
+    exact = late.unrounded(result)
+    if exact is result or not isinstance(bias, Value) or bias.format != result.format:
+        return add(result, bias)
+    terms = [(1, exact), (1 << (exact.scale - bias.scale), bias)]
+    total = primitives.combine(exact.backend, terms, 0, exact.shape, exact.format)
+    return late.rounded(total, result.format)
 
 
 def _form(

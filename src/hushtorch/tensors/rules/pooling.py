@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hushtorch.ring.words import Shape
-from hushtorch.tensors import logic, primitives, tournament
-from hushtorch.tensors.arithmetic import as_number, secret
+from hushtorch.tensors import late, logic, primitives, tournament
+from hushtorch.tensors.arithmetic import as_number, rescale, secret
 from hushtorch.tensors.layout import Layout, contiguous
 from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.reductions import shrink
@@ -82,9 +82,9 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> tuple[Value, Value]:
     windows = Windows(x.shape, kernel, stride, padding, dilation, ceil_mode)
-    gathered = windows.gather(x, ring_fill=1 - primitives.RING_LIMIT)
+    gathered = windows.gather(late.take_unrounded(x), ring_fill=1 - primitives.RING_LIMIT)
     best, bracket = tournament.play(primitives.reshape(gathered, (windows.size, *windows.output)))
-    return best, bracket.winner(best, windows.positions)
+    return rescale(best, x.format), bracket.winner(best, windows.positions)
 
 
 @rule(aten.max_pool2d_with_indices_backward.default)

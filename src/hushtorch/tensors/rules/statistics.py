@@ -1,6 +1,8 @@
 """Variances, norms and the normalisation layers. They are right for raw inputs up to 1e6."""
 
+import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,19 +100,16 @@ def batch_norm(
     momentum: float,
     epsilon: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dims = [0, *range(2, x.ndim)]
-    if training:
-        standard, mean, inverse, variance = _standardise(x, dims, epsilon)
-        count = x.numel() // x.shape[1]
-        for running, batch in (
-            (running_mean, mean),
-            (running_var, variance * (count / max(1, count - 1))),
-        ):
-            if running is not None:
-                running.lerp_(batch.flatten().to(running.dtype), momentum)
-    else:
-        mean, inverse = _from_running(x, running_mean, running_var, epsilon)
-        standard = _times_inverse(x - mean, inverse)
+    if not training:
+        return _batch_norm_in_eval(x, weight, bias, running_mean, running_var, epsilon)
+    standard, mean, inverse, variance = _standardise(x, [0, *range(2, x.ndim)], epsilon)
+    count = x.numel() // x.shape[1]
+    for running, batch in (
+        (running_mean, mean),
+        (running_var, variance * (count / max(1, count - 1))),
+    ):
+        if running is not None:
+            running.lerp_(batch.flatten().to(running.dtype), momentum)
     return (
         _affine(standard, _by_channel(weight, x), _by_channel(bias, x)),
         mean.flatten(),
@@ -211,11 +210,26 @@ def _standardise(x: Tensor, dims: Sequence[int], epsilon: float) -> list[Tensor]
     return [_times_inverse(_tensor(spread.deviations, x), inverse), mean, inverse, variance]
 
 
-def _from_running(x: Tensor, mean: Any, variance: Any, epsilon: float) -> tuple[Tensor, Tensor]:
-    operand = to_operand(variance)
-    if isinstance(operand, Tensor):
-        return _by_channel(mean, x), _by_channel((operand + epsilon).rsqrt(), x)
-    return _by_channel(mean, x), _by_channel(_tensor(squares.inverse_root(operand, epsilon), x), x)
+def _batch_norm_in_eval(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One factor for each channel, which is kept until the weight or the variance changes."""
+    spread = to_operand(variance)
+    if isinstance(spread, Tensor):
+        inverse = (spread + epsilon).rsqrt()
+    else:
+        root = spread.remember("inverse", epsilon, lambda: squares.inverse_root(spread, epsilon))
+        inverse = _tensor(root, x)
+    factor = to_operand(inverse)
+    gain = None if weight is None else to_operand(weight)
+    if isinstance(factor, Value) and isinstance(gain, Value):
+        key = weakref.ref(gain.buffer), gain.layout, gain.format
+        product = factor.remember("gain", key, functools.partial(multiply, factor, gain))
+        scaled = _times_inverse(x - _by_channel(mean, x), _by_channel(_tensor(product, x), x))
+    else:
+        standard = _times_inverse(x - _by_channel(mean, x), _by_channel(inverse, x))
+        scaled = _affine(standard, _by_channel(weight, x), None)
+    return _affine(scaled, None, _by_channel(bias, x)), mean.view(-1), inverse
 
 
 def _times_inverse(x: Tensor, inverse: Tensor) -> Tensor:

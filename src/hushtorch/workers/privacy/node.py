@@ -116,7 +116,8 @@ class GuardedNode(Node):
         if not command.operation.needs_dealer:
             return group
         # Given another command than the holders, a dealer could send one the other's masks.
-        purpose = digest(type(command).__name__, group.roles, command.operation, command.inputs)
+        work = command.operation, command.inputs, command.veils
+        purpose = digest(type(command).__name__, group.roles, *work)
         streams = {peer: stream.fork_for(purpose) for peer, stream in group.streams.items()}
         return Membership(group.roles, streams)
 
@@ -137,7 +138,8 @@ class GuardedNode(Node):
         self._claim(command.outputs)
         layouts = [*map(_layout, command.inputs)]
         detail = digest(command.operation, layouts, _positions(command, public))
-        seal = digest(command.step, command.group, roles, detail, [each.seal for each in parents])
+        seals = [each.seal for each in parents]
+        seal = digest(command.step, command.group, command.veils, roles, detail, seals)
         primitive = type(command.operation).__name__
         for place, output in enumerate(command.outputs):
             lineage = None

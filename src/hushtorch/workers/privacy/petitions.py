@@ -20,6 +20,7 @@ class GuardedNetwork(LinkedNetwork):
     def admit(self, name: str, link: Link) -> None:
         """If it was here before, it has lost its keys with the others."""
         self.hub.add(name, link)
+        self.veils.distrust()
 
         def is_in(roles: Roles) -> bool:
             return name in (roles.dealer, *roles.holders)
