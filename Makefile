@@ -48,9 +48,12 @@ experiments: install
 networks: install
 	$(BIN)/python benchmarks/networks.py --mnist "$(MNIST)" --cifar10 "$(CIFAR10)" --photos "$(PHOTOS)"
 
-benchmark: install .venv-crypten/installed .venv-sycret/installed .venv-pfl/installed
+benchmark: install .venv-crypten/installed .venv-spu/installed .venv-sycret/installed .venv-pfl/installed
 	$(BIN)/python benchmarks/pointers.py
-	$(BIN)/python benchmarks/run.py --crypten-python .venv-crypten/bin/python
+	$(BIN)/python benchmarks/run.py --crypten-python .venv-crypten/bin/python \
+		--spu-python .venv-spu/bin/python --json build/benchmark.json
+	$(BIN)/python benchmarks/chart.py build/benchmark.json docs/speed-up.svg
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/keys.py --sycret-python .venv-sycret/bin/python
 	$(BIN)/python benchmarks/links.py
 	$(BIN)/python benchmarks/federated.py --pfl-python .venv-pfl/bin/python
@@ -75,6 +78,11 @@ $(VENV)/installed: pyproject.toml constraints.txt $(wildcard native/*)
 # Only a folder of packages: the fuzzer runs in the project's own environment.
 .venv-atheris/installed: | install
 	$(BIN)/pip install --quiet --target .venv-atheris atheris==3.0.0
+	touch $@
+
+.venv-spu/installed:
+	$(PYTHON) -m venv .venv-spu
+	.venv-spu/bin/pip install --quiet spu==0.9.5
 	touch $@
 
 .venv-sycret/installed:

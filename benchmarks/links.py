@@ -5,7 +5,7 @@ import functools
 import sys
 
 import torch
-from timing import OUR_TOLERANCE, median_seconds, online_seconds, print_row
+from timing import OUR_TOLERANCE, print_row, time_workload
 from workloads import classify
 
 import hushtorch as sy
@@ -32,11 +32,11 @@ def main() -> None:
                 row = {"Link": name, "Inference": f"{factory.__name__}, batch {batch}"}
                 for protocol in "tree", "fss":
                     share = functools.partial(_share, protocol=protocol)
-                    work = workload.converted(share).runner()
-                    if workload.error([sy.decrypt(each) for each in work()]) > OUR_TOLERANCE:
-                        sys.exit(f"Wrong results in {row}")
-                    row[f"`{protocol}`, live"] = f"{median_seconds(work, repeats):.3f}"
-                    row[f"`{protocol}`, dealt ahead"] = f"{online_seconds(work, repeats):.3f}"
+                    for title, ahead in ("live", False), ("dealt ahead", True):
+                        timing = time_workload(workload, share, repeats, ahead)
+                        if timing.error > OUR_TOLERANCE:
+                            sys.exit(f"Wrong results in {row}")
+                        row[f"`{protocol}`, {title}"] = f"{timing.warm.seconds:.3f}"
                 print_row(row, rows := rows + 1)
 
 

@@ -28,15 +28,25 @@ def sharing(holders: int, protocol: str = "tree") -> Iterator[Callable]:
         yield lambda target: sy.share(target, *holding, crypto_provider=dealer, protocol=protocol)
 
 
+def on_fresh_shares(name: str, *workers: object) -> Callable[[], object]:
+    """As in real training, no step sees the shares of data that another saw."""
+    *holding, dealer = workers
+    hidden = WORKLOADS[name]().converted(lambda x: sy.share(x, *holding, crypto_provider=dealer))
+    work = hidden.runner()
+
+    def step() -> object:
+        hidden.renew()
+        return work()
+
+    return step
+
+
 def peak_memory() -> Iterator[Finding]:
     if sys.platform != "linux":
         return
     with sy.local_cluster("alice", "bob", "dealer") as workers:
         alice, bob, dealer = workers
-        workload = WORKLOADS["network2-step"]()
-        step = workload.converted(
-            lambda x: sy.share(x, alice, bob, crypto_provider=dealer)
-        ).runner()
+        step = on_fresh_shares("network2-step", alice, bob, dealer)
         for _ in range(5):
             step()
         sy.synchronize()
@@ -81,10 +91,7 @@ def leaks() -> Iterator[Finding]:
         model = zoo.network1()
         work = functools.partial(epoch, loader, model, torch.optim.Adam(model.parameters()))
         yield watch("50 epochs of a federated loader", work, 50)
-        workload = WORKLOADS["network1-step"]()
-        work = workload.converted(
-            lambda x: sy.share(x, alice, bob, crypto_provider=dealer)
-        ).runner()
+        work = on_fresh_shares("network1-step", alice, bob, dealer)
         yield watch("1,000 encrypted network1 steps", work, 1000)
         del work, loader
         left = [worker.object_count() for worker in workers]

@@ -70,8 +70,10 @@ def prepare(case: Case, source: Path) -> tuple[nn.Module, Tensor]:
 
 def infer(model: nn.Module, inputs: Tensor, batch: int, share: Callable) -> tuple[dict, bool]:
     with torch.no_grad():
-        exact, hidden = copy.deepcopy(model).double()(inputs.double()), share(copy.deepcopy(model))
-        hidden(share(inputs[:1]))  # Fills the caches.
+        exact = copy.deepcopy(model).double()(inputs.double())
+        # Another copy fills the caches, so that opening the weights is in the figures.
+        share(copy.deepcopy(model))(share(inputs[:1]))
+        hidden = share(copy.deepcopy(model))
         with sy.traffic() as sent:
             started = time.perf_counter()
             got = torch.cat([sy.decrypt(hidden(share(part))) for part in inputs.split(batch)])

@@ -1,126 +1,158 @@
-"""Times the encrypted workloads beside CrypTen and float32, and checks each result."""
+"""Times the encrypted workloads beside CrypTen, SPU and the floor, and checks each result."""
 
 import argparse
-import os
-import statistics
-import subprocess
+import json
 import sys
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
+import floor
+import peers
 import torch
-from timing import OUR_TOLERANCE, median_seconds, online_seconds, print_row
-from torch import nn
-from workloads import LEARNING_RATE, WORKLOADS, Workload
+from timing import OUR_TOLERANCE, Run, median_seconds, print_row, time_workload
+from workloads import WORKLOADS
 
 import hushtorch as sy
 
-CRYPTEN_TOLERANCE = 0.25  # It has 16 bits and rougher functions.
-CRYPTEN_MODES = {"TFP": "holder 0 deals", "TTP": "real dealer"}
-CRYPTEN_ENVIRONMENT = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-}
 
-
-def time_ours(workload: Workload, options: argparse.Namespace) -> tuple[float, float, sy.Traffic]:
+def measure(name: str, options: argparse.Namespace) -> dict:
+    torch.manual_seed(0)
+    workload, repeats = WORKLOADS[name](), options.repeats
     link = {"latency_ms": options.latency_ms, "bandwidth_mbps": options.bandwidth_mbps}
     with sy.local_cluster(*range(options.holders), "dealer", **link) as (*holding, dealer):
-        work = workload.converted(
-            lambda x: sy.share(x, *holding, crypto_provider=dealer, protocol=options.protocol)
-        ).runner()
-        with sy.traffic() as sent:
-            results = work()
-        error = workload.error([sy.decrypt(each) for each in results])
-        clock = online_seconds if options.preprocess else median_seconds
-        return clock(work, options.repeats), error, sent
-
-
-def time_crypten(workload: Workload, python: str, mode: str, repeats: int) -> tuple[float, float]:
-    one_hot = workload.targets
-    if workload.loss == "cross_entropy":  # CrypTen takes no class indices.
-        one_hot = nn.functional.one_hot(one_hot, 10).float()
-    job = {
-        "layers": [(type(layer).__name__, layer_arguments(layer)) for layer in workload.model],
-        "weights": [parameter.detach() for parameter in workload.model.parameters()],
-        "inputs": workload.inputs,
-        "one_hot": one_hot,
-        "loss": workload.loss,
-        "learning_rate": LEARNING_RATE,
-        "repeats": repeats,
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        source, destination = Path(folder, "job.pt"), Path(folder, "answer.pt")
-        torch.save(job, source)
-        command = [python, Path(__file__).with_name("crypten_peer.py"), source, destination, mode]
-        environment = os.environ | CRYPTEN_ENVIRONMENT
-        finished = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if not destination.exists():
-            sys.exit(f"CrypTen failed in mode {mode}:\n{finished.stderr}")
-        answer = torch.load(destination, weights_only=True)
-    return statistics.median(answer["seconds"]), workload.error(answer["results"])
-
-
-def layer_arguments(layer: nn.Module) -> tuple[object, ...]:
-    match layer:
-        case nn.Linear():
-            return layer.in_features, layer.out_features, layer.bias is not None
-        case nn.Conv2d():
-            return layer.in_channels, layer.out_channels, layer.kernel_size
-        case nn.MaxPool2d():
-            return (layer.kernel_size,)
-    return ()
-
-
-def measure(name: str, options: argparse.Namespace) -> tuple[dict[str, str], bool]:
-    torch.manual_seed(0)
-    workload = WORKLOADS[name]()
-    plain = median_seconds(workload.converted(lambda x: x).runner(), 3 * options.repeats)
-    seconds, error, sent = time_ours(workload, options)
-    is_right = error < OUR_TOLERANCE
-    row = {
-        "Workload": name,
-        "Seconds": f"{seconds:.3f}",
-        "Error": f"{error:.0e}",
-        "Rounds": str(sent.rounds),
-        "MB, holders": f"{sent.bytes / 1e6:.1f}",
-        "MB, dealer": f"{sent.dealer_bytes / 1e6:.1f}",
-        "Times float32": f"{seconds / plain:.0f}",
-    }
+        cold, warm, error = time_workload(
+            workload,
+            lambda x: sy.share(x, *holding, crypto_provider=dealer, protocol=options.protocol),
+            repeats,
+            options.preprocess,
+        )
+    figures = {"cold": _figures(cold), "warm": _figures(warm), "error": error, "peers": {}}
+    figures["float32"] = median_seconds(workload.converted(lambda x: x).runner(), 3 * repeats)
     if options.crypten_python:
-        theirs = {
-            title: time_crypten(workload, options.crypten_python, mode, options.repeats)
-            for mode, title in CRYPTEN_MODES.items()
-        }
-        row |= {f"CrypTen, {title}": f"{run[0]:.3f}" for title, run in theirs.items()}
-        fastest, its_error = min(theirs.values())
-        row |= {"Its error": f"{its_error:.0e}", "Speed-up": f"{fastest / seconds:.1f}x"}
-        is_right = is_right and its_error < CRYPTEN_TOLERANCE
-    return row, is_right
+        figures["peers"]["CrypTen"] = peers.time_crypten(workload, options.crypten_python, repeats)
+    if options.spu_python:
+        figures["peers"]["SPU"] = peers.time_spu(workload, options.spu_python, repeats)
+    return figures
 
 
-def main() -> None:
+def _figures(run: Run) -> dict[str, float]:
+    seconds, sent = run
+    counts = {"rounds": sent.rounds, "holder_bytes": sent.bytes, "dealer_bytes": sent.dealer_bytes}
+    return {"seconds": seconds, **counts, "bytes": sent.bytes + sent.dealer_bytes}
+
+
+def our_row(figures: dict) -> dict[str, str]:
+    cold, warm = figures["cold"], figures["warm"]
+    return {
+        "Seconds": f"{warm['seconds']:.3f}",
+        **({"Floor": f"{figures['floor']['seconds']:.3f}"} if "floor" in figures else {}),
+        "Rounds": str(warm["rounds"]),
+        "MB, holders": f"{warm['holder_bytes'] / 1e6:.1f}",
+        "MB, dealer": f"{warm['dealer_bytes'] / 1e6:.1f}",
+        "First run, s": f"{cold['seconds']:.3f}",
+        "Its rounds": str(cold["rounds"]),
+        "Its MB": f"{cold['bytes'] / 1e6:.1f}",
+        "Error": f"{figures['error']:.0e}",
+        "Times float32": f"{warm['seconds'] / figures['float32']:.0f}",
+    }
+
+
+def floor_row(figures: dict) -> dict[str, str]:
+    needs = figures["floor"]
+    return {
+        "Multiply-adds, millions": f"{needs['multiply_adds'] / 1e6:,.0f}",
+        "Random MB": f"{needs['random_bytes'] / 1e6:,.1f}",
+        "TLS MB": f"{needs['tls_bytes'] / 1e6:,.1f}",
+        "Floor": f"{needs['seconds']:.3f}",
+        "Times the floor": f"{figures['warm']['seconds'] / needs['seconds']:.1f}",
+    }
+
+
+def crypten_row(figures: dict) -> dict[str, str]:
+    theirs = figures["peers"]["CrypTen"]
+    return {
+        "CrypTen, holder 0 deals": f"{theirs['holder_deals_seconds']:.3f}",
+        "CrypTen, real dealer": f"{theirs['real_dealer_seconds']:.3f}",
+        "Rounds": str(theirs["rounds"]),
+        "MB": f"{theirs['bytes'] / 1e6:,.1f}",
+        "Times our MB": f"{theirs['bytes'] / figures['warm']['bytes']:.1f}",
+    } | _against(theirs, figures)
+
+
+def spu_row(figures: dict) -> dict[str, str]:
+    theirs = figures["peers"]["SPU"]
+    return {"SPU": f"{theirs['seconds']:.3f}"} | _against(theirs, figures)
+
+
+def _against(theirs: dict, ours: dict) -> dict[str, str]:
+    return {
+        "Error": f"{theirs['error']:.0e}",
+        "Speed-up": f"{theirs['seconds'] / ours['warm']['seconds']:.1f}x",
+        "In first runs": f"{theirs['cold_seconds'] / ours['cold']['seconds']:.1f}x",
+    }
+
+
+def print_table(workloads: dict[str, dict], row_of: Callable[[dict], dict[str, str]]) -> None:
+    print()
+    for number, (name, figures) in enumerate(workloads.items(), 1):
+        print_row({"Workload": name} | row_of(figures), number)
+
+
+def is_right(figures: dict) -> bool:
+    are_peers_right = all(p["error"] < peers.PEER_TOLERANCE for p in figures["peers"].values())
+    return figures["error"] < OUR_TOLERANCE and are_peers_right
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--crypten-python", help="the interpreter of an environment with CrypTen")
-    parser.add_argument("--holders", type=int, default=2, help="ours: CrypTen always has two")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--spu-python", help="the interpreter of an environment with SPU")
+    parser.add_argument("--holders", type=int, default=2, help="ours: the peers always have two")
+    parser.add_argument("--repeats", type=int, default=5, help="warm runs, after the first")
     parser.add_argument("--protocol", choices=["tree", "fss"], default="tree")
     parser.add_argument("--preprocess", action="store_true", help="time the online phase alone")
     parser.add_argument("--latency-ms", type=float, default=0, help="one way")
     parser.add_argument("--bandwidth-mbps", type=float)
+    parser.add_argument("--no-floor", action="store_true", help="save the time of counting it")
+    parser.add_argument("--json", type=Path, help="a file for all the figures, for chart.py")
     options = parser.parse_args()
-    is_simulated = options.latency_ms or options.bandwidth_mbps
-    if options.crypten_python and (is_simulated or options.preprocess):
-        parser.error("CrypTen runs on plain loopback and deals live, so that would be no match")
-    wrong = []
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if options.latency_ms or options.bandwidth_mbps or options.preprocess:
+        if options.crypten_python or options.spu_python:
+            parser.error("the peers deal live and have no slow links, so that would be no match")
+        options.no_floor = True  # It too is for live dealing on loopback.
+    return options
+
+
+def main() -> None:
+    options, workloads = parse_options(), {}
+    report = {"cores": floor.CORES, "workloads": workloads}
+    if not options.no_floor:
+        needs = floor.count_work(options.only, options.holders, options.protocol)
+        rates = floor.measure_rates()
+        report["rates"] = rates._asdict()
     for number, name in enumerate(options.only, 1):
-        row, is_right = measure(name, options)
-        print_row(row, number)
-        wrong += [] if is_right else [name]
-    if wrong:
+        figures = workloads[name] = measure(name, options)
+        if not options.no_floor:
+            figures["floor"] = needs[name]._asdict() | {"seconds": needs[name].seconds_at(rates)}
+        print_row({"Workload": name} | our_row(figures), number)
+        if options.json:
+            options.json.parent.mkdir(parents=True, exist_ok=True)
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
+    if options.crypten_python:
+        print_table(workloads, crypten_row)
+    if options.spu_python:
+        print_table(workloads, spu_row)
+    if not options.no_floor:
+        print_table(workloads, floor_row)
+        print(
+            f"\nIn a second, each of {floor.CORES} cores does {rates.multiply_adds / 1e9:.1f} "
+            f"billion ring multiply-adds, or draws {rates.random_bytes / 1e9:.1f} GB, or sends "
+            f"and receives {rates.tls_bytes / 1e9:.2f} GB over TLS."
+        )
+    if wrong := [name for name, figures in workloads.items() if not is_right(figures)]:
         sys.exit(f"Wrong results in: {', '.join(wrong)}")
 
 

@@ -6,8 +6,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from workloads import Workload
 
 import hushtorch as sy
 
@@ -28,22 +30,52 @@ def report(checks: Iterable[Iterable[Finding]]) -> None:
 
 def seconds_of(work: Callable[[], object]) -> float:
     started = time.perf_counter()
-    work()
-    sy.synchronize()
-    return time.perf_counter() - started
+    results = work()
+    sy.synchronize()  # It finishes deferred work only for results that are still alive.
+    seconds = time.perf_counter() - started
+    del results
+    return seconds
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(seconds_of(work) for _ in range(repeats))
 
 
-def online_seconds(work: Callable[[], object], repeats: int) -> float:
-    """The same, with each run's material dealt before the clock starts."""
-    seconds = []
-    for _ in range(repeats):
-        sy.preprocess(work)
-        seconds.append(seconds_of(work))
-    return statistics.median(seconds)
+class Run(NamedTuple):
+    seconds: float
+    sent: sy.Traffic
+
+
+class Timing(NamedTuple):
+    cold: Run
+    """The first run, which opens the weights and fills the caches."""
+    warm: Run
+    """The median of the later ones."""
+    error: float
+
+
+def time_workload(workload: Workload, share: Callable, repeats: int, ahead: bool = False) -> Timing:
+    """Every run takes fresh shares of the data. They are made before the clock starts, and so is
+    the dealer's material if it is dealt `ahead`."""
+    hidden = workload.converted(share)
+    work, results = hidden.runner(), []
+
+    def run() -> Run:
+        results.clear()
+        hidden.renew()
+        if ahead:
+            sy.preprocess(work)
+        with sy.traffic() as sent:
+            seconds = seconds_of(lambda: results.extend(work()))
+        return Run(seconds, sent)
+
+    cold = run()
+    first = [sy.decrypt(each) for each in results]
+    warm = sorted((run() for _ in range(repeats)), key=lambda each: each.seconds)[repeats // 2]
+    error = workload.error(first)
+    if workload.loss is None:  # A warm run takes another path, and must give the same answer.
+        error = max(error, workload.error([sy.decrypt(each) for each in results]))
+    return Timing(cold, warm, error)
 
 
 def memory_of(pid: int | str, field: str) -> int:

@@ -29,6 +29,11 @@ class Workload:
             convert(copy.deepcopy(self.model)), convert(self.inputs), self.loss, targets
         )
 
+    def renew(self, convert: Callable = lambda x: x.clone().refresh()) -> None:
+        """New shares of the same data, or a run would reuse what the last one opened of them."""
+        self.inputs = convert(self.inputs)
+        self.targets = None if self.targets is None else convert(self.targets)
+
     def runner(self) -> Callable[[], list[Tensor]]:
         """Does the work once each time it is called, and gives the output or the new weights."""
         if self.loss is None:
@@ -74,4 +79,5 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "network2-inference": lambda: classify(zoo.network2(), _MNIST_BATCH),
     "network2-step": lambda: classify(zoo.network2(), _MNIST_BATCH, "cross_entropy"),
     "wide-step": lambda: classify(_wide(), (64, 3072), "mse"),
+    "resnet18-inference": lambda: classify(zoo.resnet18(1000).eval(), (1, 3, 224, 224)),
 }

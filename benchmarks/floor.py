@@ -1,0 +1,141 @@
+"""The least time that a workload's ring products, randomness and TLS traffic could take.
+
+It counts what all the parties really do in a warm run, prices that at this machine's rates, and
+spreads it evenly over the cores. Elementwise arithmetic, Python and waiting count as free.
+"""
+
+import collections
+import concurrent.futures
+import math
+import multiprocessing
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from workloads import WORKLOADS
+
+import hushtorch as sy
+from hushtorch.ring import bilinear, streams
+from hushtorch.ring.contraction import Loops
+from hushtorch.workers import tls
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+class Work(NamedTuple):
+    """Amounts, or amounts in a second of one core."""
+
+    multiply_adds: float
+    random_bytes: float
+    tls_bytes: float
+
+    def seconds_at(self, rates: "Work") -> float:
+        return sum(amount / rate for amount, rate in zip(self, rates, strict=True)) / CORES
+
+
+def count_work(names: Sequence[str], holders: int, protocol: str) -> dict[str, Work]:
+    """In another process, so that the counters and the virtual workers slow no timed run."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_count_work, names, holders, protocol).result()
+
+
+def _count_work(names: Sequence[str], holders: int, protocol: str) -> dict[str, Work]:
+    counts, found = _install_counters(), {}
+    *holding, dealer = (sy.VirtualWorker(id=f"party {place}") for place in range(holders + 1))
+    for name in names:
+        torch.manual_seed(0)
+        hidden = WORKLOADS[name]().converted(
+            lambda x: sy.share(x, *holding, crypto_provider=dealer, protocol=protocol)
+        )
+        work = hidden.runner()
+        for _ in "cold", "warm":
+            hidden.renew()
+            with sy.traffic() as sent:
+                counts.clear()
+                results = work()
+            del results  # Only now, as deferred work is dropped with its result.
+        tls_bytes = sent.bytes + sent.dealer_bytes + sent.coordinator_bytes
+        found[name] = Work(counts["multiply_adds"], counts["random_bytes"], tls_bytes)
+        if not counts["random_bytes"] or ([*hidden.model.parameters()] and not found[name][0]):
+            raise RuntimeError(f"the counters missed work that {name} must have done: {counts}")
+    return found
+
+
+class _CountedCipher:
+    def __init__(self, cipher: Any, counts: collections.Counter) -> None:
+        self._cipher, self._counts = cipher, counts
+
+    def update_into(self, data: memoryview, target: memoryview) -> int:
+        written = self._cipher.update_into(data, target)
+        self._counts["random_bytes"] += written
+        return written
+
+    def reset_nonce(self, nonce: bytes) -> None:
+        self._cipher.reset_nonce(nonce)
+
+
+def _install_counters() -> collections.Counter:
+    counts, contract, make_stream = (
+        collections.Counter(),
+        bilinear.contract,
+        streams.Stream.__init__,
+    )
+
+    def counted_contract(left: Tensor, right: Tensor, out: Tensor, loops: Loops) -> None:
+        if out.dtype is torch.int64:  # Virtual workers also look for overflow, in floats.
+            counts["multiply_adds"] += math.prod(axis.length for group in loops for axis in group)
+        contract(left, right, out, loops)
+
+    def make_counted_stream(stream: streams.Stream, *arguments: Any, **options: Any) -> None:
+        make_stream(stream, *arguments, **options)
+        stream._keystream = _CountedCipher(stream._keystream, counts)
+
+    bilinear.contract, streams.Stream.__init__ = counted_contract, make_counted_stream
+    return counts
+
+
+def measure_rates() -> Work:
+    """At their best: a square product, and pieces that stay in the cache."""
+    stream = streams.Stream(streams.new_key())
+    left, right, out = (stream.draw((512, 512)) for _ in range(3))
+    zeros, piece = bytes(1 << 16), memoryview(bytearray(1 << 16))
+    return Work(
+        _rate(lambda: bilinear.Matmul().accumulate(out, left, right), 512**3, times=2),
+        _rate(lambda: stream._keystream.update_into(zeros, piece), len(piece), times=1000),
+        _tls_rate(piece),
+    )
+
+
+def _tls_rate(piece: memoryview) -> float:
+    """Both ends' work: encrypting, the way through loopback, and decrypting."""
+    server, client = tls.Identity(), tls.Identity()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        dialled = pool.submit(client.dial, listener.getsockname(), server.certificate)
+        context = server.context([client.certificate], server=True)
+        with tls.secure(listener.accept()[0], context) as receiver, dialled.result() as sender:
+            sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * len(piece))
+
+            def carry() -> None:
+                sender.sendall(piece)
+                unfilled = piece
+                while unfilled:
+                    unfilled = unfilled[receiver.recv_into(unfilled) :]
+
+            return _rate(carry, len(piece), times=200)
+
+
+def _rate(work: Callable[[], object], amount: int, times: int) -> float:
+    seconds = []
+    for _ in range(9):
+        started = time.process_time()
+        for _ in range(times):
+            work()
+        seconds.append(time.process_time() - started)
+    return amount * times / min(seconds)
