@@ -81,8 +81,9 @@ def _workers(
         assert cluster.dealer
         return contextlib.nullcontext([cluster.dealer, *cluster.holders])
     ids = ["dealer", *(f"holder{number + 1}" for number in range(settings.holders))]
+    device = settings.device or "cpu"
     if settings.virtual:
-        return contextlib.nullcontext([VirtualWorker(id=each) for each in ids])
+        return contextlib.nullcontext([VirtualWorker(id=each, device=device) for each in ids])
     return local_cluster(
-        *ids, latency_ms=settings.latency_ms, bandwidth_mbps=settings.bandwidth_mbps
+        *ids, latency_ms=settings.latency_ms, bandwidth_mbps=settings.bandwidth_mbps, device=device
     )

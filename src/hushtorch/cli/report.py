@@ -138,6 +138,7 @@ def _describe_mode(settings: Settings) -> str:
     if settings.cluster:
         return f"{text}as {settings.cluster} names them"
     text += "all in this process" if settings.virtual else "each a process"
+    text += f", on {settings.device}" if settings.device else ""
     text += f", {settings.latency_ms:g} ms apart" if settings.latency_ms else ""
     return text + (f", at {settings.bandwidth_mbps:g} Mbit/s" if settings.bandwidth_mbps else "")
 

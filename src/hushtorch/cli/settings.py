@@ -12,6 +12,7 @@ from typing import Literal
 from hushtorch.errors import UsageError
 from hushtorch.outputs import require_plottable, require_writable
 from hushtorch.tensors.fixed import precision_in_bits
+from hushtorch.workers.devices import find_device
 from hushtorch.workers.saves.errands import require_name
 from hushtorch.zoo.weights import require_weights_suffix
 
@@ -27,6 +28,8 @@ _CONFLICTS = [
         for link in ("latency_ms", "bandwidth_mbps")
         for mode in ("public", "fp_only", "virtual")
     ),
+    *(("device", mode, "it is where shares are kept") for mode in ("public", "fp_only")),
+    ("device", "cluster", "each worker's config names its own"),
     *(("checkpoint", mode, "a checkpoint is made of shares") for mode in ("public", "fp_only")),
     *(
         ("cluster", local, "that is for parties on this machine")
@@ -87,6 +90,7 @@ class Settings:
     preprocess: bool
     websockets: bool
     virtual: bool
+    device: str | None
     latency_ms: float
     bandwidth_mbps: float | None
     fp_only: bool
@@ -112,6 +116,7 @@ class Settings:
         self._check_conflicts()
         self._check_sources()
         self._check_outputs()
+        find_device(self.device or "cpu")
         return self
 
     @property

@@ -7,6 +7,7 @@ from hushtorch.deployment import keys
 from hushtorch.deployment.config_files import Setup, read_setup
 from hushtorch.deployment.hosting import HostedData
 from hushtorch.deployment.logs import log_to_stderr
+from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.server import Server
 from hushtorch.errors import ConfigError
 
@@ -32,6 +33,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check(setup: Setup) -> None:
+    require_device(setup.config.device)
     for role, contacts in [("coordinator", setup.coordinators), ("peer", setup.peers)]:
         for name, (certificate, _) in contacts.items():
             trouble = keys.why_invalid(certificate)

@@ -76,6 +76,7 @@ class WorkerConfig(_OwnFile, kw_only=True):
     state: Path | None = None
     """For the log of releases, the approvals and saved shares. By default, its name and -state."""
     inbox: Path | None = None
+    device: str = "cpu"
     coordinators: dict[str, PartyConfig]
     peers: dict[str, PartyConfig] = {}
     data: dict[str, DataConfig] = {}

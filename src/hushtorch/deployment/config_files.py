@@ -17,7 +17,8 @@ from hushtorch.deployment.config import (
     WorkerConfig,
 )
 from hushtorch.deployment.toml_files import TomlFile, joined
-from hushtorch.errors import ConfigError
+from hushtorch.errors import ConfigError, UsageError
+from hushtorch.workers.devices import parse_device
 from hushtorch.workers.tls import Identity
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]+))?:)?(?P<port>[0-9]{1,5})")
@@ -86,6 +87,10 @@ def read_setup(path: str | PathLike[str]) -> Setup:
     identity = _identity(file, config)
     with file.at("listen"):
         listen = Address.of(config.listen)
+    try:
+        parse_device(config.device)
+    except UsageError as error:
+        file.refuse("device", str(error))
     if not config.coordinators:
         file.refuse("coordinators", "name who may use this worker, as in [coordinators.analyst]")
     if config.name in config.peers:

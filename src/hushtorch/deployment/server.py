@@ -22,6 +22,7 @@ from hushtorch.deployment.config_files import Address, Setup
 from hushtorch.deployment.desk import Ledger
 from hushtorch.deployment.doorway import Coordinator, Peer, Visitor
 from hushtorch.deployment.greetings import explain_refusal
+from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.session import Session
 from hushtorch.errors import ConfigError, WorkerError
 from hushtorch.workers.privacy.store import Hosted
@@ -46,6 +47,7 @@ class Server:
         refresh: Callable[[Setup], None] = lambda setup: None,
     ) -> None:
         """`refresh` may update the setup's parties, before they are needed."""
+        require_device(setup.config.device)
         self._setup, self._hosted, self._refresh = setup, hosted, refresh
         self._limits = setup.config.limits
         self._visitors: list[Visitor] = []

@@ -26,7 +26,9 @@ from hushtorch.deployment.desk import Desk, Ledger
 from hushtorch.deployment.doorway import Coordinator
 from hushtorch.deployment.hosting import CATALOGUE, HostedData
 from hushtorch.deployment.meetings import MEET, Meetings, link_over
+from hushtorch.deployment.probe import start_device
 from hushtorch.errors import WorkerError
+from hushtorch.workers.devices import parse_device
 from hushtorch.workers.hub import Hub
 from hushtorch.workers.messages import COORDINATOR, Errand, WorkerId
 from hushtorch.workers.obedience import obey
@@ -56,7 +58,8 @@ class Session:
         hub.on_loss = self._note_loss
         self._hosted = {n: HostedData(config.name, n, data) for n, data in config.data.items()}
         hosted: list[Hosted] = [*self._hosted.values(), *others]
-        self._node = node = GuardedNode(GuardedStore(config.name, hosted), hub, coordinator.name)
+        store = GuardedStore(config.name, hosted, parse_device(config.device))
+        self._node = node = GuardedNode(store, hub, coordinator.name)
         node.passage.on_sharing, node.on_arrival = self._note_sharing, self._keep_revealed
         self._desk = Desk(
             Ledger(setup.state),
@@ -87,6 +90,7 @@ class Session:
         self._hub.add(COORDINATOR, link_over(connection, setup))
         self._hub.start_heartbeat()
         threading.Thread(target=self._listen_to_server, daemon=True).start()
+        start_device(setup.config.device)  # Before the limit, as a driver maps much memory.
         _limit_memory(limits.memory_mb << 20)
         self._node.store.memory_limit = (
             f"no memory is left. A session has a limit of {limits.memory_mb:,} MiB "
@@ -145,7 +149,8 @@ class Session:
             if revealed.nbytes + sum(each.stat().st_size for each in inbox.glob("*.npy")) > limit:
                 raise ValueError("the inbox is at limits.disk_mb")
             is_exotic = revealed.is_floating_point() and revealed.itemsize < 4
-            np.save(path, (revealed.float() if is_exotic else revealed).numpy(), allow_pickle=False)
+            values = (revealed.float() if is_exotic else revealed).cpu().numpy()
+            np.save(path, values, allow_pickle=False)
             log.info("a result was revealed to this worker: %s", path)
         except (OSError, ValueError) as error:
             log.error("a result that was revealed to this worker is not in the inbox: %s", error)

@@ -16,6 +16,7 @@ from hushtorch.federated.local.scoring import Accuracy, score
 from hushtorch.federated.local.task import Member
 from hushtorch.federated.population import SCORING, ClientSet
 from hushtorch.federated.run import Run
+from hushtorch.workers.devices import seed_device
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Evaluation:
     accuracy: Accuracy | None
 
     def __call__(self, round: int) -> dict[str, Scores]:
-        torch.default_generator.manual_seed(self.run.settings.seed)  # For a model that draws.
+        # For a model that draws.
+        seed_device(self.run.model.weights.device, self.run.settings.seed)
         scores = {name: self._score(self.run.population.sets[name], round) for name in self.sets}
         return {name: each for name, each in scores.items() if each}
 

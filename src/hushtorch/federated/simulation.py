@@ -18,6 +18,7 @@ from hushtorch.federated.combining.secure import SecureAggregation
 from hushtorch.federated.course import Course, require_plain
 from hushtorch.federated.evaluation import Evaluation
 from hushtorch.federated.history import Record, Result
+from hushtorch.federated.local.flat import device_of
 from hushtorch.federated.local.passes import Loss
 from hushtorch.federated.local.scoring import Accuracy
 from hushtorch.federated.local.trainer import OptimizerFactory, Trainer
@@ -28,6 +29,7 @@ from hushtorch.federated.run import Run
 from hushtorch.federated.settings import Settings
 from hushtorch.federated.simulated_round import SimulatedRound
 from hushtorch.tensors.modules import tensors_of
+from hushtorch.workers.devices import keeping_generators, seed_device
 
 
 def simulate(
@@ -60,6 +62,8 @@ def simulate(
     on_round: Callable[[Record], object] | None = None,
 ) -> Result:
     """Trains a copy of the model on clients that map each id to its (x, y).
+
+    It works on the model's device. The samples may be anywhere.
 
     Args:
         algorithm: By default FedAvg.
@@ -100,7 +104,8 @@ def simulate(
     )
     course = Course(rounds, eval_every, checkpoint, resume, on_round)
     require_count("eval_clients", 1 if eval_clients is None else eval_clients)
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
+    require_plain(model, "simulate")
+    with keeping_generators(device_of(model)), torch.inference_mode(False), torch.no_grad():
         run = _start(model, clients, settings, batched)
         sets = settings.sets_to_score(eval_sets, [*run.population.sets])
         evaluate = Evaluation(run, sets, eval_clients, accuracy)
@@ -109,9 +114,8 @@ def simulate(
 
 
 def _start(model: nn.Module, clients: ClientSet, settings: Settings, batched: bool | None) -> Run:
-    require_plain(model, "simulate")
     population, processes = Population(clients, settings), Processes()
-    torch.default_generator.manual_seed(settings.seed)
+    seed_device(device_of(model), settings.seed)
     own = copy.deepcopy(model)
     own.zero_grad()
     for tensor in tensors_of(own):  # Each process may have drawn other first weights.

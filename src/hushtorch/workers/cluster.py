@@ -13,6 +13,7 @@ import msgspec
 
 from hushtorch.errors import UsageError, WorkerError
 from hushtorch.workers import relay
+from hushtorch.workers.devices import Device, find_device
 from hushtorch.workers.hub import require_timeout
 from hushtorch.workers.interrupts import deferred_interrupts
 from hushtorch.workers.link import Link
@@ -56,6 +57,7 @@ def local_cluster(
     latency_ms: float = 0,
     bandwidth_mbps: float | None = None,
     timeout: float = 60,
+    device: Device | Mapping[Any, Device] = "cpu",
 ) -> Iterator[tuple[ProcessWorker, ...]]:
     """Starts one process for each id, on loopback, and ends them all on leaving the block.
 
@@ -66,11 +68,14 @@ def local_cluster(
     each link to so many megabits a second. Both also apply to this script's own links.
 
     A worker that gives no sign of life for `timeout` seconds counts as gone.
+
+    `device` is where they all keep their tensors and shares, or that of some of the ids.
     """
     _require_distinct(ids)
     _require_possible_link(latency_ms, bandwidth_mbps)
     require_timeout(timeout)
     loaders = _checked_loaders(data or {}, ids)
+    devices = _checked_devices(device, ids)
     with contextlib.ExitStack() as cleanup:
         processes = {each: _spawn(cleanup, "-c", _PROGRAM) for each in ids}
         contacts = direct = [(each, _read_contact(each, processes[each])) for each in ids]
@@ -80,7 +85,8 @@ def local_cluster(
         for place, (worker_id, contact) in enumerate(contacts):
             later = [(peer, theirs.certificate) for peer, theirs in contacts[place + 1 :]]
             to_accept = [*later, (COORDINATOR, identity.certificate)]
-            roster = Roster(worker_id, contacts[:place], to_accept, timeout, loaders.get(worker_id))
+            own = loaders.get(worker_id), devices[worker_id]
+            roster = Roster(worker_id, contacts[:place], to_accept, timeout, *own)
             try:
                 _write_roster(processes[worker_id], roster)
                 links[worker_id] = Link(identity.dial(contact.address, contact.certificate))
@@ -137,6 +143,16 @@ def _checked_loaders(
                 "a worker tensors from this script, send() them."
             )
     return {worker_id: Loader(name, [*map(str, sys.path)]) for worker_id, name in data.items()}
+
+
+def _checked_devices(
+    device: Device | Mapping[WorkerId, Device], ids: Sequence[WorkerId]
+) -> dict[WorkerId, str]:
+    named = device if isinstance(device, Mapping) else dict.fromkeys(ids, device)
+    for worker_id in named:
+        if worker_id not in ids:
+            raise UsageError(f"device names the unknown worker {worker_id!r}")
+    return {worker_id: str(find_device(named.get(worker_id, "cpu"))) for worker_id in ids}
 
 
 def _spawn(cleanup: contextlib.ExitStack, *arguments: str) -> subprocess.Popen[bytes]:

@@ -18,6 +18,7 @@ import threading
 import msgspec
 
 from hushtorch.errors import WorkerError
+from hushtorch.workers.devices import parse_device
 from hushtorch.workers.hub import Hub
 from hushtorch.workers.link import Link
 from hushtorch.workers.messages import COORDINATOR, WorkerId
@@ -46,6 +47,7 @@ class Roster(msgspec.Struct):
     to_accept: list[tuple[WorkerId, bytes]]
     timeout: float
     loader: Loader | None = None
+    device: str = "cpu"
 
 
 def main() -> None:
@@ -59,7 +61,7 @@ def main() -> None:
     threading.Thread(target=_exit_with_coordinator, daemon=True).start()
     hub = Hub(_link_up(identity, listener, roster))
     hub.start_heartbeat()
-    node = Node(TensorStore(roster.you), hub)
+    node = Node(TensorStore(roster.you, device=parse_device(roster.device)), hub)
     node.services[SERVICE] = Saves(node)
     if roster.loader:
         _load(node, roster.loader)

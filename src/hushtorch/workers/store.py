@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from hushtorch.errors import PrivacyError, UsageError, WorkerError
 from hushtorch.workers.aten import execution, forms, guards
 from hushtorch.workers.aten.specs import Spec, pack_all, unpack_all
+from hushtorch.workers.devices import CPU
 from hushtorch.workers.messages import (
     Ask,
     Call,
@@ -37,7 +38,11 @@ _ADVICE = (
 
 
 class TensorStore:
-    def __init__(self, worker_id: WorkerId, raises_at_once: bool = False) -> None:
+    def __init__(
+        self, worker_id: WorkerId, raises_at_once: bool = False, device: torch.device = CPU
+    ) -> None:
+        self.device = device
+        """Of all that the worker holds, shares included."""
         self.tensors: dict[int, Tensor] = {}
         """What the owner hosts has a negative id. A stored tensor's shape never changes."""
         self.labels: dict[int, Label] = {}
@@ -62,7 +67,7 @@ class TensorStore:
             if type(tensor) not in (Tensor, nn.Parameter):
                 raise UsageError(f"a worker hosts plain tensors, not {type(tensor).__name__}")
             specs, parts = pack_all([tensor])
-            (copy,) = unpack_all(specs, map(torch.clone, parts))
+            (copy,) = unpack_all(specs, (part.to(self.device, copy=True) for part in parts))
             copies.append((copy, Label.of(tensor)))
         self.free([each for each in self.tensors if each < 0])
         for copy, label in copies:
@@ -96,7 +101,8 @@ class TensorStore:
         return Frame(Tensors(step, specs), parts)
 
     def take_in(self, ids: Sequence[int], specs: Sequence[Spec], parts: Sequence[Tensor]) -> None:
-        self.tensors.update(zip(ids, unpack_all(specs, parts), strict=True))
+        tensors = unpack_all(specs, (part.to(self.device) for part in parts))
+        self.tensors.update(zip(ids, tensors, strict=True))
 
     def search(self, tags: Sequence[str]) -> list[Entry]:
         return [
@@ -145,7 +151,7 @@ class TensorStore:
             inputs = self.look_up(play.inputs)
             inputs[: program.rebased] = map(self._at_offset_zero, inputs[: program.rebased])
             slots = dict(zip(program.inputs, inputs, strict=True))
-            with execution.seeded(play.seed):
+            with execution.seeded(play.seed, self.device):
                 for call in program.calls:
                     for slot in call.frees:
                         slots.pop(slot, None)
@@ -191,16 +197,16 @@ class TensorStore:
             self._unreported = self._unreported or reason
 
     def _run(self, call: Call, operands: list[Tensor], destination: dict[int, Tensor]) -> None:
-        prepared = execution.prepare(call.form)
+        prepared = execution.prepare(call.form, self.device)
         if call.seed is None:
             prepared.run_into(destination, call.outputs, operands, call.numbers)
         else:
-            with execution.seeded(call.seed):
+            with execution.seeded(call.seed, self.device):
                 prepared.run_into(destination, call.outputs, operands, call.numbers)
 
     def _run_asked(self, ask: Ask, operands: list[Tensor]) -> list[Any]:
-        with execution.seeded(ask.seed):
-            return execution.prepare(ask.form).run(operands, ask.numbers)
+        with execution.seeded(ask.seed, self.device):
+            return execution.prepare(ask.form, self.device).run(operands, ask.numbers)
 
     def _at_offset_zero(self, tensor: Tensor) -> Tensor:
         """An alias, over the end of the same storage."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import UsageError, WorkerError
+from hushtorch.workers.devices import Device, find_device
 from hushtorch.workers.messages import COORDINATOR, HEADER_LENGTH, Call, Command, Frame, WorkerId
 from hushtorch.workers.network import Network, open_meters
 from hushtorch.workers.node import Node
@@ -103,6 +104,8 @@ class VirtualWorker(Worker):
     Workers with the same id are the same worker, so a notebook cell can run twice. It hosts copies
     of the tensors in `data`, which `search` finds by their tags. `verbose` and `is_client_worker`
     are accepted for programs written for PySyft, and have no effect.
+
+    It keeps its tensors and shares on `device`: by default where it did before, or on the CPU.
     """
 
     def __init__(
@@ -112,17 +115,34 @@ class VirtualWorker(Worker):
         data: Iterable[Tensor] | None = None,
         verbose: bool | None = None,
         is_client_worker: bool = False,
+        *,
+        device: Device | None = None,
     ) -> None:
         if isinstance(hook, str | int):
             raise UsageError(f"the first argument is the hook: write VirtualWorker(id={hook!r})")
         require_id(id)
+        place = None if device is None else find_device(device)
         super().__init__(virtual_network.site(id), hook)
         self._node = virtual_network.nodes[id]
+        if place is not None and place != self._node.store.device:
+            self._move_to(place)
         if data is not None:
             self._node.store.host(data)
         if self in known_workers:
             known_workers.remove(self)
         known_workers.append(self)
+
+    def _move_to(self, device: torch.device) -> None:
+        store = self._node.store
+        virtual_network.collect_garbage()
+        hosted = {key: tensor for key, tensor in store.tensors.items() if key < 0}
+        if self._node.objects > len(hosted):
+            raise UsageError(
+                f"worker {self.id!r} already holds tensors on {store.device}. To move it to "
+                f"{device}, call clear_objects() on it first."
+            )
+        store.tensors |= {key: tensor.to(device) for key, tensor in hosted.items()}
+        store.device = device
 
     @property
     def _objects(self) -> dict[int, Tensor]:

@@ -18,6 +18,7 @@ from hushtorch.extras import require_extra
 from hushtorch.federated.clients.samples import counted
 from hushtorch.federated.history import Result
 from hushtorch.federated.reports import plot, write_metrics
+from hushtorch.workers.devices import find_device
 from hushtorch.zoo import save_weights
 
 
@@ -31,6 +32,7 @@ def run(options: Namespace) -> None:
         if options.cluster:
             _write_files(options, *train_hosted(options, settings), {})
             return
+        device = find_device(options.device or "cpu")
         name, model, clients = build_model(options, load_clients(options))
         settings = data_settings(options, clients) | settings
         try_model(name, model, clients, settings)
@@ -42,7 +44,8 @@ def run(options: Namespace) -> None:
         plan = f"{counted(rounds, 'round')} of {counted(cohort, 'client')}"
         print_line("Training", f"{options.algorithm}, {plan}")
         with following(rounds) as on_round, blaming("the run failed"):
-            result = fl.simulate(model, clients, **settings, on_round=on_round)
+            result = fl.simulate(model.to(device), clients, **settings, on_round=on_round)
+        result.model.cpu()
         if is_first_process:
             _write_files(options, result, clients.class_names, clients.columns, clients)
 

@@ -79,6 +79,7 @@ def _training(add: Group) -> None:
     add.option("accuracy", str, "MODULE:FUNCTION", "your own accuracy(output, y), for each sample")
     add.option("seed", int, "N", "for the first weights, the data and the rounds", default=0)
     add.switch("no-batching", "train the clients one at a time")
+    add.option("device", str, "DEVICE", "where the clients train, such as cuda (default: cpu)")
 
 
 def _faults(add: Group) -> None:

@@ -57,6 +57,8 @@ def train_hosted(
 def _check(options: Namespace) -> None:
     if not options.hosted:
         raise UsageError("--cluster needs --hosted, the name or a tag of the owners' data set")
+    if options.device:
+        raise UsageError("--device does not go with --cluster: each worker's config names its own")
     for name in (*_FOR_FILES, *_FOR_SIMULATION):
         if getattr(options, name):
             why = "each owner's config describes its data" if name in _FOR_FILES else "it simulates"

@@ -19,6 +19,7 @@ from hushtorch.federated.local.trainer import Trainer
 from hushtorch.federated.population import Samples, seeds_for
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.naming import LOSSES, OPTIMIZERS, digest_of, layers_of
+from hushtorch.workers.devices import seed_device
 from hushtorch.workers.messages import WorkerId
 
 
@@ -53,9 +54,11 @@ class Mismatch(UsageError):
 class Client:
     """One data set, set up for one run."""
 
-    def __init__(self, owner: WorkerId, hosted: HostedData, setup: wire.Setup) -> None:
+    def __init__(
+        self, owner: WorkerId, hosted: HostedData, setup: wire.Setup, device: torch.device
+    ) -> None:
         """Reads no data, so what it raises may go to the coordinator."""
-        self.hosted, self.setup, self._id = hosted, setup, owner
+        self.hosted, self.setup, self._id, self._device = hosted, setup, owner, device
         self._entry = code.listed(hosted, "models", setup.model)
         self.algorithm = code.algorithm(hosted, setup.algorithm)
         self._loss = code.function(hosted, setup.loss, LOSSES)
@@ -72,7 +75,7 @@ class Client:
             model = code.model(self._entry, x, len(self.hosted.listing().classes or ()))
             if any(map(nn.parameter.is_lazy, model.parameters())):
                 model.eval()(x[:1])
-            self._fit(model)
+            self._fit(model.to(self._device))
             self._trainer = Trainer(model, self._loss, self._optimizer, False, (self._id, x, y))
         return self._trainer
 
@@ -88,11 +91,12 @@ class Client:
             is_fit = [each.shape for each in values] == [each.shape for each in flat.frozen()]
             if not is_fit or digest_of(None, values) != self.setup.frozen_digest:
                 raise Mismatch("the frozen parameters are not those of this run")
-            torch._foreach_copy_(flat.frozen(), [*values])
+            torch._foreach_copy_(flat.frozen(), [each.to(self._device) for each in values])
             self._has_frozen = True
         if not self._has_frozen:
             raise Mismatch(f"{self._id!r} has not been sent this run's frozen parameters")
-        return Snapshot(given[0], [*given[1:]])
+        weights, *buffers = (each.to(self._device) for each in given)
+        return Snapshot(weights, buffers)
 
     def train(
         self,
@@ -104,10 +108,12 @@ class Client:
     ) -> Answer:
         report = code.report(self.algorithm, job.term, job.method)
         cohort = self._cohort(model, job.lr, round, state)
-        reported = report(cohort, **dict(zip(job.sent, sent, strict=True)))
+        placed = (each.to(self._device) for each in sent)
+        reported = report(cohort, **dict(zip(job.sent, placed, strict=True)))
         own = named(report, reported)
         parts = flattened(own, 1)
         add_training(parts, cohort, model.filled_buffers)
+        parts = {name: each.cpu() for name, each in parts.items()}
         layouts = [wire.Layout.of(name, own.get(name, each), 1) for name, each in parts.items()]
         form = wire.Form(layouts, len(own), "dict" if isinstance(reported, dict) else "tensor")
         flops = int(cohort._bench.computed_on[0]) * self.trainer.flops
@@ -118,7 +124,7 @@ class Client:
         """[1, 4], as `score` gives."""
         x, y = self._samples(job.split)
         self.trainer.require_samples(self._id, x, y)
-        torch.default_generator.manual_seed(self.setup.seed)  # For a model that draws.
+        seed_device(self._device, self.setup.seed)  # For a model that draws.
         if self.algorithm.overrides("personalise"):
             self.algorithm.personalise(cohort := self._cohort(model, job.lr, 0, state))
             model = cohort._snapshot(0)
@@ -131,7 +137,8 @@ class Client:
         if min(len(y), setup.batch_size or smallest) < smallest:
             raise DataError("this model cannot train on one sample at a time")
         batching = Batching(setup.epochs, setup.batch_size, setup.minibatch, smallest)
-        task = Task(self.trainer, batching, model, lr, {name: {0: t} for name, t in state.items()})
+        memory = {name: {0: each.to(self._device)} for name, each in state.items()}
+        task = Task(self.trainer, batching, model, lr, memory)
         (seed,) = seeds_for(setup.seed, round, [self._id])
         return Cohort(task, [Member(0, self._id, x, y, seed)])
 

@@ -113,7 +113,7 @@ class Owner:
 
     def _set_up(self, hosted: HostedData, setup: wire.Setup) -> Client:
         if not (self._client and self._client.hosted is hosted and self._client.setup == setup):
-            client = Client(self._id, hosted, setup)
+            client = Client(self._id, hosted, setup, self._node.store.device)
             with self._discreetly(hosted), torch.no_grad():
                 client.trainer.flops  # noqa: B018
             self._client = client

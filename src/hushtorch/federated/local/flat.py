@@ -41,6 +41,9 @@ class FlatModel:
         ]
         self._frozen: list[Tensor] = [p for p in self._module.parameters() if not p.requires_grad]
         self._like = parameters[0].detach()
+        # cuDNN would move a recurrent layer's weights into a buffer of its own, out of our sight.
+        is_recurrent = any(isinstance(each, nn.RNNBase) for each in model.modules())
+        self._shuns_cudnn = is_recurrent and self._like.is_cuda
         self._parameter_slots = self._slots("_parameters", parameters)
         self._buffer_slots = self._slots("_buffers", self._module.buffers())
 
@@ -77,7 +80,11 @@ class FlatModel:
             owner[name] = parameters[place]
         for owner, name, place in self._buffer_slots:
             owner[name] = buffers[place]
-        output = self._module(x)
+        if self._shuns_cudnn:
+            with torch.backends.cudnn.flags(enabled=False):
+                output = self._module(x)
+        else:
+            output = self._module(x)
         for owner, name, place in self._buffer_slots:
             if owner[name] is not buffers[place]:
                 buffers[place].copy_(owner[name].detach())
@@ -101,6 +108,10 @@ class FlatModel:
             for name, tensor in owner.items()
             if id(tensor) in places
         ]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((each.device for each in _trainable(model)), torch.device("cpu"))
 
 
 def bytes_of(tensor: Tensor) -> bytes:

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from hushtorch.federated.local.flat import FlatModel
 from hushtorch.federated.local.interception import Interception
+from hushtorch.workers.devices import seed_device
 
 Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
 
@@ -88,7 +89,7 @@ def gradient(
 def _alone(
     model: FlatModel, loss: Loss, leaves: list[Tensor], buffers: Sequence[Tensor], batch: Batch
 ) -> Gradient:
-    torch.default_generator.manual_seed(batch.seeds[0])
+    seed_device(batch.x.device, batch.seeds[0])
     with Interception(batch.seeds):
         output = model(leaves, buffers, batch.x[0])
     value = loss(output, batch.y[0])

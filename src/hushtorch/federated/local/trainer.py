@@ -13,9 +13,10 @@ from torch.nn import functional
 
 from hushtorch.errors import DataError, HushError, UsageError
 from hushtorch.federated.history import ClientId
-from hushtorch.federated.local.flat import FlatModel, Snapshot
+from hushtorch.federated.local.flat import FlatModel, Snapshot, device_of
 from hushtorch.federated.local.flops import count_flops
 from hushtorch.federated.local.passes import Batch, Loss, Objective, Rows, gradient
+from hushtorch.workers.devices import generator_states
 
 OptimizerFactory: TypeAlias = Callable[..., optim.Optimizer]
 _ELEMENTWISE = (
@@ -24,6 +25,7 @@ _ELEMENTWISE = (
 )
 """These treat each number alone, so one of them can step many clients' stacked weights."""
 _TOGETHER_BYTES = 1 << 23  # Weights that stay in the cache from one step to the next.
+_TOGETHER_BYTES_OFF_CPU = 1 << 28  # There, it is starting a kernel that costs.
 _TOGETHER_MOST = 256
 _PASS_BYTES = 1 << 27
 
@@ -70,7 +72,8 @@ class Trainer:
         self.loss, self.objective, self.optimizer = loss, Objective(loss), optimizer
         client, x, y = example
         chosen = torch.arange(3) % len(y)
-        self.x, self.y = x[chosen], y[chosen]
+        self._device = device_of(model)
+        self.x, self.y = x[chosen].to(self._device), y[chosen].to(self._device)
         with _blaming(client, x, y):
             if any(map(nn.parameter.is_lazy, model.parameters())):
                 _give_shapes(model, self.x)
@@ -87,7 +90,8 @@ class Trainer:
         if batched and obstacle:
             raise UsageError(f"these clients cannot train together: {obstacle}. Drop batched=True.")
         self.is_batched = not obstacle
-        fitting = _TOGETHER_BYTES // self.model.start().weights.nbytes
+        room = _TOGETHER_BYTES if self.x.is_cpu else _TOGETHER_BYTES_OFF_CPU
+        fitting = room // self.model.start().weights.nbytes
         self.together = max(1, min(fitting, _TOGETHER_MOST)) if self.is_batched else 1
         """How many clients train at once."""
         self.can_pad = self.is_batched and self._treats_samples_alone()
@@ -99,7 +103,7 @@ class Trainer:
         if len(y) and (kind := kind_of(x, y)) not in self._kinds:
             twice = [0, 0]
             with _blaming(client, x, y):
-                self.loss(self._forward(x[twice]), y[twice])
+                self.loss(self._forward(x[twice].to(self._device)), y[twice].to(self._device))
             self._kinds.add(kind)
 
     @staticmethod
@@ -184,9 +188,9 @@ class Trainer:
             return False
         x = self.x.clone()
         x[2] = x[2].flip(-1) * 2 + 1 if x.is_floating_point() else x[2].flip(-1)
-        drawn = torch.get_rng_state()
+        drawn = generator_states(self._device)
         few, more = self._forward(x[:2]), self._forward(x)
-        if not torch.equal(drawn, torch.get_rng_state()) or not isinstance(few, Tensor):
+        if any(map(_differ, drawn, generator_states(self._device))) or not isinstance(few, Tensor):
             return False
         is_by_row = few.shape == (2, *more.shape[1:]) and more.shape[:1] == (3,)
         return is_by_row and torch.allclose(few, more[:2], rtol=1e-4, atol=1e-6)

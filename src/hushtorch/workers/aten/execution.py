@@ -10,10 +10,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from hushtorch.workers.aten import forms, guards
+from hushtorch.workers.aten import forms, guards, placement
 from hushtorch.workers.aten.allowed import find_op, is_view
 from hushtorch.workers.aten.forms import Form, Item, Items, Number, Operand, Scalar
 from hushtorch.workers.aten.specs import DTYPES, Spec
+from hushtorch.workers.devices import CPU, keeping_generators, seed_device
 
 _Getter = Callable[[list[Tensor], Sequence[Scalar]], Any]
 _decoder = msgspec.msgpack.Decoder(Form)
@@ -22,11 +23,11 @@ _decoder = msgspec.msgpack.Decoder(Form)
 class Prepared:
     """A form, checked and ready to run many times."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Form, device: torch.device) -> None:
         forms.require_shallow([*form.args, *form.kwargs.values()])
         self.op = op = find_op(form.name, form.overload)
         self.form = form
-        self._kernel = guards.guarded(op)
+        self._kernel = placement.placed(op, guards.guarded(op), device)
         self._args = _getter(Items(form.args))
         self._kwargs = [(name, _getter(item)) for name, item in form.kwargs.items()]
         self._default_dtype = DTYPES[form.default_dtype]
@@ -80,6 +81,8 @@ class Prepared:
     def _conform(self, tensor: Tensor | None, spec: Spec) -> Tensor:
         if tensor is None:
             raise RuntimeError(f"it gave nothing, where torch had predicted {spec}")
+        if not tensor.is_cpu and spec.shape == (0,) != tensor.shape:
+            tensor = tensor.new_empty(0)  # In eval mode, only CUDA's batch norm saves statistics.
         actual = Spec.of(tensor)
         if (actual.dtype, actual.shape) != (spec.dtype, spec.shape) or spec.strides is None:
             raise RuntimeError(f"it gave {actual}, where torch had predicted {spec}")
@@ -89,16 +92,16 @@ class Prepared:
             return tensor.as_strided(spec.shape, spec.strides, spec.offset)
         if self._is_view:
             raise RuntimeError(f"it gave {actual}, where torch had predicted {spec}")
-        copy = torch.empty_strided(spec.shape, spec.strides, dtype=tensor.dtype)
+        copy = tensor.new_empty_strided(spec.shape, spec.strides)
         if not spec.is_dense():
             guards.bytes_of(copy).zero_()
         return spec.set_lazy_bits(copy).copy_(tensor)
 
 
 @functools.lru_cache(maxsize=8192)
-def prepare(form: bytes) -> Prepared:
+def prepare(form: bytes, device: torch.device = CPU) -> Prepared:
     try:
-        return Prepared(_decoder.decode(form))
+        return Prepared(_decoder.decode(form), device)
     except RecursionError:
         raise ValueError(forms.TOO_DEEP) from None
 
@@ -110,17 +113,13 @@ def name_of(form: bytes) -> str:
 
 
 @contextlib.contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
+def seeded(seed: int | None, device: torch.device = CPU) -> Iterator[None]:
     if seed is None:
         yield
         return
-    generator = torch.default_generator
-    before = generator.get_state()
-    generator.manual_seed(seed)
-    try:
+    with keeping_generators(device):
+        seed_device(device, seed)
         yield
-    finally:
-        generator.set_state(before)
 
 
 def _trim(result: Any) -> Any:

@@ -96,7 +96,7 @@ def encode(value: Any) -> Item:
     if value not in _NAMES:
         raise UnsupportedError(
             f"the argument {value!r} cannot be sent. Workers keep dense and sparse COO tensors, "
-            "on their CPU: call get() first."
+            "each on its own device, which pointers call the CPU: call get() first."
         )
     return Constant(_NAMES[value])
 

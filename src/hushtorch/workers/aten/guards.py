@@ -33,7 +33,7 @@ def require_valid_sparse(tensor: Tensor) -> None:
 
 def bytes_of(tensor: Tensor) -> Tensor:
     """All of its storage."""
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def _checking(checks: list[Check], op: OpOverload, kernel: Kernel) -> Kernel:

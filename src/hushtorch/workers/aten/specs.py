@@ -75,8 +75,8 @@ def unpack_all(specs: Iterable[Spec], parts: Iterable[Tensor]) -> list[Tensor]:
 
 def _pack(tensor: Tensor) -> tuple[Spec, list[Tensor]]:
     """Only the tensor's own elements travel, never the rest of its storage."""
+    spec = Spec.of(tensor).packed()  # First, as the copy from a device may have other strides.
     tensor = tensor.detach().cpu()
-    spec = Spec.of(tensor).packed()
     if spec.strides is None:
         return spec, [tensor._indices(), tensor._values(), torch.tensor(tensor.is_coalesced())]
     tensor = tensor.clone() if tensor._is_zerotensor() else tensor.resolve_conj().resolve_neg()

@@ -72,11 +72,11 @@ def require_possible(spec: Spec) -> None:
         raise ValueError("a result's sizes are negative")
 
 
-def zeros_like_spec(spec: Spec) -> Tensor:
+def zeros_like_spec(spec: Spec, device: torch.device) -> Tensor:
     assert spec.strides is not None
     reach = sum((length - 1) * step for length, step in zip(spec.shape, spec.strides, strict=True))
     length = 0 if 0 in spec.shape else spec.offset + reach + 1
-    memory = torch.zeros(length, dtype=DTYPES[spec.dtype])
+    memory = torch.zeros(length, dtype=DTYPES[spec.dtype], device=device)
     return spec.set_lazy_bits(memory.as_strided(spec.shape, spec.strides, spec.offset))
 
 

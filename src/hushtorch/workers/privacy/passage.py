@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hushtorch.errors import HushError, WorkerError
-from hushtorch.ring import encoding, words
+from hushtorch.ring import encoding
 from hushtorch.workers.messages import COORDINATOR, Roles, Split, Transfer, failure_of
 from hushtorch.workers.post import Post
 from hushtorch.workers.privacy import marks
@@ -100,6 +101,6 @@ def _leaving(tensor: Tensor) -> Lineage | None:
 def _troubles(ring: Tensor) -> list[Trouble]:
     if (mark := marks.mark_of(ring)) and mark.faults:
         return [Trouble(mark.faults[0], is_fault=True)]
-    is_ring = words.is_native(ring) and not ring.is_sparse
+    is_ring = ring.dtype is torch.int64 and not ring.is_sparse
     is_large = is_ring and encoding.magnitude(ring) >= 2 ** (encoding.RANGE_BITS / 2)
     return [Trouble(_LARGE)] if is_large else []

@@ -20,6 +20,7 @@ from hushtorch.workers.aten.allowed import is_view
 from hushtorch.workers.aten.execution import Prepared
 from hushtorch.workers.aten.forms import Scalar
 from hushtorch.workers.aten.specs import Spec
+from hushtorch.workers.devices import CPU
 from hushtorch.workers.messages import (
     COORDINATOR,
     Ask,
@@ -57,14 +58,17 @@ class Hosted(Protocol):
 
 
 class GuardedStore(TensorStore):
-    def __init__(self, name: str, hosted: Iterable[Hosted] = ()) -> None:
-        super().__init__(name)
+    def __init__(
+        self, name: str, hosted: Iterable[Hosted] = (), device: torch.device = CPU
+    ) -> None:
+        super().__init__(name, device=device)
         self.first_fault: str | None = None
         self._unread = list(hosted)
 
     def search(self, tags: Sequence[str]) -> list[Entry]:
         for hosted in [each for each in self._unread if each.may_match(tags)]:
-            for tensor, label in hosted.tensors():
+            for read, label in hosted.tensors():
+                tensor = read.to(self.device)  # Before it is marked: a copy has no mark.
                 marks.set_mark(tensor, Lineage.of(hosted.source, label.tags))
                 self._host_one(tensor, label)
             self._unread.remove(hosted)
@@ -120,14 +124,14 @@ class GuardedStore(TensorStore):
     def _run(self, call: Call, operands: list[Tensor], destination: dict[int, Tensor]) -> None:
         if not any(map(marks.mark_of, operands)):
             return super()._run(call, operands, destination)
-        prepared = execution.prepare(call.form)
+        prepared = execution.prepare(call.form, self.device)
         expected = _checked_results(prepared, call)
         lineage = _derive(prepared, call.form, operands, call.numbers)
         only_views = len(operands) == 1 and is_view(prepared.op) and not operands[0].is_sparse
         written, faults = [] if only_views else _written(prepared, operands), _faults_of(operands)
         made: dict[int, Tensor] = {}  # Nothing gets an id before it has its mark.
         try:
-            with execution.seeded(_own_seed(prepared, call.seed)):
+            with execution.seeded(_own_seed(prepared, call.seed), self.device):
                 prepared.run_into(made, call.outputs, _aliases(operands), call.numbers)
             if lineage.is_private and [*map(Spec.of, made.values())] != expected:
                 raise RuntimeError("its results are not as torch had predicted")
@@ -137,7 +141,8 @@ class GuardedStore(TensorStore):
             faults = [self._note_fault(call.form, error)]
             if only_views or prepared.form.name == "_linalg_check_errors":
                 _blame(operands[0], faults)
-            made = dict(zip(call.outputs, map(marks.zeros_like_spec, expected), strict=True))
+            zeros = [marks.zeros_like_spec(spec, self.device) for spec in expected]
+            made = dict(zip(call.outputs, zeros, strict=True))
         finally:
             _mark_all(written, lineage, faults)
         if only_views:
@@ -151,11 +156,11 @@ class GuardedStore(TensorStore):
     def _run_asked(self, ask: Ask, operands: list[Tensor]) -> list[Any]:
         if not any(map(marks.mark_of, operands)):
             return super()._run_asked(ask, operands)
-        prepared = execution.prepare(ask.form)
+        prepared = execution.prepare(ask.form, self.device)
         lineage = _derive(prepared, ask.form, operands, ask.numbers)
         written, made, faults = _written(prepared, operands), [], _faults_of(operands)
         try:
-            with execution.seeded(_own_seed(prepared, ask.seed)):
+            with execution.seeded(_own_seed(prepared, ask.seed), self.device):
                 made = prepared.run(_aliases(operands), ask.numbers)
         except Exception as error:
             if not lineage.is_private:
@@ -243,5 +248,5 @@ def _own_seed(prepared: Prepared, seed: int | None) -> int | None:
 
 def _stand_in(tensor: Tensor, filling: int) -> Tensor:
     if marks.mark_of(tensor) is None:
-        return tensor.clone()
+        return tensor.to(CPU, copy=True)
     return torch.full(tensor.shape, filling, dtype=tensor.dtype)

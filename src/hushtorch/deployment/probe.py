@@ -1,0 +1,37 @@
+"""Tries a worker's device without touching it: a process that has used CUDA cannot fork sessions."""
+
+import os
+
+import torch
+
+from hushtorch.errors import ConfigError, HushError
+from hushtorch.workers.devices import CPU, find_device, parse_device
+
+
+def start_device(name: str) -> torch.device:
+    """Has the driver start now, and not in the middle of the first op."""
+    device = find_device(name)
+    if device != CPU:
+        torch.zeros(1, dtype=torch.float64, device=device).item()
+    return device
+
+
+def require_device(name: str) -> None:
+    """Starts it in a forked process, just as each session will."""
+    if parse_device(name) == CPU:
+        return
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            start_device(name)
+            os._exit(0)
+        except Exception as error:
+            reason = str(error) if isinstance(error, HushError) else f"{name!r} fails: {error}"
+            os.write(writing, reason.encode())
+        finally:
+            os._exit(1)
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        reason = pipe.read().decode()
+    if os.waitpid(pid, 0)[1]:
+        raise ConfigError(f"device: {reason or f'starting {name!r} crashed the process'}")

@@ -1,0 +1,68 @@
+"""Where a worker keeps its tensors and shares. What enters or leaves it is on the CPU."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import torch
+
+from hushtorch.errors import UsageError
+
+Device: TypeAlias = str | torch.device
+CPU = torch.device("cpu")
+_UNFIT = {"meta": "it holds no values", "mps": "it has no float64, which exact products need"}
+
+
+def parse_device(name: Device) -> torch.device:
+    """Asks no driver, so a process that goes on to fork may call it."""
+    try:
+        device = torch.device(name) if isinstance(name, Device) else None
+    except RuntimeError:
+        device = None
+    if device is None:
+        raise UsageError(f'{name!r} names no device: write "cpu", "cuda" or one like "cuda:1"')
+    if device.type in _UNFIT:
+        raise UsageError(f"the device {device.type!r} cannot be used: {_UNFIT[device.type]}")
+    return CPU if device.type == "cpu" else torch.device(device.type, device.index or 0)
+
+
+def find_device(name: Device) -> torch.device:
+    """Raises unless this machine has it."""
+    device = parse_device(name)
+    if device == CPU:
+        return device
+    module = getattr(torch, device.type, None)
+    count = module.device_count() if module and hasattr(module, "device_count") else 0
+    if not 0 <= device.index < count:
+        found = f"{count} of that kind, numbered from 0" if count else "none of that kind"
+        raise UsageError(
+            f"there is no device {str(name)!r}: torch {torch.__version__} finds {found} here. "
+            'Use "cpu", or check the driver and that this build of torch is for it.'
+        )
+    return device
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """The CPU's generator, and the device's own if it is another."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        with module.device(device):
+            module.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> list[torch.Tensor]:
+    """Of those that `seed_device` seeds."""
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
+
+
+@contextlib.contextmanager
+def keeping_generators(device: torch.device) -> Iterator[None]:
+    before, *own = generator_states(device)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(before)
+        if own:
+            torch.get_device_module(device).set_rng_state(own[0], device)
