@@ -75,7 +75,7 @@ class Place(Local, frozen=True):
         base, source = inputs
         out = base.clone(memory_format=torch.contiguous_format)
         if self.adds:
-            positions = torch.arange(out.numel()).as_strided(
+            positions = torch.arange(out.numel(), device=out.device).as_strided(
                 source.shape, self.strides, self.offset
             )
             out.view(-1).index_add_(0, positions.flatten(), source.flatten())
@@ -107,7 +107,7 @@ class Put(Local, frozen=True):
             out.view(-1).index_add_(0, positions.flatten(), source.flatten())
             return out
         # Where a position repeats, every holder must keep the same element: the last.
-        order = torch.arange(positions.numel())
+        order = torch.arange(positions.numel(), device=out.device)
         last = positions.new_full((out.numel(),), -1)
         last.scatter_reduce_(0, positions.flatten(), order, "amax")
         return out.put_(positions, source.take(last[positions]))

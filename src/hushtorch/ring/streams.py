@@ -1,5 +1,6 @@
 """Secret randomness: AES-CTR under keys from the operating system. No seed reaches it."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Sequence
@@ -30,6 +31,13 @@ class Stream:
         cipher = Cipher(algorithms.AES128(key.numpy().tobytes()), modes.CTR(bytes(16)))
         self._keystream = cipher.encryptor()
         self._step = 0
+        self._device: torch.device | None = None
+
+    def on(self, device: torch.device) -> "Stream":
+        """For use within one step: it takes from this same keystream, and copies to the device."""
+        placed = copy.copy(self)
+        placed._device = device
+        return placed
 
     def advance_to(self, step: int) -> None:
         if step <= self._step:
@@ -55,4 +63,5 @@ class Stream:
         for start in range(0, len(target), len(_ZEROS)):
             piece = target[start : start + len(_ZEROS)]
             self._keystream.update_into(_ZEROS[: len(piece)], piece)
-        return torch.from_numpy(values)
+        drawn = torch.from_numpy(values)
+        return drawn if self._device is None else drawn.to(self._device)

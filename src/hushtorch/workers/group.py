@@ -147,7 +147,7 @@ class Group:
         """The whole value, if the holders are virtual. A debugging aid, and part of no protocol."""
         if not isinstance(self.network, VirtualNetwork) or rehearsal() is not None:
             return None
-        first, *others = (self.network.nodes[holder].view(ref) for holder in self.roles.holders)
+        first, *others = (self.network.nodes[each].view(ref).cpu() for each in self.roles.holders)
         return sum(others, first)
 
     def _start(

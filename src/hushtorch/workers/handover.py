@@ -23,7 +23,7 @@ def split_own(node: "Node", command: Split) -> Iterator[None]:
             (ring,) = store.look_up([command.source])
             if ring.dtype is not torch.int64 or ring.is_sparse:
                 raise TypeError("the values are not in the ring")
-            frames = [Frame(Data(step), [part]) for part in split(ring, len(holders))]
+            frames = [Frame(Data(step), [part]) for part in split(ring.cpu(), len(holders))]
         except Exception as error:
             frames = [Frame(Failure(step, store.explain("share", error)))] * len(holders)
         for holder, frame in zip(holders, frames, strict=True):
@@ -44,7 +44,7 @@ def split_own(node: "Node", command: Split) -> Iterator[None]:
             raise WorkerError(own.message.reason)
         else:
             (part,) = own.tensors
-        node.shares[command.output] = expand(part, command.shape, leads)
+        node.shares[command.output] = expand(part, command.shape, leads).to(store.device)
     except Exception as error:
         store.failures[command.output] = store.explain("share", error)
 
@@ -60,6 +60,6 @@ def gather(node: "Node", command: Disclose, to: Recipient) -> None:
         for holder in to.holders:
             if holder != node.id:
                 total += node.post.tensors(holder, command.step, [ref.shape])[0]
-        store.tensors[output] = encoding.decode(total, to.scale, DTYPES[to.dtype])
+        store.tensors[output] = encoding.decode(total, to.scale, DTYPES[to.dtype]).to(store.device)
     except Exception as error:
         store.failures[output] = store.explain("reveal_to", error)

@@ -20,7 +20,7 @@ from hushtorch.protocols.party import Dealer, Holder, Opening
 from hushtorch.protocols.sharing import Reveal
 from hushtorch.ring.streams import KEY_SHAPE, Stream, new_key
 from hushtorch.ring.words import Shape
-from hushtorch.workers import handover
+from hushtorch.workers import handover, staging
 from hushtorch.workers.keeper import Keeper
 from hushtorch.workers.material import Material
 from hushtorch.workers.messages import (
@@ -217,7 +217,8 @@ class Node:
 
         streams = [group.streams[holder] for holder in holders]
         dealer = Dealer([*map(Stream.fork, streams)] if is_ahead else streams, to_holder)
-        for _chunk in command.operation.deal(dealer, shapes_of(command.inputs)) or ():
+        shapes = shapes_of(command.inputs)
+        for _chunk in staging.deal(command.operation, dealer, shapes, self.store.device) or ():
             self.post.flush()
             if not is_ahead:
                 yield
@@ -249,7 +250,8 @@ class Node:
             with_later_holders=[group.streams[peer] for peer in later],
             from_dealer=from_dealer,
         )
-        rounds = command.operation.hold(holder, [*map(self.view, command.inputs), *public])
+        inputs = [*map(self.view, command.inputs), *public]
+        rounds = staging.hold(command.operation, holder, inputs, self.store.device)
         try:
             opening = next(rounds)
             while True:

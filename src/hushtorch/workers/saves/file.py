@@ -58,7 +58,7 @@ def write(path: Path, header: Header, shares: Iterable[Tensor]) -> None:
 
         put(_START.pack(_MAGIC, FORMAT_VERSION, len(encoded)) + encoded)
         for share in shares:
-            put(share.contiguous().view(-1).numpy().astype(_WORD, copy=False).data)
+            put(share.cpu().contiguous().view(-1).numpy().astype(_WORD, copy=False).data)
         file.write(digest.digest())
         file.flush()
         os.fsync(file.fileno())

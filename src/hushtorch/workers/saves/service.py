@@ -97,7 +97,8 @@ class Saves:
                     for new_id, shape, mark in zip(
                         task.ids, header.shapes, header.marks, strict=True
                     ):
-                        self._node.restore(new_id, file.read_share(opened, shape), mark)
+                        share = file.read_share(opened, shape).to(self._node.store.device)
+                        self._node.restore(new_id, share, mark)
         return Done()
 
     def _write(self, task: Write, folder: Path) -> None:
