@@ -1,4 +1,4 @@
-"""Tries a worker's device without touching it: a process that has used CUDA cannot fork sessions."""
+"""Tries a worker's device from a child: a process that has used CUDA cannot fork sessions."""
 
 import os
 

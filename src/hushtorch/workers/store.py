@@ -149,7 +149,8 @@ class TensorStore:
             if self._halted_by and writes:
                 raise WorkerError(self._halted_by)
             inputs = self.look_up(play.inputs)
-            inputs[: program.rebased] = map(self._at_offset_zero, inputs[: program.rebased])
+            rebase = self._at_offset_zero if self.device == CPU or writes else self._copy_at_zero
+            inputs[: program.rebased] = map(rebase, inputs[: program.rebased])
             slots = dict(zip(program.inputs, inputs, strict=True))
             with execution.seeded(play.seed, self.device):
                 for call in program.calls:
@@ -212,9 +213,22 @@ class TensorStore:
         """An alias, over the end of the same storage."""
         if tensor.is_sparse or not tensor.storage_offset():
             return tensor
+        if not tensor.is_cpu:
+            raise UsageError(
+                f"on {self.device}, a plan that writes in place takes no input that starts inside "
+                "another tensor, as x[1:] does. Give it a clone()."
+            )
         guards.bytes_of(tensor).numpy()  # It can then never be resized, and leave this dangling.
         rest = tensor.untyped_storage()[int(tensor.storage_offset()) * tensor.itemsize :]
         return tensor.detach().set_(rest, 0, tensor.shape, tensor.stride())
+
+    def _copy_at_zero(self, tensor: Tensor) -> Tensor:
+        """A device's storage cannot be kept from moving, so an alias into it could dangle."""
+        if tensor.is_sparse or not tensor.storage_offset():
+            return tensor
+        start, spec = int(tensor.storage_offset()) * tensor.itemsize, Spec.of(tensor)
+        used = guards.bytes_of(tensor)[start : start + spec.span() * tensor.itemsize].clone()
+        return tensor.detach().set_(used.untyped_storage(), 0, tensor.shape, tensor.stride())
 
 
 def _describe(result: Any) -> Any:

@@ -53,7 +53,7 @@ class OwnerBackend(DistantBackend[RemoteTensor]):
     def peek(self, handle: RemoteTensor, layout: Layout) -> Tensor | None:
         if not isinstance(self.owner, VirtualWorker):
             return None
-        return layout.on(*self.owner._node.store.look_up([handle._live_handle.id]))
+        return layout.on(*self.owner._node.store.look_up([handle._live_handle.id])).cpu()
 
     def reveal(self, handle: RemoteTensor, layout: Layout) -> Tensor:
         return _fetch(layout.on(handle).contiguous())

@@ -19,22 +19,19 @@ from hushtorch.workers.aten.allowed import is_view
 from hushtorch.workers.aten.guards import Kernel
 from hushtorch.workers.devices import CPU
 
-_ALWAYS_ON_CPU = frozenset(
-    # They check the values of reals or of masks.
-    """_assert_async bernoulli binary_cross_entropy binary_cross_entropy_backward binomial
-    masked_scatter masked_scatter_backward multinomial poisson""".split()  # noqa: SIM905
-    # Its buffer has another shape there than the script predicts.
-    + ["log_sigmoid_forward", "log_sigmoid_backward"]
-)
-_SAFE_WITH_INTEGERS = frozenset(
-    # None is an index. Nor is any in a pointwise op or a view.
-    """_local_scalar_dense _to_copy all amax amin aminmax any argmax argmin as_strided_copy
-    as_strided_scatter cat clone constant_pad_nd copy cumsum empty_like equal fill full_like max min
-    new_empty new_empty_strided new_full new_ones new_zeros ones_like resize resize_as stack sum zero
-    zeros_like""".split()  # noqa: SIM905
-    # guards.py checks them first.
-    + ["max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward", "nll_loss_backward"]
-)
+_CHECK_VALUES = """_assert_async bernoulli binary_cross_entropy binary_cross_entropy_backward
+    binomial masked_scatter masked_scatter_backward multinomial poisson"""
+_SHAPED_OTHERWISE = "log_sigmoid_forward log_sigmoid_backward"  # CUDA's buffer is empty.
+_ALWAYS_ON_CPU = frozenset(f"{_CHECK_VALUES} {_SHAPED_OTHERWISE}".split())
+
+_TAKE_NO_INDEX = """_local_scalar_dense _to_copy all amax amin aminmax any argmax argmin
+    as_strided_copy as_strided_scatter cat clone constant_pad_nd copy cumsum empty_like equal fill
+    full_like max min new_empty new_empty_strided new_full new_ones new_zeros ones_like resize
+    resize_as stack sum zero zeros_like"""
+_CHECKED_BY_CONTRACT = """max_pool2d_with_indices_backward max_pool3d_with_indices_backward
+    nll_loss_backward"""
+_SAFE_WITH_INTEGERS = frozenset(f"{_TAKE_NO_INDEX} {_CHECKED_BY_CONTRACT}".split())
+"""So are pointwise ops and views."""
 
 
 def placed(op: OpOverload, kernel: Kernel, device: torch.device) -> Kernel:

@@ -51,6 +51,11 @@ class Spec(msgspec.Struct, frozen=True, array_like=True, tag=True, cache_hash=Tr
             expected *= length
         return True
 
+    def span(self) -> int:
+        """How many elements of the storage lie from its first to its last."""
+        axes = zip(self.shape, self.strides or (), strict=True)
+        return 0 if 0 in self.shape else 1 + sum((length - 1) * step for length, step in axes)
+
     def packed(self) -> "Spec":
         """What it becomes by travelling. Dense strides are kept, as by `clone`."""
         if self.strides is None or self.is_dense():

@@ -74,8 +74,7 @@ def require_possible(spec: Spec) -> None:
 
 def zeros_like_spec(spec: Spec, device: torch.device) -> Tensor:
     assert spec.strides is not None
-    reach = sum((length - 1) * step for length, step in zip(spec.shape, spec.strides, strict=True))
-    length = 0 if 0 in spec.shape else spec.offset + reach + 1
+    length = 0 if 0 in spec.shape else spec.offset + spec.span()
     memory = torch.zeros(length, dtype=DTYPES[spec.dtype], device=device)
     return spec.set_lazy_bits(memory.as_strided(spec.shape, spec.strides, spec.offset))
 

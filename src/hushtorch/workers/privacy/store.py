@@ -177,6 +177,12 @@ class GuardedStore(TensorStore):
             marks.tie_tail(alias, tensor)
         return alias
 
+    def _copy_at_zero(self, tensor: Tensor) -> Tensor:
+        copy = super()._copy_at_zero(tensor)
+        if copy is not tensor and (lineage := marks.lineage_of(tensor)):
+            marks.set_mark(copy, lineage.narrowed(marks.position_of(tensor)), _faults_of([tensor]))
+        return copy
+
     def _note_fault(self, form: bytes, error: Exception, is_hidden: bool = True) -> str:
         fault = f"{execution.name_of(form)} failed on private data: {error}"
         if self.first_fault is None or not is_hidden:  # A loop must not flood the log.
