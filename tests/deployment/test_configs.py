@@ -113,6 +113,7 @@ HOLDERS = 'holders = ["north", "south"]'
     [
         ("version = 1", "version = 2", "version", "upgrade hushtorch"),
         ("version = 1", 'version = "1"', "version", "write a whole number"),
+        (TOP, 'device = "gpu"', "device", 'write "cpu", "cuda"'),
         ('name = "north"', "", "name", "Add it, as text in quotes"),
         ('name = "north"', 'name = "a/b"', "name", "Use up to 64 letters"),
         ('name = "north"', 'name = "west"', "certificate", "`hushtorch certs west`"),

@@ -14,10 +14,11 @@ import functools
 import os
 import types
 import weakref
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "standin"
@@ -34,7 +35,7 @@ _WHOLE = """copy_ _to_copy convolution convolution_backward native_layer_norm na
 
 _memory = weakref.WeakValueDictionary()
 """The CPU storage behind each of the device's, by address."""
-_state = types.SimpleNamespace(user=None, is_lost=False, generator=torch.Generator(), ops=set())
+_state = types.SimpleNamespace(user=None, is_lost=False, generator=torch.Generator())
 _libraries = []
 
 
@@ -44,15 +45,13 @@ def plugged_in(folder):
     info.mkdir()
     (info / "METADATA").write_text("Name: stand_in_device\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[torch.backends]\nstandin = stand_in_device:register\n")
-    paths = [str(folder), os.path.dirname(__file__), os.environ.get("PYTHONPATH")]
+    paths = [str(folder), str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 class _Module:
     """What `torch.cuda` is to CUDA."""
 
-    ops = _state.ops
-    """The names of the ops that have run on it."""
     is_available = is_initialized = staticmethod(lambda: True)
     _is_in_bad_fork = staticmethod(lambda: False)
     current_device, device_count = staticmethod(lambda: 0), staticmethod(lambda: 1)
@@ -150,15 +149,35 @@ def _own_generator():
         torch.set_rng_state(before)
 
 
+def _rewrapped(op, args):
+    """Torch unwraps a number that it has made a tensor of, and few ops take it back as that."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return args
+    wanted = (isinstance(argument.type, torch.TensorType) for argument in op._schema.arguments)
+    pairs = zip(args, wanted, strict=False)
+    return [torch.as_tensor(np.array(a)) if w and np.isscalar(a) else a for a, w in pairs]
+
+
+def _mapped(function, item):
+    if isinstance(item, list | tuple):
+        return type(item)([_mapped(function, each) for each in item])
+    return function(item)
+
+
 def _run(op, *args, **kwargs):
-    name = op.overloadpacket.__name__
-    given, form = pytree.tree_flatten((args, kwargs))
-    _refuse_as_cuda_would(op, name, [each for each in given if isinstance(each, Tensor)])
+    name, pairs = op.overloadpacket.__name__, []
+
+    def to_host(item):
+        host = _to_host(item)
+        if isinstance(item, Tensor):
+            pairs.append((item, host))
+        return host
+
+    host_args = _rewrapped(op, _mapped(to_host, args))
+    host_kwargs = {key: _mapped(to_host, each) for key, each in kwargs.items()}
+    _refuse_as_cuda_would(op, name, [ours for ours, _ in pairs])
     if kwargs.get("generator") is not None:
         raise RuntimeError(f"expected a generator of {NAME}, but found one of the CPU")
-    _state.ops.add(name)
-    on_host = [*map(_to_host, given)]
-    host_args, host_kwargs = pytree.tree_unflatten(on_host, form)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     try:
         with _own_generator() if is_random else contextlib.nullcontext():
@@ -166,17 +185,17 @@ def _run(op, *args, **kwargs):
     except (IndexError, RuntimeError) as error:
         _state.is_lost = "out of bounds" in str(error) or "index out of range" in str(error)
         raise
-    operands = {}
-    for ours, host in zip(given, on_host, strict=True):
-        if isinstance(ours, Tensor):
-            operands[id(host)] = ours
-            if op._schema.is_mutable and (ours.shape, ours.stride()) != (host.shape, host.stride()):
-                with torch._C._AutoDispatchBelowADInplaceOrView():
-                    _like(ours, _storage_over(host.untyped_storage()), host)
+    for ours, host in pairs if op._schema.is_mutable else ():
+        if (ours.shape, ours.stride()) != (host.shape, host.stride()):
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                _like(ours, _storage_over(host.untyped_storage()), host)
     if name == "_to_copy" and not _is_ours(kwargs.get("device") or args[0]):
         return result
-    return pytree.tree_map_only(
-        Tensor,
-        lambda each: operands[id(each)] if id(each) in operands else _to_device(each),
-        result,
-    )
+    operands = {id(host): ours for ours, host in pairs}
+
+    def to_device(item):
+        if id(item) in operands:
+            return operands[id(item)]
+        return _to_device(item) if isinstance(item, Tensor) else item
+
+    return _mapped(to_device, result)
