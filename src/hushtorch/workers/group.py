@@ -147,8 +147,9 @@ class Group:
         """The whole value, if the holders are virtual. A debugging aid, and part of no protocol."""
         if not isinstance(self.network, VirtualNetwork) or rehearsal() is not None:
             return None
+        nodes = self.network.nodes
         try:
-            first, *others = (self.network.nodes[each].view(ref) for each in self.roles.holders)
+            first, *others = (nodes[each].view(ref).cpu() for each in self.roles.holders)
         except WorkerError:
             self.network.veils.distrust()
             raise

@@ -51,6 +51,11 @@ class Spec(msgspec.Struct, frozen=True, array_like=True, tag=True, cache_hash=Tr
             expected *= length
         return True
 
+    def span(self) -> int:
+        """How many elements of the storage lie from its first to its last."""
+        axes = zip(self.shape, self.strides or (), strict=True)
+        return 0 if 0 in self.shape else 1 + sum((length - 1) * step for length, step in axes)
+
     def packed(self) -> "Spec":
         """What it becomes by travelling. Dense strides are kept, as by `clone`."""
         if self.strides is None or self.is_dense():
@@ -75,8 +80,8 @@ def unpack_all(specs: Iterable[Spec], parts: Iterable[Tensor]) -> list[Tensor]:
 
 def _pack(tensor: Tensor) -> tuple[Spec, list[Tensor]]:
     """Only the tensor's own elements travel, never the rest of its storage."""
+    spec = Spec.of(tensor).packed()  # First, as the copy from a device may have other strides.
     tensor = tensor.detach().cpu()
-    spec = Spec.of(tensor).packed()
     if spec.strides is None:
         return spec, [tensor._indices(), tensor._values(), torch.tensor(tensor.is_coalesced())]
     tensor = tensor.clone() if tensor._is_zerotensor() else tensor.resolve_conj().resolve_neg()
