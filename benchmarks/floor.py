@@ -8,7 +8,6 @@ import collections
 import concurrent.futures
 import math
 import multiprocessing
-import os
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -22,8 +21,9 @@ import hushtorch as sy
 from hushtorch.ring import bilinear, streams
 from hushtorch.ring.contraction import Loops
 from hushtorch.workers import tls
+from hushtorch.workers.machine import usable_cores
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+CORES = usable_cores()
 
 
 class Work(NamedTuple):

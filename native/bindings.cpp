@@ -22,6 +22,7 @@ namespace {
 
 using Input = nb::ndarray<const std::int64_t, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<std::int64_t, nb::c_contig, nb::device::cpu>;
+using Halves = nb::ndarray<const std::int32_t, nb::c_contig, nb::device::cpu>;
 // An axis is its length, then its stride in the left operand, the right one and the result.
 using Axes = std::vector<std::array<size_t, 4>>;
 enum Operand { kLeft = 1, kRight, kOut };
@@ -123,6 +124,19 @@ void scale_down(Input values, word fraction, Output out) {
   active->scale_down(words(values, count), fraction, words(out, count), count);
 }
 
+void round_shares(Input opened, Input tops, word fraction, bool leads, Output shares) {
+  const size_t count = opened.size();
+  active->round_shares(words(opened, count), words(tops, count), fraction, leads,
+                       words(shares, count), count);
+}
+
+void round_shares_by_halves(Input opened, Halves tops, word fraction, bool leads, Output shares) {
+  const size_t count = opened.size();
+  require(tops.size() == count);
+  active->round_shares_by_halves(words(opened, count), reinterpret_cast<const half*>(tops.data()),
+                                 fraction, leads, words(shares, count), count);
+}
+
 void digit_tables(Input masks, Output tables) {
   const size_t count = masks.size(), digits = packed_size(count) * kDigits;
   active->digit_tables(words(masks, count), words(tables, digits * kTableRows), count);
@@ -201,6 +215,8 @@ NB_MODULE(_native, module) {
   module.def("use", use);
   module.def("contract", contract, in, in, out, in, in, in, in, unlocked);
   module.def("scale_down", scale_down, in, in, out, unlocked);
+  module.def("round_shares", round_shares, in, nb::arg().noconvert(), in, in, out, unlocked);
+  module.def("round_shares", round_shares_by_halves, in, in, in, in, out, unlocked);
   module.def("digit_tables", digit_tables, in, out, unlocked);
   module.def("look_up", look_up, in, in, in, out, unlocked);
   module.def("gate_products", gate_products, in, out, unlocked);

@@ -7,14 +7,28 @@
 namespace hush {
 namespace {
 
+word scaled(word value, word fraction) {
+  return static_cast<word>(static_cast<unsigned __int128>(value) * fraction >> 62);
+}
+
 void scale_down(const word* values, word fraction, word* out, size_t count) {
-  for (size_t i = 0; i < count; ++i)
-    out[i] = static_cast<word>(static_cast<unsigned __int128>(values[i]) * fraction >> 62);
+  for (size_t i = 0; i < count; ++i) out[i] = scaled(values[i], fraction);
+}
+
+template <class Top>
+void round_shares(const word* opened, const Top* tops, word fraction, bool leads, word* shares,
+                  size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    const word may_wrap = (opened[i] >> 63) - 1;
+    const word own = leads ? scaled(opened[i], fraction) - fraction : 0;
+    shares[i] = own - shares[i] + (tops[i] & may_wrap) * 4 * fraction;
+  }
 }
 
 }  // namespace
 
-const Kernels HUSH_KERNELS = {contract,     scale_down, digit_tables, look_up,       gate_products,
-                              merge_digits, top_bits,   complement,   correct_level, descend_level};
+const Kernels HUSH_KERNELS = {
+    contract,      scale_down,   round_shares<word>, round_shares<half>, digit_tables,  look_up,
+    gate_products, merge_digits, top_bits,           complement,         correct_level, descend_level};
 
 }  // namespace hush

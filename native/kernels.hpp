@@ -8,6 +8,7 @@ namespace hush {
 
 using std::size_t;
 using word = std::uint64_t;
+using half = std::uint32_t;
 
 // A matrix whose element (i, j) lies at data[rows[i] + columns[j]].
 template <class Element>
@@ -34,6 +35,10 @@ constexpr size_t kDigits = 16, kTableRows = 15, kFanIn = 4, kGateProducts = 22;
 struct Kernels {
   void (*contract)(const Contraction&, word* scratch);
   void (*scale_down)(const word* values, word fraction, word* out, size_t count);
+  void (*round_shares)(const word* opened, const word* tops, word fraction, bool leads,
+                       word* shares, size_t count);
+  void (*round_shares_by_halves)(const word* opened, const half* tops, word fraction, bool leads,
+                                 word* shares, size_t count);
   void (*digit_tables)(const word* masks, word* tables, size_t count);
   void (*look_up)(const word* opened, const word* tables, word one, word* out, size_t count);
   void (*gate_products)(const word* masks, word* products, size_t gates);

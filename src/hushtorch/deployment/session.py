@@ -30,6 +30,7 @@ from hushtorch.deployment.probe import start_device
 from hushtorch.errors import WorkerError
 from hushtorch.workers.devices import parse_device
 from hushtorch.workers.hub import Hub
+from hushtorch.workers.machine import keep_freed_memory
 from hushtorch.workers.messages import COORDINATOR, Errand, WorkerId
 from hushtorch.workers.obedience import obey
 from hushtorch.workers.privacy.consent import Consent
@@ -83,6 +84,7 @@ class Session:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         sys.path.insert(0, str(setup.folder))  # For the owner's models and plans.
         torch.manual_seed(int.from_bytes(os.urandom(7)))  # Or all sessions would draw alike.
+        keep_freed_memory()
         if limits.threads:
             torch.set_num_threads(limits.threads)
         connection.settimeout(limits.handshake_seconds)

@@ -37,7 +37,7 @@ class FssCompare(Compare, frozen=True):
     def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         left, right = inputs
         x = left - right
-        (c,) = yield Opening([holder.mask(x.shape).add_(x)])
+        (c,) = yield Opening([holder.masked(x)])
 
         numbers, raised = c.flatten(), torch.empty(c.numel(), dtype=torch.int64)
         for chunk in _chunks(len(numbers)):

@@ -34,7 +34,12 @@ class Combine(Local, frozen=True):
     def _combine(self, out: Tensor, inputs: Sequence[Tensor], constant: int) -> Tensor:
         terms = list(zip(self.multiples, inputs, strict=True))
         if terms and terms[0][0] == 1 and not constant:
-            out.copy_(terms.pop(0)[1])
+            first = terms.pop(0)[1]
+            if terms and words.is_native(out):  # One pass over the memory, in place of two.
+                multiple, second = terms.pop(0)
+                torch.add(first.expand(self.shape), second, alpha=multiple, out=out)
+            else:
+                out.copy_(first)
         else:
             out.fill_(constant)
         for multiple, values in terms:
@@ -74,17 +79,27 @@ class Place(Local, frozen=True):
     def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
         base, source = inputs
         out = base.clone(memory_format=torch.contiguous_format)
-        if self.adds:
+        if self.adds and _may_overlap(source.shape, self.strides):
             positions = torch.arange(out.numel(), device=out.device).as_strided(
                 source.shape, self.strides, self.offset
             )
             out.view(-1).index_add_(0, positions.flatten(), source.flatten())
         else:
-            out.as_strided(source.shape, self.strides, self.offset).copy_(source)
+            view = out.as_strided(source.shape, self.strides, self.offset)
+            (view.add_ if self.adds else view.copy_)(source)
         return out
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor | None:
         return self.apply([each.double() for each in inputs], leads=True) if self.adds else None
+
+
+def _may_overlap(shape: Shape, strides: Shape) -> bool:
+    reach = 0
+    for step, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += (size - 1) * step
+    return False
 
 
 class Take(Local, frozen=True):

@@ -9,6 +9,9 @@ Range   exact while the result stays within +-2^62. Its scale is the sum of the 
 
     x*y = x*f + e*(y - f) + a*b = (x - e)*f + e*y + a*b
 
+With a factor, `Truncate` follows at once, and a*b is not dealt. The holders' shares lack it, which
+only means that what they open next has the mask r - a*b in place of r. That is as uniform.
+
 Selection, `where(bit, x, y)`, is y + bit*(x - y): a product with a shared 0 or 1.
 """
 
@@ -19,6 +22,7 @@ from torch import Tensor
 
 from hushtorch.protocols.operation import Cost, Primitive
 from hushtorch.protocols.party import Dealer, Holder, Opening, Rounds
+from hushtorch.protocols.truncate import Truncate
 from hushtorch.protocols.veils import Veiled
 from hushtorch.ring.bilinear import Bilinear
 from hushtorch.ring.words import Shape
@@ -26,6 +30,8 @@ from hushtorch.ring.words import Shape
 
 class Multiply(Primitive, frozen=True):
     form: Bilinear
+    factor: float | None = None
+    """From 0 up to, but not including, 1."""
 
     def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         x, y = inputs
@@ -36,7 +42,7 @@ class Multiply(Primitive, frozen=True):
             if operand.veil.values is None
         }
         if closed:
-            opened = yield Opening([holder.mask(s.shape).add_(s) for s in closed.values()])
+            opened = yield Opening([*map(holder.masked, closed.values())])
             for veil, values in zip(closed, opened, strict=True):
                 veil.values = values.view(-1)
         e, f = (operand.values for operand in operands)
@@ -44,6 +50,8 @@ class Multiply(Primitive, frozen=True):
             x, y = (x - e, y) if x.numel() < y.numel() else (x, y - f)
         product = self.form(x, f)
         self.form.accumulate(product, e, y)
+        if self.factor is not None:
+            return (yield from Truncate(self.factor).hold(holder, [product]))
         return [holder.add_dealt(product)]  # Last, so that the dealer works meanwhile.
 
     def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
@@ -52,14 +60,22 @@ class Multiply(Primitive, frozen=True):
             if operand.veil.values is None:
                 operand.veil.values = dealer.mask((operand.veil.length,))
         a, b = (operand.values for operand in operands)
-        dealer.deal(self.form(a, b))
+        if self.factor is None:
+            dealer.deal(self.form(a, b))
+            return
+        product = self.form(-a, b) if a.numel() < b.numel() else self.form(a, -b)
+        Truncate(self.factor).deal_for(dealer, dealer.add_mask(product))
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [self.form(*inputs)]
+        product = [self.form(*inputs)]
+        return product if self.factor is None else Truncate(self.factor).clear(product)
 
     def cost(self, shapes: Sequence[Shape], opened: int | None = None) -> Cost:
         opened = sum(map(math.prod, shapes)) if opened is None else opened
-        return Cost(int(opened > 0), 8 * opened, 8 * math.prod(self.form.shape(*shapes)))
+        opening, shape = Cost(int(opened > 0), 8 * opened), self.form.shape(*shapes)
+        if self.factor is None:
+            return opening.then(Cost(dealer_bytes=8 * math.prod(shape)))
+        return opening.then(Truncate(self.factor).cost([shape]))
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         x, y = inputs

@@ -33,7 +33,7 @@ class TreeCompare(Compare, frozen=True):
         left, right = inputs
         x = left - right
         words = bits.packed_size(x.numel())
-        (c,) = yield Opening([holder.mask(x.shape).add_(x)])
+        (c,) = yield Opening([holder.masked(x)])
 
         table_shape = (words, bits.TABLE_ROWS, bits.DIGITS)
         verdicts = bits.look_up(c, holder.dealt(table_shape), holder.leads)

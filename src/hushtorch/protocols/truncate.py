@@ -2,7 +2,8 @@
 
 Opens   c = x + 2^62 + r, under a fresh uniform mask r.
 Rounds  1.
-Bytes   8 an element from each holder to each other one, and 16 from the dealer.
+Bytes   8 an element from each holder to each other one.
+        From the dealer 16, or 12 if the factor has no more than 32 bits after the point.
 Range   any x within +-2^62. It never fails. The result is rounded up or down at random, without
         bias and by less than one unit, and it is exact whenever x * factor is whole.
 
@@ -23,8 +24,8 @@ from torch import Tensor
 from hushtorch.protocols.operation import Cost, Primitive
 from hushtorch.protocols.party import Dealer, Holder, Opening, Rounds
 from hushtorch.ring.encoding import RANGE_BITS
-from hushtorch.ring.scaling import FRACTION_BITS, scale_down
-from hushtorch.ring.words import Shape, top_bit, wrap
+from hushtorch.ring.scaling import FRACTION_BITS, round_shares, scale_down
+from hushtorch.ring.words import Shape, wrap
 
 _OFFSET = 1 << RANGE_BITS
 
@@ -34,22 +35,20 @@ class Truncate(Primitive, frozen=True):
 
     def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         (x,) = inputs
-        whole, fraction = self._parts()
-        masked = holder.mask(x.shape).add_(x)
-        if holder.leads:
-            masked += _OFFSET
-        (c,) = yield Opening([masked])
+        (whole, fraction), count = self._parts(), x.numel()
+        (c,) = yield Opening([holder.masked(x, _OFFSET * holder.leads)])
         y = holder.dealt(x.shape)
-        wrapped = holder.dealt(x.shape).bitwise_and_((c >> 63).bitwise_not_())
-        y.add_(wrapped, alpha=wrap(4 * fraction))
-        if holder.leads:
-            y.add_(scale_down(c, fraction)).sub_(fraction)
+        tops = holder.dealt_halves(count) if self._is_shift else holder.dealt((count,))
+        round_shares(c, tops, fraction, holder.leads, y)
         return [y.add_(x, alpha=whole) if whole else y]
 
     def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
-        r = dealer.mask(shapes[0])
-        dealer.deal(scale_down(r, self._parts()[1]).neg_())
-        dealer.deal(top_bit(r))
+        self.deal_for(dealer, dealer.mask(shapes[0]))
+
+    def deal_for(self, dealer: Dealer, r: Tensor) -> None:
+        dealer.deal(scale_down(r, self._parts()[1]))
+        tops = r.view(-1).bitwise_right_shift_(63).neg_()
+        (dealer.deal_halves if self._is_shift else dealer.deal)(tops)
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         # Rounds to the nearest, so that a dry run repeats exactly.
@@ -60,10 +59,16 @@ class Truncate(Primitive, frozen=True):
         return [(rounded - fraction + x * whole).contiguous()]
 
     def cost(self, shapes: Sequence[Shape]) -> Cost:
-        return Cost(1, 8 * math.prod(shapes[0]), 16 * math.prod(shapes[0]))
+        count = math.prod(shapes[0])
+        return Cost(1, 8 * count, 8 * count + 8 * (-(-count // 2) if self._is_shift else count))
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         return inputs[0].double() * self.factor
+
+    @property
+    def _is_shift(self) -> bool:
+        """Whether 4m is a multiple of 2^32, so that only the low half of w's shares counts."""
+        return not self._parts()[1] % (1 << 30)
 
     def _parts(self) -> tuple[int, int]:
         whole, fraction = divmod(round(math.ldexp(self.factor, FRACTION_BITS)), 1 << FRACTION_BITS)

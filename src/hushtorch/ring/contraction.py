@@ -1,7 +1,9 @@
 """Sums of products over strided axes: the common form of matmul and the convolutions."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from hushtorch.ring import _native, limbs, words
 
+_THREAD_WORK = 1 << 22  # Multiply-adds that are worth starting a thread for.
 TILE = 1 << 24
 """The most elements in any matrix that the twin writes out. That bounds its memory."""
 
@@ -33,10 +36,48 @@ class Loops(NamedTuple):
 
 def contract(left: Tensor, right: Tensor, out: Tensor, loops: Loops) -> None:
     """Accumulates into `out`, where loops may overlap. All three tensors are contiguous."""
-    if words.is_native(out):
-        _native.contract(left.numpy(), right.numpy(), out.numpy(), *loops)
-    else:
+    if not words.is_native(out):
         contract_twin(left, right, out, loops)
+        return
+    arrays = [tensor.numpy().reshape(-1) for tensor in (left, right, out)]
+
+    def run(start: Axis, part: Loops) -> None:
+        a, b, c = (array[offset:] for array, offset in zip(arrays, start[1:], strict=True))
+        _native.contract(a, b, c, *part)
+
+    own, *others = _for_threads(loops)
+    if not others:
+        run(*own)
+        return
+    with ThreadPoolExecutor(len(others)) as pool:  # A lasting pool would not survive a fork.
+        running = [pool.submit(run, *each) for each in others]
+        run(*own)
+        for each in running:
+            each.result()
+
+
+def _for_threads(loops: Loops) -> list[tuple[Axis, Loops]]:
+    """Cuts the outermost axis of `out`, if no two of its parts write to the same place."""
+    threads = torch.get_num_threads()
+    if threads == 1 or (threads := min(threads, math.prod(map(_count, loops)) // _THREAD_WORK)) < 2:
+        return [(Axis(0), loops)]
+    axes = [(axis, g, p) for g in range(3) for p, axis in enumerate(loops[g]) if axis.length > 1]
+    *inner, (outer, group, place) = sorted(axes, key=lambda each: each[0].out) or [(Axis(1), 0, 0)]
+    if outer.out <= sum((axis.length - 1) * axis.out for axis, _, _ in inner):
+        return [(Axis(0), loops)]
+    return [*_cut(loops, Axis(0), group, place, min(threads, outer.length))]
+
+
+def _cut(
+    loops: Loops, start: Axis, group: int, place: int, parts: int
+) -> Iterator[tuple[Axis, Loops]]:
+    """`start` is a part's offset in each tensor."""
+    axes = loops[group]
+    axis = axes[place]
+    for first, end in itertools.pairwise(axis.length * each // parts for each in range(parts + 1)):
+        part = [*axes[:place], axis._replace(length=end - first), *axes[place + 1 :]]
+        offsets = (offset + first * step for offset, step in zip(start[1:], axis[1:], strict=True))
+        yield Axis(0, *offsets), loops._replace(**{Loops._fields[group]: part})
 
 
 def contract_twin(left: Tensor, right: Tensor, out: Tensor, loops: Loops) -> None:
@@ -69,17 +110,13 @@ def _count(group: Sequence[Axis]) -> int:
 
 
 def _tiles(loops: Loops, start: Axis) -> Iterator[tuple[Axis, Loops]]:
-    """Halves the largest matrix until all fit. `start` is a tile's offset in each tensor."""
+    """Halves the largest matrix until all fit."""
     counts = [*map(_count, loops)]
     largest = max([0, 1, 3], [0, 3, 2], [0, 1, 2], key=lambda of: math.prod(counts[g] for g in of))
     if math.prod(counts[group] for group in largest) <= TILE:
         yield start, loops
         return
     group = max(largest, key=counts.__getitem__)
-    axes = loops[group]
-    place = next(place for place, axis in enumerate(axes) if axis.length > 1)
-    axis, half = axes[place], axes[place].length // 2
-    for first, length in (0, half), (half, axis.length - half):
-        part = [*axes[:place], axis._replace(length=length), *axes[place + 1 :]]
-        offsets = (offset + first * step for offset, step in zip(start[1:], axis[1:], strict=True))
-        yield from _tiles(loops._replace(**{Loops._fields[group]: part}), Axis(0, *offsets))
+    place = next(place for place, axis in enumerate(loops[group]) if axis.length > 1)
+    for offsets, half in _cut(loops, start, group, place, 2):
+        yield from _tiles(half, offsets)

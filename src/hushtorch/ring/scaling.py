@@ -24,3 +24,21 @@ def scale_down_twin(values: Tensor, fraction: int) -> Tensor:
     fraction_high, fraction_low = divmod(fraction, 2**31)
     carry = (low * fraction_low >> 31) + low * fraction_high + middle * fraction_low
     return (carry >> 31) + middle * fraction_high + high * fraction
+
+
+def round_shares(
+    opened: Tensor, tops: Tensor, fraction: int, leads: bool, shares: Tensor
+) -> Tensor:
+    """The last step of `Truncate`, in place of `shares`. `tops` is flat, and may be int32."""
+    if not words.is_native(shares):
+        return round_shares_twin(opened, tops, fraction, leads, shares)
+    _native.round_shares(words.buffer(opened), tops.numpy(), fraction, leads, shares.numpy())
+    return shares
+
+
+def round_shares_twin(
+    opened: Tensor, tops: Tensor, fraction: int, leads: bool, shares: Tensor
+) -> Tensor:
+    wrapped = tops.view(opened.shape) & ~(opened >> 63)
+    shares.neg_().add_(wrapped, alpha=words.wrap(4 * fraction))
+    return shares.add_(scale_down(opened, fraction)).sub_(fraction) if leads else shares

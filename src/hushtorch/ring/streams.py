@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -13,7 +13,6 @@ from hushtorch.errors import PrivacyError
 from hushtorch.ring import words
 
 KEY_SHAPE = (2,)
-_PIECE = 1 << 15  # Elements that stay in the cache between drawing and using them.
 _ZEROS = memoryview(bytes(1 << 16))  # Small enough to stay in the cache.
 
 
@@ -66,10 +65,3 @@ class Stream:
             self._keystream.update_into(_ZEROS[: len(piece)], piece)
         drawn = torch.from_numpy(values)
         return drawn if self._device is None else drawn.to(self._device)
-
-    def merge_into(self, values: Tensor, merge: Callable[[Tensor, Tensor], object]) -> Tensor:
-        """`merge(values, draw(values.shape))`, in place. `values` is contiguous."""
-        pieces = torch.split(values.view(-1), _PIECE) if values.numel() > _PIECE else [values]
-        for piece in pieces:
-            merge(piece, self.draw(piece.shape))
-        return values

@@ -9,11 +9,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Shape: TypeAlias = tuple[int, ...]
+PIECE = 1 << 15
+"""So many elements stay in the cache from one pass over them to the next."""
 
 
 def allocate(shape: Sequence[int]) -> NDArray[np.int64]:
     """Uninitialised. NumPy allocates faster than torch, and asks for huge pages where they pay."""
     return np.empty(shape, np.int64)
+
+
+def pieces(values: Tensor) -> Sequence[Tensor]:
+    """Views that make up a contiguous tensor."""
+    return torch.split(values.view(-1), PIECE) if values.numel() > PIECE else [values]
 
 
 def as_bytes(array: NDArray[np.int64]) -> memoryview:

@@ -61,9 +61,7 @@ def weighted_sum(*terms: Term) -> Value:
         elif not isinstance(operand, Value):
             ring_constant += _encode_number(operand, format.scale)
         elif factor:
-            if not math.ldexp(factor, format.scale - operand.scale).is_integer():
-                operand = late.take_unrounded(operand)  # One rounding serves for both.
-            multiples.append(_as_multiple(operand, format, factor))
+            multiples.append(_as_term(operand, format, factor))
     if len(multiples) == 1 and multiples[0][0] == 1 and not ring_constant:
         return multiples[0][1].read_as(format).expand(shape)
     return primitives.combine(backend, multiples, ring_constant, shape, format)
@@ -213,6 +211,14 @@ def _format_of_sum(terms: Sequence[Term], precision: int | None = None) -> Forma
             extra_bits.append(extra_bits_after(size, before))
     precision = precision or finest or (0 if whole else default_precision())
     return with_extra_bits(precision, min(extra_bits, default=0))
+
+
+def _as_term(value: Value, format: Format, factor: Number) -> tuple[int, Value]:
+    """`_as_multiple`, for a sum, which takes a sign for free. See Note [Late rounding]."""
+    multiple = math.ldexp(factor, format.scale - value.scale)
+    if not multiple.is_integer() and (scaled := late.take_scaled(value, abs(multiple), format)):
+        return int(math.copysign(1, multiple)), scaled
+    return _as_multiple(value, format, factor)
 
 
 def _as_multiple(value: Value, format: Format, factor: Number) -> tuple[int, Value]:

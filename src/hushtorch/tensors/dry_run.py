@@ -1,6 +1,7 @@
 """Tells whether a model will work under encryption, before any data is shared."""
 
 import bisect
+import contextvars
 import copy
 import functools
 import math
@@ -237,7 +238,9 @@ class _Run:
 def _glance(tensor: Tensor) -> Tensor:
     """Its values in float64. Reading them in the usual way could change what the model costs."""
     value = tensor._read() if isinstance(tensor, EncodedTensor) else tensor.detach()
-    seen = late.unrounded(value).peek() if isinstance(value, Value) else value
+    unwatched = contextvars.copy_context()
+    unwatched.run(watcher.set, None)
+    seen = unwatched.run(late.unrounded, value).peek() if isinstance(value, Value) else value
     assert seen is not None
     return seen.double()
 

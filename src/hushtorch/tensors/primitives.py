@@ -134,16 +134,38 @@ def put(base: Value, positions: Tensor, source: Value, adds: bool) -> Value:
     )
 
 
+def product_format(left: Value, right: Value) -> Format:
+    return Format(max(left.format.precision, right.format.precision), left.scale + right.scale)
+
+
 def ring_product(form: Bilinear, left: Value, right: Value) -> Value:
     """The product with no truncation: the scales add up. One operand may be in the clear."""
-    shape = form.shape(left.shape, right.shape)
-    format = Format(max(left.format.precision, right.format.precision), left.scale + right.scale)
+    shape, format = form.shape(left.shape, right.shape), product_format(left, right)
     if left.buffer.is_public == right.buffer.is_public:
         return _run(left.backend, protocols.Multiply(form), [left, right], shape, format)
     public, shared = (left, right) if left.buffer.is_public else (right, left)
     operation = protocols.PublicProduct(form, public_on_left=public is left)
     ring = CLEAR.peek(public.buffer.handle, public.layout)
     return _run(shared.backend, operation, [shared], shape, format, public=[ring])
+
+
+def rounded_product(
+    form: Bilinear, left: Value, right: Value, factor: float, format: Format
+) -> Value:
+    """`truncate` of `ring_product`, for less."""
+    if left.buffer.is_public or right.buffer.is_public or not 0 <= factor < 1:
+        return truncate(ring_product(form, left, right), factor, format)
+    operation, shape = protocols.Multiply(form, factor), form.shape(left.shape, right.shape)
+    exact = product_format(left, right)
+    return _run(left.backend, operation, [left, right], shape, exact).read_as(format)
+
+
+def require_product_fits(form: Bilinear, left: Value, right: Value) -> None:
+    """Of two secrets, where their values can be seen."""
+    largest = _largest(left.backend, protocols.Multiply(form), [left, right], ())
+    if watch := watcher.get():
+        watch(Cost(), largest, product_format(left, right))
+    _require_fit(largest, product_format(left, right))
 
 
 def truncate(value: Value, factor: float, format: Format) -> Value:
@@ -224,14 +246,25 @@ def _start(
     format: Format,
     results: int,
 ) -> list[object]:
-    views = [(value.buffer.handle, value.layout) for value in inputs]
-    seen = [ring for view in views if (ring := backend.peek(*view)) is not None]
-    unwrapped = operation.unwrapped([*seen, *public]) if seen else None
-    largest = 0 if unwrapped is None else encoding.magnitude(unwrapped)
+    largest = _largest(backend, operation, inputs, public)
     if (watch := watcher.get()) and not _are_public(inputs):
         watch(_cost(operation, inputs), largest, format)
     _require_fit(largest, format)
+    views = [(value.buffer.handle, value.layout) for value in inputs]
     return backend.run(current_call.get().op_name, operation, views, public, results)
+
+
+def _largest(
+    backend: Backend[Any],
+    operation: protocols.Operation,
+    inputs: Sequence[Value],
+    public: Sequence[Tensor],
+) -> float:
+    """The result's largest ring value if nothing wrapped around. 0 if that cannot be seen."""
+    rings = [backend.peek(value.buffer.handle, value.layout) for value in inputs]
+    seen = [ring for ring in rings if ring is not None]
+    unwrapped = operation.unwrapped([*seen, *public]) if seen else None
+    return 0 if unwrapped is None else encoding.magnitude(unwrapped)
 
 
 def _cost(operation: protocols.Operation, inputs: Sequence[Value]) -> Cost:

@@ -50,12 +50,18 @@ def product(form: Bilinear, left: Value | Tensor, right: Value | Tensor) -> Valu
         a_cut = excess - min(excess, b.format.extra_bits)
     (a, a_rest), (b, b_rest) = _split(a, a_cut), _split(b, excess - a_cut)
     pairs = [(a, b), (a_rest, b), (a, b_rest)]
-    parts = [primitives.ring_product(form, x, y) for x, y in pairs if x and y]
+    if not (a_rest or b_rest or isinstance(form, Elementwise)) and a.scale + b.scale > format.scale:
+        return late.product(form, a, b, format)
+    parts = [_rounded(form, x, y, format) for x, y in pairs if x and y]
     if len(parts) == 1:
-        is_late = not isinstance(form, Elementwise) and parts[0].scale > format.scale
-        return (late.rounded if is_late else rescale)(parts[0], format)
-    parts = [rescale(part, format) for part in parts]
+        return parts[0]
     return primitives.combine(parts[0].backend, [(1, p) for p in parts], 0, parts[0].shape, format)
+
+
+def _rounded(form: Bilinear, left: Value, right: Value, format: Format) -> Value:
+    if (bits := left.scale + right.scale - format.scale) > 0:
+        return primitives.rounded_product(form, left, right, 2.0**-bits, format)
+    return rescale(primitives.ring_product(form, left, right), format)
 
 
 def _split(value: Value, bits: int) -> tuple[Value, Value | None]:

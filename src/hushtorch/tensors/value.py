@@ -42,14 +42,14 @@ class Buffer:
         """A public operand, encoded here. It tells a dry run which products are free."""
         self.notes: dict[str, Any] = {}
         """By-products that a backward rule can use. They stay true, as a buffer never changes."""
-        self.unrounded: tuple[Buffer, int] | None = None
-        """Until it is computed, what it would be rounded from, and by how many bits."""
+        self.pending: object = None
+        """Until it is computed, what a rule can know of how. See Note [Late rounding]."""
         self._make = make
 
     @functools.cached_property
     def handle(self) -> Any:
         handle = self._make()
-        self.unrounded = None
+        self.pending = None
         del self._make  # With the operands that it keeps alive.
         return handle
 

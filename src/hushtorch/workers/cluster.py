@@ -18,6 +18,7 @@ from hushtorch.workers.hub import require_timeout
 from hushtorch.workers.interrupts import deferred_interrupts
 from hushtorch.workers.link import Link
 from hushtorch.workers.linked import LinkedNetwork
+from hushtorch.workers.machine import usable_cores
 from hushtorch.workers.messages import COORDINATOR, WorkerId
 from hushtorch.workers.network import Network, open_meters
 from hushtorch.workers.process import Contact, Loader, Roster
@@ -27,15 +28,7 @@ from hushtorch.workers.worker import Worker, known_workers, require_id
 
 _PROGRAM = "from hushtorch.workers.process import main; main()"
 _MAX_LATENCY_MS, _MIN_BANDWIDTH_MBPS = 5000, 0.01  # A handshake must still finish in time.
-ENVIRONMENT = {
-    # The processes share this machine's cores.
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    # Has glibc reuse freed memory. Touching a fresh page costs more than the arithmetic on it.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
-}
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _CLOSED = "its local_cluster has closed. Call get() inside the `with` block."
 
 
@@ -77,7 +70,8 @@ def local_cluster(
     loaders = _checked_loaders(data or {}, ids)
     devices = _checked_devices(device, ids)
     with contextlib.ExitStack() as cleanup:
-        processes = {each: _spawn(cleanup, "-c", _PROGRAM) for each in ids}
+        threads = max(1, usable_cores() // len(ids))
+        processes = {each: _spawn(cleanup, "-c", _PROGRAM, threads=threads) for each in ids}
         contacts = direct = [(each, _read_contact(each, processes[each])) for each in ids]
         if latency_ms or bandwidth_mbps:
             contacts = _relayed(cleanup, direct, latency_ms, bandwidth_mbps)
@@ -155,7 +149,9 @@ def _checked_devices(
     return {worker_id: str(find_device(named.get(worker_id, "cpu"))) for worker_id in ids}
 
 
-def _spawn(cleanup: contextlib.ExitStack, *arguments: str) -> subprocess.Popen[bytes]:
+def _spawn(
+    cleanup: contextlib.ExitStack, *arguments: str, threads: int = 1
+) -> subprocess.Popen[bytes]:
     # -P keeps files in the working directory from shadowing modules. The new session keeps
     # Ctrl-C for the script, so that interrupting a notebook cell does not end the cluster.
     with deferred_interrupts:  # Or the process could start and never be ended.
@@ -164,7 +160,7 @@ def _spawn(cleanup: contextlib.ExitStack, *arguments: str) -> subprocess.Popen[b
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | ENVIRONMENT,
+            env=os.environ | dict.fromkeys(_THREAD_SETTINGS, str(threads)),
             start_new_session=True,
         )
         cleanup.enter_context(process)

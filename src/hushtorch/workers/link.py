@@ -6,6 +6,7 @@ A length of 0 is a heartbeat.
 
 import collections
 import contextlib
+import socket
 import ssl
 import time
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from hushtorch.workers.messages import (
 )
 
 _GATHER_BELOW = 1 << 14  # Smaller pieces are copied together, to share a TLS record.
+_CORK, _CORK_FROM = getattr(socket, "TCP_CORK", None), 1 << 17  # Or each record is a packet.
 _MOST_PIECES = 4096
 _LONGEST_REASON = 2000
 _NO_MEMORY = "a frame does not fit in its memory, or within limits.memory_mb"
@@ -103,7 +105,7 @@ class Link:
         self._seal()
         try:
             while self._outbox:
-                sent = self.connection.send(self._outbox[0])
+                sent = self._send(self._outbox[0])
                 self._outbox[0] = self._outbox[0][sent:]
                 if not self._outbox[0]:
                     self._outbox.popleft()
@@ -169,6 +171,15 @@ class Link:
         self.lost = self.lost or reason
         self._outbox.clear()
         self.connection.close()
+
+    def _send(self, piece: memoryview) -> int:
+        if _CORK is None or len(piece) < _CORK_FROM:
+            return self.connection.send(piece)
+        self.connection.setsockopt(socket.IPPROTO_TCP, _CORK, True)
+        try:
+            return self.connection.send(piece)
+        finally:
+            self.connection.setsockopt(socket.IPPROTO_TCP, _CORK, False)
 
     def _seal(self) -> None:
         if self._gathered and not self.lost:

@@ -250,7 +250,6 @@ class Node:
         earlier, later = holders[:place], holders[place + 1 :]
         inputs = [*map(self.view, command.inputs), *public]
         holder = Holder(
-            leads=place == 0,
             with_dealer=with_dealer,
             with_earlier_holders=[group.streams[peer] for peer in earlier],
             with_later_holders=[group.streams[peer] for peer in later],

@@ -21,6 +21,7 @@ from hushtorch.errors import WorkerError
 from hushtorch.workers.devices import parse_device
 from hushtorch.workers.hub import Hub
 from hushtorch.workers.link import Link
+from hushtorch.workers.machine import keep_freed_memory
 from hushtorch.workers.messages import COORDINATOR, WorkerId
 from hushtorch.workers.node import Node
 from hushtorch.workers.obedience import obey
@@ -51,6 +52,7 @@ class Roster(msgspec.Struct):
 
 
 def main() -> None:
+    keep_freed_memory()
     identity = Identity()
     listener = socket.create_server(("127.0.0.1", 0))
     contact = Contact(identity.certificate, listener.getsockname())

@@ -60,7 +60,10 @@ def convolution(
     shape = aten.convolution(*metas, None, *options).shape
     form = _form("image" if transposed else "output", shape, stride, padding, dilation, groups)
     result = product(form, weight, x)
-    return result if bias is None else _with_bias(result, bias[(..., *[None] * (x.ndim - 2))])
+    if bias is None:
+        return result
+    bias = bias[(..., *[None] * (x.ndim - 2))]
+    return (isinstance(bias, Value) and late.with_bias(result, bias)) or add(result, bias)
 
 
 @rule(aten.convolution_backward.default)
@@ -86,16 +89,6 @@ def convolution_backward(
         product(for_weight, output, image) if wanted[1] else None,
         primitives.total(secret(grad), [0, *range(2, grad.ndim)]) if wanted[2] else None,
     )
-
-
-def _with_bias(result: Value, bias: Factor) -> Value:
-    """Still unrounded, as pooling may come next."""
-    exact = late.unrounded(result)
-    if exact is result or not isinstance(bias, Value) or bias.format != result.format:
-        return add(result, bias)
-    terms = [(1, exact), (1 << (exact.scale - bias.scale), bias)]
-    total = primitives.combine(exact.backend, terms, 0, exact.shape, exact.format)
-    return late.rounded(total, result.format)
 
 
 def _form(
