@@ -19,9 +19,9 @@ template <class Top>
 void round_shares(const word* opened, const Top* tops, word fraction, bool leads, word* shares,
                   size_t count) {
   for (size_t i = 0; i < count; ++i) {
-    const word may_wrap = (opened[i] >> 63) - 1;
-    const word own = leads ? scaled(opened[i], fraction) - fraction : 0;
-    shares[i] = own - shares[i] + (tops[i] & may_wrap) * 4 * fraction;
+    const word raised = opened[i] + (word{1} << 62), may_wrap = (raised >> 63) - 1;
+    const word own = leads ? scaled(raised, fraction) - fraction : 0;
+    shares[i] = own - shares[i] - (tops[i] & may_wrap) * 4 * fraction;
   }
 }
 

@@ -79,7 +79,7 @@ def test_commands_tell_nothing_of_private_data(inventor):
 
 
 class Careless(GuardedNode):
-    _admit = Node._admit
+    admit = Node.admit
 
 
 def test_the_invented_commands_would_find_a_missing_check():

@@ -20,6 +20,7 @@ from hushtorch.ring import streams
 from hushtorch.workers.messages import Data, Run
 from hushtorch.workers.network import next_number
 from hushtorch.workers.node import Node
+from hushtorch.workers.runner import Runner
 from hushtorch.workers.virtual import MemoryPost, virtual_network
 
 FALSE_ALARM = 1e-9
@@ -41,7 +42,7 @@ class Wiretap:
 
 @contextlib.contextmanager
 def wiretap():
-    tap, send, execute, open_ = Wiretap(), MemoryPost.send, Node.execute, Node._open
+    tap, send, execute, open_ = Wiretap(), MemoryPost.send, Node.execute, Runner._open
 
     def tapped_send(post, peer, frame):
         tap.received[peer] += [tensor.clone() for tensor in frame.tensors]
@@ -53,16 +54,16 @@ def wiretap():
             tap.commands[node.id].append(command)
         return execute(node, command, public)
 
-    def tapped_open(node, opening, peers, step):
-        values = yield from open_(node, opening, peers, step)
-        if node.id == "holder0":
+    def tapped_open(runner, opening, peers, step):
+        values = yield from open_(runner, opening, peers, step)
+        if runner._id == "holder0":
             tap.opened += [(value.clone(), opening.xor) for value in values]
         return values
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(MemoryPost, "send", tapped_send)
         patch.setattr(Node, "execute", tapped_execute)
-        patch.setattr(Node, "_open", tapped_open)
+        patch.setattr(Runner, "_open", tapped_open)
         yield tap
 
 
@@ -345,15 +346,15 @@ def test_weights_loaded_into_a_shared_model_are_shared(share):
 def unmasked_by_coalitions(holders):
     """Each opening, less the masks that all the holders but one have drawn for it."""
     drawn, mask, openings = collections.defaultdict(list), Holder.mask, []
-    open_ = Node._open
+    open_ = Runner._open
 
     def recorded(holder, shape):
         drawn[holder.with_dealer].append(mask(holder, shape))
         return drawn[holder.with_dealer][-1].clone()
 
-    def tapped_open(node, opening, peers, step):
-        values = yield from open_(node, opening, peers, step)
-        if node.id == "holder0":
+    def tapped_open(runner, opening, peers, step):
+        values = yield from open_(runner, opening, peers, step)
+        if runner._id == "holder0":
             masks = [each[-len(values) :] for each in drawn.values()]
             for place, value in enumerate(values):
                 openings.append((value.clone(), opening.xor, [each[place] for each in masks]))
@@ -361,7 +362,7 @@ def unmasked_by_coalitions(holders):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Holder, "mask", recorded)
-        patch.setattr(Node, "_open", tapped_open)
+        patch.setattr(Runner, "_open", tapped_open)
         training_step(0.0, holders)
     for left_out in range(holders):
         view = []

@@ -48,11 +48,14 @@ class Multiply(Primitive, frozen=True):
         e, f = (operand.values for operand in operands)
         if holder.leads:
             x, y = (x - e, y) if x.numel() < y.numel() else (x, y - f)
-        product = self.form(x, f)
-        self.form.accumulate(product, e, y)
-        if self.factor is not None:
-            return (yield from Truncate(self.factor).hold(holder, [product]))
-        return [holder.add_dealt(product)]  # Last, so that the dealer works meanwhile.
+        if self.factor is None:
+            product = self.form(x, f)
+            self.form.accumulate(product, e, y)
+            return [holder.add_dealt(product)]  # Last, so that the dealer works meanwhile.
+        masked = holder.mask(self.form.shape(x.shape, y.shape))
+        self.form.accumulate(masked, x, f)
+        self.form.accumulate(masked, e, y)
+        return (yield from Truncate(self.factor).hold_masked(holder, masked))
 
     def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
         operands = dealer.veils or [*map(Veiled.once, shapes)]
@@ -63,8 +66,9 @@ class Multiply(Primitive, frozen=True):
         if self.factor is None:
             dealer.deal(self.form(a, b))
             return
-        product = self.form(-a, b) if a.numel() < b.numel() else self.form(a, -b)
-        Truncate(self.factor).deal_for(dealer, dealer.add_mask(product))
+        r = dealer.mask(self.form.shape(*shapes))
+        self.form.accumulate(r, *((-a, b) if a.numel() < b.numel() else (a, -b)))
+        Truncate(self.factor).deal_for(dealer, r)
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         product = [self.form(*inputs)]

@@ -63,15 +63,13 @@ class Holder:
         """A share of a fresh uniform value, by addition or by XOR."""
         return self.with_dealer.draw(shape)
 
-    def masked(self, share: Tensor, constant: int = 0) -> Tensor:
-        """`mask(share.shape) + share + constant`, in pieces that stay in the cache."""
+    def masked(self, share: Tensor) -> Tensor:
+        """`mask(share.shape) + share`, in pieces that stay in the cache."""
         if share.numel() <= PIECE or not (words.is_native(share) and share.is_contiguous()):
-            total = self.mask(share.shape).add_(share)
-            return total.add_(constant) if constant else total
+            return self.mask(share.shape).add_(share)
         total = torch.from_numpy(words.allocate(share.shape))
         for part, out in zip(pieces(share), pieces(total), strict=True):
-            mask = self.mask(part.shape)
-            torch.add(mask.add_(constant) if constant else mask, part, out=out)
+            torch.add(self.mask(part.shape), part, out=out)
         return total
 
     def dealt(self, shape: Shape) -> Tensor:
@@ -118,9 +116,6 @@ class Dealer:
     def mask(self, shape: Shape) -> Tensor:
         first, *others = self.with_holders
         return _merged(first.draw(shape), others, Tensor.add_)
-
-    def add_mask(self, values: Tensor) -> Tensor:
-        return _merged(values, self.with_holders, Tensor.add_)
 
     def bit_mask(self, shape: Shape) -> Tensor:
         first, *others = self.with_holders

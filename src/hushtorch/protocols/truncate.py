@@ -1,14 +1,15 @@
 """Multiplying by a public real number and rounding. With a factor of 2^-f, that is truncation.
 
-Opens   c = x + 2^62 + r, under a fresh uniform mask r.
+Opens   x + r, under a fresh uniform mask r.
 Rounds  1.
 Bytes   8 an element from each holder to each other one.
         From the dealer 16, or 12 if the factor has no more than 32 bits after the point.
 Range   any x within +-2^62. It never fails. The result is rounded up or down at random, without
         bias and by less than one unit, and it is exact whenever x * factor is whole.
 
-As x + 2^62 is below 2^63, adding r wraps around exactly when r's top bit is set and c's is not.
-Call that w. Over the integers, x = c - r + 2^64 w - 2^62. For a factor m / 2^62 below one, then,
+Let c = x + 2^62 + r. As x + 2^62 is below 2^63, adding r wraps around exactly when r's top bit is
+set and c's is not. Call that w. Over the integers, x = c - r + 2^64 w - 2^62. So for a factor
+m / 2^62 below one,
 
     y = floor(c m / 2^62) - floor(r m / 2^62) + 4 m w - m
 
@@ -35,20 +36,24 @@ class Truncate(Primitive, frozen=True):
 
     def hold(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         (x,) = inputs
-        (whole, fraction), count = self._parts(), x.numel()
-        (c,) = yield Opening([holder.masked(x, _OFFSET * holder.leads)])
-        y = holder.dealt(x.shape)
-        tops = holder.dealt_halves(count) if self._is_shift else holder.dealt((count,))
-        round_shares(c, tops, fraction, holder.leads, y)
+        (y,) = yield from self.hold_masked(holder, holder.masked(x))
+        whole = self._parts()[0]
         return [y.add_(x, alpha=whole) if whole else y]
+
+    def hold_masked(self, holder: Holder, masked: Tensor) -> Rounds:
+        """From a share of x + r, for the factor's part below one."""
+        (opened,) = yield Opening([masked])
+        y, count = holder.dealt(opened.shape), opened.numel()
+        tops = holder.dealt_halves(count) if self._takes_halves(count) else holder.dealt((count,))
+        return [round_shares(opened, tops, self._parts()[1], holder.leads, y)]
 
     def deal(self, dealer: Dealer, shapes: Sequence[Shape]) -> None:
         self.deal_for(dealer, dealer.mask(shapes[0]))
 
     def deal_for(self, dealer: Dealer, r: Tensor) -> None:
         dealer.deal(scale_down(r, self._parts()[1]))
-        tops = r.view(-1).bitwise_right_shift_(63).neg_()
-        (dealer.deal_halves if self._is_shift else dealer.deal)(tops)
+        tops = r.view(-1).bitwise_right_shift_(63)
+        (dealer.deal_halves if self._takes_halves(len(tops)) else dealer.deal)(tops)
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         # Rounds to the nearest, so that a dry run repeats exactly.
@@ -60,15 +65,15 @@ class Truncate(Primitive, frozen=True):
 
     def cost(self, shapes: Sequence[Shape]) -> Cost:
         count = math.prod(shapes[0])
-        return Cost(1, 8 * count, 8 * count + 8 * (-(-count // 2) if self._is_shift else count))
+        tops = -(-count // 2) if self._takes_halves(count) else count
+        return Cost(1, 8 * count, 8 * (count + tops))
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         return inputs[0].double() * self.factor
 
-    @property
-    def _is_shift(self) -> bool:
+    def _takes_halves(self, count: int) -> bool:
         """Whether 4m is a multiple of 2^32, so that only the low half of w's shares counts."""
-        return not self._parts()[1] % (1 << 30)
+        return count > 1 and not self._parts()[1] % (1 << 30)
 
     def _parts(self) -> tuple[int, int]:
         whole, fraction = divmod(round(math.ldexp(self.factor, FRACTION_BITS)), 1 << FRACTION_BITS)

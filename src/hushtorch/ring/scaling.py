@@ -29,7 +29,10 @@ def scale_down_twin(values: Tensor, fraction: int) -> Tensor:
 def round_shares(
     opened: Tensor, tops: Tensor, fraction: int, leads: bool, shares: Tensor
 ) -> Tensor:
-    """The last step of `Truncate`, in place of `shares`. `tops` is flat, and may be int32."""
+    """The last step of `Truncate`, in place of the `shares` of the mask, scaled down.
+
+    `tops` has shares of minus the mask's top bit. It is flat, and may be int32.
+    """
     if not words.is_native(shares):
         return round_shares_twin(opened, tops, fraction, leads, shares)
     _native.round_shares(words.buffer(opened), tops.numpy(), fraction, leads, shares.numpy())
@@ -39,6 +42,7 @@ def round_shares(
 def round_shares_twin(
     opened: Tensor, tops: Tensor, fraction: int, leads: bool, shares: Tensor
 ) -> Tensor:
-    wrapped = tops.view(opened.shape) & ~(opened >> 63)
-    shares.neg_().add_(wrapped, alpha=words.wrap(4 * fraction))
-    return shares.add_(scale_down(opened, fraction)).sub_(fraction) if leads else shares
+    raised = opened + (1 << FRACTION_BITS)
+    wrapped = tops.view(opened.shape) & ~(raised >> 63)
+    shares.add_(wrapped, alpha=words.wrap(4 * fraction)).neg_()
+    return shares.add_(scale_down(raised, fraction)).sub_(fraction) if leads else shares

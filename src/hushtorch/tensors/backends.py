@@ -112,6 +112,8 @@ class Shares:
     roles: Roles
 
     def ref(self, layout: Layout) -> Ref:
+        """For any command but a primitive, so it first sends those that are still gathered."""
+        self.network.send_backlog()
         return Ref(self.id, *layout)
 
     def __del__(self) -> None:
@@ -140,11 +142,11 @@ class SharedBackend(DistantBackend[Shares]):
         public: Sequence[Tensor],
         results: int,
     ) -> list[Shares]:
-        refs = [shares.ref(layout) for shares, layout in inputs]
+        refs = [Ref(shares.id, *layout) for shares, layout in inputs]
         return list(map(self._own, self.group.run(op_name, operation, refs, public, results)))
 
     def peek(self, handle: Shares, layout: Layout) -> Tensor | None:
-        return self.group.peek(handle.ref(layout))
+        return self.group.peek(Ref(handle.id, *layout))
 
     def reveal(self, handle: Shares, layout: Layout) -> Tensor:
         return self.group.reveal(handle.ref(layout))

@@ -5,7 +5,10 @@ import warnings
 from typing import Any, cast
 
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_pre_hook,
+)
 
 from hushtorch.errors import HushError, PlacementError, PrivacyError, RangeWarning
 from hushtorch.tensors.backends import SharedBackend

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import PlacementError, UsageError, WorkerError
-from hushtorch.protocols import Multiply, Operation
+from hushtorch.protocols import Operation
 from hushtorch.protocols.sharing import Reveal, Share
 from hushtorch.workers.aten.specs import DTYPE_NAMES, Spec
+from hushtorch.workers.backlog import Order
 from hushtorch.workers.messages import (
     COORDINATOR,
     Disclose,
     Recipient,
     Ref,
     Roles,
-    Run,
     Split,
     WorkerId,
     shapes_of,
@@ -169,21 +169,10 @@ class Group:
             return 0
         with self.network.lock:
             material = self.network.take_material(need) if need and self.network.stock else None
-            # The dealer goes first: in lockstep, what it deals must be there when the holders ask.
-            recipients: dict[WorkerId, Sequence[Tensor]] = {}
-            if need and material is None:
-                recipients[self.roles.dealer] = ()
-            recipients.update(zip(self.roles.holders, tensors_by_holder, strict=True))
-            group_id = self.network.group_id(self.roles)
-            if not self.network.held_back:  # Once a batch.
-                self.network.collect_garbage()
-            step, register = next_number(), self.network.veils
-            is_live_product = isinstance(operation, Multiply) and material is None
-            veils = register.assign(inputs, group_id, step) if is_live_product else ()
-            command = Run(step, group_id, op_name, operation, inputs, outputs, material, veils)
-            try:
-                self.network.deliver(command, recipients)
-            except BaseException:
-                register.distrust()
-                raise
-        return step
+            order = Order(
+                self.roles, op_name, operation, inputs, outputs, material, tensors_by_holder
+            )
+            if self.network.backlog.is_open and not isinstance(operation, Share | Reveal):
+                self.network.gather(order)
+                return 0
+            return self.network.run(order)

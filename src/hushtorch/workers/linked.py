@@ -1,11 +1,16 @@
 """The coordinator's side of workers that it reaches over TLS, on this machine or on others."""
 
+import functools
 import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from hushtorch.workers.hub import Hub
 from hushtorch.workers.interrupts import deferred_interrupts
@@ -20,7 +25,9 @@ from hushtorch.workers.messages import (
     Run,
     Store,
     Tag,
+    Together,
     WorkerId,
+    first_step,
 )
 from hushtorch.workers.network import Network, open_networks
 from hushtorch.workers.node import Node
@@ -36,6 +43,7 @@ class LinkedNetwork(Network):
     def __init__(self, links: dict[WorkerId, Link]) -> None:
         self.hub = Hub(links)
         super().__init__(Node(TensorStore(COORDINATOR), self.hub))
+        _gather_optimizer_steps()
 
     @property
     def worker_ids(self) -> Sequence[WorkerId]:
@@ -45,7 +53,7 @@ class LinkedNetwork(Network):
         others = [worker_id for worker_id in recipients if worker_id != COORDINATOR]
         for worker_id in others:
             self.hub.require_alive(worker_id)
-        self.hub.finished_step = command.step - 1
+        self.hub.finished_step = first_step(command) - 1
         with deferred_interrupts:  # All the recipients get the command, or none.
             for worker_id in others:
                 size = self.hub.send(worker_id, Frame(command, recipients[worker_id]))
@@ -57,13 +65,17 @@ class LinkedNetwork(Network):
             self._hold_back(sum(math.prod(ref.shape) for ref in command.inputs))
         elif isinstance(command, Store | Keep | Tag):
             self.hub.flush_if_large()  # A large tensor is still in its caller's memory.
-        elif not isinstance(command, Free):
+        elif not isinstance(command, Free | Together):
             self.push()
 
     def stream(self, worker_id: WorkerId, call: Call, size: int) -> None:
         self.hub.require_alive(worker_id)
         self.own_node.traffic.coordinator_bytes += self.hub.send(worker_id, Frame(call))
         self._hold_back(size)
+
+    def require_alive(self, worker_id: WorkerId) -> None:
+        if worker_id != COORDINATOR:
+            self.hub.require_alive(worker_id)
 
     def push(self) -> None:
         self.held_back = 0
@@ -78,6 +90,19 @@ class LinkedNetwork(Network):
         open_networks.discard(self)
         known_workers[:] = [worker for worker in known_workers if worker._network is not self]
         self.hub.close(reason, told)
+
+
+@functools.cache
+def _gather_optimizer_steps() -> None:
+    """See `backlog`. Virtual workers wait for no rounds, and check each result at once."""
+
+    def switch(is_open: bool, *ignored: object) -> None:
+        for network in [each for each in open_networks if isinstance(each, LinkedNetwork)]:
+            network.backlog.is_open = is_open
+            network.send_backlog()
+
+    register_optimizer_step_pre_hook(functools.partial(switch, True))
+    register_optimizer_step_post_hook(functools.partial(switch, False))
 
 
 def _leave_clusters_to_the_parent() -> None:

@@ -121,6 +121,12 @@ class Disclose(Run, frozen=True):
     to: "Recipient | None" = None
 
 
+class Together(_Message, frozen=True):
+    """Independent primitives, which share their rounds. Its step is the last of theirs."""
+
+    runs: list[Run]
+
+
 class Split(_Message, frozen=True):
     """The owner splits one of its plain tensors, and sends each holder its part."""
 
@@ -287,7 +293,7 @@ class Farewell(_Message, frozen=True):
 
 Question: TypeAlias = Ask | Fetch | Confirm | Search
 Command: TypeAlias = (
-    (Join | Run | Deal | Disclose | Split | Errand)
+    (Join | Run | Deal | Disclose | Together | Split | Errand)
     | (Store | Call | Keep | Define | Play | Transfer | Tag | Question)
     | (Free | Clear | Count)
 )
@@ -319,6 +325,10 @@ def holds_ring_values(message: Message) -> bool:
 
 def size_in_bytes(dtype: str, shape: Sequence[int]) -> int:
     return DTYPES[dtype].itemsize * math.prod(shape)
+
+
+def first_step(command: Command) -> int:
+    return command.runs[0].step if isinstance(command, Together) and command.runs else command.step
 
 
 def recipient_of(reveal: Run) -> WorkerId:

@@ -12,8 +12,10 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor
 
 from hushtorch.errors import UsageError, WorkerError
-from hushtorch.protocols import Operation
+from hushtorch.protocols import Multiply, Operation
 from hushtorch.ring.words import Shape
+from hushtorch.workers.backlog import Backlog, Order
+from hushtorch.workers.interrupts import deferred_interrupts
 from hushtorch.workers.messages import (
     COORDINATOR,
     Call,
@@ -27,7 +29,9 @@ from hushtorch.workers.messages import (
     Join,
     Ref,
     Roles,
+    Run,
     Split,
+    Together,
     Traffic,
     WorkerId,
 )
@@ -98,6 +102,7 @@ class Network(ABC):
         """The same for plain tensors, by worker."""
         self.stock: dict[Need, collections.deque[int]] = {}
         """The ids of the material that was dealt ahead, and is still unused."""
+        self.backlog = Backlog()
         self.veils = Register()
         own_node.post.on_failure = self.veils.distrust
         open_networks.add(self)
@@ -118,6 +123,9 @@ class Network(ABC):
     @abstractmethod
     def push(self) -> None:
         """Sends any commands that are still held back."""
+
+    def require_alive(self, worker_id: WorkerId) -> None:
+        return
 
     def seek_consent(self, keepers: Sequence[WorkerId], wish: Wish) -> None:
         """Waits until the owners of any private data in it let it leave, or raises."""
@@ -141,6 +149,67 @@ class Network(ABC):
                 self.deliver(join, dict.fromkeys([roles.dealer, *roles.holders], ()))
                 self._groups[roles] = join.step
             return self._groups[roles]
+
+    def run(self, order: Order) -> int:
+        """Returns its step."""
+        with self._sending(order.roles):
+            command = self._command(order)
+            # The dealer goes first: in lockstep, what it deals must be there when the holders ask.
+            dealing: dict[WorkerId, Sequence[Tensor]] = {}
+            if order.is_dealt_live:
+                dealing[order.roles.dealer] = ()
+            holding = dict(zip(order.roles.holders, order.public, strict=True))
+            self.deliver(command, dealing | holding)
+        return command.step
+
+    def gather(self, order: Order) -> None:
+        for party in [*order.roles.holders, *[order.roles.dealer] * order.is_dealt_live]:
+            self.require_alive(party)
+        self.backlog.add(order)
+        if self.backlog.is_full:
+            self.send_backlog()
+
+    def send_backlog(self) -> None:
+        if not self.backlog:
+            return
+        with self.lock:
+            try:
+                for batch in self.backlog.drain():
+                    with deferred_interrupts:  # After Ctrl-C, the rest still leaves later.
+                        self._run_all(batch)
+            except WorkerError:
+                self.backlog = Backlog()
+                raise
+            self.push()
+
+    def _run_all(self, orders: Sequence[Order]) -> None:
+        roles = orders[0].roles
+        if len(orders) == 1:
+            self.run(orders[0])
+            return
+        with self._sending(roles):
+            runs = [*map(self._command, orders)]
+            self.deliver(Together(runs[-1].step, runs), dict.fromkeys(roles.holders, ()))
+            if live := [run for run in runs if run.material is None]:
+                self.deliver(Together(runs[-1].step, live), {roles.dealer: ()})
+        self.push()
+
+    @contextlib.contextmanager
+    def _sending(self, roles: Roles) -> Iterator[None]:
+        self.group_id(roles)
+        if not self.held_back:  # Once a batch.
+            self.collect_garbage()
+        try:
+            yield
+        except BaseException:
+            self.veils.distrust()
+            raise
+
+    def _command(self, order: Order) -> Run:
+        step, group = next_number(), self.group_id(order.roles)
+        keeps_veils = isinstance(order.operation, Multiply) and order.is_dealt_live
+        veils = self.veils.assign(order.inputs, group, step) if keeps_veils else ()
+        return Run(step, group, *order[1:-1], veils)
 
     def deal_ahead(self, needs: Sequence[Need]) -> None:
         """Waits until the holders have the material. After an error they keep none of it."""
@@ -171,6 +240,7 @@ class Network(ABC):
     def confirm(self, roles: Roles, ids: list[int]) -> None:
         """Waits until every holder has these, and raises if one cannot."""
         with self.lock:
+            self.send_backlog()
             command = Confirm(next_number(), ids)
             self.deliver(command, dict.fromkeys(roles.holders, ()))
             for holder in roles.holders:
@@ -183,8 +253,11 @@ class Network(ABC):
     def collect_garbage(self) -> None:
         with self.lock:
             by_holder = collections.defaultdict(list)
-            while self._garbage:
+            for _ in range(len(self._garbage)):
                 roles, object_id = self._garbage.popleft()
+                if self.backlog.uses[object_id]:
+                    self._garbage.append((roles, object_id))
+                    continue
                 for holder in roles.holders:
                     by_holder[holder].append(object_id)
                 if object_id in self.veils.names:
@@ -202,6 +275,7 @@ class Network(ABC):
             for need in [need for need in self.stock if worker_id in need.roles.holders]:
                 for material in self.stock.pop(need):
                     self.discard(need.roles, material)
+            self.send_backlog()
             self.veils.distrust()
             self.deliver(Clear(next_number()), {worker_id: ()})
             self.push()
@@ -209,6 +283,8 @@ class Network(ABC):
     def count(self, worker_ids: Sequence[WorkerId]) -> list[Counted]:
         """Waits for the workers to finish all earlier commands, and returns their counters."""
         with self.lock:
+            self.backlog.is_open = False
+            self.send_backlog()
             self.collect_garbage()
             command = Count(next_number())
             self.deliver(command, dict.fromkeys(worker_ids, ()))

@@ -8,7 +8,7 @@ import torch
 
 from hushtorch.errors import WorkerError
 from hushtorch.workers.hub import Hub
-from hushtorch.workers.messages import COORDINATOR, Call, Command, Errand
+from hushtorch.workers.messages import COORDINATOR, Call, Command, Errand, first_step
 from hushtorch.workers.node import Node
 
 
@@ -21,8 +21,8 @@ def obey(node: Node, hub: Hub, most_objects: float = math.inf) -> NoReturn:
             if isinstance(message, Call):  # The commonest, and it sends nothing.
                 store.call(message)
             elif isinstance(message, Command):  # Anything else was dealt for a step that failed.
-                if message.step <= hub.finished_step:
-                    raise WorkerError(f"step {message.step} has already run")
+                if first_step(message) <= hub.finished_step:
+                    raise WorkerError(f"step {first_step(message)} has already run")
                 if isinstance(message, Errand):  # It may train a model.
                     with torch.inference_mode(False):
                         _finish(node.execute(message, tensors))

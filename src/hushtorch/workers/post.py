@@ -1,8 +1,9 @@
 """How one party's frames reach the others, in memory or over TLS."""
 
+import collections
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ _Body = TypeVar("_Body")
 
 class Post(ABC):
     on_failure: Callable[[], None] | None = None
+    _sorted: Mapping[int, Mapping[WorkerId, collections.deque[Frame]]] = {}
 
     @abstractmethod
     def send(self, peer: WorkerId, frame: Frame) -> int:
@@ -36,17 +38,33 @@ class Post(ABC):
 
     def answer(self, peer: WorkerId, step: int) -> Frame:
         """What `peer` sends for `step`, past any leftovers of steps that were abandoned."""
-        while (sent_for := self.peek(peer).message.step) < step:
-            self.take(peer)
-        if sent_for > step:
-            raise WorkerError(f"worker {peer!r} skipped a step")
-        frame = self.take(peer)
+        early = self._sorted.get(step, {}).get(peer)
+        frame = early.popleft() if early else self._next_for(peer, step)
         if isinstance(frame.message, Failure):
             if self.on_failure:
                 self.on_failure()
             kind = PrivacyError if isinstance(frame.message, Refusal) else WorkerError
             raise kind(frame.message.reason)
         return frame
+
+    @contextlib.contextmanager
+    def sorting(self, steps: Iterable[int]) -> Iterator[None]:
+        """Meanwhile, the frames of these steps may come in any order."""
+        self._sorted = {step: collections.defaultdict(collections.deque) for step in steps}
+        try:
+            yield
+        finally:
+            self._sorted = {}
+
+    def _next_for(self, peer: WorkerId, step: int) -> Frame:
+        while (sent_for := self.peek(peer).message.step) != step:
+            if sent_for in self._sorted:
+                self._sorted[sent_for][peer].append(self.take(peer))
+            elif sent_for < step:
+                self.take(peer)
+            else:
+                raise WorkerError(f"worker {peer!r} skipped a step")
+        return self.take(peer)
 
     def send_reply(self, peer: WorkerId, step: int, body: object) -> int:
         return self.send(peer, Frame(Reply(step, msgspec.msgpack.encode(body))))

@@ -24,7 +24,7 @@ from hushtorch.workers.messages import (
     WorkerId,
     recipient_of,
 )
-from hushtorch.workers.node import NOBODYS, Membership, Node
+from hushtorch.workers.node import NOBODYS, Node
 from hushtorch.workers.post import Post
 from hushtorch.workers.privacy import marks
 from hushtorch.workers.privacy.lineage import (
@@ -105,21 +105,19 @@ class GuardedNode(Node):
         for each in ids:
             self.shares.pop(each, None)
 
-    def _explain(self, doing: str, error: BaseException) -> str:
+    def explain(self, doing: str, error: BaseException) -> str:
         log.warning("%.60s failed: %r", doing, error)  # Its text could quote a share.
         return f"{doing} failed on worker {self.id!r}: {type(error).__name__}. Its log has more."
 
-    def _admit(self, command: Run, group: Membership, public: Sequence[Tensor]) -> Membership:
-        require_roles(frozenset(), group.roles, self.coordinator)
-        if self.id != group.roles.dealer and not isinstance(command, Deal):
-            self._mark_results(command, group.roles, public)
+    def admit(self, command: Run, roles: Roles, public: Sequence[Tensor]) -> bytes | None:
+        require_roles(frozenset(), roles, self.coordinator)
+        if self.id != roles.dealer and not isinstance(command, Deal):
+            self._mark_results(command, roles, public)
         if not command.operation.needs_dealer:
-            return group
+            return None
         # Given another command than the holders, a dealer could send one the other's masks.
         work = command.operation, command.inputs, command.veils
-        purpose = digest(type(command).__name__, group.roles, *work)
-        streams = {peer: stream.fork_for(purpose) for peer, stream in group.streams.items()}
-        return Membership(group.roles, streams)
+        return digest(type(command).__name__, roles, *work)
 
     def _mark_results(self, command: Run, roles: Roles, public: Sequence[Tensor]) -> None:
         for ref in command.inputs:
@@ -161,7 +159,7 @@ class GuardedNode(Node):
         yield from super().execute(command, ())
 
     def _reveal_marked(self, command: Run) -> Iterator[None]:
-        recipient, group = recipient_of(command), self._groups.get(command.group)
+        recipient, group = recipient_of(command), self.groups.get(command.group)
         holders = group.roles.holders if group else ()
         if self.id in holders:
             stamp = self._stamp_to_reveal(command)
