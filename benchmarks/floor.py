@@ -9,6 +9,8 @@ import concurrent.futures
 import math
 import multiprocessing
 import socket
+import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -99,18 +101,30 @@ def _install_counters() -> collections.Counter:
 
 
 def measure_rates() -> Work:
+    """Of one core while all are busy, as two cores may be threads of one."""
+    context = multiprocessing.get_context("spawn")
+    with (
+        context.Manager() as manager,
+        concurrent.futures.ProcessPoolExecutor(CORES, context) as pool,
+    ):
+        rates = pool.map(_measure_rates, [manager.Barrier(CORES)] * CORES)
+        return Work(*map(statistics.fmean, zip(*rates, strict=True)))
+
+
+def _measure_rates(barrier: threading.Barrier) -> Work:
     """At their best: a square product, and pieces that stay in the cache."""
+    torch.set_num_threads(1)
     stream = streams.Stream(streams.new_key())
     left, right, out = (stream.draw((512, 512)) for _ in range(3))
     zeros, piece = bytes(1 << 16), memoryview(bytearray(1 << 16))
     return Work(
-        _rate(lambda: bilinear.Matmul().accumulate(out, left, right), 512**3, times=2),
-        _rate(lambda: stream._keystream.update_into(zeros, piece), len(piece), times=1000),
-        _tls_rate(piece),
+        _rate(lambda: bilinear.Matmul().accumulate(out, left, right), 512**3, 2, barrier),
+        _rate(lambda: stream._keystream.update_into(zeros, piece), len(piece), 1000, barrier),
+        _tls_rate(piece, barrier),
     )
 
 
-def _tls_rate(piece: memoryview) -> float:
+def _tls_rate(piece: memoryview, barrier: threading.Barrier) -> float:
     """Both ends' work: encrypting, the way through loopback, and decrypting."""
     server, client = tls.Identity(), tls.Identity()
     with (
@@ -128,12 +142,13 @@ def _tls_rate(piece: memoryview) -> float:
                 while unfilled:
                     unfilled = unfilled[receiver.recv_into(unfilled) :]
 
-            return _rate(carry, len(piece), times=200)
+            return _rate(carry, len(piece), 200, barrier)
 
 
-def _rate(work: Callable[[], object], amount: int, times: int) -> float:
+def _rate(work: Callable[[], object], amount: int, times: int, barrier: threading.Barrier) -> float:
     seconds = []
     for _ in range(9):
+        barrier.wait()
         started = time.process_time()
         for _ in range(times):
             work()

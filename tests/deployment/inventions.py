@@ -8,6 +8,7 @@ import torch
 from msgspec import inspect
 
 from hushtorch.errors import UnsupportedError
+from hushtorch.protocols import Multiply
 from hushtorch.workers import messages
 from hushtorch.workers.aten import allowed
 from hushtorch.workers.aten.forms import Constant, Form, Items, Operand
@@ -81,6 +82,10 @@ class Inventor:
         """As a worker would get it, with the workers that do."""
         kind = self.one_of([*messages.Command.__args__, *[messages.Call, messages.Run] * 5])
         command = msgspec.structs.replace(self.value(_type_info(kind)), step=step)
+        if isinstance(command, messages.Run) and not self.rarely():
+            steps = (0, step, step - 1) if isinstance(command.operation, Multiply) else ()
+            veils = tuple(self.one_of(steps) for _ in command.inputs if steps)
+            command = msgspec.structs.replace(command, veils=veils)
         count = len(command.specs) if kind is messages.Store else self.one_of((0, 0, 1, 0, 2))
         tensors = [self.tensor() for _ in range(count)]
         if messages.holds_ring_values(command):

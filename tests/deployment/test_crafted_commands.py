@@ -6,7 +6,8 @@ import torch
 from clinics import NORTH, clinics, hosted, parties, shared, withheld
 
 import hushtorch as sy
-from hushtorch.protocols import Combine, Refresh, Reveal, Take, Truncate
+from hushtorch.protocols import Combine, Multiply, Refresh, Reveal, Take, Truncate
+from hushtorch.ring.bilinear import Elementwise
 from hushtorch.workers import messages
 from hushtorch.workers.aten.forms import Form, Items, Operand
 from hushtorch.workers.aten.specs import Spec, unpack_all
@@ -165,6 +166,48 @@ def test_a_view_past_a_share_reads_nothing(clinics, network):
     step, _ = run(network, Reveal(), dict.fromkeys(HOLDERS, beyond))
     with pytest.raises(sy.WorkerError, match=r"RuntimeError\. Its log has more"):
         network.hub.answer("north", step)
+
+
+def test_a_veil_serves_only_the_share_that_it_was_opened_for(clinics, network):
+    """With a private share's veil, a product of public ones would depend on the private values."""
+    secret = shared(clinics, hosted(clinics))
+    public = shared(clinics, torch.ones(secret.shape))
+    secret * secret
+    ours, theirs = ref_of(public), ref_of(secret)
+    veiled_at, group = (
+        network.veils.names[theirs.id].step,
+        network.group_id(Roles(HOLDERS, "dealer")),
+    )
+    _, copy = run(network, Combine(ours.shape, (1,)), dict.fromkeys(HOLDERS, ours))
+    overwrite = messages.Run(next_number(), group, "op", Refresh(), [copy], [theirs.id])
+    network.deliver(overwrite, dict.fromkeys(HOLDERS, ()))
+    for ref in ours, theirs:
+        output, operation = next_number(), Multiply(Elementwise())
+        veils = veiled_at, veiled_at
+        product = messages.Run(
+            next_number(), group, "op", operation, [ref] * 2, [output], None, veils
+        )
+        network.deliver(product, dict.fromkeys(["dealer", *HOLDERS], ()))
+        with pytest.raises(sy.WorkerError, match="opened an operand"):
+            network.confirm(Roles(HOLDERS, "dealer"), [output])
+
+
+@pytest.mark.parametrize("clash", ["outputs", "steps"])
+def test_primitives_that_run_together_cannot_pass_for_each_other(parties, clash):
+    with sy.connect(parties.cluster_file()) as cluster:
+        network = cluster["north"]._network
+        secret, public = shared(cluster, hosted(cluster)), shared(cluster, torch.ones(3))
+        refs, group = [*map(ref_of, (secret, public))], network.group_id(Roles(HOLDERS, "dealer"))
+        numbers = {name: [next_number(), next_number()] for name in ("outputs", "steps")}
+        numbers[clash] = numbers[clash][1:] * 2
+        runs = [
+            messages.Run(step, group, "op", Truncate(0.5), [ref], [output])
+            for ref, output, step in zip(refs, *numbers.values(), strict=True)
+        ]
+        together = messages.Together(runs[-1].step, runs)
+        network.deliver(together, dict.fromkeys(["dealer", *HOLDERS], ()))
+        with pytest.raises(sy.WorkerError, match="run together"):
+            network.confirm(Roles(HOLDERS, "dealer"), numbers["outputs"])
 
 
 def fetch(cluster, object_id):

@@ -419,3 +419,78 @@ def test_sharing_does_not_tell_what_the_owner_divided_by(share):
         return public_part(tap.commands[DEALER])
 
     assert commands(3) == commands(3000)
+
+
+def reusing(secret):
+    """Taps served weights, a backward pass, and a gradient that is rounded with its rate."""
+    workers = [sy.VirtualWorker(id=f"holder{i}") for i in range(2)]
+    dealer = sy.VirtualWorker(id=DEALER)
+    model = nn.Linear(60, 60, bias=False)
+    nn.init.constant_(model.weight, secret / 8)
+    model, *rows = (
+        each.share(*workers, crypto_provider=dealer)
+        for each in (model, *torch.full((3, 8, 60), secret))
+    )
+    with wiretap() as tap:
+        for x in [*rows, rows[0]]:
+            loss = model(x).square().mean()
+            if x is rows[2]:
+                loss.backward()
+                torch.optim.SGD(model.parameters(), lr=1e-3).step()
+    return tap
+
+
+def test_reused_openings_show_nothing():
+    zeros, others = reusing(0.0), reusing(-3.0)
+    commands = zeros.commands["holder0"]
+    assert sum(0 < step < each.step for each in commands for step in each.veils) >= 3
+    for holder in "holder0", "holder1":
+        assert not are_distinguishable(zeros.view(holder), others.view(holder))
+        assert looks_uniform(zeros.view(holder))
+    assert not has_reused_mask(zeros)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_what_is_dealt_from_a_kept_mask_is_fresh_each_time(share, dtype):
+    x = share(torch.ones(5000, dtype=dtype))
+    x * x
+    taps = []
+    for _ in range(2):
+        with wiretap() as tap:
+            x * x
+        taps.append(tap.received["holder0"] + tap.received["holder1"])
+    assert taps[0] and looks_uniform([a - b for a, b in zip(*taps, strict=True)])
+
+
+def test_a_mask_that_outlived_its_value_would_be_caught(monkeypatch):
+    first_masks, mask = {}, Holder.mask
+
+    def kept(holder, shape):
+        fresh = mask(holder, shape)
+        is_weights = tuple(shape) == (3600,)
+        return first_masks.setdefault(holder.leads, fresh).clone() if is_weights else fresh
+
+    monkeypatch.setattr(Holder, "mask", kept)
+    monkeypatch.setattr("hushtorch.workers.group.Group.peek", lambda group, ref: None)
+    assert has_reused_mask(reusing(0.0))
+
+
+def rounded_together(share, monkeypatch):
+    xs = [share(torch.zeros(3000)) for _ in range(3)]
+    with wiretap() as tap, sy.traffic() as sent, monkeypatch.context() as patch:
+        patch.setattr("hushtorch.workers.group.Group.peek", lambda group, ref: None)
+        patch.setattr(virtual_network.backlog, "is_open", True)
+        results = [(x * x).relu() for x in xs]
+        sy.synchronize()
+    assert sent.rounds == 6
+    return tap, results
+
+
+def test_primitives_that_share_rounds_share_no_masks(share, monkeypatch):
+    tap, results = rounded_together(share, monkeypatch)
+    assert not any(plain(each).any() for each in results)
+    assert looks_uniform(tap.view("holder0")) and not has_reused_mask(tap)
+
+    key = streams.new_key()
+    monkeypatch.setattr(streams.Stream, "fork_for", lambda stream, purpose: streams.Stream(key))
+    assert has_reused_mask(rounded_together(share, monkeypatch)[0])

@@ -75,6 +75,29 @@ def test_scale_down_is_exact(fraction):
         assert [value % 2**64 for value in kernel(values, fraction).tolist()] == expected
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@pytest.mark.parametrize("leads", [False, True])
+def test_rounding_shares_equals_its_twin(dtype, leads):
+    opened, tops, shares = ring_values(3, 1001)
+    arguments = opened, tops.to(dtype), 2**42 if dtype is torch.int32 else 0x1234_5678_9ABD, leads
+    expected = scaling.round_shares_twin(*arguments, shares.clone())
+    assert torch.equal(scaling.round_shares(*arguments, shares), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_threads_change_nothing(monkeypatch, batch):
+    image, weight, output = (batch, 1, 9, 9), (4, 1, 3, 3), (batch, 4, 7, 7)
+    shapes = {"output": (weight, image, output), "image": (weight, output, image)}
+    cases = [(Matmul(), ring_values(batch, 7), ring_values(7, 9))]
+    for computes, (left, right, result) in (shapes | {"weight": (output, image, weight)}).items():
+        form = Convolution(computes, result, (1, 1), (0, 0), (1, 1), 1)
+        cases.append((form, ring_values(*left), ring_values(*right)))
+    alone = [form(left, right) for form, left, right in cases]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(contraction, "_THREAD_WORK", 1)
+    torch.testing.assert_close([form(left, right) for form, left, right in cases], alone)
+
+
 @pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize("leads", [False, True])
 def test_bit_kernels_equal_their_twins(count, leads):

@@ -189,8 +189,10 @@ class Network(ABC):
             return
         with self._sending(roles):
             runs = [*map(self._command, orders)]
-            self.deliver(Together(runs[-1].step, runs), dict.fromkeys(roles.holders, ()))
-            if live := [run for run in runs if run.material is None]:
+            live = [run for run in runs if run.material is None]
+            parties = [*[roles.dealer] * (len(live) == len(runs)), *roles.holders]
+            self.deliver(Together(runs[-1].step, runs), dict.fromkeys(parties, ()))
+            if 0 < len(live) < len(runs):
                 self.deliver(Together(runs[-1].step, live), {roles.dealer: ()})
         self.push()
 
