@@ -41,12 +41,13 @@ def test_predictions_are_plain_torchs(hushtorch, expected, flags):
 
 def test_the_costs_are_those_of_the_same_ops_by_hand(hushtorch, expected, models, table, share):
     costs = hushtorch("infer --virtual --load w.safetensors --batch-size 25").json["inference"]
-    model, inputs, labels = map(share, [models.mlp(), table.inputs[:25], table.labels[:25]])
+    model, inputs, labels = map(share, [models.mlp(), table.inputs[:50], table.labels[:50]])
     with sy.traffic() as sent, torch.no_grad():
-        model(inputs).argmax(1).eq(labels).sum().get()
-    assert costs["rounds_per_batch"] == sent.rounds
-    assert costs["holder_bytes_per_item"] == pytest.approx(sent.bytes / 25, rel=0.02)
-    assert costs["dealer_bytes_per_item"] == pytest.approx(sent.dealer_bytes / 25, rel=0.02)
+        for x, y in zip(inputs.split(25), labels.split(25), strict=True):
+            model(x).argmax(1).eq(y).sum().get()
+    assert costs["rounds_per_batch"] == sent.rounds / 2
+    assert costs["holder_bytes_per_item"] == pytest.approx(sent.bytes / 50, rel=0.02)
+    assert costs["dealer_bytes_per_item"] == pytest.approx(sent.dealer_bytes / 50, rel=0.02)
 
 
 def test_labels_and_columns_are_matched_by_name(hushtorch, expected, table):

@@ -318,7 +318,7 @@ def test_a_dealer_with_another_command_knows_no_mask(clinics, network):
     secret, group = shared(clinics, torch.zeros(64)), network.group_id(Roles(HOLDERS, "dealer"))
     step, output = next_number(), next_number()
     for party in ("dealer", *HOLDERS):
-        factor = 0.5 + 2**-53 * (party == "dealer")
+        factor = 0.5 + 2**-40 + 2**-53 * (party == "dealer")
         command = messages.Run(step, group, "op", Truncate(factor), [ref_of(secret)], [output])
         network.deliver(command, {party: ()})
     result = msgspec.structs.replace(ref_of(secret), id=output)

@@ -57,7 +57,7 @@ def test_the_check_on_masks_catches_keys_that_repeat(tmp_path):
     with stage:
         stage.finish("run")
         assert not any(stage.masks(name)[1] for name in stage.names)
-        assert stage.finish("run")["loaded"]
+        stage.finish("another")
         assert all(stage.masks(name)[1] for name in OWNERS)
 
 

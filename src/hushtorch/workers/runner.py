@@ -150,7 +150,7 @@ class Runner:
             results: list[Tensor] = finished.value
         if not isinstance(command.operation, Reveal):
             self._node.shares.update(zip(command.outputs, results, strict=True))
-        elif (recipient := recipient_of(command)) == self._id:
+        elif (recipient := recipient_of(command)) == self._id and isinstance(command, Disclose):
             self._node.shares[command.outputs[0]] = results[0]
         elif recipient == COORDINATOR:
             self._node.traffic.coordinator_bytes += self._post.send(
@@ -183,7 +183,8 @@ class Runner:
         if (group is None or self._id in holders) and not is_for_another:
             self._node.store.failures.update(dict.fromkeys(command.outputs, reason))
         waiting = [peer for peer in holders if peer != self._id and command.operation.needs_dealer]
-        if isinstance(command.operation, Reveal) and recipient_of(command) != self._id:
+        is_own = isinstance(command, Disclose) and not is_for_another
+        if isinstance(command.operation, Reveal) and not is_own:
             waiting.append(recipient_of(command))
         for peer in waiting:
             self._post.send(peer, failure_of(command.step, error, reason))
