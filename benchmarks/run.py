@@ -109,7 +109,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--crypten-python", help="the interpreter of an environment with CrypTen")
     parser.add_argument("--spu-python", help="the interpreter of an environment with SPU")
     parser.add_argument("--holders", type=int, default=2, help="ours: the peers always have two")
-    parser.add_argument("--repeats", type=int, default=5, help="warm runs, after the first")
+    parser.add_argument("--repeats", type=int, default=9, help="warm runs, after the first")
     parser.add_argument("--protocol", choices=["tree", "fss"], default="tree")
     parser.add_argument("--preprocess", action="store_true", help="time the online phase alone")
     parser.add_argument("--latency-ms", type=float, default=0, help="one way")

@@ -52,20 +52,21 @@ void pack(const word* data, const size_t* across, size_t count, const size_t* al
   }
 }
 
+template <size_t Vectors>
 void multiply_panels(const word* left, const word* left_own, const word* right,
                      const word* right_own, size_t depth, word* tile) {
-  Vector sums[kTileRows][kTileVectors];
+  Vector sums[kTileRows][Vectors];
   for (size_t i = 0; i < kTileRows; ++i)
-    for (size_t v = 0; v < kTileVectors; ++v) sums[i][v] = -(load(right_own + v * kLanes) + left_own[i]);
+    for (size_t v = 0; v < Vectors; ++v) sums[i][v] = -(load(right_own + v * kLanes) + left_own[i]);
   for (size_t d = 0; d < depth; d += 2, left += 2 * kTileRows, right += 2 * kTileColumns)
 #pragma GCC unroll 8
     for (size_t i = 0; i < kTileRows; ++i)
 #pragma GCC unroll 2
-      for (size_t v = 0; v < kTileVectors; ++v)
+      for (size_t v = 0; v < Vectors; ++v)
         sums[i][v] += (load(right + kTileColumns + v * kLanes) + left[i]) *
                       (load(right + v * kLanes) + left[kTileRows + i]);
   for (size_t i = 0; i < kTileRows; ++i)
-    for (size_t v = 0; v < kTileVectors; ++v) store(tile + i * kTileColumns + v * kLanes, sums[i][v]);
+    for (size_t v = 0; v < Vectors; ++v) store(tile + i * kTileColumns + v * kLanes, sums[i][v]);
 }
 
 void add_tile(const word* __restrict tile, word* out, const size_t* rows, size_t height,
@@ -101,8 +102,8 @@ void contract(const Contraction& job, word* scratch) {
         pack<kTileColumns>(job.right.data, job.right.columns + n, width, job.right.rows + k, depth,
                            right_panel, right_own);
         for (size_t i = 0; i < height; i += kTileRows) {
-          multiply_panels(left_block + i * even_depth, left_own + i, right_panel, right_own, depth,
-                          tile);
+          (width > kLanes ? multiply_panels<kTileVectors> : multiply_panels<1>)(
+              left_block + i * even_depth, left_own + i, right_panel, right_own, depth, tile);
           add_tile(tile, job.out.data, job.out.rows + m + i, smaller(kTileRows, height - i),
                    job.out.columns + n, width, runs);
         }

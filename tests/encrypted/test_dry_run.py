@@ -39,6 +39,18 @@ def test_it_foretells_the_real_traffic(holders, protocol):
     )
 
 
+@torch.no_grad()
+def test_it_foretells_the_savings_of_inference(share):
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(3, 2), nn.Conv2d(4, 2, 1))
+    report = sy.dry_run(model.append(nn.ReLU()), x := torch.randn(64, 1, 12, 12))
+    assert max(layer.error for layer in report.layers) < 1e-4
+    model, x = share(model), share(x)
+    with sy.traffic() as sent:
+        output = model(x)
+    assert (report.rounds, output.shape) == (sent.rounds, (64, 2, 4, 4))
+    assert report.bytes == pytest.approx(sent.bytes, rel=0.01)
+
+
 def test_each_layer_gets_its_own_costs_and_sizes():
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.ReLU())
     nn.init.constant_(model[0].weight, 1000)

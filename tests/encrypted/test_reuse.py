@@ -115,6 +115,29 @@ def test_pooling_rounds_only_its_winners(hide):
     assert_close(result, model(images))
 
 
+@pytest.mark.parametrize("rectifies", [False, True])
+@pytest.mark.parametrize(
+    "options", [(2, 2), (3, 2, 1), (3, 1), ((3, 2), (2, 3), 1, (1, 2), True), (3, 2, 0, 2)]
+)
+@torch.no_grad()
+def test_pooling_with_no_backward_pass(share, rectifies, options):
+    def pooled(x):
+        x = x.transpose(2, 3).relu_().contiguous() if rectifies and options[1] == 1 else x
+        x = x.relu() if rectifies else x
+        return *torch.ops.aten.max_pool2d_with_indices(x, *options), x
+
+    images = torch.randint(-9, 4, (2, 3, 9, 8)).float()
+    for ours, exact in zip(pooled(share(images)), pooled(images), strict=True):
+        assert_close(ours, exact, atol=0)
+
+
+@torch.no_grad()
+def test_inference_rectifies_only_the_winners(hide):
+    images = hide(torch.randn(4, 8, 16, 16))
+    first = opened(lambda: torch.max_pool2d(images, 2).relu())[0]
+    assert opened(lambda: torch.max_pool2d(images.relu(), 2))[0] == pytest.approx(first, rel=0.01)
+
+
 def test_a_product_that_was_pooled_can_still_be_read(hide):
     convolution, images = nn.Conv2d(1, 2, 3), torch.randn(1, 1, 6, 6)
     output = hide(copy.deepcopy(convolution))(hide(images))

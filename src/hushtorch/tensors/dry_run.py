@@ -240,7 +240,7 @@ def _glance(tensor: Tensor) -> Tensor:
     value = tensor._read() if isinstance(tensor, EncodedTensor) else tensor.detach()
     unwatched = contextvars.copy_context()
     unwatched.run(watcher.set, None)
-    seen = unwatched.run(late.unrounded, value).peek() if isinstance(value, Value) else value
+    seen = unwatched.run(late.preview, value) if isinstance(value, Value) else value
     assert seen is not None
     return seen.double()
 

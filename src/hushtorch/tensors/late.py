@@ -1,27 +1,33 @@
-"""Rounding a matrix product only once its use is known.
+"""Rounding a matrix product, or rectifying an image, only once its use is known.
 
 Note [Late rounding]
 Rounding costs a round and up to 32 bytes an element, and often something better comes next.
 Max-pooling picks among the unrounded values, and rounds only the winners. An optimizer rounds a
-gradient and its product with the learning rate in one go. Any other use rounds the product then,
-and so does `synchronize()`, which leaves no work hidden from a clock.
+gradient and its product with the learning rate in one go. In inference, ReLU too waits for the
+pooling. Any other use does the work then, and so does `synchronize()`, so no clock misses it.
 """
 
 import contextvars
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from hushtorch.ring.bilinear import Bilinear
+from hushtorch.ring.words import Shape
 from hushtorch.tensors import primitives
-from hushtorch.tensors.backends import CLEAR
+from hushtorch.tensors.backends import CLEAR, Backend
 from hushtorch.tensors.call import watcher
 from hushtorch.tensors.value import Format, Value
 from hushtorch.workers.traffic import unfinished
 
+_FEW = 1 << 18
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass
 class _Pending:
     source: Value | tuple[Bilinear, Value, Value]
     """The unrounded product, or what gives it."""
@@ -49,12 +55,16 @@ class _Pending:
         return primitives.combine(value.backend, terms, 0, value.shape, value.format)
 
 
+class _Unrectified(NamedTuple):
+    x: Value
+
+
 def product(form: Bilinear, left: Value, right: Value, format: Format) -> Value:
     """In a format that is coarser than the exact product's."""
     shape, bits = form.shape(left.shape, right.shape), left.scale + right.scale - format.scale
     is_gradient = torch._C._current_graph_task_id() != -1
     # A weight's gradient waits for the optimizer, and must not keep larger activations alive.
-    keeps_much = is_gradient and left.buffer.size + right.buffer.size > torch.Size(shape).numel()
+    keeps_much = is_gradient and left.buffer.size + right.buffer.size > max(math.prod(shape), _FEW)
     if keeps_much or left.buffer.is_public or right.buffer.is_public:
         exact = primitives.ring_product(form, left, right)
         return _defer(_Pending(exact, format, bits, is_gradient), exact)
@@ -72,8 +82,7 @@ def with_bias(fresh: Value, bias: Value) -> Value | None:
     return _defer(dataclasses.replace(pending, bias=bias), fresh)
 
 
-def unrounded(value: Value) -> Value:
-    """The finest form that there is of a value."""
+def _unrounded(value: Value) -> Value:
     pending = value.buffer.pending
     if not isinstance(pending, _Pending):
         return value
@@ -81,12 +90,22 @@ def unrounded(value: Value) -> Value:
     return Value(pending.unrounded().buffer, value.layout, format, value.dtype)
 
 
+def preview(value: Value) -> Tensor | None:
+    """`peek`, but it leaves what is pending as it is."""
+    if isinstance(pending := value.buffer.pending, _Unrectified):
+        seen = preview(pending.x)
+        return None if seen is None else value.layout.on(seen.relu().contiguous())
+    return _unrounded(value).peek()
+
+
 def take_unrounded(value: Value) -> Value:
-    """The same, for a rule that does the rounding itself."""
+    """Its finest form, for a rule that does the rounding itself."""
     if not value.layout.fills(value.buffer.size):
         return value
     unfinished.discard(value.buffer)
-    return unrounded(value)
+    if isinstance(pending := value.buffer.pending, _Pending):  # A later use need only round it.
+        pending.source, pending.bias = pending.unrounded(), None
+    return _unrounded(value)
 
 
 def take_scaled(gradient: Value, factor: float, format: Format) -> Value | None:
@@ -100,14 +119,38 @@ def take_scaled(gradient: Value, factor: float, format: Format) -> Value | None:
     return pending.rounded(factor).with_layout(gradient.layout).read_as(format)
 
 
-def _defer(pending: _Pending, like: Value) -> Value:
+def rectified(x: Value) -> Value:
+    """ReLU, where no backward pass will want its signs."""
+    if isinstance(x.buffer.pending, _Unrectified):
+        return x
+    result = deferred(lambda: primitives.rectify(x)[0], x.backend, x.shape, x.format)
+    return _note(result, _Unrectified(x))
+
+
+def take_unrectified(value: Value) -> Value | None:
+    """For a rule that does the ReLU itself."""
+    pending = value.buffer.pending
+    if not isinstance(pending, _Unrectified) or not value.is_whole_buffer:
+        return None
+    if (value.shape, value.format) != (pending.x.shape, pending.x.format):
+        return None
+    unfinished.discard(value.buffer)
+    return pending.x
+
+
+def deferred(
+    compute: Callable[[], Value], backend: Backend[Any], shape: Shape, format: Format
+) -> Value:
     context = contextvars.copy_context()  # So that the work is put down to this op.
+    return Value.deferred(backend, lambda: context.run(compute).buffer.handle, shape, format)
 
-    def compute() -> Any:
-        return context.run(pending.rounded).buffer.handle
 
-    result = Value.deferred(like.backend, compute, like.shape, pending.format)
+def _defer(pending: _Pending, like: Value) -> Value:
+    return _note(deferred(pending.rounded, like.backend, like.shape, pending.format), pending)
+
+
+def _note(result: Value, pending: object) -> Value:
     result.buffer.pending = pending
-    if like.backend is not CLEAR or watcher.get():
+    if result.backend is not CLEAR or watcher.get():
         unfinished.add(result.buffer)
     return result

@@ -207,6 +207,11 @@ def larger(left: Value, right: Value) -> tuple[Value, Value]:
     )
 
 
+def rectify(x: Value) -> tuple[Value, Value]:
+    """ReLU, and the bit that says that x is positive."""
+    return larger(constant(x.backend, 0, x.format), x)
+
+
 def _comparison(backend: Backend[Any], relation: Relation) -> protocols.Operation:
     return (protocols.FssCompare if backend.compares_by_fss else protocols.TreeCompare)(relation)
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.tensors import logic, primitives
+from hushtorch.tensors import late, logic, primitives
 from hushtorch.tensors.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.table import aten, rule
@@ -101,7 +101,9 @@ def clamp_max(x: Operand, max: Operand) -> Value:
 
 @rule(aten.relu)
 def relu(x: Value) -> Value:
-    result, positive = primitives.larger(primitives.constant(x.backend, 0, x.format), x)
+    if x.ndim == 4 and not torch.is_grad_enabled():  # Pooling may come next.
+        return late.rectified(x)
+    result, positive = primitives.rectify(x)
     result.buffer.notes["positive"] = positive
     return result
 

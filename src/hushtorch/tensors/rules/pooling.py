@@ -14,7 +14,7 @@ from hushtorch.tensors.layout import Layout, contiguous
 from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.reductions import shrink
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import Number, Value
+from hushtorch.tensors.value import EXACT, Number, Value
 
 Sizes = Sequence[int]
 
@@ -36,6 +36,9 @@ class Windows:
             _pair, (kernel, stride or kernel, padding, dilation)
         )
         self.kernel, self.size = kernel, math.prod(kernel)
+        self.overlap = stride[0] < kernel[0] and kernel[1] > 1 and dilation[0] == 1
+        """Whether windows share rows."""
+        self._options, self._ceil_mode = (kernel, stride, padding, dilation), ceil_mode
         self.borders, counts = [], []
         for length, k, step, pad, gap in zip(
             image[-2:], kernel, stride, padding, dilation, strict=True
@@ -55,6 +58,18 @@ class Windows:
     def gather(self, x: Value, ring_fill: int = 0) -> Value:
         padded = primitives.compact(primitives.padded(x, self.borders, ring_fill))
         return padded.with_layout(self.layout)
+
+    def play(self, x: Value) -> tuple[Value, tournament.Bracket]:
+        gathered = self.gather(x, ring_fill=1 - primitives.RING_LIMIT)
+        return tournament.play(primitives.reshape(gathered, (self.size, *self.output)))
+
+    def by_dimension(self) -> "list[Windows]":
+        """Along the rows, and then down the columns, which looks at each shared row once."""
+        pairs = [*zip(self._options, (1, 1, 0, 1), strict=True)]
+        k, s, p, d = ((neutral, sizes[1]) for sizes, neutral in pairs)
+        along = Windows(self.image, k, s, p, d, self._ceil_mode)
+        k, s, p, d = ((sizes[0], neutral) for sizes, neutral in pairs)
+        return [along, Windows(along.output, k, s, p, d, self._ceil_mode)]
 
     def scatter(self, windows: Value) -> Value:
         """Adds each window back onto the image."""
@@ -82,9 +97,22 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> tuple[Value, Value]:
     windows = Windows(x.shape, kernel, stride, padding, dilation, ceil_mode)
-    gathered = windows.gather(late.take_unrounded(x), ring_fill=1 - primitives.RING_LIMIT)
-    best, bracket = tournament.play(primitives.reshape(gathered, (windows.size, *windows.output)))
-    return rescale(best, x.format), bracket.winner(best, windows.positions)
+    unrectified = late.take_unrectified(x)
+    if unrectified is None and (torch.is_grad_enabled() or not windows.overlap):
+        best, bracket = windows.play(late.take_unrounded(x))
+        return rescale(best, x.format), bracket.winner(best, windows.positions)
+
+    def indices() -> Value:
+        best, bracket = windows.play(x)
+        return bracket.winner(best, windows.positions)
+
+    # With no backward pass, the maxima can be found in ways that lose track of their places.
+    best = late.take_unrounded(unrectified or x)
+    for each in windows.by_dimension() if windows.overlap else [windows]:
+        best = each.play(best)[0]
+    best = rescale(best, x.format)
+    best = primitives.rectify(best)[0] if unrectified else best
+    return best, late.deferred(indices, x.backend, best.shape, EXACT)
 
 
 @rule(aten.max_pool2d_with_indices_backward.default)
