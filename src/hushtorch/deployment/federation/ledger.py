@@ -11,6 +11,7 @@ from torch import Tensor
 from hushtorch.errors import WorkerError
 from hushtorch.federated.checkpoint import restored, stored_form
 
+FORMAT_VERSION = 1
 _LINEAGES_KEPT = 8
 """Of each data set. No run says when it has ended for good, as it may be resumed."""
 _TABLES = [
@@ -67,6 +68,15 @@ class Ledger:
                 {"data": data, "kept": _LINEAGES_KEPT},
             )
 
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise WorkerError(f"{self._path.name} is from a newer hushtorch: upgrade this worker")
+        if not version:
+            for table in _TABLES:
+                database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         """Sessions are processes of their own, and take turns."""
@@ -75,8 +85,7 @@ class Ledger:
             connection = sqlite3.connect(self._path, timeout=30, isolation_level=None)
             with contextlib.closing(connection) as database:
                 database.execute("BEGIN IMMEDIATE")
-                for table in _TABLES:
-                    database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+                self._prepare(database)
                 yield database
                 database.execute("COMMIT")
         except (sqlite3.Error, OSError) as error:
