@@ -25,6 +25,7 @@ from hushtorch.deployment.greetings import explain_refusal
 from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.session import Session
 from hushtorch.errors import ConfigError, WorkerError
+from hushtorch.ring import native
 from hushtorch.workers.privacy.store import Hosted
 
 log = logging.getLogger("hushtorch")
@@ -48,6 +49,7 @@ class Server:
     ) -> None:
         """`refresh` may update the setup's parties, before they are needed."""
         require_device(setup.config.device)
+        native.warn_if_missing()
         self._setup, self._hosted, self._refresh = setup, hosted, refresh
         self._limits = setup.config.limits
         self._visitors: list[Visitor] = []

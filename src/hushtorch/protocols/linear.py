@@ -22,7 +22,7 @@ class Combine(Local, frozen=True):
     constant: int = 0
 
     def apply(self, inputs: Sequence[Tensor], leads: bool) -> Tensor:
-        if inputs and not words.is_native(inputs[0]):
+        if inputs and not words.is_local(inputs[0]):
             out = inputs[0].new_empty(self.shape)
         else:
             out = torch.from_numpy(words.allocate(self.shape))
@@ -35,7 +35,7 @@ class Combine(Local, frozen=True):
         terms = list(zip(self.multiples, inputs, strict=True))
         if terms and terms[0][0] == 1 and not constant:
             first = terms.pop(0)[1]
-            if terms and words.is_native(out):  # One pass over the memory, in place of two.
+            if terms and words.is_local(out):  # One pass over the memory, in place of two.
                 multiple, second = terms.pop(0)
                 torch.add(first.expand(self.shape), second, alpha=multiple, out=out)
             else:

@@ -65,7 +65,7 @@ class Holder:
 
     def masked(self, share: Tensor) -> Tensor:
         """`mask(share.shape) + share`, in pieces that stay in the cache."""
-        if share.numel() <= PIECE or not (words.is_native(share) and share.is_contiguous()):
+        if share.numel() <= PIECE or not (words.is_local(share) and share.is_contiguous()):
             return self.mask(share.shape).add_(share)
         total = torch.from_numpy(words.allocate(share.shape))
         for part, out in zip(pieces(share), pieces(total), strict=True):

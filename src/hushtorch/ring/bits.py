@@ -12,7 +12,7 @@ import operator
 import torch
 from torch import Tensor
 
-from hushtorch.ring import _native, words
+from hushtorch.ring import native, words
 
 DIGITS = 16
 TABLE_ROWS = 15
@@ -28,10 +28,10 @@ def packed_size(count: int) -> int:
 
 def digit_tables(masks: Tensor) -> Tensor:
     """[words, 15, 16]: row v of digit d says whether that digit of the mask is above v."""
-    if not words.is_native(masks):
+    if not native.takes(masks):
         return digit_tables_twin(masks)
     tables = words.allocate((packed_size(masks.numel()), TABLE_ROWS, DIGITS))
-    _native.digit_tables(words.buffer(masks), tables)
+    native.kernels.digit_tables(words.buffer(masks), tables)
     return torch.from_numpy(tables)
 
 
@@ -42,10 +42,10 @@ def digit_tables_twin(masks: Tensor) -> Tensor:
 
 def look_up(opened: Tensor, tables: Tensor, leads: bool) -> Tensor:
     """[words, 16, 2]: shares of the verdict on each opened digit against the mask's."""
-    if not words.is_native(opened):
+    if not native.takes(opened):
         return look_up_twin(opened, tables, leads)
     verdicts = words.allocate((packed_size(opened.numel()), DIGITS, 2))
-    _native.look_up(words.buffer(opened), words.buffer(tables), leads, verdicts)
+    native.kernels.look_up(words.buffer(opened), words.buffer(tables), leads, verdicts)
     return torch.from_numpy(verdicts)
 
 
@@ -67,10 +67,10 @@ def gate_products(masks: Tensor) -> Tensor:
     First each subset of two or more `equal` masks, then each `less` mask with each non-empty
     subset of the `equal` masks before it. Subsets go in the order of their bit patterns.
     """
-    if not words.is_native(masks):
+    if not native.takes(masks):
         return gate_products_twin(masks)
     products = words.allocate((len(masks), GATE_PRODUCTS))
-    _native.gate_products(words.buffer(masks), products)
+    native.kernels.gate_products(words.buffer(masks), products)
     return torch.from_numpy(products)
 
 
@@ -84,10 +84,10 @@ def gate_products_twin(masks: Tensor) -> Tensor:
 
 def merge_digits(opened: Tensor, masks: Tensor, products: Tensor, leads: bool) -> Tensor:
     """[gates, 2]: shares of one verdict from four masked ones. The first unequal digit decides."""
-    if not words.is_native(opened):
+    if not native.takes(opened):
         return merge_digits_twin(opened, masks, products, leads)
     verdicts = words.allocate((len(masks), 2))
-    _native.merge_digits(
+    native.kernels.merge_digits(
         words.buffer(opened), words.buffer(masks), words.buffer(products), leads, verdicts
     )
     return torch.from_numpy(verdicts)
@@ -116,10 +116,10 @@ def merge_digits_twin(opened: Tensor, masks: Tensor, products: Tensor, leads: bo
 
 def top_bits(values: Tensor) -> Tensor:
     """[words]: the top bit of each value."""
-    if not words.is_native(values):
+    if not native.takes(values):
         return top_bits_twin(values)
     packed = words.allocate((packed_size(values.numel()),))
-    _native.top_bits(words.buffer(values), packed)
+    native.kernels.top_bits(words.buffer(values), packed)
     return torch.from_numpy(packed)
 
 
@@ -131,10 +131,10 @@ def top_bits_twin(values: Tensor) -> Tensor:
 
 def complement(packed: Tensor, parts: Tensor, whole: Tensor | int) -> Tensor:
     """In place: `whole - parts` where the element's bit is set. `parts` is contiguous."""
-    if not words.is_native(parts):
+    if not native.takes(parts):
         return complement_twin(packed, parts, whole)
     wholes = words.buffer(whole) if isinstance(whole, Tensor) else whole
-    _native.complement(words.buffer(packed), parts.numpy(), wholes)
+    native.kernels.complement(words.buffer(packed), parts.numpy(), wholes)
     return parts
 
 

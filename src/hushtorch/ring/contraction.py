@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hushtorch.ring import _native, limbs, words
+from hushtorch.ring import limbs, native
 
 _THREAD_WORK = 1 << 22  # Multiply-adds that are worth starting a thread for.
 TILE = 1 << 24
@@ -36,14 +36,14 @@ class Loops(NamedTuple):
 
 def contract(left: Tensor, right: Tensor, out: Tensor, loops: Loops) -> None:
     """Accumulates into `out`, where loops may overlap. All three tensors are contiguous."""
-    if not words.is_native(out):
+    if not native.takes(out):
         contract_twin(left, right, out, loops)
         return
     arrays = [tensor.numpy().reshape(-1) for tensor in (left, right, out)]
 
     def run(start: Axis, part: Loops) -> None:
         a, b, c = (array[offset:] for array, offset in zip(arrays, start[1:], strict=True))
-        _native.contract(a, b, c, *part)
+        native.kernels.contract(a, b, c, *part)
 
     own, *others = _for_threads(loops)
     if not others:

@@ -22,7 +22,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hushtorch.ring import _native, words
+from hushtorch.ring import native, words
 from hushtorch.ring.streams import new_key
 
 Question: TypeAlias = Literal["less", "equal"]
@@ -51,11 +51,9 @@ def make_keys(points: Tensor, roots: list[Tensor], question: Question) -> Tensor
     unused = np.zeros_like(point)
     for bit, corrections in zip(_LEVEL_BITS, levels, strict=True):
         permuted = trees.permute()
-        _native.correct_level(trees.nodes, permuted, point, bit, corrections)
+        _correct_level(trees.nodes, permuted, point, bit, corrections)
         for party in 0, 1:
-            _native.descend_level(
-                trees.nodes[party], permuted[party], point, bit, corrections, unused
-            )
+            _descend_level(trees.nodes[party], permuted[party], point, bit, corrections, unused)
     first, second = trees.permute() ^ trees.nodes
     leaves[:] = first ^ second ^ _TABLES[question][point % len(_PLACES)]
     return torch.from_numpy(keys)
@@ -69,7 +67,7 @@ def evaluate(
     *levels, leaves = blocks[1:].reshape(-1, len(numbers), 2)
     trees, left_exits = _Trees(_rooted(roots, leads), blocks[0]), np.zeros_like(number)
     for bit, corrections in zip(_LEVEL_BITS, levels, strict=True):
-        _native.descend_level(trees.nodes, trees.permute(), number, bit, corrections, left_exits)
+        _descend_level(trees.nodes, trees.permute(), number, bit, corrections, left_exits)
     tables = trees.permute() ^ trees.nodes ^ (leaves * (trees.nodes[:, :1] & 1))
     answers = np.where(number & 64, tables[:, 1], tables[:, 0]) >> (number & 63)
     return torch.from_numpy((answers ^ left_exits if question == "less" else answers) << 63)
@@ -90,6 +88,10 @@ def descend_level_twin(
     goes_right, on_path = points[:, None] >> bit & 1, nodes[:, :1] & 1
     nodes[:] = _hashed(nodes, permuted) ^ nodes * goes_right ^ corrections * on_path
     left_exits ^= (~goes_right & (on_path ^ nodes[:, :1]) & 1)[:, 0]
+
+
+_correct_level = native.kernels.correct_level if native.IS_BUILT else correct_level_twin
+_descend_level = native.kernels.descend_level if native.IS_BUILT else descend_level_twin
 
 
 class _Trees:

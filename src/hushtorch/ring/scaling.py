@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from hushtorch.ring import _native, words
+from hushtorch.ring import native, words
 
 FRACTION_BITS = 62
 
 
 def scale_down(values: Tensor, fraction: int) -> Tensor:
     """floor(values * fraction / 2^62), with `values` read as unsigned and `fraction` < 2^62."""
-    if not words.is_native(values):
+    if not native.takes(values):
         return scale_down_twin(values, fraction)
     out = words.allocate(values.shape)
-    _native.scale_down(words.buffer(values), fraction, out)
+    native.kernels.scale_down(words.buffer(values), fraction, out)
     return torch.from_numpy(out)
 
 
@@ -33,9 +33,9 @@ def round_shares(
 
     `tops` has shares of minus the mask's top bit. It is flat, and may be int32.
     """
-    if not words.is_native(shares):
+    if not native.takes(shares):
         return round_shares_twin(opened, tops, fraction, leads, shares)
-    _native.round_shares(words.buffer(opened), tops.numpy(), fraction, leads, shares.numpy())
+    native.kernels.round_shares(words.buffer(opened), tops.numpy(), fraction, leads, shares.numpy())
     return shares
 
 

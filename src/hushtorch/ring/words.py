@@ -36,8 +36,8 @@ def top_bit(values: Tensor) -> Tensor:
     return (values >> 63).neg_()
 
 
-def is_native(values: Tensor) -> bool:
-    """Whether the C++ kernels can take this tensor. Their torch twins take any other."""
+def is_local(values: Tensor) -> bool:
+    """Whether it is plain ring values in this process's memory: not a pointer, nor on a GPU."""
     return type(values) is Tensor and values.is_cpu and values.dtype is torch.int64
 
 

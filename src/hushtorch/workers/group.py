@@ -9,6 +9,7 @@ from torch import Tensor
 from hushtorch.errors import PlacementError, UsageError, WorkerError
 from hushtorch.protocols import Operation
 from hushtorch.protocols.sharing import Reveal, Share
+from hushtorch.ring import native
 from hushtorch.workers.aten.specs import DTYPE_NAMES, Spec
 from hushtorch.workers.backlog import Order
 from hushtorch.workers.messages import (
@@ -35,6 +36,7 @@ class Group:
 
     @classmethod
     def of(cls, holders: Sequence[Worker | WorkerId], dealer: Worker | WorkerId | None) -> "Group":
+        native.warn_if_missing()
         holding = [find_worker(holder) for holder in holders]
         dealing = local_worker if dealer is None else find_worker(dealer)
         if len(holding) < 2:
