@@ -1,16 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ_SECONDS ?= 300
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test sweep faults fuzz lint measure experiments networks benchmark install
+.PHONY: demo test docs packages sweep faults fuzz lint measure experiments networks benchmark install
 
 demo: install
 	$(BIN)/hushtorch demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+docs: install
+	$(BIN)/mkdocs build
+
+packages: install
+	scripts/try-packages.sh $(BIN)/python
 
 # All of torch's op_db and module_db, on pointers and on shares. `make test` runs a sample.
 sweep: install

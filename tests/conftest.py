@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -13,12 +14,28 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 sy.TorchHook(torch)
 
+FIRST_HALF = {"devices", "encrypted", "protocols", "remote", "ring", "tensors", "workers", "zoo"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="all of op_db and module_db")
     parser.addoption("--trials", type=int, default=4, help="how many faults to strike a run with")
     parser.addoption("--table", help="write the table of supported modules to this file")
     parser.addoption("--namespaces", action="store_true", help="a network for each party; as root")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # Two runners, and all that they start, share the cores.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two fixed halves, so that each test follows the same others in every run."""
+    for item in items:
+        is_first = item.path.parent.name in FIRST_HALF
+        item.add_marker(pytest.mark.xdist_group("first" if is_first else "second"))
 
 
 @pytest.fixture(autouse=True)

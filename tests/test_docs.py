@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def program_of(page):
@@ -35,6 +37,17 @@ def test_links_lead_to_files(page):
 def test_each_example_learns(example, capsys):
     runpy.run_path(str(ROOT / f"examples/{example}.py"))
     assert float(re.search(r"Accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 95
+
+
+@pytest.mark.parametrize("name", ["remote", "encrypted", "federated"])
+def test_each_tutorial_runs(name, tmp_path):
+    notebook = nbformat.read(ROOT / f"tutorials/{name}.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
+    assert any("%" in each.get("text", "") for each in outputs)
+    assert not any(
+        " object at 0x" in each.get("data", {}).get("text/plain", "") for each in outputs
+    )
 
 
 def test_the_cifar_example_learns_a_folder_of_images(tmp_path, monkeypatch, capsys):
