@@ -192,6 +192,46 @@ def test_a_veil_serves_only_the_share_that_it_was_opened_for(clinics, network):
             network.confirm(Roles(HOLDERS, "dealer"), [output])
 
 
+def test_material_is_never_dealt_from_a_veil(clinics, network):
+    """In a product of public shares, it would give away the private one's mask."""
+    secret, roles = shared(clinics, hosted(clinics)), Roles(HOLDERS, "dealer")
+    secret * secret
+    ref, material = ref_of(secret), next_number()
+    veils, group = (network.veils.names[ref.id].step,) * 2, network.group_id(roles)
+    work = "op", Multiply(Elementwise()), [ref] * 2, [material], None, veils
+    network.deliver(
+        messages.Deal(next_number(), group, *work), dict.fromkeys(["dealer", *HOLDERS], ())
+    )
+    with pytest.raises(sy.WorkerError, match="cannot use veils"):
+        network.confirm(roles, [material])
+
+
+def test_holders_that_use_different_veils_reveal_nothing(clinics, network):
+    """Each holder's veil of the public share was opened with the other's private one."""
+    secret, group = shared(clinics, hosted(clinics)), network.group_id(Roles(HOLDERS, "dealer"))
+    public = shared(clinics, torch.zeros(secret.shape))
+    pair = [msgspec.structs.replace(ref_of(public), id=next_number()) for _ in range(2)]
+
+    def tell(operation, parts, veils=()):
+        step = next_number()
+        for party, (inputs, output) in parts.items():
+            steps = tuple(each or step for each in veils)
+            command = messages.Run(step, group, "op", operation, inputs, [output], None, steps)
+            network.deliver(command, {party: ()})
+        return step
+
+    for source, (first, second) in (public, pair), (secret, pair[::-1]):
+        inputs = [ref_of(source)]
+        tell(Refresh(), {"north": (inputs, first.id), "south": (inputs, second.id)})
+    product, output = Multiply(Elementwise()), next_number()
+    opened = tell(product, dict.fromkeys(["dealer", *HOLDERS], (pair, next_number())), (0, 0))
+    north, south = ([each] * 2 for each in pair)
+    parts = {"dealer": (north, output), "north": (north, output), "south": (south, output)}
+    tell(product, parts, (opened, opened))
+    with pytest.raises(sy.HushError, match="in the same way"):
+        public._backend.group.reveal(msgspec.structs.replace(pair[0], id=output))
+
+
 @pytest.mark.parametrize("clash", ["outputs", "steps"])
 def test_primitives_that_run_together_cannot_pass_for_each_other(parties, clash):
     with sy.connect(parties.cluster_file()) as cluster:

@@ -225,3 +225,21 @@ def test_a_step_that_fails_midway_keeps_what_it_did(cluster):
     with pytest.raises(KeyError):
         Faulty(parameters).step()
     assert_close(parameters[0] * parameters[1], torch.full((2,), 0.09))
+
+
+def test_ctrl_c_while_a_step_is_being_sent_loses_no_weights(cluster, monkeypatch):
+    parameters = [sy.share(torch.ones(2), *cluster[:2]) for _ in range(2)]
+    for parameter in parameters:
+        parameter.grad = parameter.detach().clone()
+    network = cluster[0]._network
+    run_all = network._run_all
+
+    def interrupted(orders):
+        run_all(orders)
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(network, "_run_all", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        torch.optim.SGD(parameters, lr=0.3).step()
+    assert_close(parameters[0] * parameters[1], torch.full((2,), 0.49))

@@ -77,7 +77,9 @@ class Backlog:
         """In batches that can each run together."""
         for key in sorted(self._batches, key=lambda each: each[:2]):
             batch = self._batches.pop(key)
-            yield batch
-            self.uses.subtract(each for order in batch for each in order.ids)
+            try:
+                yield batch
+            finally:
+                self.uses.subtract(each for order in batch for each in order.ids)
         self.uses, self._ready, self._veiled = collections.Counter(), {}, {}
         self._bytes, self._count = 0.0, 0

@@ -177,4 +177,6 @@ class Group:
             if self.network.backlog.is_open and not isinstance(operation, Share | Reveal):
                 self.network.gather(order)
                 return 0
+            if not self.network.backlog.is_open:  # Ctrl-C may have left some of it.
+                self.network.send_backlog()
             return self.network.run(order)

@@ -1,8 +1,10 @@
 """Holds Ctrl-C back while a frame is half written or half read, so that the links survive it."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` spends 10 us a call on enums.
+import contextlib
 import select
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -11,7 +13,7 @@ class _Deferral(threading.local):
     def __init__(self) -> None:
         self._depth = 0
         self._handler: Any = None
-        self._is_pending = self._is_waiting = False
+        self._is_pending = self._is_waiting = self._is_firm = False
 
     def __enter__(self) -> None:
         if not self._depth and threading.current_thread() is threading.main_thread():
@@ -26,8 +28,20 @@ class _Deferral(threading.local):
             _signal.signal(_signal.SIGINT, self._handler)
             self._release()
 
+    @contextlib.contextmanager
+    def in_waits_too(self, is_firm: bool) -> Iterator[None]:
+        """For work that waits in its middle, and would be lost if it stopped there."""
+        with self:
+            before, self._is_firm = self._is_firm, is_firm
+            try:
+                yield
+            finally:
+                self._is_firm = before
+
     def poll(self, poller: "select.poll", seconds: float) -> list[tuple[int, int]]:
         """A wait may be long, and leaves nothing half done: there, Ctrl-C acts at once."""
+        if self._is_firm:
+            return poller.poll(seconds * 1e3)
         try:
             self._is_waiting = True
             self._release()

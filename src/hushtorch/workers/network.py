@@ -175,7 +175,8 @@ class Network(ABC):
         with self.lock:
             try:
                 for batch in self.backlog.drain():
-                    with deferred_interrupts:  # After Ctrl-C, the rest still leaves later.
+                    # Tensors already stand for its results. After Ctrl-C, the rest leaves later.
+                    with deferred_interrupts.in_waits_too(batch[0].roles.dealer == COORDINATOR):
                         self._run_all(batch)
             except WorkerError:
                 self.backlog = Backlog()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hushtorch.errors import WorkerError
 from hushtorch.protocols.veils import Veil, Veiled, run_length
-from hushtorch.workers.messages import Ref, Run
+from hushtorch.workers.messages import Deal, Ref, Run
 
 
 class Span(NamedTuple):
@@ -37,6 +37,9 @@ class Veils:
 
     def operands(self, command: Run) -> list[Veiled]:
         """Closed where the command is to open them."""
+        if command.veils and (isinstance(command, Deal) or command.material is not None):
+            # Or what was dealt from one share's mask could enter a product of others.
+            raise WorkerError("material that is dealt ahead cannot use veils")
         found: dict[tuple[int, _Name], Veil] = {}
         operands = []
         for ref, step in zip(command.inputs, command.veils, strict=True) if command.veils else ():

@@ -137,7 +137,8 @@ class GuardedNode(Node):
         layouts = [*map(_layout, command.inputs)]
         detail = digest(command.operation, layouts, _positions(command, public))
         seals = [each.seal for each in parents]
-        seal = digest(command.step, command.group, command.veils, roles, detail, seals)
+        veils = command.veils, [ref.id for ref in command.inputs]  # A step may have opened two.
+        seal = digest(command.step, command.group, veils, roles, detail, seals)
         primitive = type(command.operation).__name__
         for place, output in enumerate(command.outputs):
             lineage = None
