@@ -14,7 +14,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 docs: install
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 packages: install
 	scripts/try-packages.sh $(BIN)/python

@@ -45,9 +45,7 @@ def test_each_tutorial_runs(name, tmp_path):
     nbclient.execute(notebook, cwd=tmp_path)
     outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
     assert any("%" in each.get("text", "") for each in outputs)
-    assert not any(
-        " object at 0x" in each.get("data", {}).get("text/plain", "") for each in outputs
-    )
+    assert " object at 0x" not in str(outputs)
 
 
 def test_the_cifar_example_learns_a_folder_of_images(tmp_path, monkeypatch, capsys):
