@@ -22,8 +22,8 @@ from workloads import WORKLOADS
 import hushtorch as sy
 from hushtorch.ring import bilinear, streams
 from hushtorch.ring.contraction import Loops
-from hushtorch.workers import tls
-from hushtorch.workers.machine import usable_cores
+from hushtorch.workers.party.machine import usable_cores
+from hushtorch.workers.wire import tls
 
 CORES = usable_cores()
 

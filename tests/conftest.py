@@ -7,7 +7,7 @@ from hypothesis import settings
 from support import sharer
 
 import hushtorch as sy
-from hushtorch.workers.network import open_networks
+from hushtorch.workers.coordinator.network import open_networks
 from hushtorch.workers.worker import known_workers
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)

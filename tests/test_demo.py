@@ -34,4 +34,4 @@ def test_a_bad_option_is_one_line_before_any_training(arguments, cause, capsys):
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert main(["demo"]) == 1
-    assert 'pip install ".[demo]"' in capsys.readouterr().err
+    assert 'pip install "hushtorch[demo]"' in capsys.readouterr().err

@@ -17,9 +17,9 @@ from hushtorch.errors import (
     UsageError,
     WorkerError,
 )
-from hushtorch.federated.averaging import Optims, federated_avg
-from hushtorch.federated.datasets import BaseDataset, FederatedDataset, federate
-from hushtorch.federated.loader import FederatedDataLoader
+from hushtorch.federated.pointers.averaging import Optims, federated_avg
+from hushtorch.federated.pointers.datasets import BaseDataset, FederatedDataset, federate
+from hushtorch.federated.pointers.loader import FederatedDataLoader
 from hushtorch.federated.remote.plans import aggregate
 from hushtorch.pysyft.comm_total import CountingModule
 from hushtorch.pysyft.hook import TorchHook
@@ -44,9 +44,9 @@ from hushtorch.tensors.remote.travel import get, get_, move, send, send_
 from hushtorch.tensors.saving import delete_save, has_save, load, save
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.workers.cluster import local_cluster
-from hushtorch.workers.messages import Traffic
-from hushtorch.workers.traffic import synchronize, traffic
+from hushtorch.workers.coordinator.traffic import synchronize, traffic
 from hushtorch.workers.virtual import VirtualWorker, local_worker
+from hushtorch.workers.wire.messages import Traffic
 from hushtorch.workers.worker import Worker
 
 __version__ = version("hushtorch")

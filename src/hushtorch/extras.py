@@ -10,5 +10,5 @@ def require_extra(extra: str, *modules: str) -> None:
     if missing:
         raise UsageError(
             f"this needs {' and '.join(missing)}, from the {extra!r} extra. "
-            f'In the hushtorch folder, run: pip install ".[{extra}]"'
+            f'Run: pip install "hushtorch[{extra}]"'
         )

@@ -1,4 +1,4 @@
-"""Writing tables and plots, and checking beforehand that they can be written."""
+"""Writing files, tables and plots, and checking beforehand that they can be written."""
 
 import contextlib
 import csv
@@ -39,6 +39,11 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"cannot write {str(path)!r}: {error.strerror}") from error
+
+
+def open_private(path: str | Path, flags: int) -> int:
+    """An opener for a file that only this user may read."""
+    return os.open(path, flags, 0o600)
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

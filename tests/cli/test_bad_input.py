@@ -9,7 +9,9 @@ from hushtorch import zoo
 
 @pytest.fixture(autouse=True)
 def no_workers():
-    with mock.patch("hushtorch.cli.parties.local_cluster", side_effect=AssertionError("started")):
+    with mock.patch(
+        "hushtorch.cli.train.parties.local_cluster", side_effect=AssertionError("started")
+    ):
         yield
 
 
@@ -96,4 +98,4 @@ def test_large_values_bring_one_warning(hushtorch, table):
 
 def test_a_missing_extra_is_named(hushtorch, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert 'pip install ".[train]"' in hushtorch("train", status=1).err
+    assert 'pip install "hushtorch[train]"' in hushtorch("train", status=1).err

@@ -48,5 +48,5 @@ def test_help_loads_no_optional_package():
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "--batch-size N" in ran.stdout
     loaded = set(ran.stderr.split())
-    assert "hushtorch.cli.train" in loaded
+    assert "hushtorch.cli.train.command" in loaded
     assert not loaded & {"tqdm", "matplotlib", "safetensors", "PIL", "huggingface_hub"}

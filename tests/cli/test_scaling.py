@@ -7,7 +7,7 @@ from torch import nn
 
 import hushtorch as sy
 from hushtorch import zoo
-from hushtorch.cli.scaling import Scale, fold, require_foldable, standardise
+from hushtorch.cli.train.scaling import Scale, fold, require_foldable, standardise
 
 # A trace element, an age, an income, a turnover, a time in milliseconds, and a constant.
 MEANS = torch.tensor([0.01, 55, 4e4, -3e7, 1e12, 7], dtype=torch.float64)

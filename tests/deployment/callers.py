@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from hushtorch.deployment import greetings, keys
 from hushtorch.deployment.greetings import Greeting, Hello
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.link import Link
-from hushtorch.workers.tls import Identity, certify
+from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.tls import Identity, certify
 
 
 def certificate_of(parties, name):

@@ -15,8 +15,8 @@ import hushtorch as sy
 from hushtorch.cli.main import main as hushtorch
 from hushtorch.deployment.logs import log_to_stderr
 from hushtorch.ring import streams
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.messages import Free
+from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.messages import Free
 
 EPOCHS = 3
 

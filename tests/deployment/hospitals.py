@@ -36,7 +36,7 @@ def _data_of(owner):
         "test": "test.csv",
         "label": "outcome",
         "classes": _CLASSES,
-        "models": own("mlp", "busy") | {"line": "log_reg"},
+        "models": own("mlp", "busy") | {"line": "log_reg", "small": "mlp"},
         "algorithms": own("Anchored", "Faulty", "smoothed"),
         "plans": own("totals", "squares", "vandal", "tattler"),
     }

@@ -9,12 +9,13 @@ from msgspec import inspect
 
 from hushtorch.errors import UnsupportedError
 from hushtorch.protocols import Multiply
-from hushtorch.workers import messages
 from hushtorch.workers.aten import allowed
 from hushtorch.workers.aten.forms import Constant, Form, Items, Operand
 from hushtorch.workers.aten.specs import DTYPES, Spec
-from hushtorch.workers.messages import Frame, Ref, Roles
 from hushtorch.workers.privacy.release import CONSENT, Inquiry, Petition
+from hushtorch.workers.wire import messages
+from hushtorch.workers.wire.frames import Frame, holds_ring_values
+from hushtorch.workers.wire.messages import Ref, Roles
 
 NAMES = ("dealer", "north", "south")
 ROLES = Roles(("north", "south"), "dealer")
@@ -88,7 +89,7 @@ class Inventor:
             command = msgspec.structs.replace(command, veils=veils)
         count = len(command.specs) if kind is messages.Store else self.one_of((0, 0, 1, 0, 2))
         tensors = [self.tensor() for _ in range(count)]
-        if messages.holds_ring_values(command):
+        if holds_ring_values(command):
             tensors = [each.long() for each in tensors]
         everyone = not self.rarely()
         return Frame(command, tensors), [name for name in NAMES if everyone or self.pick(2)]

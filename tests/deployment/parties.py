@@ -14,7 +14,7 @@ import time
 import psutil
 
 from hushtorch.deployment import keys
-from hushtorch.deployment.desk import Ledger
+from hushtorch.deployment.state_folder import StateFolder
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 # Importing torch takes seconds, so one process does it, and forks each `hushtorch worker`.
@@ -186,7 +186,7 @@ class Parties:
             raise AssertionError(f"{text!r} is not in:\n{self.log(name)[before:]}") from None
 
     def ledger(self, name):
-        return Ledger(self.root / name / f"{name}-state")
+        return StateFolder(self.root / name / f"{name}-state")
 
     def releases(self, name):
         path = self.ledger(name).log_file

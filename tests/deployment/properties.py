@@ -11,16 +11,17 @@ from inventions import GROUP, NAMES, ROLES, SHAPE
 from hushtorch.deployment import greetings
 from hushtorch.deployment.hosting import HostedTensors
 from hushtorch.errors import PrivacyError, WorkerError
-from hushtorch.workers import messages
 from hushtorch.workers.aten.specs import pack_all
-from hushtorch.workers.link import Link
-from hushtorch.workers.messages import COORDINATOR, Frame
 from hushtorch.workers.privacy.consent import Consent
 from hushtorch.workers.privacy.lineage import Source
 from hushtorch.workers.privacy.node import GuardedNode
 from hushtorch.workers.privacy.release import CONSENT
 from hushtorch.workers.privacy.store import GuardedStore
 from hushtorch.workers.virtual import MemoryPost
+from hushtorch.workers.wire import messages
+from hushtorch.workers.wire.frames import Frame
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.messages import COORDINATOR
 
 MOST_BYTES = 1 << 16
 SECRETS = [[0, 1], [1, 0]], [[7, -3], [5, 900]]

@@ -9,7 +9,7 @@ from parties import wait_for
 import hushtorch as sy
 from hushtorch.cli.approve import describe
 from hushtorch.cli.main import main
-from hushtorch.deployment.desk import Ledger
+from hushtorch.deployment.state_folder import StateFolder
 
 __all__ = ["clinics", "parties"]
 VERSION_1 = """{"version":1,"time":"2026-12-25T10:00:00Z","event":"asked","id":"0a1b2c3d",
@@ -89,7 +89,7 @@ def test_a_killed_session_leaves_nothing_to_approve(parties, clinics, approve, w
 
 
 def test_a_plan_of_format_version_1_still_counts(tmp_path):
-    ledger = Ledger(tmp_path)
+    ledger = StateFolder(tmp_path)
     ledger.create()
     (tmp_path / "plans" / "657d2041a08e62977db32a54c6299150.json").write_text(VERSION_1)
     (plan,) = ledger.plans()
@@ -100,4 +100,4 @@ def test_a_coordinators_text_cannot_steer_the_terminal(tmp_path):
     (tmp_path / "plans").mkdir()
     hostile = VERSION_1.replace('"depth"', '"op_names":["\\u001b[2J\\nShapes: [1]"],"depth"')
     (tmp_path / "plans" / "any.json").write_text(hostile)
-    assert describe(Ledger(tmp_path).plans()[0], "Plan").endswith(r"\x1b[2J\nShapes: [1]")
+    assert describe(StateFolder(tmp_path).plans()[0], "Plan").endswith(r"\x1b[2J\nShapes: [1]")

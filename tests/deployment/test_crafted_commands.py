@@ -8,13 +8,13 @@ from clinics import NORTH, clinics, hosted, parties, shared, withheld
 import hushtorch as sy
 from hushtorch.protocols import Combine, Multiply, Refresh, Reveal, Take, Truncate
 from hushtorch.ring.bilinear import Elementwise
-from hushtorch.workers import messages
 from hushtorch.workers.aten.forms import Form, Items, Operand
 from hushtorch.workers.aten.specs import Spec, unpack_all
-from hushtorch.workers.messages import COORDINATOR, Ref, Roles
-from hushtorch.workers.network import next_number
+from hushtorch.workers.coordinator.network import next_number
 from hushtorch.workers.privacy.release import CONSENT, Petition, Wish
 from hushtorch.workers.saves.shelf import Shelf
+from hushtorch.workers.wire import messages
+from hushtorch.workers.wire.messages import COORDINATOR, Ref, Roles
 
 __all__ = ["clinics", "parties"]
 HOLDERS = ("north", "south")

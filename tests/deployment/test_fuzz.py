@@ -18,9 +18,10 @@ from properties import (
     transcript,
 )
 
-from hushtorch.workers.messages import Frame, Reply
-from hushtorch.workers.node import Node
+from hushtorch.workers.party.node import Node
 from hushtorch.workers.privacy.node import GuardedNode
+from hushtorch.workers.wire.frames import Frame
+from hushtorch.workers.wire.messages import Reply
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 inventors = st.integers(0, 2**32).map(lambda seed: Inventor(random.Random(seed).randrange))

@@ -29,8 +29,9 @@ from hushtorch.cli.main import main
 from hushtorch.deployment import greetings, keys
 from hushtorch.deployment.greetings import PEER, Greeting, Hello, session_key
 from hushtorch.deployment.meetings import MEET, Meeting
-from hushtorch.workers.messages import Errand, Fetch, Frame, Free
-from hushtorch.workers.tls import secure
+from hushtorch.workers.wire.frames import Frame
+from hushtorch.workers.wire.messages import Errand, Fetch, Free
+from hushtorch.workers.wire.tls import secure
 
 UNKNOWN = "its certificate is not one that the config names for this role"
 EXPIRED = namesake("lapsed", days=-0.5)

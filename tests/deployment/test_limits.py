@@ -14,7 +14,8 @@ from parties import Parties, wait_for
 import hushtorch as sy
 from hushtorch.deployment import greetings
 from hushtorch.workers.aten.forms import Form, Items
-from hushtorch.workers.messages import HEADER_LENGTH, MAX_PARTS, Ask, Frame
+from hushtorch.workers.wire.frames import HEADER_LENGTH, MAX_PARTS, Frame
+from hushtorch.workers.wire.messages import Ask
 
 LIMITS = {"frame_mb": 1, "objects": 50, "memory_mb": 256, "sessions": 2, "connections": 4}
 NEVER = 3600

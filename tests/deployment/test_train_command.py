@@ -16,8 +16,8 @@ from torch import nn
 
 import hushtorch as sy
 from hushtorch import zoo
-from hushtorch.cli.loop import Loop
 from hushtorch.cli.main import main
+from hushtorch.cli.train.loop import Loop
 
 COLUMNS, CLASSES = ["age", "income", "marker"], ["ill", "well"]
 ROLES = {"holders": ["north", "south"], "dealer": "notary"}

@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import UNIT, plain, quietly, sharer
 
-from hushtorch.tensors import primitives
-from hushtorch.tensors.value import EXACT
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.value import EXACT
 
 TOP = 2**62 - 1
 EDGES = [0, 1, -1, 2, -2, 2**31, -(2**32), TOP - 1, TOP, -TOP, 1 - TOP]

@@ -17,11 +17,11 @@ import hushtorch as sy
 from hushtorch.protocols.party import Dealer, Holder
 from hushtorch.protocols.sharing import Reveal
 from hushtorch.ring import streams
-from hushtorch.workers.messages import Data, Run
-from hushtorch.workers.network import next_number
-from hushtorch.workers.node import Node
-from hushtorch.workers.runner import Runner
+from hushtorch.workers.coordinator.network import next_number
+from hushtorch.workers.party.node import Node
+from hushtorch.workers.party.runner import Runner
 from hushtorch.workers.virtual import MemoryPost, virtual_network
+from hushtorch.workers.wire.messages import Data, Run
 
 FALSE_ALARM = 1e-9
 DEALER = "provider"
@@ -382,7 +382,7 @@ def test_openings_stay_uniform_to_all_the_holders_but_one(holders):
 def test_masks_that_one_holder_knows_are_caught(monkeypatch):
     mask = Holder.mask
     monkeypatch.setattr(Holder, "mask", lambda holder, shape: mask(holder, shape) * holder.leads)
-    monkeypatch.setattr("hushtorch.workers.group.Group.peek", lambda group, ref: None)
+    monkeypatch.setattr("hushtorch.workers.coordinator.group.Group.peek", lambda group, ref: None)
     _, seen_by_the_leader = unmasked_by_coalitions(2)
     assert not looks_uniform(seen_by_the_leader)
 
@@ -471,14 +471,14 @@ def test_a_mask_that_outlived_its_value_would_be_caught(monkeypatch):
         return first_masks.setdefault(holder.leads, fresh).clone() if is_weights else fresh
 
     monkeypatch.setattr(Holder, "mask", kept)
-    monkeypatch.setattr("hushtorch.workers.group.Group.peek", lambda group, ref: None)
+    monkeypatch.setattr("hushtorch.workers.coordinator.group.Group.peek", lambda group, ref: None)
     assert has_reused_mask(reusing(0.0))
 
 
 def rounded_together(share, monkeypatch):
     xs = [share(torch.zeros(3000)) for _ in range(3)]
     with wiretap() as tap, sy.traffic() as sent, monkeypatch.context() as patch:
-        patch.setattr("hushtorch.workers.group.Group.peek", lambda group, ref: None)
+        patch.setattr("hushtorch.workers.coordinator.group.Group.peek", lambda group, ref: None)
         patch.setattr(virtual_network.backlog, "is_open", True)
         results = [(x * x).relu() for x in xs]
         sy.synchronize()

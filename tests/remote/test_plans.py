@@ -4,7 +4,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hushtorch as sy
-from hushtorch.workers.site import Site
+from hushtorch.workers.coordinator.site import Site
 
 
 class Net(sy.Plan):

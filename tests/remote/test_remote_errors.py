@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 import hushtorch as sy
-from hushtorch.workers import messages
 from hushtorch.workers.aten import allowed, forms
 from hushtorch.workers.aten.specs import Spec
-from hushtorch.workers.site import Handle
+from hushtorch.workers.coordinator.site import Handle
+from hushtorch.workers.wire import messages
 
 aten = torch.ops.aten
 

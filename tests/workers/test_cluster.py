@@ -18,8 +18,8 @@ from torch.nn import functional
 
 import hushtorch as sy
 from hushtorch import zoo
-from hushtorch.workers.tls import Identity, secure
 from hushtorch.workers.virtual import MemoryPost
+from hushtorch.workers.wire.tls import Identity, secure
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ def test_a_dealer_that_dies_while_keys_are_agreed_leaves_nobody_waiting(monkeypa
         return 0 if sent[-1] == ("dying", "late", "Data") else send(post, peer, frame)
 
     monkeypatch.setattr(MemoryPost, "send", lossy)
-    monkeypatch.setattr("hushtorch.workers.group.Group.peek", lambda group, ref: None)
+    monkeypatch.setattr("hushtorch.workers.coordinator.group.Group.peek", lambda group, ref: None)
     early, late, dying = (sy.VirtualWorker(id=name) for name in ("early", "late", "dying"))
     x = torch.ones(2).share(early, late, crypto_provider=dying).relu()
     assert ("late", "early", "Failure") in sent

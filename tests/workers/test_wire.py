@@ -9,10 +9,11 @@ import torch
 from support import ring_values
 
 import hushtorch as sy
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.link import Link
-from hushtorch.workers.messages import HEADER_LENGTH, Data, Frame
-from hushtorch.workers.tls import Identity, secure
+from hushtorch.workers.wire.frames import HEADER_LENGTH, Frame
+from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.messages import Data
+from hushtorch.workers.wire.tls import Identity, secure
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hushtorch.deployment.config_files import read_state_folder
-from hushtorch.deployment.desk import Entry, Ledger
 from hushtorch.deployment.logs import printable
+from hushtorch.deployment.state_folder import Entry, StateFolder
 from hushtorch.errors import UsageError
 from hushtorch.outputs import writing
 
@@ -33,23 +33,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    ledger = Ledger(options.state or read_state_folder(options.config))
-    if not ledger.folder.is_dir():
-        raise UsageError(f"there is no {str(ledger.folder)!r}: start the worker first")
-    with writing(ledger.folder):
+    state = StateFolder(options.state or read_state_folder(options.config))
+    if not state.folder.is_dir():
+        raise UsageError(f"there is no {str(state.folder)!r}: start the worker first")
+    with writing(state.folder):
         if options.plans:
-            _show_all(ledger.plans(), "Plan", "No plan is approved.")
+            _show_all(state.plans(), "Plan", "No plan is approved.")
         elif options.id is None:
             if options.deny or options.always or options.revoke:
                 raise UsageError("say which one, by its id")
-            _go_through(ledger)
+            _go_through(state)
         elif options.revoke:
-            ledger.revoke(_find(ledger.plans(), options.id, "approved plan"))
+            state.revoke(_find(state.plans(), options.id, "approved plan"))
             print("Revoked.")
         else:
-            request = _find(ledger.waiting(), options.id, "waiting request")
+            request = _find(state.waiting(), options.id, "waiting request")
             print(describe(request, "Request"))
-            _answer(ledger, request, not options.deny, options.always)
+            _answer(state, request, not options.deny, options.always)
 
 
 def describe(entry: Entry, title: str) -> str:
@@ -76,8 +76,8 @@ def describe(entry: Entry, title: str) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _go_through(ledger: Ledger) -> None:
-    requests = ledger.waiting()
+def _go_through(state: StateFolder) -> None:
+    requests = state.waiting()
     if not (requests and sys.stdin.isatty()):
         _show_all(requests, "Request", "Nothing is waiting.")
         if requests:
@@ -88,15 +88,15 @@ def _go_through(ledger: Ledger) -> None:
         print("Release it? [y]es, [n]o, [a]lways for this plan, or Enter to leave it: ", end="")
         sys.stdout.flush()
         if choice := _CHOICES.get(sys.stdin.readline().strip().lower()[:1]):
-            _answer(ledger, _find(ledger.waiting(), str(request.id), "waiting request"), *choice)
+            _answer(state, _find(state.waiting(), str(request.id), "waiting request"), *choice)
 
 
 def _show_all(entries: Sequence[Entry], title: str, if_none: str) -> None:
     print("\n".join(describe(entry, title) for entry in entries) or if_none)
 
 
-def _answer(ledger: Ledger, request: Entry, approves: bool, always: bool) -> None:
-    ledger.answer(request, approves, always)
+def _answer(state: StateFolder, request: Entry, approves: bool, always: bool) -> None:
+    state.answer(request, approves, always)
     print("Approved for good." if always else "Approved." if approves else "Denied.")
 
 

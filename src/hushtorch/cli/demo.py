@@ -11,20 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from hushtorch.cli.curves import Curves, plot
-from hushtorch.cli.settings import require_at_least
+from hushtorch.cli.options import require_at_least
 from hushtorch.extras import require_extra
 from hushtorch.outputs import require_plottable
 from hushtorch.protocols.sharing import split
 from hushtorch.ring.encoding import DEFAULT_PRECISION, encode
-from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.conversions import float_precision, share
 from hushtorch.tensors.remote.travel import get, location_of, move, send
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.value import Format, Value
+from hushtorch.tensors.values.backends import SharedBackend
+from hushtorch.tensors.values.value import Format, Value
 from hushtorch.workers.cluster import local_cluster
-from hushtorch.workers.group import Group
-from hushtorch.workers.traffic import synchronize, traffic
+from hushtorch.workers.coordinator.group import Group
+from hushtorch.workers.coordinator.traffic import synchronize, traffic
 from hushtorch.workers.worker import Worker
 from hushtorch.zoo import digits, digits_cnn
 

@@ -5,7 +5,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from hushtorch.cli import approve, certs, demo, federate, flags, run, train, worker
+from hushtorch.cli import approve, certs, demo, federate, run, worker
+from hushtorch.cli.train import command as train
+from hushtorch.cli.train import flags
 from hushtorch.errors import HushError
 
 

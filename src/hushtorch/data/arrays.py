@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hushtorch.data.labels import checked_labels, listed
+from hushtorch.data.labels import checked_labels
 from hushtorch.data.parts import (
     Counted,
     Inputs,
@@ -20,6 +20,7 @@ from hushtorch.data.parts import (
 )
 from hushtorch.data.pixels import Pixels, Treatment
 from hushtorch.errors import DataError
+from hushtorch.wording import listed
 
 Array = NDArray[Any]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hushtorch.data.parts import Part, Place
 from hushtorch.errors import DataError, UsageError
+from hushtorch.wording import listed
 
 _WHOLE = re.compile(r"-?[0-9]{1,30}")
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
@@ -95,8 +96,3 @@ def numbered(labels: list[str], classes: Sequence[str], place: Place) -> Tensor:
             f"{place(labels.index(label))}: the label {label!r} is not one of the classes, "
             f"{listed(classes)}. Correct it, or list it among the classes."
         ) from None
-
-
-def listed(names: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, names[:12]))
-    return shown if len(names) <= 12 else f"{shown} and {len(names) - 12} more"

@@ -9,8 +9,9 @@ from typing import Self
 
 from hushtorch.data.cells import Row
 from hushtorch.data.decimals import is_number
-from hushtorch.data.labels import class_name, listed
+from hushtorch.data.labels import class_name
 from hushtorch.errors import DataError
+from hushtorch.wording import listed
 
 _LABEL_NAMES = ({"label", "labels", "target", "targets"}, {"class"}, {"y"})  # The surest first.
 

@@ -19,7 +19,7 @@ from hushtorch.deployment.config import (
 from hushtorch.deployment.toml_files import TomlFile, joined
 from hushtorch.errors import ConfigError, UsageError
 from hushtorch.workers.devices import parse_device
-from hushtorch.workers.tls import Identity
+from hushtorch.workers.wire.tls import Identity
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]+))?:)?(?P<port>[0-9]{1,5})")
 _LOOPBACK = "127.0.0.1"

@@ -15,11 +15,11 @@ from hushtorch.deployment.greetings import Greeting, Hello
 from hushtorch.deployment.hosting import CATALOGUE, Listing
 from hushtorch.deployment.meetings import MEET, Meeting
 from hushtorch.errors import UsageError, WorkerError
-from hushtorch.workers.link import Link
-from hushtorch.workers.network import open_meters
+from hushtorch.workers.coordinator.network import open_meters
+from hushtorch.workers.coordinator.site import Site
 from hushtorch.workers.privacy.petitions import GuardedNetwork
-from hushtorch.workers.site import Site
-from hushtorch.workers.tls import Identity
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.tls import Identity
 from hushtorch.workers.worker import Worker, known_workers
 
 log = logging.getLogger("hushtorch")

@@ -14,8 +14,8 @@ from hushtorch import data
 from hushtorch.deployment.config import DataConfig
 from hushtorch.errors import WorkerError
 from hushtorch.ring.words import Shape
-from hushtorch.workers.messages import Label
 from hushtorch.workers.privacy.lineage import Source
+from hushtorch.workers.wire.messages import Label
 from hushtorch.zoo.weights import read_weights
 
 log = logging.getLogger("hushtorch")

@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from hushtorch.errors import ConfigError
-from hushtorch.outputs import writing
-from hushtorch.workers.messages import COORDINATOR
-from hushtorch.workers.tls import Identity, certify
+from hushtorch.outputs import open_private, writing
+from hushtorch.workers.wire.messages import COORDINATOR
+from hushtorch.workers.wire.tls import Identity, certify
 
 DEFAULT_DAYS = 825
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -45,7 +45,7 @@ def make_keys(name: str, folder: Path, days: float = DEFAULT_DAYS) -> tuple[Path
     )
     with writing(key_file):
         folder.mkdir(parents=True, exist_ok=True)
-        with open(key_file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(key_file, "xb", opener=open_private) as file:
             file.write(pem)
         certificate_file.write_text(ssl.DER_cert_to_PEM_cert(certify(key, name, days)))
     return key_file, certificate_file

@@ -17,10 +17,10 @@ from hushtorch.deployment import greetings
 from hushtorch.deployment.config_files import Setup
 from hushtorch.deployment.greetings import Hello
 from hushtorch.errors import WorkerError
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.link import Link
-from hushtorch.workers.messages import COORDINATOR, Errand
-from hushtorch.workers.tls import secure
+from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.messages import COORDINATOR, Errand
+from hushtorch.workers.wire.tls import secure
 
 log = logging.getLogger("hushtorch")
 MEET = "meet"

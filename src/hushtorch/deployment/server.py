@@ -19,11 +19,11 @@ from dataclasses import dataclass
 
 from hushtorch.deployment import keys
 from hushtorch.deployment.config_files import Address, Setup
-from hushtorch.deployment.desk import Ledger
 from hushtorch.deployment.doorway import Coordinator, Peer, Visitor
 from hushtorch.deployment.greetings import explain_refusal
 from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.session import Session
+from hushtorch.deployment.state_folder import StateFolder
 from hushtorch.errors import ConfigError, WorkerError
 from hushtorch.ring import native
 from hushtorch.workers.privacy.store import Hosted
@@ -59,9 +59,9 @@ class Server:
         self._listener = _listen(setup.listen)
         self.address = Address(*self._listener.getsockname()[:2])
         try:
-            ledger = Ledger(setup.state)
-            ledger.create()
-            ledger.sweep()
+            state = StateFolder(setup.state)
+            state.create()
+            state.sweep()
         except OSError as error:
             self._listener.close()
             raise ConfigError(

@@ -22,17 +22,16 @@ from torch import Tensor
 
 from hushtorch.deployment import federation, greetings
 from hushtorch.deployment.config_files import Setup
-from hushtorch.deployment.desk import Desk, Ledger
+from hushtorch.deployment.desk import Desk
 from hushtorch.deployment.doorway import Coordinator
 from hushtorch.deployment.hosting import CATALOGUE, HostedData
 from hushtorch.deployment.meetings import MEET, Meetings, link_over
 from hushtorch.deployment.probe import start_device
+from hushtorch.deployment.state_folder import StateFolder
 from hushtorch.errors import WorkerError
 from hushtorch.workers.devices import parse_device
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.machine import keep_freed_memory
-from hushtorch.workers.messages import COORDINATOR, Errand, WorkerId
-from hushtorch.workers.obedience import obey
+from hushtorch.workers.party.machine import keep_freed_memory
+from hushtorch.workers.party.obedience import obey
 from hushtorch.workers.privacy.consent import Consent
 from hushtorch.workers.privacy.lineage import Lineage
 from hushtorch.workers.privacy.node import GuardedNode
@@ -40,6 +39,8 @@ from hushtorch.workers.privacy.passage import Sharing
 from hushtorch.workers.privacy.release import CONSENT, Release
 from hushtorch.workers.privacy.store import GuardedStore, Hosted
 from hushtorch.workers.saves import Saves
+from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.messages import COORDINATOR, Errand, WorkerId
 
 log = logging.getLogger("hushtorch")
 
@@ -63,7 +64,7 @@ class Session:
         self._node = node = GuardedNode(store, hub, coordinator.name)
         node.passage.on_sharing, node.on_arrival = self._note_sharing, self._keep_revealed
         self._desk = Desk(
-            Ledger(setup.state),
+            StateFolder(setup.state),
             config.name,
             coordinator.name,
             {each.source.data for each in hosted if each.source.is_open},

@@ -42,7 +42,7 @@ from hushtorch.federated.local.step import Step
 from hushtorch.federated.remote.training import train
 from hushtorch.federated.reports import plot, write_metrics
 from hushtorch.federated.rounds import Round
-from hushtorch.federated.simulation import simulate
+from hushtorch.federated.simulator.simulation import simulate
 
 __all__ = [
     "ALGORITHMS",

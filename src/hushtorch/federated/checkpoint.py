@@ -17,8 +17,8 @@ from torch import Tensor
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.federated.history import Record
 from hushtorch.federated.local.flat import Snapshot, bytes_of
-from hushtorch.federated.run import Run
 from hushtorch.federated.server import Server
+from hushtorch.federated.simulator.run import Run
 from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES
 
 FORMAT_VERSION = 1

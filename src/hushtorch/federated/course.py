@@ -13,9 +13,9 @@ from hushtorch.errors import DataWarning, UsageError
 from hushtorch.federated.checkpoint import Checkpoint
 from hushtorch.federated.history import Record, Result, Scores
 from hushtorch.federated.playing import play_round
-from hushtorch.federated.ranges import require_count
 from hushtorch.federated.rounds import Round
 from hushtorch.federated.server import Server
+from hushtorch.ranges import require_count
 from hushtorch.tensors.modules import tensors_of
 from hushtorch.tensors.wrapper import WrapperTensor
 

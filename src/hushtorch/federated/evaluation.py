@@ -15,7 +15,7 @@ from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.scoring import Accuracy, score
 from hushtorch.federated.local.task import Member
 from hushtorch.federated.population import SCORING, ClientSet
-from hushtorch.federated.run import Run
+from hushtorch.federated.simulator.run import Run
 from hushtorch.workers.devices import seed_device
 
 

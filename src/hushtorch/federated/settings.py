@@ -11,7 +11,7 @@ from hushtorch.federated.combining.privacy import DifferentialPrivacy
 from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureAggregation
 from hushtorch.federated.local.passes import Loss
 from hushtorch.federated.local.trainer import OptimizerFactory
-from hushtorch.federated.ranges import require_between, require_count
+from hushtorch.ranges import require_between, require_count
 
 SETS = ("train", "test", "val", "held_out")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
-from hushtorch.federated.datasets import federate
+from hushtorch.federated.pointers.datasets import federate
 from hushtorch.tensors import conversions
 from hushtorch.tensors.modules import tensors_of
 from hushtorch.tensors.remote import identity, travel

@@ -23,9 +23,9 @@ from hushtorch.deployment.logs import log_to_stderr
 from hushtorch.deployment.server import Server
 from hushtorch.errors import ConfigError, UsageError
 from hushtorch.outputs import writing
+from hushtorch.workers.coordinator.site import Site
 from hushtorch.workers.privacy.lineage import Source
-from hushtorch.workers.site import Site
-from hushtorch.workers.tls import Identity
+from hushtorch.workers.wire.tls import Identity
 from hushtorch.workers.worker import Worker, known_workers
 
 _COORDINATOR = "coordinator"

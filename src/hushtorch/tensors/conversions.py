@@ -13,10 +13,8 @@ from torch import Tensor, nn
 
 from hushtorch.errors import PlacementError, RangeWarning, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
-from hushtorch.tensors.backends import SharedBackend, is_fss
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, precision_in_bits
-from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.modules import (
     Target,
     convert_in_place,
@@ -31,7 +29,9 @@ from hushtorch.tensors.remote.bundles import NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor
 from hushtorch.tensors.shared import SharedTensor, seek_consent
 from hushtorch.tensors.storage import Storage
-from hushtorch.workers.group import Group
+from hushtorch.tensors.values.backends import SharedBackend, is_fss
+from hushtorch.tensors.values.layout import Layout
+from hushtorch.workers.coordinator.group import Group
 from hushtorch.workers.worker import Party
 
 

@@ -15,12 +15,12 @@ from torch._ops import OpOverload
 
 from hushtorch.errors import HushError, UnsupportedError
 from hushtorch.tensors import operands
-from hushtorch.tensors.backends import CLEAR
-from hushtorch.tensors.call import current_call
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.rules import aliasing
 from hushtorch.tensors.rules.table import TENSOR_RULES, VALUE_RULES, Rule, find
-from hushtorch.tensors.value import Value
+from hushtorch.tensors.values.backends import CLEAR
+from hushtorch.tensors.values.call import current_call
+from hushtorch.tensors.values.value import Value
 from hushtorch.workers.aten.forms import map_tensors, tensors_in
 
 _Handler = Callable[..., Any]

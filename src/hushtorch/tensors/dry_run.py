@@ -15,17 +15,18 @@ from torch.utils import _pytree as pytree
 
 from hushtorch.errors import HushError, UsageError
 from hushtorch.protocols.operation import Cost
+from hushtorch.ranges import require_count
 from hushtorch.ring.encoding import DEFAULT_PRECISION, limit, magnitude
-from hushtorch.tensors import late
-from hushtorch.tensors.backends import imitates_fss, is_fss
-from hushtorch.tensors.call import watcher
 from hushtorch.tensors.conversions import fix_precision, float_precision
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import largest_with_a_square
 from hushtorch.tensors.modules import tensors_of
-from hushtorch.tensors.value import Format, Value
+from hushtorch.tensors.values import late
+from hushtorch.tensors.values.backends import imitates_fss, is_fss
+from hushtorch.tensors.values.call import watcher
+from hushtorch.tensors.values.value import Format, Value
 from hushtorch.tensors.wrapper import WrapperTensor
-from hushtorch.workers.traffic import finish_deferred
+from hushtorch.workers.coordinator.traffic import finish_deferred
 
 
 @dataclass
@@ -108,8 +109,7 @@ def dry_run(
     tensors = [each for each in given if isinstance(each, Tensor)]
     if any(isinstance(each, WrapperTensor) for each in tensors):
         raise UsageError("a dry run takes a plain model and plain inputs: call it before sharing")
-    if not isinstance(holders, int) or holders < 2:
-        raise UsageError(f"holders must be a whole number from 2 up, not {holders!r}")
+    require_count("holders", holders, least=2)
     by_fss = is_fss(protocol, holders)
     run = _Run(
         holders,

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from hushtorch.errors import RangeWarning, UnsupportedError, UsageError
 from hushtorch.ring import encoding
-from hushtorch.tensors import arithmetic
-from hushtorch.tensors.backends import CLEAR
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.value import EXACT, Format, Value
+from hushtorch.tensors.values import arithmetic
+from hushtorch.tensors.values.backends import CLEAR
+from hushtorch.tensors.values.value import EXACT, Format, Value
 
 _AnyTensor = TypeVar("_AnyTensor", bound=Tensor)
 

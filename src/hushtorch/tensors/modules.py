@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hushtorch.errors import PlacementError, UnsupportedError, UsageError
 from hushtorch.tensors.wrapper import CONTENT, WrapperTensor
-from hushtorch.workers.network import refuse_in_rehearsal
+from hushtorch.workers.coordinator.rehearsal import refuse_in_rehearsal
 
 Target = TypeVar("Target", bound=Tensor | nn.Module)
 Converter: TypeAlias = Callable[[list[Tensor]], list[Tensor]]

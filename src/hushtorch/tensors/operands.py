@@ -9,15 +9,15 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import PlacementError, UnsupportedError
-from hushtorch.tensors import logic, primitives
-from hushtorch.tensors.backends import CLEAR, Backend
-from hushtorch.tensors.call import Call, current_call, is_in_optimizer_step
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
-from hushtorch.tensors.layout import Layout, contiguous
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.value import Operand, Value
+from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values.backends import CLEAR, Backend
+from hushtorch.tensors.values.call import Call, current_call, is_in_optimizer_step
+from hushtorch.tensors.values.layout import Layout, contiguous
+from hushtorch.tensors.values.value import Operand, Value
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers.aten.forms import tensors_in
 

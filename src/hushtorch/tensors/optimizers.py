@@ -11,13 +11,13 @@ from torch.optim.optimizer import (
 )
 
 from hushtorch.errors import HushError, PlacementError, PrivacyError, RangeWarning
-from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote import carriage, owned
 from hushtorch.tensors.remote.bundles import Bundle, MultiPointer, NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct
 from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.values.backends import SharedBackend
 from hushtorch.tensors.wrapper import WrapperTensor
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")

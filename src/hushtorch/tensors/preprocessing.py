@@ -5,10 +5,11 @@ from collections.abc import Callable
 from torch.utils import _pytree as pytree
 
 from hushtorch.errors import UsageError
+from hushtorch.ranges import require_count
 from hushtorch.tensors.rollback import changes_undone
 from hushtorch.tensors.shared import SharedTensor
-from hushtorch.workers.network import Need, Needs, rehearsing
-from hushtorch.workers.traffic import finish_deferred
+from hushtorch.workers.coordinator.rehearsal import Need, Needs, rehearsing
+from hushtorch.workers.coordinator.traffic import finish_deferred
 
 _BOOKKEEPING_BYTES = 2048  # What a holder spends on one primitive's material, however small.
 
@@ -26,8 +27,7 @@ def preprocess(step: Callable[[], object], times: int = 1, *, max_bytes: int = 4
     """
     if not callable(step):
         raise UsageError("step must be a function, as in preprocess(lambda: model(x))")
-    if isinstance(times, bool) or not isinstance(times, int) or times < 0:
-        raise UsageError(f"times must be a whole number from 0 up, not {times!r}")
+    require_count("times", times, least=0)
     needs = _rehearse(step, times, max_bytes)
     for network in dict.fromkeys(network for network, _ in needs):
         network.deal_ahead([need for place, need in needs if place is network])

@@ -3,12 +3,12 @@
 from torch import Tensor, nn
 
 from hushtorch.errors import PlacementError
-from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.modules import require_tensor, with_gradients
 from hushtorch.tensors.remote import travel
 from hushtorch.tensors.remote.pointer import point_to
 from hushtorch.tensors.shared import SharedTensor, seek_consent
-from hushtorch.tensors.value import Value
+from hushtorch.tensors.values.backends import SharedBackend
+from hushtorch.tensors.values.value import Value
 from hushtorch.workers.virtual import local_worker
 from hushtorch.workers.worker import Party, find_worker
 

@@ -8,16 +8,16 @@ from torch import Tensor
 from hushtorch.errors import PlacementError, PrivacyError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.ring.words import top_bit
-from hushtorch.tensors import primitives
-from hushtorch.tensors.arithmetic import lift, rescale
-from hushtorch.tensors.backends import CLEAR, DistantBackend, SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, with_grad_flag
-from hushtorch.tensors.layout import contiguous
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.value import Format, Value
-from hushtorch.workers.group import Group
-from hushtorch.workers.messages import Ref, WorkerId
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.arithmetic import lift, rescale
+from hushtorch.tensors.values.backends import CLEAR, DistantBackend, SharedBackend
+from hushtorch.tensors.values.layout import contiguous
+from hushtorch.tensors.values.value import Format, Value
+from hushtorch.workers.coordinator.group import Group
+from hushtorch.workers.wire.messages import Ref, WorkerId
 from hushtorch.workers.worker import Party
 
 

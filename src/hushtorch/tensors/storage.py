@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from hushtorch.ring.encoding import DEFAULT_PRECISION
-from hushtorch.tensors import arithmetic, logic, primitives
-from hushtorch.tensors.backends import Backend
-from hushtorch.tensors.layout import Layout, contiguous
-from hushtorch.tensors.value import Format, Operand, Value
+from hushtorch.tensors.values import arithmetic, logic, primitives
+from hushtorch.tensors.values.backends import Backend
+from hushtorch.tensors.values.layout import Layout, contiguous
+from hushtorch.tensors.values.value import Format, Operand, Value
 
 
 @dataclass(slots=True, eq=False)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
 
-CPU = torch.device("cpu")
 PLAIN_DATA: Any = vars(torch._C.TensorBase)["data"]
 CONTENT = ("_storage", "_handle", "_parts")
 """The attributes in which the subclasses say where their values are."""

@@ -12,21 +12,21 @@ from typing import Any
 import msgspec
 
 from hushtorch.errors import UsageError, WorkerError
-from hushtorch.workers import relay
+from hushtorch.workers.coordinator.linked import LinkedNetwork
+from hushtorch.workers.coordinator.network import Network, open_meters
+from hushtorch.workers.coordinator.site import Site
 from hushtorch.workers.devices import Device, find_device
-from hushtorch.workers.hub import require_timeout
-from hushtorch.workers.interrupts import deferred_interrupts
-from hushtorch.workers.link import Link
-from hushtorch.workers.linked import LinkedNetwork
-from hushtorch.workers.machine import usable_cores
-from hushtorch.workers.messages import COORDINATOR, WorkerId
-from hushtorch.workers.network import Network, open_meters
-from hushtorch.workers.process import Contact, Loader, Roster
-from hushtorch.workers.site import Site
-from hushtorch.workers.tls import Identity
+from hushtorch.workers.party.machine import usable_cores
+from hushtorch.workers.party.process import Contact, Loader, Roster
+from hushtorch.workers.wire import relay
+from hushtorch.workers.wire.hub import require_timeout
+from hushtorch.workers.wire.interrupts import deferred_interrupts
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.messages import COORDINATOR, WorkerId
+from hushtorch.workers.wire.tls import Identity
 from hushtorch.workers.worker import Worker, known_workers, require_id
 
-_PROGRAM = "from hushtorch.workers.process import main; main()"
+_PROGRAM = "from hushtorch.workers.party.process import main; main()"
 _MAX_LATENCY_MS, _MIN_BANDWIDTH_MBPS = 5000, 0.01  # A handshake must still finish in time.
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _CLOSED = "its local_cluster has closed. Call get() inside the `with` block."

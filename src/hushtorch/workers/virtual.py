@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import UsageError, WorkerError
+from hushtorch.workers.coordinator.network import Network, open_meters
+from hushtorch.workers.coordinator.site import Site
 from hushtorch.workers.devices import Device, find_device
-from hushtorch.workers.messages import COORDINATOR, HEADER_LENGTH, Call, Command, Frame, WorkerId
-from hushtorch.workers.network import Network, open_meters
-from hushtorch.workers.node import Node
-from hushtorch.workers.post import Post
+from hushtorch.workers.party.node import Node
+from hushtorch.workers.party.store import TensorStore
 from hushtorch.workers.saves import SERVICE, Saves
-from hushtorch.workers.site import Site
-from hushtorch.workers.store import TensorStore
+from hushtorch.workers.wire.frames import HEADER_LENGTH, Frame
+from hushtorch.workers.wire.messages import COORDINATOR, Call, Command, WorkerId
+from hushtorch.workers.wire.post import Post
 from hushtorch.workers.worker import Worker, known_workers, require_id
 
 _Mailboxes = collections.defaultdict[tuple[WorkerId, WorkerId], collections.deque[Frame]]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeAlias
 
 from hushtorch.errors import UsageError
-from hushtorch.workers.messages import WorkerId
-from hushtorch.workers.site import Site
+from hushtorch.workers.coordinator.site import Site
+from hushtorch.workers.wire.messages import WorkerId
 
 known_workers: list["Worker"] = []
 """Where ids are looked up. The latest worker with an id hides earlier ones."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hushtorch.errors import DataError, UsageError
 from hushtorch.extras import require_extra
 from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.wording import some_of
 
 FORMAT_VERSION = 1
 _NOTES = "hushtorch"
@@ -24,7 +25,6 @@ _NOTES_IN_STATE_DICT = ".hushtorch"
 _SAFETENSORS, _STATE_DICTS = ".safetensors", (".pt", ".pth")
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _PARALLEL_PREFIX = "module."
-_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -231,8 +231,3 @@ def _resized_last_layer(model: nn.Module, given: Mapping[str, Tensor]) -> dict[s
 
 def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
     return [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
-
-
-def some_of(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -24,7 +24,7 @@ from hushtorch.federated.local.flat import FlatModel
 from hushtorch.federated.remote import naming, wire
 from hushtorch.federated.remote.courier import Courier
 from hushtorch.federated.remote.polling import Pollster
-from hushtorch.workers.network import next_number
+from hushtorch.workers.coordinator.network import next_number
 
 TOTALS = wire.Apply("totals")
 

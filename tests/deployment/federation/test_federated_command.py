@@ -25,6 +25,7 @@ def federate(hospitals, tmp_path, monkeypatch, capsys):
     [
         ("--model hospital_code:mlp --model-name mlp", hospital_code.mlp),
         ("--model-name line", lambda: torch.nn.Linear(4, 3)),
+        ("--model mlp --model-name small", lambda: zoo.mlp(3, 4)),
     ],
 )
 def test_two_owners_train_in_secret(federate, tmp_path, flags, factory):

@@ -12,12 +12,12 @@ from hushtorch.cli.federate.models import build_model
 from hushtorch.cli.federate.settings import check_outputs, data_settings, training_settings
 from hushtorch.cli.federate.sources import load_clients
 from hushtorch.cli.federate.trial import try_model
+from hushtorch.cli.printing import print_line, print_written
 from hushtorch.cli.recipes import blaming
-from hushtorch.cli.report import print_line, print_written
 from hushtorch.extras import require_extra
-from hushtorch.federated.clients.samples import counted
 from hushtorch.federated.history import Result
 from hushtorch.federated.reports import plot, write_metrics
+from hushtorch.wording import counted
 from hushtorch.workers.devices import find_device
 from hushtorch.zoo import save_weights
 

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from hushtorch.errors import DataWarning
-from hushtorch.federated.clients.samples import counted
 from hushtorch.federated.history import Record, Scores
+from hushtorch.wording import counted
 
 
 @contextlib.contextmanager

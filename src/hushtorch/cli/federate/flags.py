@@ -6,7 +6,7 @@ from pathlib import Path
 from hushtorch import federated as fl
 from hushtorch.cli.federate.command import run
 from hushtorch.cli.federate.models import MODEL_NAMES
-from hushtorch.cli.flags import Group
+from hushtorch.cli.options import Group
 from hushtorch.federated.clients.dealing import PARTITIONS
 from hushtorch.federated.clients.leaf import LEAF_SETS
 

@@ -9,13 +9,13 @@ from hushtorch.cli.federate.console import following
 from hushtorch.cli.federate.models import build_for_hosted
 from hushtorch.cli.federate.settings import hosted_settings, names_in
 from hushtorch.cli.federate.sources import EVERY_FLAG
+from hushtorch.cli.options import flag
+from hushtorch.cli.printing import print_line
 from hushtorch.cli.recipes import blaming
-from hushtorch.cli.report import print_line
-from hushtorch.cli.settings import flag
 from hushtorch.deployment.connection import connect
 from hushtorch.deployment.hosting import Listing
 from hushtorch.errors import DataError, UsageError
-from hushtorch.federated.clients.samples import counted
+from hushtorch.wording import counted
 
 _FOR_FILES = ("data", "dataset", "split", "hold_out", "use_val_set", "time", *EVERY_FLAG)
 _FOR_SIMULATION = ("stragglers", "dropouts", "corrupted", "dp", "eval_clients", "no_batching")

@@ -1,6 +1,5 @@
 """From the flags to the arguments of `simulate`."""
 
-import itertools
 import math
 import os
 from argparse import Namespace
@@ -11,8 +10,14 @@ from typing import Any
 from hushtorch import federated as fl
 from hushtorch import zoo
 from hushtorch.cli.federate import specs
-from hushtorch.cli.federate.sources import given
-from hushtorch.cli.settings import flag, require_at_least
+from hushtorch.cli.options import (
+    flag,
+    given,
+    require_at_least,
+    require_below,
+    require_no_overwrite,
+    require_positive,
+)
 from hushtorch.errors import UsageError
 from hushtorch.federated.clients import Clients
 from hushtorch.federated.reports import metrics_paths
@@ -117,11 +122,7 @@ def check_outputs(options: Namespace) -> None:
     for path in metrics_paths(options.metrics_dir, options.metrics_name):
         # Folders that are missing are made when there is something to write.
         require_writable(next(each for each in [path, *path.parents] if _has_a_parent(each)))
-    files = outputs | given(options, "data", "test_data", "load")
-    for first, second in itertools.combinations(files, 2):
-        is_same = os.path.realpath(files[first]) == os.path.realpath(files[second])
-        if is_same and first in outputs and (first, second) != ("save", "load"):
-            raise UsageError(f"{flag(first)} would overwrite the file of {flag(second)}")
+    require_no_overwrite(outputs | given(options, "data", "test_data", "load"), outputs)
 
 
 def _has_a_parent(path: Path) -> bool:
@@ -138,12 +139,9 @@ def _check(options: Namespace) -> None:
             setattr(options, name, None)
     require_at_least(1, **given(options, "num_rounds", "clients_per_round", "num_epochs"))
     require_at_least(0, **given(options, "batch_size", "eval_every", "seed"))
-    for name, value in given(options, "lr", "lr_decay").items():
-        if not 0 < value < math.inf:
-            raise UsageError(f"{flag(name)} must be a number above 0, not {value}")
-    for name, end in {"split": 1, "hold_out": 1, "seed": 2**63}.items():
-        if not 0 <= (value := getattr(options, name) or 0) < end:
-            raise UsageError(f"{flag(name)} must be at least 0 and below {end}, not {value}")
+    require_positive(**given(options, "lr", "lr_decay"))
+    require_below(1, **given(options, "split", "hold_out"))
+    require_below(2**63, seed=options.seed)
     for name, value in given(options, *_NEEDS).items():
         if value is not False and not getattr(options, _NEEDS[name]):
             raise UsageError(f"{flag(name)} needs {flag(_NEEDS[name])}")

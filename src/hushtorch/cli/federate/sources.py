@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hushtorch import data
-from hushtorch.cli.progress import note
-from hushtorch.cli.settings import class_names, flag
+from hushtorch.cli.options import class_names, flag, given
+from hushtorch.cli.printing import note
 from hushtorch.data import tables
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated import clients as readers
@@ -35,11 +35,6 @@ def load_clients(options: Namespace) -> Clients:
     if options.hold_out:
         return clients.hold_out(options.hold_out, options.seed)
     return clients
-
-
-def given(options: Namespace, *names: str) -> dict[str, Any]:
-    """The flags that were passed, so that the library's defaults stand for the others."""
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
 def _leafs_own_folder(dataset: str | None) -> str:

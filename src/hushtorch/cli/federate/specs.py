@@ -10,11 +10,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from hushtorch import federated as fl
 from hushtorch.cli.recipes import blaming, find_own
 from hushtorch.errors import UsageError
+from hushtorch.federated.remote.naming import OPTIMIZERS
 
 _JOIN = re.compile(r"\+(?!\d)")  # Not the plus of 1e+3.
 _COMMA = re.compile(r",(?![^(\[]*[)\]])")  # Not those of betas=(0.9,0.99).
@@ -33,11 +32,7 @@ def algorithm(spec: str) -> Any:
 
 
 def optimizer(spec: str) -> Callable[..., Any]:
-    known = {
-        name.lower(): each
-        for name, each in vars(torch.optim).items()
-        if isinstance(each, type) and name != "Optimizer"
-    }
+    known = {name.lower(): each for name, each in OPTIMIZERS.items()}
     factory, settings = _parsed(spec, known, "optimizer")
     if "lr" in settings:
         raise UsageError("set the optimizer's rate with --lr")

@@ -8,8 +8,8 @@ from hushtorch.deployment.federation.ledger import Ledger
 from hushtorch.deployment.federation.owner import Owner
 from hushtorch.deployment.hosting import HostedData
 from hushtorch.federated.remote import wire
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.node import Node, Service
+from hushtorch.workers.party.node import Node, Service
+from hushtorch.workers.wire.hub import Hub
 
 
 def services(

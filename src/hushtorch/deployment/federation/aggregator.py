@@ -25,9 +25,10 @@ from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.naming import digest_of
 from hushtorch.protocols.sharing import expand
 from hushtorch.ring.streams import KEY_SHAPE
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.messages import COORDINATOR, Errand, Frame, Reply, WorkerId
 from hushtorch.workers.privacy.release import Release
+from hushtorch.workers.wire.frames import Frame
+from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.messages import COORDINATOR, Errand, Reply, WorkerId
 
 _Body = TypeVar("_Body")
 

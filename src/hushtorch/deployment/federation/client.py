@@ -20,7 +20,7 @@ from hushtorch.federated.population import Samples, seeds_for
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.naming import LOSSES, OPTIMIZERS, digest_of, layers_of
 from hushtorch.workers.devices import seed_device
-from hushtorch.workers.messages import WorkerId
+from hushtorch.workers.wire.messages import WorkerId
 
 
 class Answer(NamedTuple):

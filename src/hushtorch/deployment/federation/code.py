@@ -21,6 +21,7 @@ from hushtorch.tensors.remote.plans import Plan
 _DIGIT = (1, 28, 28)
 _ZOO: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...] | None]] = {
     "log_reg": (zoo.logistic_regression, (-1,)),
+    "mlp": (zoo.mlp, None),
     "network1": (zoo.network1, _DIGIT),
     "network2": (zoo.network2, _DIGIT),
     "lenet": (zoo.lenet, _DIGIT),

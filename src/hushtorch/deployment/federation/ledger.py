@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hushtorch.errors import WorkerError
 from hushtorch.federated.checkpoint import restored, stored_form
+from hushtorch.outputs import open_private
 
 FORMAT_VERSION = 1
 _LINEAGES_KEPT = 8
@@ -81,7 +82,7 @@ class Ledger:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         """Sessions are processes of their own, and take turns."""
         try:
-            os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+            os.close(open_private(self._path, os.O_CREAT | os.O_RDWR))
             connection = sqlite3.connect(self._path, timeout=30, isolation_level=None)
             with contextlib.closing(connection) as database:
                 database.execute("BEGIN IMMEDIATE")

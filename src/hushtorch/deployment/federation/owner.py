@@ -28,9 +28,10 @@ from hushtorch.federated.evaluation import shareable
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.naming import digest_of
 from hushtorch.protocols.sharing import split
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.messages import COORDINATOR, Errand, Frame, Reply
-from hushtorch.workers.node import Node
+from hushtorch.workers.party.node import Node
+from hushtorch.workers.wire.frames import Frame
+from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.messages import COORDINATOR, Errand, Reply
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hushtorch.federated.algorithms.fedsvrg import FedSVRG
 from hushtorch.federated.local.cohort import Cohort
-from hushtorch.federated.ranges import require_between
+from hushtorch.ranges import require_between
 
 
 @dataclass

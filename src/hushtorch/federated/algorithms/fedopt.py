@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.federated.algorithms.base import Algorithm, State
-from hushtorch.federated.ranges import require_between
+from hushtorch.ranges import require_between
 
 
 @dataclass

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hushtorch.federated.algorithms.base import Algorithm
 from hushtorch.federated.local.cohort import Cohort
-from hushtorch.federated.ranges import require_between, require_count
+from hushtorch.ranges import require_between, require_count
 
 
 @dataclass

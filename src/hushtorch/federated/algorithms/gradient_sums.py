@@ -9,7 +9,7 @@ from torch import Tensor
 from hushtorch.federated.algorithms.base import Algorithm
 from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.step import Step
-from hushtorch.federated.ranges import require_between, require_count
+from hushtorch.ranges import require_between, require_count
 
 if TYPE_CHECKING:
     from hushtorch.federated.rounds import Round

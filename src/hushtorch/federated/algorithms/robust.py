@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.federated.algorithms.base import Algorithm
-from hushtorch.federated.ranges import require_between, require_count
+from hushtorch.ranges import require_between, require_count
 
 _SMOOTHING = 1e-5
 

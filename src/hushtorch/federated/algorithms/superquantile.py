@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hushtorch.federated.algorithms.base import Algorithm
 from hushtorch.federated.local.cohort import Cohort
-from hushtorch.federated.ranges import require_between
+from hushtorch.ranges import require_between
 
 if TYPE_CHECKING:
     from hushtorch.federated.rounds import Round

@@ -9,7 +9,7 @@ from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.clients import splitting
 from hushtorch.federated.clients.samples import Samples, as_samples, as_tensor
 from hushtorch.federated.history import ClientId
-from hushtorch.federated.ranges import require_count, require_fraction
+from hushtorch.ranges import require_count, require_fraction
 
 
 class Clients(Samples):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from hushtorch.data.labels import listed
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.clients import owners
 from hushtorch.federated.clients.clients import Clients
@@ -15,7 +14,8 @@ from hushtorch.federated.clients.samples import Pair, Rows, Samples
 from hushtorch.federated.clients.seeding import stream
 from hushtorch.federated.clients.sources import Source, as_source
 from hushtorch.federated.history import ClientId
-from hushtorch.federated.ranges import require_count
+from hushtorch.ranges import require_count
+from hushtorch.wording import listed
 
 PARTITIONS = ("iid", "dirichlet", "shards", "column")
 _LARGEST_EXACT_FLOAT32 = 2**24

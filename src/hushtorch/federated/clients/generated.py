@@ -12,7 +12,7 @@ from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.samples import Pair, Rows, Samples
 from hushtorch.federated.clients.seeding import stream
 from hushtorch.federated.history import ClientId
-from hushtorch.federated.ranges import require_count, require_fraction
+from hushtorch.ranges import require_count, require_fraction
 
 
 def synthetic(

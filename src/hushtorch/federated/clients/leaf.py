@@ -6,7 +6,6 @@ from pathlib import Path
 
 from hushtorch.data.decimals import is_number
 from hushtorch.data.images import SUFFIXES
-from hushtorch.data.labels import listed
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.leaf_files import User, find_files, nothing_found, read_users
@@ -14,7 +13,8 @@ from hushtorch.federated.clients.leaf_inputs import Characters, Images, Numbers,
 from hushtorch.federated.clients.leaf_words import Comments, Tweets, Words
 from hushtorch.federated.clients.samples import Pair, Rows, Samples, named
 from hushtorch.federated.history import ClientId
-from hushtorch.federated.ranges import require_count, require_fraction
+from hushtorch.ranges import require_count, require_fraction
+from hushtorch.wording import listed
 
 LEAF_SETS = ("femnist", "shakespeare", "sent140", "celeba", "synthetic", "reddit")
 _FEMNIST_PIXELS, _FEMNIST_CLASSES = 28 * 28, 62

@@ -11,11 +11,12 @@ from typing import Any
 import msgspec
 
 from hushtorch.data.cells import encoding_of
-from hushtorch.data.labels import class_name, listed
+from hushtorch.data.labels import class_name
 from hushtorch.data.parts import reading
 from hushtorch.errors import DataError, DataWarning
 from hushtorch.federated.clients.files import SETS, files_in
 from hushtorch.federated.clients.samples import named
+from hushtorch.wording import listed
 
 _UNSPLIT = ("rem_user_data", "sampled_data", "all_data", ".")  # LEAF's stages, the latest first.
 _USER_KEY = re.compile(r'"((?:[^"\\]|\\.){0,200})"\s*:\s*\{')

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from hushtorch.errors import UsageError
-from hushtorch.federated.ranges import require_count
+from hushtorch.ranges import require_count
 
 Numbers: TypeAlias = NDArray[np.int64]
 

@@ -14,7 +14,7 @@ from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.letters import ALPHABET, OTHER, WINDOW, encoded
 from hushtorch.federated.clients.samples import Pair, Rows, Samples, named
 from hushtorch.federated.history import ClientId
-from hushtorch.federated.ranges import require_count
+from hushtorch.ranges import require_count
 
 _HEADING = re.compile(r"([^\W_][\w .,'&-]{0,39}?) ?:(.*)")
 _ACCENT = re.compile("[\u0300-\u036f]")

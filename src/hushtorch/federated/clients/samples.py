@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.federated.history import ClientId
+from hushtorch.wording import counted
 
 Pair: TypeAlias = tuple[Tensor, Tensor]
 Rows: TypeAlias = slice | Tensor
@@ -96,10 +97,6 @@ def as_samples(source: Mapping[Any, Any], name: str) -> Samples:
         f"skipped {named(empty)}, with no samples in the {name} set", DataWarning, stacklevel=3
     )
     return samples.only(client for client, size in samples.sizes.items() if size)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def named(clients: Sequence[ClientId]) -> str:

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from hushtorch.federated.ranges import require_count
+from hushtorch.ranges import require_count
 
 
 def stream(seed: int, *purpose: str | int) -> np.random.Generator:

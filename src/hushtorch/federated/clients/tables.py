@@ -12,7 +12,7 @@ import torch
 from hushtorch import data
 from hushtorch.data.cells import SAMPLE_ROWS, read_rows
 from hushtorch.data.decimals import is_number
-from hushtorch.data.labels import checked_labels, found_classes, given_classes, listed, numbered
+from hushtorch.data.labels import checked_labels, found_classes, given_classes, numbered
 from hushtorch.data.layout import Layout
 from hushtorch.data.parts import Part, Values
 from hushtorch.data.tables import read_table
@@ -21,6 +21,7 @@ from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.dealing import partition
 from hushtorch.federated.clients.files import SETS, files_in
 from hushtorch.federated.clients.samples import Pair
+from hushtorch.wording import listed
 
 _SUFFIXES = (".csv", ".tsv")
 

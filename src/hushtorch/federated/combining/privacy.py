@@ -23,7 +23,7 @@ from hushtorch.extras import require_extra
 from hushtorch.federated.combining.secure import SecureSum
 from hushtorch.federated.combining.tally import Outcome, Parts, Tally
 from hushtorch.federated.processes import Processes
-from hushtorch.federated.ranges import require_between
+from hushtorch.ranges import require_between
 from hushtorch.ring.streams import Stream, new_key
 
 _GRID = 2.0**30

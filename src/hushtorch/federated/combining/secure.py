@@ -15,10 +15,10 @@ from torch import Tensor
 from hushtorch.errors import PrivacyError, UsageError
 from hushtorch.federated.combining.tally import Outcome, Parts, RoundSkipped, Tally
 from hushtorch.federated.processes import Processes
-from hushtorch.federated.ranges import require_count
 from hushtorch.protocols.sharing import expand, split
+from hushtorch.ranges import require_count
 from hushtorch.ring.encoding import RANGE_BITS
-from hushtorch.workers.messages import WorkerId
+from hushtorch.workers.wire.messages import WorkerId
 from hushtorch.workers.worker import Party, id_of, require_id
 
 DEFAULT_QUORUM = 3

@@ -17,7 +17,7 @@ from hushtorch.federated.local.optimizers import PlainSGD, StockOptimizer
 from hushtorch.federated.local.scoring import score
 from hushtorch.federated.local.step import Bench, Step
 from hushtorch.federated.local.task import Member, Task
-from hushtorch.federated.ranges import require_between, require_count
+from hushtorch.ranges import require_between, require_count
 
 Rule: TypeAlias = Callable[[Step], Tensor | None]
 """Is called at each local step. What it returns is added to that step's gradient."""

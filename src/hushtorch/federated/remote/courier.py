@@ -9,11 +9,13 @@ import msgspec
 from torch import Tensor
 
 from hushtorch.errors import HushError, UsageError, WorkerError
-from hushtorch.federated.ranges import require_between
-from hushtorch.workers.hub import Hub
-from hushtorch.workers.link import Link
-from hushtorch.workers.messages import Errand, Frame, Reply, WorkerId
-from hushtorch.workers.network import refuse_in_rehearsal
+from hushtorch.ranges import require_between
+from hushtorch.workers.coordinator.rehearsal import refuse_in_rehearsal
+from hushtorch.workers.wire.frames import Frame
+from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.messages import Errand, Reply, WorkerId
+from hushtorch.workers.wire.post import unexpected
 from hushtorch.workers.worker import Party, Worker, find_worker
 
 Body = TypeVar("Body")
@@ -159,7 +161,3 @@ class Courier:
             return msgspec.msgpack.decode(body, type=kind), tensors
         except msgspec.DecodeError:
             raise unexpected(worker) from None
-
-
-def unexpected(worker: WorkerId) -> WorkerError:
-    return WorkerError(f"worker {worker!r} sent something that the protocol does not expect")

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from hushtorch.errors import DataWarning, HushError, UsageError
 from hushtorch.federated.remote import wire
-from hushtorch.federated.remote.courier import Answers, Courier, Request, unexpected
+from hushtorch.federated.remote.courier import Answers, Courier, Request
 from hushtorch.workers.aten.specs import DTYPES
-from hushtorch.workers.link import Link
-from hushtorch.workers.messages import WorkerId
-from hushtorch.workers.network import next_number
+from hushtorch.workers.coordinator.network import next_number
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.messages import WorkerId
+from hushtorch.workers.wire.post import unexpected
 
 _ENQUIRY_SECONDS = 60  # An owner reads its files and builds the model.
 

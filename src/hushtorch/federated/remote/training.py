@@ -22,14 +22,14 @@ from hushtorch.federated.local.scoring import Accuracy
 from hushtorch.federated.local.trainer import OptimizerFactory
 from hushtorch.federated.population import Sampler
 from hushtorch.federated.processes import Processes
-from hushtorch.federated.ranges import require_count
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.courier import Cluster, Courier
 from hushtorch.federated.remote.naming import setup_of
 from hushtorch.federated.remote.polling import Pollster
 from hushtorch.federated.remote.round import RemoteRound, RemoteRun
 from hushtorch.federated.settings import Settings
-from hushtorch.workers.messages import WorkerId
+from hushtorch.ranges import require_count
+from hushtorch.workers.wire.messages import WorkerId
 from hushtorch.workers.worker import Party
 
 DEFAULT_DEADLINE = 600.0

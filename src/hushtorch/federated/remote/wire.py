@@ -9,7 +9,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from hushtorch.workers.aten.specs import DTYPE_NAMES
-from hushtorch.workers.messages import WorkerId
+from hushtorch.workers.wire.messages import WorkerId
 
 ENQUIRE, WORK, SUM = "federated.enquire", "federated.work", "federated.sum"
 """The services."""

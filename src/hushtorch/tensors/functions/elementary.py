@@ -9,12 +9,18 @@ from torch import Tensor
 from hushtorch.errors import RangeError
 from hushtorch.ring import encoding
 from hushtorch.ring.bilinear import Elementwise
-from hushtorch.tensors import logic, primitives
-from hushtorch.tensors.arithmetic import add, gradient_bits, real_format, rescale, weighted_sum
 from hushtorch.tensors.functions.polynomials import WORKING, approximate, powers_of
 from hushtorch.tensors.functions.reduction import Normalised, Steps
-from hushtorch.tensors.products import multiply
-from hushtorch.tensors.value import EXACT, Format, Number, Operand, Value
+from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values.arithmetic import (
+    add,
+    gradient_bits,
+    real_format,
+    rescale,
+    weighted_sum,
+)
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import EXACT, Format, Number, Operand, Value
 
 _SQUARINGS = 4
 _EXP_FLOOR = -32

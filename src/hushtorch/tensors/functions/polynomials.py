@@ -10,10 +10,10 @@ from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor
 
 from hushtorch.ring.bilinear import Matmul
-from hushtorch.tensors import primitives
-from hushtorch.tensors.arithmetic import add
-from hushtorch.tensors.products import multiply, product
-from hushtorch.tensors.value import Format, Value
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.arithmetic import add
+from hushtorch.tensors.values.products import multiply, product
+from hushtorch.tensors.values.value import Format, Value
 
 WORKING = Format(30, 30)
 DEGREE = 8

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Elementwise, Matmul
 from hushtorch.ring.encoding import RANGE_BITS
-from hushtorch.tensors import primitives
-from hushtorch.tensors.arithmetic import add, rescale
 from hushtorch.tensors.functions.polynomials import WORKING, Function, approximate, powers_of
-from hushtorch.tensors.products import product
-from hushtorch.tensors.value import EXACT, Format, Value
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.arithmetic import add, rescale
+from hushtorch.tensors.values.products import product
+from hushtorch.tensors.values.value import EXACT, Format, Value
 
 _RADIX = 8
 _ONE = 1 << WORKING.scale

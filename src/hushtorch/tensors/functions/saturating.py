@@ -9,12 +9,12 @@ import functools
 import torch
 
 from hushtorch.ring.bilinear import Elementwise
-from hushtorch.tensors import primitives
-from hushtorch.tensors.arithmetic import add, rescale
 from hushtorch.tensors.functions.elementary import plain
 from hushtorch.tensors.functions.polynomials import DEGREE, WORKING, Function, fit, powers_of
 from hushtorch.tensors.functions.reduction import Steps
-from hushtorch.tensors.value import Value
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.arithmetic import add, rescale
+from hushtorch.tensors.values.value import Value
 
 _NEGLIGIBLE = 1.5e-7
 

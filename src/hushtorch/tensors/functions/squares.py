@@ -9,11 +9,11 @@ import math
 from collections.abc import Sequence
 
 from hushtorch.ring.bilinear import Elementwise
-from hushtorch.tensors import logic, primitives
-from hushtorch.tensors.arithmetic import add, real_format, rescale, weighted_sum
 from hushtorch.tensors.functions.elementary import plain
 from hushtorch.tensors.functions.reduction import Normalised
-from hushtorch.tensors.value import EXACT, Format, Value
+from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values.arithmetic import add, real_format, rescale, weighted_sum
+from hushtorch.tensors.values.value import EXACT, Format, Value
 
 _CUT = 20
 _LARGE = 1 << 36

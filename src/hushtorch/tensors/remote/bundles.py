@@ -14,7 +14,7 @@ from hushtorch.tensors.remote.pointer import RemoteTensor
 from hushtorch.tensors.remote.signatures import Signature, raise_apart
 from hushtorch.workers.aten.forms import map_leaves, tensors_in
 from hushtorch.workers.aten.specs import Spec
-from hushtorch.workers.site import Handle
+from hushtorch.workers.coordinator.site import Handle
 from hushtorch.workers.worker import Worker
 
 

@@ -13,8 +13,8 @@ from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote import identity, owned
 from hushtorch.tensors.remote.bundles import MultiPointer, NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, point_to
-from hushtorch.workers.messages import Label
-from hushtorch.workers.site import Handle, Site
+from hushtorch.workers.coordinator.site import Handle, Site
+from hushtorch.workers.wire.messages import Label
 from hushtorch.workers.worker import Worker
 
 

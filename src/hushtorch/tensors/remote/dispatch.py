@@ -22,7 +22,7 @@ from hushtorch.tensors.remote.signatures import Signature, raise_apart, signatur
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.allowed import is_composite
 from hushtorch.workers.aten.forms import Number, Operand, Scalar, map_leaves, tensors_in
-from hushtorch.workers.site import Handle
+from hushtorch.workers.coordinator.site import Handle
 
 _Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 _NUMBER_TYPES = frozenset([bool, int, float, complex])

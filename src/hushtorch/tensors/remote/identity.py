@@ -8,8 +8,8 @@ from torch import Tensor
 from hushtorch.errors import UsageError
 from hushtorch.tensors.remote.pointer import RemoteTensor
 from hushtorch.tensors.wrapper import WrapperTensor
-from hushtorch.workers.messages import Label
-from hushtorch.workers.network import next_number
+from hushtorch.workers.coordinator.network import next_number
+from hushtorch.workers.wire.messages import Label
 
 _AnyTensor = TypeVar("_AnyTensor", bound=Tensor)
 

@@ -15,16 +15,16 @@ from hushtorch.errors import PlacementError, RangeError
 from hushtorch.protocols import Operation
 from hushtorch.ring import encoding
 from hushtorch.tensors import fixed
-from hushtorch.tensors.arithmetic import rescale
-from hushtorch.tensors.backends import DistantBackend, SharedBackend
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
-from hushtorch.tensors.layout import Layout, contiguous
 from hushtorch.tensors.remote.bundles import MultiPointer, NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.value import EXACT, Format, Value
+from hushtorch.tensors.values.arithmetic import rescale
+from hushtorch.tensors.values.backends import DistantBackend, SharedBackend
+from hushtorch.tensors.values.layout import Layout, contiguous
+from hushtorch.tensors.values.value import EXACT, Format, Value
 from hushtorch.workers.virtual import VirtualWorker
 from hushtorch.workers.worker import Worker
 

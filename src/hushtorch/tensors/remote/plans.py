@@ -15,7 +15,7 @@ from hushtorch.tensors.remote import travel
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, place_of, point_to
 from hushtorch.tensors.remote.tracing import Trace, outline, trace
 from hushtorch.tensors.wrapper import WrapperTensor
-from hushtorch.workers.site import OPAQUE, Handle
+from hushtorch.workers.coordinator.site import OPAQUE, Handle
 from hushtorch.workers.worker import Party, Worker, find_worker
 
 _TRACES_KEPT = 32

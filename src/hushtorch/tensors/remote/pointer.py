@@ -11,11 +11,12 @@ from torch import Tensor
 
 from hushtorch.errors import PlacementError
 from hushtorch.tensors import early_kernels, remote
-from hushtorch.tensors.wrapper import CPU, WrapperTensor
+from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers.aten.specs import DTYPES, Spec
-from hushtorch.workers.messages import Label
-from hushtorch.workers.site import Handle
+from hushtorch.workers.coordinator.site import Handle
+from hushtorch.workers.devices import CPU
 from hushtorch.workers.virtual import local_worker
+from hushtorch.workers.wire.messages import Label
 from hushtorch.workers.worker import Party, Worker
 
 _PLAIN_GRAD: Any = vars(torch._C.TensorBase)["grad"]

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.remote.signatures import Signature
+from hushtorch.tensors.values.layout import Layout
 from hushtorch.workers.aten import forms
-from hushtorch.workers.aten.allowed import require_allowed
+from hushtorch.workers.aten.allowed import out_names, require_allowed
 from hushtorch.workers.aten.forms import Form, Number, Operand, Scalar, map_leaves
 from hushtorch.workers.aten.guards import guarded
 from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES, Spec
@@ -62,7 +62,7 @@ def predict(
         for each in forms.leaves(args[place] if place < len(args) else kwargs.get(name))
         if isinstance(each, Operand)
     ]
-    may_reshape = written if signature.reshapes or set(kwargs) & _out_names(signature) else []
+    may_reshape = written if signature.reshapes or kwargs.keys() & out_names(signature.op) else []
     try:
         reshaped, results, nesting = _rehearse(signature, args, kwargs, specs, numbers, may_reshape)
     except Exception:  # Also for bad arguments: the worker then gives torch's real error.
@@ -166,7 +166,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logger.disabled = was_disabled
-
-
-def _out_names(signature: Signature) -> set[str]:
-    return {argument.name for argument in signature.op._schema.arguments if argument.is_out}

@@ -9,8 +9,8 @@ from hushtorch.tensors.modules import convert_in_place, state_of
 from hushtorch.tensors.remote import identity
 from hushtorch.tensors.remote.bundles import NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
-from hushtorch.workers.messages import WorkerId
-from hushtorch.workers.site import Handle
+from hushtorch.workers.coordinator.site import Handle
+from hushtorch.workers.wire.messages import WorkerId
 from hushtorch.workers.worker import Party, Worker, find_worker
 
 _Module = TypeVar("_Module", bound=nn.Module)

@@ -15,9 +15,9 @@ from hushtorch.tensors.modules import state_of
 from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
 from hushtorch.workers.aten.forms import Scalar
 from hushtorch.workers.aten.specs import Spec
-from hushtorch.workers.messages import Call, Label, Program
-from hushtorch.workers.site import Handle, Site
+from hushtorch.workers.coordinator.site import Handle, Site
 from hushtorch.workers.virtual import virtual_network
+from hushtorch.workers.wire.messages import Call, Label, Program
 from hushtorch.workers.worker import Worker
 
 

@@ -12,6 +12,7 @@ from hushtorch.tensors.rules import (
     indexing,
     linear,
     losses,
+    normalisation,
     optimizers,
     ordering,
     pooling,
@@ -19,6 +20,7 @@ from hushtorch.tensors.rules import (
     resampling,
     secret_indexing,
     sequences,
+    softmax,
     statistics,
     windows,
 )
@@ -35,6 +37,7 @@ __all__ = [
     "indexing",
     "linear",
     "losses",
+    "normalisation",
     "optimizers",
     "ordering",
     "pooling",
@@ -42,6 +45,7 @@ __all__ = [
     "resampling",
     "secret_indexing",
     "sequences",
+    "softmax",
     "statistics",
     "windows",
 ]

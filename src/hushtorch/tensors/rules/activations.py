@@ -9,13 +9,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.nn import functional
 
-from hushtorch.tensors import logic
-from hushtorch.tensors.arithmetic import add, real_format, rescale, secret
 from hushtorch.tensors.functions import elementary
 from hushtorch.tensors.functions.saturating import ramp, step
-from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
-from hushtorch.tensors.value import Number, Operand, Value
+from hushtorch.tensors.values import logic
+from hushtorch.tensors.values.arithmetic import add, real_format, rescale, secret
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import Number, Operand, Value
 
 _GELUS = {kind: functools.partial(functional.gelu, approximate=kind) for kind in ("none", "tanh")}
 _GELU_SLOPES = {

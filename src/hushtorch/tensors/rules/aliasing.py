@@ -8,12 +8,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import PlacementError, UnsupportedError
-from hushtorch.tensors import arithmetic, operands
-from hushtorch.tensors.call import current_call
+from hushtorch.tensors import operands
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.rules.table import aten, tensor_rule
-from hushtorch.tensors.value import Number, Operand
+from hushtorch.tensors.values import arithmetic
+from hushtorch.tensors.values.call import current_call
+from hushtorch.tensors.values.layout import Layout
+from hushtorch.tensors.values.value import Number, Operand
+from hushtorch.workers.aten.allowed import out_names
 from hushtorch.workers.aten.forms import map_tensors
 
 _FOREACH_NAMES = {"maximum_": "clamp_min_", "minimum_": "clamp_max_", "norm": "linalg_vector_norm"}
@@ -66,16 +68,16 @@ def zero_(op: OpOverload, target: Tensor) -> Tensor:
 
 
 def has_pure_twin(op: OpOverload) -> bool:
-    return op._schema.is_mutable and (bool(_out_names(op)) or _twin(op) is not None)
+    return op._schema.is_mutable and (bool(out_names(op)) or _twin(op) is not None)
 
 
 def compute_and_write(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """An in-place or `out=` op, as the op that returns its result and a write."""
-    out_names = _out_names(op)
-    targets = [kwargs.pop(name) for name in out_names] or [args[0]]
+    outs = out_names(op)
+    targets = [kwargs.pop(name) for name in outs] or [args[0]]
     for target in targets:
         _require_writable(target)
-    results = (op.overloadpacket if out_names else _twin(op))(*args, **kwargs)
+    results = (op.overloadpacket if outs else _twin(op))(*args, **kwargs)
     for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
         if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(
@@ -134,10 +136,6 @@ def _require_writable(target: Tensor) -> None:
         )
     if target._live_storage.backend != current_call.get().backend:
         raise PlacementError("cannot write a secret into a local tensor: share that tensor first")
-
-
-def _out_names(op: OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
 def _twin(op: OpOverload) -> Any:

@@ -5,11 +5,11 @@ import math
 import torch
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.tensors import late, logic, primitives
-from hushtorch.tensors.arithmetic import add, secret, weighted_sum
-from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import Number, Operand, Value
+from hushtorch.tensors.values import late, logic, primitives
+from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import Number, Operand, Value
 
 rule(aten.lt)(logic.less)
 rule(aten.eq)(logic.equal)

@@ -12,10 +12,10 @@ from hushtorch.errors import UnsupportedError
 from hushtorch.tensors import operands
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
-from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
 from hushtorch.tensors.shared import refuse_to_reveal
-from hushtorch.tensors.value import Value
+from hushtorch.tensors.values.layout import Layout
+from hushtorch.tensors.values.value import Value
 
 _UNINITIALISED = (aten.empty_like, aten.new_empty, aten.new_empty_strided)
 

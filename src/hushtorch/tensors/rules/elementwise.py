@@ -1,9 +1,9 @@
 """Arithmetic, with broadcasting."""
 
-from hushtorch.tensors import arithmetic, logic
-from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import Number, Operand, Value
+from hushtorch.tensors.values import arithmetic, logic
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import Number, Operand, Value
 
 rule(aten.neg)(arithmetic.negate)
 rule(aten.mul)(multiply)

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from hushtorch.errors import RangeError
 from hushtorch.ring.bilinear import Elementwise
-from hushtorch.tensors import logic, primitives, rounding
-from hushtorch.tensors.arithmetic import (
+from hushtorch.tensors.functions import elementary
+from hushtorch.tensors.functions.elementary import cosine, exp, log
+from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.values import logic, primitives, rounding
+from hushtorch.tensors.values.arithmetic import (
     add,
     align,
     as_number,
@@ -18,11 +21,8 @@ from hushtorch.tensors.arithmetic import (
     subtract,
     weighted_sum,
 )
-from hushtorch.tensors.functions import elementary
-from hushtorch.tensors.functions.elementary import cosine, exp, log
-from hushtorch.tensors.products import multiply
-from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import EXACT, Format, Number, Operand, Value
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import EXACT, Format, Number, Operand, Value
 
 rule(aten.exp)(exp)
 rule(aten.exp2)(lambda x: exp(multiply(x, math.log(2))))

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.tensors import logic, primitives
-from hushtorch.tensors.arithmetic import align, conceal, secret, weighted_sum
-from hushtorch.tensors.layout import contiguous
 from hushtorch.tensors.rules import secret_indexing
 from hushtorch.tensors.rules.secret_indexing import Advanced
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
-from hushtorch.tensors.value import Number, Operand, Value, shape_of
+from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values.arithmetic import align, conceal, secret, weighted_sum
+from hushtorch.tensors.values.layout import contiguous
+from hushtorch.tensors.values.value import Number, Operand, Value, shape_of
 from hushtorch.workers.aten.forms import leaves
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Convolution, Matmul
 from hushtorch.ring.words import Shape
-from hushtorch.tensors import late, primitives
-from hushtorch.tensors.arithmetic import add, secret, weighted_sum
-from hushtorch.tensors.products import product
 from hushtorch.tensors.rules.table import aten, composite, rule
-from hushtorch.tensors.value import Number, Value
+from hushtorch.tensors.values import late, primitives
+from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
+from hushtorch.tensors.values.products import product
+from hushtorch.tensors.values.value import Number, Value
 
 Factor = Value | Tensor
 

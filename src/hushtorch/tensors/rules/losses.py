@@ -8,15 +8,37 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.nn import functional
 
-from hushtorch.tensors.rules.table import aten, composite, tensor_rule
+from hushtorch.tensors.rules import reductions
+from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
+from hushtorch.tensors.values.arithmetic import (
+    subtract,
+)
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import Operand, Value
 
-_NONE, _MEAN, _SUM = range(3)  # torch's reductions
+NONE, MEAN = range(2)  # torch's reductions
 _UNIT = 2.0**-20
+
+
+@rule(aten.mse_loss.default)
+def mse_loss(x: Operand, target: Operand, reduction: int = MEAN) -> Value:
+    error = subtract(x, target)
+    squares = multiply(error, error)
+    if reduction == NONE:
+        return squares
+    return reductions.mean(squares) if reduction == MEAN else reductions.total(squares)
+
+
+@rule(aten.mse_loss_backward.default)
+def mse_loss_backward(grad: Operand, x: Operand, target: Operand, reduction: int) -> Value:
+    error = subtract(x, target)
+    count = math.prod(error.shape) if reduction == MEAN else 1
+    return multiply(multiply(error, grad), 2 / count)
 
 
 @tensor_rule(aten.binary_cross_entropy.default)
 def binary_cross_entropy(
-    op: OpOverload, x: Tensor, target: Tensor, weight: Any = None, reduction: int = _MEAN
+    op: OpOverload, x: Tensor, target: Tensor, weight: Any = None, reduction: int = MEAN
 ) -> Tensor:
     x = _inside_zero_and_one(x)
     losses = (target - 1) * (1 - x).log() - target * x.log()
@@ -30,16 +52,16 @@ def binary_cross_entropy_backward(
     x: Tensor,
     target: Tensor,
     weight: Any = None,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
 ) -> Tensor:
     x = _inside_zero_and_one(x)
-    grad = grad / x.numel() if reduction == _MEAN else grad
+    grad = grad / x.numel() if reduction == MEAN else grad
     grad = grad if weight is None else grad * weight
     return grad * (1 - target) / (1 - x) - grad * target / x
 
 
 @composite(aten.soft_margin_loss.default)
-def soft_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+def soft_margin(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     return _reduce(functional.softplus(-x * target), reduction)
 
 
@@ -62,7 +84,7 @@ def multi_margin(
     p: int = 1,
     margin: float = 1,
     weight: Any = None,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
 ) -> Tensor:
     scores = torch.atleast_2d(x)
     classes, column = scores.shape[1], target.reshape(-1, 1)
@@ -73,7 +95,7 @@ def multi_margin(
 
 
 @composite(aten.multilabel_margin_loss.default)
-def multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+def multilabel_margin(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     scores, target = torch.atleast_2d(x), torch.atleast_2d(target)
     classes = scores.shape[1]
     is_listed = (target < 0).cumsum(1) == 0
@@ -90,7 +112,7 @@ def ctc(
     input_lengths: Any,
     target_lengths: Any,
     blank: int = 0,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
     zero_infinity: bool = False,
 ) -> Tensor:
     """The forward recursion of Graves et al. (2006). The lengths may be secret too."""
@@ -120,7 +142,7 @@ def ctc(
     mass = (log_probs.exp().sum(2).t() * (torch.arange(len(log_probs)) < frames)).sum(1)
     losses = losses + (mass - mass.detach())
     losses = losses * (losses < -impossible / 2) if zero_infinity else losses
-    if reduction == _MEAN:
+    if reduction == MEAN:
         return (losses / lengths[:, 0].clamp(min=1)).mean()
     return _reduce(losses.view(batch), reduction)
 
@@ -142,6 +164,6 @@ def _inside_zero_and_one(probability: Tensor) -> Tensor:
 
 
 def _reduce(losses: Tensor, reduction: int) -> Tensor:
-    if reduction == _NONE:
+    if reduction == NONE:
         return losses
-    return losses.mean() if reduction == _MEAN else losses.sum()
+    return losses.mean() if reduction == MEAN else losses.sum()

@@ -12,8 +12,12 @@ from torch import Tensor
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors import primitives
-from hushtorch.tensors.arithmetic import (
+from hushtorch.tensors.functions import elementary
+from hushtorch.tensors.functions.reduction import Normalised
+from hushtorch.tensors.rules.functions import div
+from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.arithmetic import (
     add,
     as_number,
     real_format,
@@ -22,13 +26,9 @@ from hushtorch.tensors.arithmetic import (
     subtract,
     weighted_sum,
 )
-from hushtorch.tensors.call import current_call
-from hushtorch.tensors.functions import elementary
-from hushtorch.tensors.functions.reduction import Normalised
-from hushtorch.tensors.products import multiply
-from hushtorch.tensors.rules.functions import div
-from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import Format, Number, Operand, Value
+from hushtorch.tensors.values.call import current_call
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import Format, Number, Operand, Value
 
 _ROOT_BITS = 2
 _RATIO_BITS = 8

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from hushtorch.tensors import sorting
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
-from hushtorch.tensors.value import Value
+from hushtorch.tensors.values import sorting
+from hushtorch.tensors.values.value import Value
 
 
 @rule(aten.sort.default, aten.sort.stable)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from hushtorch.ring.words import Shape
-from hushtorch.tensors import late, logic, primitives, tournament
-from hushtorch.tensors.arithmetic import as_number, rescale, secret
-from hushtorch.tensors.layout import Layout, contiguous
-from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.reductions import shrink
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import EXACT, Number, Value
+from hushtorch.tensors.values import late, logic, primitives, tournament
+from hushtorch.tensors.values.arithmetic import as_number, rescale, secret
+from hushtorch.tensors.values.launching import RING_LIMIT
+from hushtorch.tensors.values.layout import Layout, contiguous
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import EXACT, Number, Value
 
 Sizes = Sequence[int]
 
@@ -60,7 +61,7 @@ class Windows:
         return padded.with_layout(self.layout)
 
     def play(self, x: Value) -> tuple[Value, tournament.Bracket]:
-        gathered = self.gather(x, ring_fill=1 - primitives.RING_LIMIT)
+        gathered = self.gather(x, ring_fill=1 - RING_LIMIT)
         return tournament.play(primitives.reshape(gathered, (self.size, *self.output)))
 
     def by_dimension(self) -> "list[Windows]":

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from hushtorch.errors import RangeError
-from hushtorch.tensors import logic, primitives, tournament
-from hushtorch.tensors.arithmetic import add, align, real_format, rescale
 from hushtorch.tensors.functions import squares
-from hushtorch.tensors.layout import positive_dims
-from hushtorch.tensors.products import multiply
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import Value
+from hushtorch.tensors.values import logic, primitives, tournament
+from hushtorch.tensors.values.arithmetic import add, align, real_format, rescale
+from hushtorch.tensors.values.layout import positive_dims
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import Value
 
 Dims = int | Sequence[int] | None
 

@@ -14,11 +14,11 @@ from torch._ops import OpOverload
 
 from hushtorch.errors import UnsupportedError
 from hushtorch.ring.bilinear import Matmul
-from hushtorch.tensors import primitives
-from hushtorch.tensors.arithmetic import secret
-from hushtorch.tensors.products import product
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.value import Value
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.arithmetic import secret
+from hushtorch.tensors.values.products import product
+from hushtorch.tensors.values.value import Value
 
 _SPATIAL_DIMS = {
     "upsample_nearest{}d": (1, 2, 3),

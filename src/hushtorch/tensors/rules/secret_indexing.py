@@ -9,11 +9,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.tensors import logic, lookup, primitives
-from hushtorch.tensors.arithmetic import add, align, secret, weighted_sum
-from hushtorch.tensors.layout import Layout, contiguous
 from hushtorch.tensors.rules.table import aten, tensor_rule
-from hushtorch.tensors.value import Operand, Value
+from hushtorch.tensors.values import logic, lookup, primitives
+from hushtorch.tensors.values.arithmetic import add, align, secret, weighted_sum
+from hushtorch.tensors.values.layout import Layout, contiguous
+from hushtorch.tensors.values.value import Operand, Value
 
 Table = Value | Tensor
 SHAPE_WOULD_REVEAL = (

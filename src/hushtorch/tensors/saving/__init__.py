@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from hushtorch.errors import DataError, PlacementError, UsageError
-from hushtorch.tensors.backends import SharedBackend, Shares
 from hushtorch.tensors.saving import manifest
 from hushtorch.tensors.saving.packing import Packer, backends_in
 from hushtorch.tensors.saving.unpacking import Unpacker, require_fit
-from hushtorch.workers.group import Group
-from hushtorch.workers.messages import COORDINATOR, Roles
-from hushtorch.workers.network import next_number
-from hushtorch.workers.saves.shelf import Shelf, listed
+from hushtorch.tensors.values.backends import SharedBackend, Shares
+from hushtorch.wording import all_of
+from hushtorch.workers.coordinator.group import Group
+from hushtorch.workers.coordinator.network import next_number
+from hushtorch.workers.saves.shelf import Shelf
+from hushtorch.workers.wire.messages import COORDINATOR, Roles
 from hushtorch.workers.worker import Party
 
 Folder: TypeAlias = str | os.PathLike[str] | None
@@ -61,7 +62,7 @@ def load(
     shelf = _shelf(group, name, folder)
     if (stamp := shelf.newest()) is None:
         raise DataError(
-            f"there is no finished save named {name!r} on {listed(group.roles.holders)}. Check "
+            f"there is no finished save named {name!r} on {all_of(group.roles.holders)}. Check "
             "the name, the holders and, for workers on this machine, the folder."
         )
     summary = shelf.describe(stamp)

@@ -10,7 +10,7 @@ from torch import Tensor
 from hushtorch.errors import DataError, UsageError
 from hushtorch.ring.words import Shape
 from hushtorch.workers.aten.specs import DTYPES, Spec
-from hushtorch.workers.messages import WorkerId
+from hushtorch.workers.wire.messages import WorkerId
 
 MOST_BYTES = 1 << 23
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushtorch.errors import UsageError
-from hushtorch.tensors.backends import SharedBackend
 from hushtorch.tensors.optimizers import _bring_state_to_parameters
 from hushtorch.tensors.saving.manifest import (
     Item,
@@ -20,9 +19,10 @@ from hushtorch.tensors.saving.manifest import (
     Secret,
 )
 from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.values.backends import SharedBackend
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers.aten.specs import DTYPE_NAMES
-from hushtorch.workers.messages import Ref
+from hushtorch.workers.wire.messages import Ref
 
 _MOST_DEPTH = 32
 

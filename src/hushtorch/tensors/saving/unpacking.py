@@ -10,9 +10,7 @@ from torch.optim import Optimizer
 
 from hushtorch.errors import DataError, PlacementError, UsageError
 from hushtorch.ring.words import Shape
-from hushtorch.tensors.backends import SharedBackend, Shares
 from hushtorch.tensors.fixed import with_grad_flag
-from hushtorch.tensors.layout import Layout
 from hushtorch.tensors.modules import convert_in_place
 from hushtorch.tensors.optimizers import have_state_follow
 from hushtorch.tensors.remote.pointer import RemoteTensor
@@ -28,7 +26,9 @@ from hushtorch.tensors.saving.manifest import (
 from hushtorch.tensors.saving.packing import named_tensors, shapes_of
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.value import Format, Value
+from hushtorch.tensors.values.backends import SharedBackend, Shares
+from hushtorch.tensors.values.layout import Layout
+from hushtorch.tensors.values.value import Format, Value
 from hushtorch.workers.aten.specs import DTYPES
 
 _KINDS: dict[type, str] = {

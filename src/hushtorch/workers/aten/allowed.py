@@ -24,6 +24,10 @@ def is_view(op: OpOverload) -> bool:
     return op.is_view or is_untracked or torch.Tag.inplace_view in op.tags
 
 
+def out_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
 def require_allowed(op: OpOverload) -> None:
     name = op.overloadpacket.__name__
     if not name.endswith("__"):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from hushtorch.workers.aten.allowed import out_names
 from hushtorch.workers.aten.contracts import checks_of
 from hushtorch.workers.aten.forms import tensors_in
 from hushtorch.workers.aten.patterns import Check
@@ -22,7 +23,7 @@ def guarded(op: OpOverload) -> Kernel:
         kernel = _checking(checks, op, kernel)
     if name in _CLEANERS:
         kernel = functools.partial(_CLEANERS[name], kernel)
-    if outs := [argument.name for argument in op._schema.arguments if argument.is_out]:
+    if outs := out_names(op):
         kernel = functools.partial(_zero_slack, outs, kernel)
     return kernel
 

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.workers.aten import execution
-from hushtorch.workers.messages import COORDINATOR, Errand, failure_of
 from hushtorch.workers.privacy.lineage import Item, derive, digest
 from hushtorch.workers.privacy.node import GuardedNode
 from hushtorch.workers.privacy.release import Inquiry, Needed, Petition, Release, Trouble, Wish
+from hushtorch.workers.wire.frames import failure_of
+from hushtorch.workers.wire.messages import COORDINATOR, Errand
 
 _MOST_WARNINGS = 5
 

@@ -11,7 +11,7 @@ import msgspec
 
 from hushtorch.errors import PrivacyError
 from hushtorch.ring.words import Shape
-from hushtorch.workers.messages import COORDINATOR, Roles, WorkerId
+from hushtorch.workers.wire.messages import COORDINATOR, Roles, WorkerId
 
 RECEIVED = "(received)"
 """Stands for a data set: what was moved or revealed to a worker, and is now its to release too."""

@@ -9,23 +9,7 @@ from torch import Tensor
 from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.protocols import Put, Reveal, Take
 from hushtorch.ring import words
-from hushtorch.workers.messages import (
-    COORDINATOR,
-    Clear,
-    Command,
-    Deal,
-    Disclose,
-    Free,
-    Ref,
-    Roles,
-    Run,
-    Split,
-    Transfer,
-    WorkerId,
-    recipient_of,
-)
-from hushtorch.workers.node import NOBODYS, Node
-from hushtorch.workers.post import Post
+from hushtorch.workers.party.node import NOBODYS, Node
 from hushtorch.workers.privacy import marks
 from hushtorch.workers.privacy.lineage import (
     RECEIVED,
@@ -42,6 +26,22 @@ from hushtorch.workers.privacy.lineage import (
 from hushtorch.workers.privacy.passage import Passage
 from hushtorch.workers.privacy.release import Wish
 from hushtorch.workers.privacy.store import GuardedStore
+from hushtorch.workers.wire.messages import (
+    COORDINATOR,
+    Clear,
+    Command,
+    Deal,
+    Disclose,
+    Free,
+    Ref,
+    Roles,
+    Run,
+    Split,
+    Transfer,
+    WorkerId,
+    recipient_of,
+)
+from hushtorch.workers.wire.post import Post
 
 log = logging.getLogger("hushtorch")
 _DIVERGED = "the holders did not all compute this in the same way, so it stays hidden"

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from hushtorch.errors import HushError, WorkerError
 from hushtorch.ring import encoding
-from hushtorch.workers.messages import COORDINATOR, Roles, Split, Transfer, failure_of
-from hushtorch.workers.post import Post
 from hushtorch.workers.privacy import marks
 from hushtorch.workers.privacy.lineage import Lineage, Stamp, require_roles
 from hushtorch.workers.privacy.release import Trouble
 from hushtorch.workers.privacy.store import GuardedStore
+from hushtorch.workers.wire.frames import failure_of
+from hushtorch.workers.wire.messages import COORDINATOR, Roles, Split, Transfer
+from hushtorch.workers.wire.post import Post
 
 _LARGE = (
     "some of the values that were shared are so large that their squares overflow. A result that "

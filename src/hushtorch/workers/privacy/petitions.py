@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import msgspec
 
 from hushtorch.errors import WorkerError
-from hushtorch.workers.link import Link
-from hushtorch.workers.linked import LinkedNetwork
-from hushtorch.workers.messages import COORDINATOR, Errand, Free, Roles, Split, WorkerId
-from hushtorch.workers.network import next_number
+from hushtorch.workers.coordinator.linked import LinkedNetwork
+from hushtorch.workers.coordinator.network import next_number
 from hushtorch.workers.privacy.release import CONSENT, Inquiry, Needed, Petition, Wish
+from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.messages import COORDINATOR, Errand, Free, Roles, Split, WorkerId
 
 log = logging.getLogger("hushtorch")
 

@@ -6,7 +6,7 @@ import msgspec
 
 from hushtorch.ring.words import Shape
 from hushtorch.workers.aten.forms import Scalar
-from hushtorch.workers.messages import Ref, WorkerId
+from hushtorch.workers.wire.messages import Ref, WorkerId
 
 CONSENT = "consent"
 

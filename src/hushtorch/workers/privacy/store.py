@@ -21,16 +21,7 @@ from hushtorch.workers.aten.execution import Prepared
 from hushtorch.workers.aten.forms import Scalar
 from hushtorch.workers.aten.specs import Spec
 from hushtorch.workers.devices import CPU
-from hushtorch.workers.messages import (
-    COORDINATOR,
-    Ask,
-    Call,
-    Entry,
-    Frame,
-    Label,
-    Results,
-    WorkerId,
-)
+from hushtorch.workers.party.store import TensorStore
 from hushtorch.workers.privacy import marks
 from hushtorch.workers.privacy.lineage import (
     Item,
@@ -42,7 +33,8 @@ from hushtorch.workers.privacy.lineage import (
     require_permits,
 )
 from hushtorch.workers.privacy.release import Wish
-from hushtorch.workers.store import TensorStore
+from hushtorch.workers.wire.frames import Frame
+from hushtorch.workers.wire.messages import COORDINATOR, Ask, Call, Entry, Label, Results, WorkerId
 
 log = logging.getLogger("hushtorch")
 

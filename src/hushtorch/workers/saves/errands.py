@@ -7,7 +7,7 @@ import msgspec
 
 from hushtorch.errors import UsageError
 from hushtorch.ring.words import Shape
-from hushtorch.workers.messages import Ref, WorkerId
+from hushtorch.workers.wire.messages import Ref, WorkerId
 
 SERVICE = "saves"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")

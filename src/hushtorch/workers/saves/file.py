@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import DataError
+from hushtorch.outputs import open_private
 from hushtorch.ring.words import Shape
-from hushtorch.workers.messages import WorkerId
 from hushtorch.workers.saves.errands import Stamp
+from hushtorch.workers.wire.messages import WorkerId
 
 FORMAT_VERSION = 1
 _MAGIC = b"HUSHSAVE"
@@ -50,7 +51,7 @@ class Header(msgspec.Struct, frozen=True):
 def write(path: Path, header: Header, shares: Iterable[Tensor]) -> None:
     """Returns once the file is on the disk."""
     encoded, digest = msgspec.msgpack.encode(header), hashlib.sha256()
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(path, "xb", opener=open_private) as file:
 
         def put(content: bytes | memoryview) -> None:
             digest.update(content)

@@ -13,8 +13,7 @@ import msgspec
 from torch import Tensor
 
 from hushtorch.errors import DataError, WorkerError
-from hushtorch.workers.messages import COORDINATOR, Errand
-from hushtorch.workers.node import Node
+from hushtorch.workers.party.node import Node
 from hushtorch.workers.saves import file
 from hushtorch.workers.saves.errands import (
     Answer,
@@ -33,6 +32,7 @@ from hushtorch.workers.saves.errands import (
     Write,
     require_name,
 )
+from hushtorch.workers.wire.messages import COORDINATOR, Errand
 
 FOLDER_VARIABLE, USUAL_FOLDER = "HUSHTORCH_SAVES", "hushtorch-saves"
 MOST_BYTES = 1 << 36

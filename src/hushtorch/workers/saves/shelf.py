@@ -8,8 +8,9 @@ from typing import TypeVar
 import msgspec
 
 from hushtorch.errors import DataError, WorkerError
-from hushtorch.workers.messages import Errand, Ref, WorkerId
-from hushtorch.workers.network import Network, next_number, refuse_in_rehearsal
+from hushtorch.wording import all_of
+from hushtorch.workers.coordinator.network import Network, next_number
+from hushtorch.workers.coordinator.rehearsal import refuse_in_rehearsal
 from hushtorch.workers.saves.errands import (
     SERVICE,
     Answer,
@@ -28,6 +29,7 @@ from hushtorch.workers.saves.errands import (
     Write,
     require_name,
 )
+from hushtorch.workers.wire.messages import Errand, Ref, WorkerId
 
 _Answer = TypeVar("_Answer", bound=Answer)
 
@@ -64,11 +66,11 @@ class Shelf:
         self._require_holders(*self._ask(Describe(max(stock.committed)), Summary, [holder]))
         if lacking:
             raise DataError(
-                f"the file of {self.name!r} is missing on {listed(lacking)}, and the other shares "
+                f"the file of {self.name!r} is missing on {all_of(lacking)}, and the other shares "
                 "are only noise without it. Put it back from that holder's backup."
             )
         raise DataError(
-            f"{listed(self.holders)} have shares from different saves of {self.name!r}, which "
+            f"{all_of(self.holders)} have shares from different saves of {self.name!r}, which "
             "would add up to noise. Put back the files of one save on all of them."
         )
 
@@ -91,8 +93,8 @@ class Shelf:
     def _require_holders(self, summary: Summary) -> None:
         if summary.holders != self.holders:
             raise DataError(
-                f"{self.name!r} was saved by {listed(summary.holders)}, not by "
-                f"{listed(self.holders)}. Load it with those holders."
+                f"{self.name!r} was saved by {all_of(summary.holders)}, not by "
+                f"{all_of(self.holders)}. Load it with those holders."
             )
 
     def _ask(
@@ -112,7 +114,3 @@ class Shelf:
                     raise WorkerError(f"worker {holder!r} gave the wrong answer about a save")
                 answers.append(answer)
         return answers
-
-
-def listed(holders: Sequence[WorkerId]) -> str:
-    return " and ".join(map(repr, holders))

@@ -1,0 +1,1 @@
+"""`hushtorch train` and `hushtorch infer`."""

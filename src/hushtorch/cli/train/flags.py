@@ -1,0 +1,77 @@
+"""The flags of `train` and `infer`. They include all of AriaNN's, with its defaults."""
+
+import argparse
+from pathlib import Path
+
+from hushtorch import data
+from hushtorch.cli.options import Group
+from hushtorch.cli.recipes import ZOO
+from hushtorch.cli.train.losses import LOSSES
+from hushtorch.ring.encoding import DEFAULT_PRECISION
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model MODEL (--dataset SOURCE | --hosted TAG) [options]"
+    parser.epilog = "Underscores work too, as in --batch_size."
+
+    add = Group(parser, "the model")
+    text = f"{', '.join(ZOO)}, or your own module:factory or file.py:factory"
+    add.option("model", str, "MODEL", text, required=True)
+    text = "weights: safetensors, a state dict, hf:OWNER/REPOSITORY, or hosted:WORKER/TAG"
+    add.option("load", str, "FILE", text)
+    add.option("save", Path, "FILE", "reveal the weights, and write .safetensors, .pt or .pth")
+
+    add = Group(parser, "the data")
+    text = f"{', '.join(data.NAMES)}, or your own CSV file, NumPy file or folder of images"
+    add.option("dataset", str, "SOURCE", text)
+    add.option("hosted", str, "TAG", "instead, what the workers of --cluster host under this tag")
+    add.switch("no-standardise", "train on a hosted table's columns as they are")
+    add.option("data-dir", Path, "DIR", "where named data sets are kept")
+    add.option("test-data", Path, "SOURCE", "your own test set")
+    add.option("test-fraction", float, "F", "what to hold out if there is no test set", default=0.2)
+    add.option("train-items", int, "N", "train on a sample of at most N items")
+    add.option("test-items", int, "N", "test or infer on a sample of at most N items")
+    add.option("label", str, "COLUMN", "the column of a table that has the labels")
+    add.option("classes", str, "A,B,...", "the class names, in the order of the model's outputs")
+    add.option("decimal", str, "MARK", "a table's decimal mark: . or ,", choices=[".", ","])
+    add.option("image-size", int, "N", "resize a folder's images to N by N")
+    add.switch("unlabelled", "the data has no labels (infer only)")
+
+    add = Group(parser, "the loop")
+    add.switch("train", "train, which makes infer the same as train")
+    add.switch("test", "have infer give the accuracy in the clear too; train always tests")
+    add.option("batch-size", int, "N", "items in a batch", default=128)
+    add.option("test-batch-size", int, "N", "items in a test batch (default: the batch size)")
+    add.option("epochs", int, "N", "passes over the training set", default=15)
+    add.option("lr", float, "F", "SGD's learning rate", default=0.01)
+    add.option("momentum", float, "F", "SGD's momentum", default=0.9)
+    text = "default: mse for network1, lenet and resnet18, else cross-entropy"
+    add.option("loss", str, None, text, choices=[*LOSSES])
+    add.option("seed", int, "N", "for the first weights, the order and the samples", default=0)
+
+    add = Group(parser, "checkpoints, of which each holder keeps its own share")
+    add.option("checkpoint", str, "NAME", "save the run under this name after each epoch")
+    add.option("checkpoint-every", int, "N", "and also after every N batches of an epoch")
+    add.switch("resume", "go on from the checkpoint, if there is one")
+
+    add = Group(parser, "the encryption")
+    add.option("cluster", Path, "FILE", "use the running holders and dealer that this TOML names")
+    add.option("protocol", str, None, "how to compare", choices=["tree", "fss"], default="tree")
+    add.option("holders", int, "N", "parties that hold a share", default=2)
+    add.option("precision-bits", int, "N", "fractional bits", default=DEFAULT_PRECISION)
+    add.switch("preprocess", "deal ahead of each batch, and time online and offline apart")
+    add.switch("websockets", "each party in a process of its own, which is the default")
+    add.switch("virtual", "all the parties in this process, where an overflow is reported")
+    add.option("device", str, "DEVICE", "where the parties compute, such as cuda (default: cpu)")
+    add.option("latency-ms", float, "F", "simulate this one-way delay on each link", default=0)
+    add.option("bandwidth-mbps", float, "F", "simulate this many megabits a second on each link")
+    add.switch("fp-only", "no sharing: the same loop in fixed point")
+    add.switch("public", "no sharing: the same loop in floating point")
+
+    add = Group(parser, "the results")
+    add.option("log-interval", int, "N", "show loss or accuracy every N batches", default=10)
+    add.switch("comm-info", "also show the total traffic, by kind")
+    add.switch("verbose", "also show each layer's range and cost, and a line at each log interval")
+    add.option("json", Path, "FILE", "write the settings and results")
+    add.option("plot", Path, "FILE", "draw the curves")
+    add.option("predictions", Path, "FILE", "reveal each test item's predicted class, as CSV")

@@ -1,0 +1,1 @@
+"""Data sets, loaders and averaging for a loop that the user writes on pointers."""

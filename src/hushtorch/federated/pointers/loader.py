@@ -1,0 +1,109 @@
+"""Batches of pointers from a `FederatedDataset`."""
+
+import collections
+import copy
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from hushtorch.errors import UsageError
+from hushtorch.federated.pointers.datasets import BaseDataset, FederatedDataset
+from hushtorch.ranges import require_count
+from hushtorch.tensors.remote import travel
+from hushtorch.tensors.remote.pointer import is_direct
+from hushtorch.workers.wire.messages import WorkerId
+
+_Batch = tuple[Tensor, Tensor]
+_CHOOSE_ROWS = ("sampler", "batch_sampler", "collate_fn")
+
+
+class FederatedDataLoader:
+    """Yields `(data, targets)` from one worker after another. Shuffling is within each worker.
+
+    With several iterators it yields `{worker: (data, targets)}`, for that many workers at a time,
+    or for all with `iter_per_worker`. Every batch comes once, so the last dicts may be smaller.
+    DataLoader's keywords for local loading, such as `num_workers`, have no effect.
+    """
+
+    def __init__(
+        self,
+        federated_dataset: FederatedDataset,
+        batch_size: int = 8,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        num_iterators: int = 1,
+        iter_per_worker: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(federated_dataset, FederatedDataset):
+            raise UsageError(
+                f"expected a FederatedDataset, not {type(federated_dataset).__name__}: "
+                "make one with dataset.federate(workers)"
+            )
+        require_count("batch_size", batch_size)
+        require_count("num_iterators", num_iterators)
+        for name, option in kwargs.items():
+            if name not in inspect.signature(DataLoader).parameters:
+                raise UsageError(f"{name!r} is not an option of a data loader")
+            if (
+                name in _CHOOSE_ROWS
+                and option is not None
+                and option is not torch.utils.data.default_collate
+            ):
+                raise UsageError(f"{name} cannot apply to rows on workers: leave it out")
+        self.federated_dataset = self.dataset = federated_dataset
+        self.batch_size, self.shuffle, self.drop_last = batch_size, shuffle, drop_last
+        workers = len(federated_dataset.workers)
+        self.num_iterators = workers if iter_per_worker else min(num_iterators, workers)
+        self._yields_dicts = iter_per_worker or num_iterators > 1
+        self._generator = kwargs.get("generator")
+        self._epoch: Iterator[Any] | None = None
+
+    @property
+    def workers(self) -> list[WorkerId]:
+        return self.federated_dataset.workers
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self._schedule())
+
+    def __iter__(self) -> Iterator[Any]:
+        self._epoch = None  # The epoch runs on a copy, or the two would be a reference cycle.
+        self._epoch = copy.copy(self)._run_epoch()
+        return self._epoch
+
+    def __next__(self) -> Any:
+        """Goes on with the latest epoch."""
+        return next(self._epoch or iter(self))
+
+    def _run_epoch(self) -> Iterator[Any]:
+        datasets = self.federated_dataset.datasets
+        streams = {worker_id: self._batches(each) for worker_id, each in datasets.items()}
+        for worker_ids in self._schedule():
+            if self._yields_dicts:
+                yield {datasets[each].location: next(streams[each]) for each in worker_ids}
+            else:
+                yield next(streams[worker_ids[0]])
+
+    def _schedule(self) -> Iterator[list[WorkerId]]:
+        """The workers that give a batch at each step."""
+        datasets = self.federated_dataset.datasets
+        left = collections.Counter({each: len(self._starts(datasets[each])) for each in datasets})
+        while active := [each for each in left if left[each]][: self.num_iterators]:
+            steps = min(left[each] for each in active)
+            yield from [active] * steps
+            left.subtract(dict.fromkeys(active, steps))
+
+    def _starts(self, dataset: BaseDataset) -> range:
+        return range(0, len(dataset) - self.drop_last * (self.batch_size - 1), self.batch_size)
+
+    def _batches(self, dataset: BaseDataset) -> Iterator[_Batch]:
+        order = torch.randperm(len(dataset), generator=self._generator) if self.shuffle else None
+        if order is not None and is_direct(dataset.data):
+            order = travel.send(order, dataset.data.location)
+        for start in self._starts(dataset):
+            rows = slice(start, start + self.batch_size)
+            yield dataset.batch(rows if order is None else order[rows])

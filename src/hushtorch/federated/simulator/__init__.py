@@ -1,0 +1,1 @@
+"""A run whose clients are all in this process, or in those of `torchrun`."""

@@ -1,0 +1,112 @@
+"""Softmax and its logarithm."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hushtorch.ring.bilinear import Elementwise
+from hushtorch.tensors.functions import elementary
+from hushtorch.tensors.functions.polynomials import WORKING
+from hushtorch.tensors.functions.reduction import Normalised
+from hushtorch.tensors.rules import reductions
+from hushtorch.tensors.rules.activations import softplus
+from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values.arithmetic import (
+    add,
+    minus_infinity,
+    real_format,
+    rescale,
+    secret,
+    subtract,
+)
+from hushtorch.tensors.values.layout import positive_dims
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import Operand, Value
+
+Input = Value | Tensor
+
+
+class _Softmax:
+    """The work that softmax and its logarithm have in common."""
+
+    def __init__(self, x: Value, dim: int) -> None:
+        self._format = real_format(x)
+        x = rescale(x, self._format)
+        kept = [1 if each in positive_dims(dim, x.ndim) else n for each, n in enumerate(x.shape)]
+        self.largest = primitives.reshape(reductions.amax(x, dim), kept)
+        self._shifted = subtract(x, self.largest)
+        self._exps = elementary.exp_of_negative(self._shifted)
+        classes = x.shape[dim] if x.ndim else 1
+        self._total = Normalised(
+            _total_along(self._exps, dim), WORKING.scale - 1, WORKING.scale + classes.bit_length()
+        )
+
+    def probabilities(self) -> Value:
+        inverse = self._total.power(-1, WORKING)
+        return rescale(primitives.ring_product(Elementwise(), self._exps, inverse), self._format)
+
+    def logs(self) -> Value:
+        return subtract(self._shifted, self.log_of_total())
+
+    def log_of_total(self) -> Value:
+        return self._total.log(self._format)
+
+
+@rule(aten._softmax.default)
+def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
+    return x if 0 in x.shape else _Softmax(x, dim).probabilities()
+
+
+@rule(aten._safe_softmax.default)
+def safe_softmax(x: Value, dim: int, dtype: object = None) -> Value:
+    """A row that is all masked gives zeros."""
+    work = _Softmax(x, dim)
+    is_seen = logic.less(minus_infinity(real_format(x).precision) / 2, work.largest)
+    return multiply(work.probabilities(), is_seen)
+
+
+@rule(aten.logsumexp.default)
+def logsumexp(x: Value, dim: Sequence[int], keepdim: bool = False) -> Value:
+    work = _Softmax(reductions.gathered(x, dim), 0)
+    return add(work.largest, work.log_of_total())
+
+
+@rule(aten.logaddexp.default)
+def logaddexp(left: Operand, right: Operand) -> Value:
+    return add(right, softplus(subtract(left, right)))
+
+
+@rule(aten._log_softmax.default)
+def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
+    if 0 in x.shape:
+        return x
+    work = _Softmax(x, dim)
+    logs = work.logs()
+    if torch.is_grad_enabled():
+        logs.buffer.notes["softmax"] = work
+    return logs
+
+
+@rule(aten._softmax_backward_data.default)
+def softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Value:
+    weighted = multiply(grad, output)
+    return subtract(weighted, multiply(output, _total_along(weighted, dim)))
+
+
+@rule(aten._log_softmax_backward_data.default)
+def log_softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Value:
+    probabilities: Input
+    if isinstance(output, Tensor):
+        probabilities = output.double().exp()
+    elif work := output.note("softmax"):
+        probabilities = work.probabilities()
+    else:
+        probabilities = rescale(elementary.exp_of_negative(output), real_format(output))
+    grad = secret(grad)
+    return subtract(grad, multiply(probabilities, _total_along(grad, dim)))
+
+
+def _total_along(x: Value, dim: int) -> Value:
+    return primitives.total(x, positive_dims(dim, x.ndim), keepdim=True)

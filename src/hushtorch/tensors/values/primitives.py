@@ -1,0 +1,232 @@
+"""The primitives, on values. Each is one command, and none chooses a scale."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from hushtorch import protocols
+from hushtorch.errors import RangeError
+from hushtorch.protocols.compare import Relation
+from hushtorch.protocols.operation import Cost
+from hushtorch.ring.bilinear import Bilinear
+from hushtorch.ring.words import Shape, broadcast_shape
+from hushtorch.tensors.values.backends import CLEAR, Backend
+from hushtorch.tensors.values.call import watcher
+from hushtorch.tensors.values.launching import (
+    RING_LIMIT,
+    largest_result,
+    launch,
+    launch_all,
+    require_fit,
+)
+from hushtorch.tensors.values.layout import Layout, contiguous
+from hushtorch.tensors.values.value import EXACT, Format, Value
+
+
+@dataclass
+class Raised:
+    """An `fss` comparison's bits times 2^63, which is all that revealing them needs."""
+
+    NOTE: ClassVar[str] = "raised"
+    value: Value
+    is_flipped: bool = False
+
+
+def store(
+    backend: Backend[Any], ring: Tensor, format: Format, dtype: torch.dtype | None = None
+) -> Value:
+    return Value.stored(backend, backend.store(ring), ring.shape, format, dtype)
+
+
+def constant(backend: Backend[Any], ring_value: int, format: Format, shape: Shape = ()) -> Value:
+    return combine(backend, [], ring_value, shape, format)
+
+
+def combine(
+    backend: Backend[Any],
+    terms: Sequence[tuple[int, Value]],
+    ring_constant: int,
+    shape: Shape,
+    format: Format,
+) -> Value:
+    """A constant plus whole multiples of ring values."""
+    multiples, inputs = tuple(term[0] for term in terms), [term[1] for term in terms]
+    require_fit(abs(ring_constant), format)
+    if any(abs(multiple) > RING_LIMIT for multiple in multiples):
+        raise RangeError(
+            "overflow: this factor takes all but zero past the limit. Use a smaller one."
+        )
+    operation = protocols.Combine(shape, multiples, ring_constant)
+    return launch(backend, operation, inputs, shape, format)
+
+
+def compact(value: Value) -> Value:
+    """The value in a contiguous buffer of its own."""
+    if value.is_whole_buffer:
+        return value
+    copy = combine(value.backend, [(1, value)], 0, value.shape, value.format)
+    return copy.read_as(value.format, value.dtype)
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    if not value.layout.is_contiguous():
+        value = compact(value)
+    return value.view(lambda meta: meta.view(tuple(shape)))
+
+
+def lay_out(value: Value, layout: Layout) -> Value:
+    """The value in a buffer of its own, in the order of a dense layout."""
+    if not layout.is_contiguous():
+        value = value.permute(layout.memory_order())
+    return compact(value).with_layout(layout)
+
+
+def refresh(value: Value) -> Value:
+    return launch(
+        value.backend, protocols.Refresh(), [value], value.shape, value.format, value.dtype
+    )
+
+
+def total(value: Value, dims: Sequence[int], keepdim: bool = False) -> Value:
+    """The sum over `dims`, which are not negative."""
+    if not dims:
+        return value
+    lengths = enumerate(value.shape)
+    shape = [1 if dim in dims else length for dim, length in lengths if keepdim or dim not in dims]
+    return launch(value.backend, protocols.Sum(tuple(dims)), [value], shape, value.format)
+
+
+def concatenate(values: Sequence[Value], dim: int) -> Value:
+    first = values[0]
+    shape = list(first.shape)
+    shape[dim] = sum(value.shape[dim] for value in values)
+    dtype = first.dtype if all(value.dtype is first.dtype for value in values) else None
+    return launch(first.backend, protocols.Concatenate(dim), values, shape, first.format, dtype)
+
+
+def place(base: Value, where: Layout, source: Value, adds: bool = False) -> Value:
+    """`base` with `source` written or added at a view of its contiguous form."""
+    operation = protocols.Place(where.strides, where.offset, adds)
+    return launch(
+        base.backend, operation, [base, source.expand(where.shape)], base.shape, base.format
+    )
+
+
+def padded(value: Value, widths: Sequence[tuple[int, int]], ring_fill: int = 0) -> Value:
+    """With a border before and after each of the last dimensions."""
+    if not any(before or after for before, after in widths):
+        return value
+    borders = [(0, 0)] * (value.ndim - len(widths)) + list(widths)
+    shape = tuple(sum(border) + n for border, n in zip(borders, value.shape, strict=True))
+    inside = tuple(slice(b[0], b[0] + n) for b, n in zip(borders, value.shape, strict=True))
+    canvas = constant(value.backend, ring_fill, value.format).expand(shape)
+    return place(canvas, Layout.of(contiguous(shape).meta()[inside]), value)
+
+
+def take(value: Value, positions: Tensor) -> Value:
+    backend, shape = value.backend, positions.shape
+    return launch(backend, protocols.Take(), [value], shape, value.format, value.dtype, [positions])
+
+
+def put(base: Value, positions: Tensor, source: Value, adds: bool) -> Value:
+    inputs = [base, source.expand(tuple(positions.shape))]
+    return launch(
+        base.backend, protocols.Put(adds), inputs, base.shape, base.format, None, [positions]
+    )
+
+
+def product_format(left: Value, right: Value) -> Format:
+    return Format(max(left.format.precision, right.format.precision), left.scale + right.scale)
+
+
+def ring_product(form: Bilinear, left: Value, right: Value) -> Value:
+    """The product with no truncation: the scales add up. One operand may be in the clear."""
+    shape, format = form.shape(left.shape, right.shape), product_format(left, right)
+    if left.buffer.is_public == right.buffer.is_public:
+        return launch(left.backend, protocols.Multiply(form), [left, right], shape, format)
+    public, shared = (left, right) if left.buffer.is_public else (right, left)
+    operation = protocols.PublicProduct(form, public_on_left=public is left)
+    ring = CLEAR.peek(public.buffer.handle, public.layout)
+    return launch(shared.backend, operation, [shared], shape, format, public=[ring])
+
+
+def rounded_product(
+    form: Bilinear, left: Value, right: Value, factor: float, format: Format
+) -> Value:
+    """`truncate` of `ring_product`, for less."""
+    if left.buffer.is_public or right.buffer.is_public or not 0 <= factor < 1:
+        return truncate(ring_product(form, left, right), factor, format)
+    operation, shape = protocols.Multiply(form, factor), form.shape(left.shape, right.shape)
+    exact = product_format(left, right)
+    return launch(left.backend, operation, [left, right], shape, exact).read_as(format)
+
+
+def require_product_fits(form: Bilinear, left: Value, right: Value) -> None:
+    """Of two secrets, where their values can be seen."""
+    largest = largest_result(left.backend, protocols.Multiply(form), [left, right], ())
+    if watch := watcher.get():
+        watch(Cost(), largest, product_format(left, right))
+    require_fit(largest, product_format(left, right))
+
+
+def truncate(value: Value, factor: float, format: Format) -> Value:
+    """The ring values times a real factor, rounded."""
+    return launch(value.backend, protocols.Truncate(factor), [value], value.shape, format)
+
+
+def compare(relation: Literal["less", "equal"], left: Value, right: Value) -> Value:
+    shape = broadcast_shape(left.shape, right.shape)
+    backend = left.backend
+    result = launch(
+        backend, _comparison(backend, relation), [left, right], shape, EXACT, torch.bool
+    )
+    if not backend.compares_by_fss:
+        return result
+    return _unlifted(
+        Raised(result), lambda: launch(backend, protocols.Lift(), [result], shape, EXACT)
+    )
+
+
+def flip(bit: Value) -> Value:
+    """1 - bit. The bit of a comparison that has not been lifted yet stays so."""
+
+    def subtract() -> Value:
+        return combine(bit.backend, [(-1, bit)], 1, bit.shape, EXACT)
+
+    if raised := bit.note(Raised.NOTE):
+        return _unlifted(
+            Raised(raised.value.with_layout(bit.layout), not raised.is_flipped), subtract
+        )
+    return subtract().read_as(EXACT, torch.bool)
+
+
+def larger(left: Value, right: Value) -> tuple[Value, Value]:
+    """The maximum, and the bit that says that it is `right`. A tie goes to `left`."""
+    backend, shape = left.backend, broadcast_shape(left.shape, right.shape)
+    bit, maximum = launch_all(
+        backend, _comparison(backend, "max"), [left, right], (), left.format, 2
+    )
+    return (
+        Value.stored(backend, maximum, shape, left.format),
+        Value.stored(backend, bit, shape, EXACT, torch.bool),
+    )
+
+
+def rectify(x: Value) -> tuple[Value, Value]:
+    """ReLU, and the bit that says that x is positive."""
+    return larger(constant(x.backend, 0, x.format), x)
+
+
+def _comparison(backend: Backend[Any], relation: Relation) -> protocols.Operation:
+    return (protocols.FssCompare if backend.compares_by_fss else protocols.TreeCompare)(relation)
+
+
+def _unlifted(raised: Raised, lift: Callable[[], Value]) -> Value:
+    """A bit that costs the round of `lift` only once something computes with it."""
+    backend, shape = raised.value.backend, raised.value.shape
+    bit = Value.deferred(backend, lambda: lift().buffer.handle, shape, EXACT, torch.bool)
+    bit.buffer.notes[Raised.NOTE] = raised
+    return bit

@@ -1,0 +1,153 @@
+"""What rules compute with: an immutable view of stored ring values, and their number format."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from hushtorch.ring.encoding import decode
+from hushtorch.ring.words import Shape
+from hushtorch.tensors.values.backends import Backend
+from hushtorch.tensors.values.layout import Layout, contiguous
+
+
+class Format(NamedTuple):
+    """See Note [Scales] in arithmetic.py."""
+
+    precision: int
+    """The fractional bits that the user asked for. 0 for whole numbers, which are exact."""
+    scale: int
+    """The fractional bits that the ring values have."""
+
+    @property
+    def extra_bits(self) -> int:
+        return self.scale - self.precision
+
+
+EXACT = Format(0, 0)
+_Kept = TypeVar("_Kept")
+
+
+class Buffer:
+    """Ring values on a back end, which may be left uncomputed until something needs them."""
+
+    def __init__(self, backend: Backend[Any], size: int, make: Callable[[], object]) -> None:
+        self.backend = backend
+        self.size = size
+        self.is_public = False
+        """A public operand, encoded here. It tells a dry run which products are free."""
+        self.notes: dict[str, Any] = {}
+        """By-products that a backward rule can use. They stay true, as a buffer never changes."""
+        self.pending: object = None
+        """Until it is computed, what a rule can know of how. See Note [Late rounding]."""
+        self._make = make
+
+    @functools.cached_property
+    def handle(self) -> Any:
+        handle = self._make()
+        self.pending = None
+        del self._make  # With the operands that it keeps alive.
+        return handle
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    buffer: Buffer
+    layout: Layout
+    format: Format
+    dtype: torch.dtype
+
+    @staticmethod
+    def deferred(
+        backend: Backend[Any],
+        make_handle: Callable[[], object],
+        shape: Sequence[int],
+        format: Format,
+        dtype: torch.dtype | None = None,
+    ) -> "Value":
+        buffer = Buffer(backend, math.prod(shape), make_handle)
+        dtype = dtype or (torch.float64 if format.scale else torch.int64)
+        return Value(buffer, contiguous(tuple(shape)), format, dtype)
+
+    @staticmethod
+    def stored(
+        backend: Backend[Any],
+        handle: object,
+        shape: Sequence[int],
+        format: Format,
+        dtype: torch.dtype | None = None,
+    ) -> "Value":
+        return Value.deferred(backend, lambda: handle, shape, format, dtype)
+
+    @property
+    def backend(self) -> Backend[Any]:
+        return self.buffer.backend
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout.shape)
+
+    @property
+    def scale(self) -> int:
+        return self.format.scale
+
+    @property
+    def is_whole_buffer(self) -> bool:
+        return self.layout.is_contiguous() and self.layout.fills(self.buffer.size)
+
+    def note(self, name: str) -> Any:
+        """What the rule that made this value left on it, or None."""
+        return self.buffer.notes.get(name) if self.is_whole_buffer else None
+
+    def remember(self, name: str, key: object, compute: Callable[[], _Kept]) -> _Kept:
+        """Computes once for this view and key. The result must not refer to this buffer."""
+        key = key, self.layout, self.format, self.backend.generation
+        if self.buffer.notes.get(name, [None])[0] != key:
+            self.buffer.notes[name] = key, compute()
+        kept: _Kept = self.buffer.notes[name][1]
+        return kept
+
+    def peek(self) -> Tensor | None:
+        """The numbers in float64, for checking a domain. None if real workers hold them."""
+        ring = self.backend.peek(self.buffer.handle, self.layout)
+        return None if ring is None else decode(ring, self.scale, torch.float64)
+
+    def read_as(self, format: Format, dtype: torch.dtype | None = None) -> "Value":
+        """The same ring values in another format, which multiplies them by a power of two."""
+        dtype = dtype or (torch.float64 if format.scale else torch.int64)
+        return Value(self.buffer, self.layout, format, dtype)
+
+    def with_layout(self, layout: Layout) -> "Value":
+        return Value(self.buffer, layout, self.format, self.dtype)
+
+    def view(self, take_view: Callable[[Tensor], Tensor]) -> "Value":
+        return self.with_layout(Layout.of(take_view(self.layout.meta())))
+
+    def __getitem__(self, slices: Any) -> "Value":
+        return self.view(lambda meta: meta[slices])
+
+    def expand(self, shape: Sequence[int]) -> "Value":
+        return self if shape == self.shape else self.view(lambda meta: meta.expand(shape))
+
+    def movedim(self, source: int, destination: int) -> "Value":
+        return self.view(lambda meta: meta.movedim(source, destination))
+
+    def permute(self, dims: Sequence[int]) -> "Value":
+        return self.view(lambda meta: meta.permute(tuple(dims)))
+
+
+Number: TypeAlias = int | float
+Operand: TypeAlias = Value | Tensor | Number
+"""A plain tensor or a number is public."""
+
+
+def shape_of(operand: Operand) -> Shape:
+    return tuple(operand.shape) if isinstance(operand, Value | Tensor) else ()

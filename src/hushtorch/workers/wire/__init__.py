@@ -1,0 +1,1 @@
+"""How parties talk: the messages, their frames, and the TLS links that carry them."""
