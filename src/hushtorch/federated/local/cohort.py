@@ -54,7 +54,11 @@ class Cohort:
     def update(self) -> Tensor:
         if self._shows_weights:
             return self.weights - self.start
-        return self._model.join(self._bench.parameters).sub_(self.start)
+        update = self._task.trainer.scratch.empty((len(self), len(self.start)), self.start)
+        parts = self._bench.parameters, self._model.split(self.start), self._model.split(update)
+        for own, start, change in zip(*parts, strict=True):
+            torch.sub(own, start, out=change)
+        return update
 
     def train(
         self,

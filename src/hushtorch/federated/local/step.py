@@ -16,7 +16,7 @@ from hushtorch.federated.local.task import Member, Task
 class Bench:
     def __init__(self, task: Task, members: Sequence[Member]) -> None:
         self.trainer, self._start = task.trainer, task.server.weights
-        self._x = torch.cat([each.x for each in members]).to(self._start.device)
+        self._x = self.trainer.scratch.joined([each.x for each in members]).to(self._start.device)
         self._y = torch.cat([each.y for each in members]).to(self._start.device)
         self.computed_on = np.zeros(len(members), np.int64)
         """How many samples each client has put through the model."""
@@ -60,8 +60,8 @@ class Bench:
         return gradient(model, objective, Rows(model.split(weights[clients])), buffers, batch)
 
     def _stacked(self, tensor: Tensor) -> Tensor:
-        copies = tensor.expand(len(self.computed_on), *tensor.shape)
-        return copies.clone(memory_format=torch.contiguous_format)
+        shape = len(self.computed_on), *tensor.shape
+        return self.trainer.scratch.empty(shape, tensor).copy_(tensor)
 
 
 class Step:

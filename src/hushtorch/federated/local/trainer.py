@@ -16,6 +16,7 @@ from hushtorch.federated.history import ClientId
 from hushtorch.federated.local.flat import FlatModel, Snapshot, device_of
 from hushtorch.federated.local.flops import count_flops
 from hushtorch.federated.local.passes import Batch, Loss, Objective, Rows, gradient
+from hushtorch.federated.local.scratch import Scratch
 from hushtorch.workers.devices import generator_states
 
 OptimizerFactory: TypeAlias = Callable[..., optim.Optimizer]
@@ -24,7 +25,7 @@ _ELEMENTWISE = (
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.ASGD, optim.Rprop),
 )
 """These treat each number alone, so one of them can step many clients' stacked weights."""
-_TOGETHER_BYTES = 1 << 23  # Weights that stay in the cache from one step to the next.
+_TOGETHER_BYTES = 1 << 24  # Weights that stay in the cache from one step to the next.
 _TOGETHER_BYTES_OFF_CPU = 1 << 28  # There, it is starting a kernel that costs.
 _TOGETHER_MOST = 256
 _PASS_BYTES = 1 << 27
@@ -70,6 +71,7 @@ class Trainer:
     ) -> None:
         """Takes the model over. `example` is a client and its samples, to try things on."""
         self.loss, self.objective, self.optimizer = loss, Objective(loss), optimizer
+        self.scratch = Scratch()
         client, x, y = example
         chosen = torch.arange(3) % len(y)
         self._device = device_of(model)
