@@ -14,7 +14,7 @@ import hushtorch as sy
 from hushtorch.workers.aten import allowed, forms
 from hushtorch.workers.aten.specs import Spec
 from hushtorch.workers.coordinator.site import Handle
-from hushtorch.workers.wire import messages
+from hushtorch.workers.wire import frames
 
 aten = torch.ops.aten
 
@@ -185,7 +185,7 @@ def test_the_worker_checks_the_allow_list_itself(ann):
     x = torch.ones(2).send(ann)
     form = forms.Form("_unsafe_index", "Tensor", [forms.Operand(0)], {}, "float32", [], None)
     with pytest.raises(sy.WorkerError, match=r"_unsafe_index failed on worker 'ann'.*allow-list"):
-        ann._site.ask(ann, messages._encoder.encode(form), [x._handle.id], [], None)
+        ann._site.ask(ann, frames._encoder.encode(form), [x._handle.id], [], None)
 
 
 def test_no_command_on_plain_tensors_reaches_a_share(ann, ben):

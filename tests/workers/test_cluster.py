@@ -69,6 +69,16 @@ def test_large_frames_in_both_directions_do_not_deadlock(cluster):
     assert torch.equal((shared * shared).get(), x * x)
 
 
+@pytest.mark.parametrize(("holders", "dealer"), [(2, "dee"), (3, None)])
+def test_large_parameters_that_share_a_round_do_not_deadlock(cluster, holders, dealer):
+    sizes = 5_000_000, 3_000_000  # The first fills what a party reads ahead.
+    weights = [torch.ones(n).share(*cluster[:holders], crypto_provider=dealer) for n in sizes]
+    for each in weights:
+        each.grad = each.clone()
+    torch.optim.SGD(weights, lr=0.25).step()
+    assert all((each.decrypt() - 0.75).abs().max() < 1e-5 for each in weights)
+
+
 def test_shares_are_freed(cluster, share):
     before = [worker.object_count() for worker in cluster]
     x = share(reals(3))

@@ -4,7 +4,8 @@ Note [No deadlock]
 Whatever a party waits for, it meanwhile writes every link's backlog and reads every link. So two
 holders can send each other frames of any size at once. Reading ahead is bounded, which holds back
 a dealer or a coordinator that is far in front. That cannot stall the earliest unfinished step,
-as the link that a party is waiting on is always read.
+as the link that a party is waiting on is always read. Steps that run together are all the
+earliest, and each is sent before any is taken, so the bound does not apply to their frames.
 
 Note [Heartbeats]
 A party beats on each link that has nothing else to write: as it waits, and from a second thread as
@@ -173,7 +174,7 @@ class Hub(Post):
         for link in self.links.values():
             while link.inbox and link.inbox[0].message.step <= self.finished_step:
                 link.pop()
-            has_room = link.inbox_bytes < _READ_AHEAD_BYTES and len(link.inbox) < _READ_AHEAD_FRAMES
+            has_room = self._has_room(link)
             events = select.POLLIN * has_room | select.POLLOUT * link.has_backlog
             if events and not link.lost:
                 poller.register(link.connection, events)
@@ -190,6 +191,11 @@ class Hub(Post):
             link.pull()
         if now >= self._next_beat:
             self._beat({link for link, _ in by_descriptor.values()}, now)
+
+    def _has_room(self, link: Link) -> bool:
+        if link.inbox_bytes < _READ_AHEAD_BYTES and len(link.inbox) < _READ_AHEAD_FRAMES:
+            return True
+        return link.inbox[-1].message.step in self._sorted
 
     def _beat(self, watched: set[Link], now: float) -> None:
         """See Note [Heartbeats]."""
