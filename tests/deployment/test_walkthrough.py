@@ -133,7 +133,8 @@ def test_two_hospitals_train_together_from_the_manual(tmp_path, prefixes):
             shown = finish(start(owner, COMMANDS["approve"], stdin=terminal))
             os.close(keyboard), os.close(terminal)
             assert "[32, 3]" in shown and "Multiply" in shown and "Approved." in shown
-        finish(training)
+        assert "Its inputs  'age', 'income', 'marker'" in finish(training)
+        assert "the columns' means and deviations [2, 3], the weights." in training.log()
         assert accuracy(zoo.mlp(2, 3), "risk.pt") > 0.9
 
         predicting = start("analyst", "python predict.py")

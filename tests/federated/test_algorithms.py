@@ -320,6 +320,24 @@ def test_the_rounds_loss_is_the_mean_over_samples_not_over_batches():
 
 
 @pytest.mark.parametrize(
+    ("name", "meant"), [("local_updates", "local_update"), ("personalize", "personalise")]
+)
+def test_a_misspelt_method_is_refused(name, meant):
+    with pytest.raises(sy.UsageError, match=f"Mine.{name} would never be called. Name it {meant},"):
+        type("Mine", (fl.Algorithm,), {name: lambda self, clients: None})
+    assert type("Mine", (fl.Algorithm,), {name: print, meant: print})().overrides(meant)
+
+
+def test_an_aggregate_must_be_one_row():
+    class Unsummed(fl.Algorithm):
+        def aggregate(self, reports, shares):
+            return reports * shares[:, None]
+
+    with pytest.raises(sy.UsageError, match=r"Unsummed\(\).aggregate must return one row"):
+        regression.simulate(Unsummed())
+
+
+@pytest.mark.parametrize(
     "make", [lambda: fl.FedProx(-1), lambda: fl.FixedSteps(tau=0), lambda: fl.TrimmedMean(0.5)]
 )
 def test_bad_settings(make):

@@ -70,17 +70,19 @@ def plot(results: Result | Mapping[str, Result], path: str | PathLike[str]) -> N
     if not runs:
         raise UsageError("there are no results to plot")
     require_plottable(path := Path(path).expanduser(), "train")
-    figure = new_figure()
+    figure, is_alone = new_figure(), len(runs) == 1
     scored = [scores for result in runs.values() for scores in result.scores.values()]
     metric = "loss" if any(scores.accuracy is None for scores in scored) else "accuracy"
     losses, *others = figure.subplots(1, 2 if scored else 1, squeeze=False)[0]
     for number, (name, result) in enumerate(runs.items()):
         colour = f"C{number}"
         trained = {each.round: each.loss for each in result.history if each.loss is not None}
-        _draw(losses, trained, name, color=colour)
+        own_line = [*_LINES.values()][number % len(_LINES)]  # Or equal curves would look like one.
+        _draw(losses, trained, name, color=colour, linestyle=own_line)
         sets = [each for each in _LINES if each in result.scores]
-        for each in sets if len(runs) == 1 else sets[:1]:
-            _draw_scores(others[0], result, name, each, metric, colour, has_band=each == sets[0])
+        for each in sets if is_alone else sets[:1]:
+            style = {"color": colour, "linestyle": _LINES[each] if is_alone else own_line}
+            _draw_scores(others[0], result, name, each, metric, style, is_alone and each == sets[0])
     losses.set_ylabel("training loss")
     for axes in others:
         axes.set_ylabel("accuracy (%)" if metric == "accuracy" else "loss")
@@ -93,17 +95,23 @@ def plot(results: Result | Mapping[str, Result], path: str | PathLike[str]) -> N
 
 
 def _draw_scores(
-    axes: "Axes", result: Result, run: str, name: str, metric: str, colour: str, has_band: bool
+    axes: "Axes",
+    result: Result,
+    run: str,
+    name: str,
+    metric: str,
+    style: dict[str, str],
+    has_band: bool,
 ) -> None:
     records = [result.initial, *result.history]
     scores = {record.round: record.scores[name] for record in records if name in record.scores}
     scale = 100 if metric == "accuracy" else 1
     means = {at: scale * getattr(each, metric) for at, each in scores.items()}
-    _draw(axes, means, f"{run}, {name}" if run else name, color=colour, linestyle=_LINES[name])
+    _draw(axes, means, f"{run}, {name}" if run else name, **style)
     spreads = [getattr(each, f"{metric}_percentiles") for each in scores.values()]
     if has_band and all(spreads):
         low, high = ([scale * each[PERCENTILES[end]] for each in spreads] for end in (0, -1))
-        axes.fill_between([*scores], low, high, color=colour, alpha=0.12, linewidth=0)
+        axes.fill_between([*scores], low, high, color=style["color"], alpha=0.12, linewidth=0)
 
 
 def _draw(axes: "Axes", values: Mapping[int, float], label: str, **style: Any) -> None:

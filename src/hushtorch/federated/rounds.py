@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from hushtorch.errors import UsageError
 from hushtorch.federated.combining.tally import (
     BUFFERS,
     LOSS,
@@ -99,6 +100,13 @@ class Round(ABC):
             if len(rows) < (needed := algorithm.fewest_clients):
                 raise RoundSkipped(f"the algorithm needs {needed} updates, and got {len(rows)}")
             shares = sizes / sizes.sum()
-            return shares @ rows if name == LOSS else algorithm.aggregate(rows, shares)
+            row = shares @ rows if name == LOSS else algorithm.aggregate(rows, shares)
+            if not isinstance(row, Tensor) or row.numel() != rows.shape[1]:
+                given = list(row.shape) if isinstance(row, Tensor) else type(row).__name__
+                raise UsageError(
+                    f"{algorithm!r}.aggregate must return one row of {rows.shape[1]:,} numbers, "
+                    f"not {given}"
+                )
+            return row
 
         return Collection(processes, self._places, combine)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hushtorch.cli.curves import plot, plot_inference
-from hushtorch.cli.printing import note, print_written
+from hushtorch.cli.printing import note, print_line, print_written
 from hushtorch.cli.train import report
 from hushtorch.cli.train.epochs import mean_of, run_epochs
 from hushtorch.cli.train.hosted import Owners
@@ -24,12 +24,13 @@ from hushtorch.extras import require_extra
 from hushtorch.outputs import write_table
 from hushtorch.tensors.remote.search import borrow
 from hushtorch.tensors.remote.travel import get
+from hushtorch.wording import listed
 from hushtorch.zoo import save_weights
 
 
 def run(options: argparse.Namespace) -> None:
     require_extra("train", "tqdm")
-    with connecting(Settings.of(options)) as (settings, cluster), _one_range_warning():
+    with connecting(Settings.of(options)) as (settings, cluster), _one_range_warning(settings):
         owners = Owners(cluster, settings) if cluster and settings.hosted else None
         job = prepare(settings, owners.stand_ins if owners else None)
         if owners:
@@ -73,6 +74,8 @@ def _write_files(job: Job, results: Results) -> None:
     if settings.save:  # First, as it took the longest to make.
         save_weights(job.model, settings.save, classes=job.classes, columns=job.columns)
         print_written("Weights", settings.save)
+        if job.columns:
+            print_line("Its inputs", listed(job.columns))
     if settings.predictions and job.test:
         names = [job.classes[number] for number in results.predictions]
         _write_predictions(job.test, names, settings.predictions)
@@ -111,9 +114,14 @@ def _plot(job: Job, results: Results, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _one_range_warning() -> Iterator[None]:
+def _one_range_warning(settings: Settings) -> Iterator[None]:
     """Large values would else bring a warning with each batch, in the library's terms."""
     show_others = warnings.showwarning
+    advice = (
+        "If they are inputs, standardise them or lower --precision-bits."
+        if settings.train
+        else "That matters only if two are multiplied, which --fp-only checks for every item."
+    )
 
     def show(message: Warning | str, category: type[Warning], *place: object) -> None:
         if category is not RangeWarning:
@@ -121,7 +129,7 @@ def _one_range_warning() -> Iterator[None]:
         warnings.simplefilter("ignore", RangeWarning)
         return note(
             "Warning: some inputs or weights are so large that their squares would overflow. "
-            "If they are inputs, standardise them or lower --precision-bits."
+            + advice
         )
 
     with warnings.catch_warnings(action="always", category=RangeWarning):

@@ -11,6 +11,13 @@ from hushtorch.cli.train.report import Results
 from hushtorch.cli.train.scaling import Scale, fold
 from hushtorch.tensors.releases import request
 
+_MEANINGS = {
+    "losses": "each epoch's loss",
+    "rights": "the counts of right answers",
+    "predictions": "each item's class",
+    "scale": "the columns' means and deviations",
+}
+
 
 def release(job: Job, position: Position, first_loss: float, results: Results) -> None:
     """Fills in the results, and with `--save` makes the model plain."""
@@ -27,7 +34,9 @@ def release(job: Job, position: Position, first_loss: float, results: Results) -
     tensors = {name: each for name, each in wanted.items() if each is not None}
     asked: list[Tensor | nn.Module] = [*tensors.values(), *([job.model] if settings.save else [])]
     if settings.is_private and asked:
-        note("Asking for the results. Each owner who must agree runs `hushtorch approve`.")
+        parts = [f"{_MEANINGS[name]} {list(each.shape)}" for name, each in tensors.items()]
+        note(f"Asking for: {', '.join(parts + ['the weights'] * bool(settings.save))}.")
+        note("Each owner who must agree runs `hushtorch approve`.")
         request(*asked)
     shown = {name: reveal(each) for name, each in tensors.items()}
     if job.train:

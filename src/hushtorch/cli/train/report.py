@@ -12,6 +12,7 @@ from hushtorch.cli.train.job import Job
 from hushtorch.cli.train.loop import Evaluation
 from hushtorch.cli.train.settings import Settings
 from hushtorch.outputs import writing
+from hushtorch.wording import counted
 
 FORMAT_VERSION = 1
 _GENERAL_SETTINGS = ("model", "load", "dataset", "hosted", "mode")
@@ -39,7 +40,7 @@ def print_plan(job: Job, owners: str | None) -> None:
     print_line(
         "Data",
         f"{settings.source}: inputs of {shape_text(items.shape)}, {len(job.classes):,} classes, "
-        + ", ".join(f"{len(each):,} items to {verb}" for each, verb in sizes if each),
+        + ", ".join(f"{counted(len(each), 'item')} to {verb}" for each, verb in sizes if each),
     )
     if owners:
         print_line("Owners", owners)

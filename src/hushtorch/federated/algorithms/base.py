@@ -1,5 +1,6 @@
 """The five jobs of a round. An algorithm overrides the ones that it does differently."""
 
+import difflib
 from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
@@ -32,6 +33,19 @@ class Algorithm:
     """Whether a client that has not finished is used all the same."""
     reports: ClassVar[tuple[str, ...]] = ("local_update",)
     """The methods that a round may have the clients run. A worker runs no other."""
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """A misspelt method would never be called, and the run would be FedAvg's."""
+        super().__init_subclass__(**options)
+        hooks = [hook for hooks in _JOBS.values() for hook in hooks]
+        unchanged = [hook for hook in hooks if getattr(cls, hook) is getattr(Algorithm, hook)]
+        for name, member in vars(cls).items():
+            is_helper = name.startswith("_") or name in cls.reports or not callable(member)
+            if not is_helper and (meant := difflib.get_close_matches(name, unchanged, 1, 0.85)):
+                raise UsageError(
+                    f"{cls.__name__}.{name} would never be called. Name it {meant[0]}, or "
+                    f"_{name} if it is a helper."
+                )
 
     @property
     def fewest_clients(self) -> int:

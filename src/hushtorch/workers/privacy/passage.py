@@ -20,7 +20,8 @@ from hushtorch.workers.wire.post import Post
 
 _LARGE = (
     "some of the values that were shared are so large that their squares overflow. A result that "
-    "multiplies them is wrong, unless they were scaled down first."
+    "multiplies two of them is wrong. It is harmless for a table that `hushtorch train` "
+    "standardises, and for BatchNorm's variances and counts."
 )
 
 
