@@ -70,7 +70,7 @@ def local_cluster(
     loaders = _checked_loaders(data or {}, ids)
     devices = _checked_devices(device, ids)
     with contextlib.ExitStack() as cleanup:
-        threads = max(1, usable_cores() // len(ids))
+        threads = max(1, (usable_cores() - 1) // len(ids))  # The script needs one too.
         processes = {each: _spawn(cleanup, "-c", _PROGRAM, threads=threads) for each in ids}
         contacts = direct = [(each, _read_contact(each, processes[each])) for each in ids]
         if latency_ms or bandwidth_mbps:
