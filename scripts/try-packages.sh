@@ -21,5 +21,5 @@ try() {
 
 try "file://$(ls "$work"/*.whl)" True
 try "file://$(ls "$work"/*.tar.gz)" True
-try "git+file://$checkout" True
+try "git+file://localhost$checkout" True # Older pips refuse a git URL with no host.
 CXX=/no/compiler try "file://$(ls "$work"/*.tar.gz)" False
