@@ -138,7 +138,8 @@ def test_one_approval_each_gives_a_model_for_raw_columns(hushtorch, parties, ora
 
 def test_a_refusal_reveals_nothing_and_loses_nothing(hushtorch, parties, oracle):
     refused = hushtorch(f"{TRAIN} --save risk.pt", status=1, approves=False)
-    assert "loss" not in refused.out + refused.err and not Path("risk.pt").exists()
+    printed = (refused.out + refused.err).replace("each epoch's loss [2]", "")  # What was asked.
+    assert "loss" not in printed and not Path("risk.pt").exists()
     name = re.search(r"--checkpoint (\S+) --resume", refused.err)[1]
     with (
         sy.connect(parties.cluster_file()) as cluster,

@@ -116,7 +116,7 @@ def test_a_pointer_that_was_cleared(ann, use):
 def test_a_failed_write_is_reported_once_and_keeps_the_values(ann):
     x = torch.ones(3).send(ann)
     with pytest.raises(sy.WorkerError, match="index_put_ failed on worker 'ann'"):
-        x[torch.tensor([7])] = 0
+        x[torch.tensor([7])] = torch.zeros(1)
         x.get()
     assert x.get().tolist() == [1, 1, 1]
 
@@ -201,7 +201,8 @@ def test_every_name_on_the_allow_list_is_an_op():
     def is_op(name):
         return any(hasattr(aten, each) for each in (name, f"{name}_", f"_foreach_{name}"))
 
-    assert [name for name in allowed._NAMES if not is_op(name)] == []
+    only_in_older_torch = {"cholesky"}
+    assert {name for name in allowed._NAMES if not is_op(name)} <= only_in_older_torch
 
 
 @pytest.mark.parametrize("update", ["momentum", "data", "set_"])

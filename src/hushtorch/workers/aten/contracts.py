@@ -102,6 +102,11 @@ def _bags(call: Arguments) -> None:
         _require(call["bag_size"].shape in ((bags,), offsets.shape), "a size for each bag")
 
 
+def _gradient_as_grad(call: Arguments) -> None:
+    """Newer torch names it `grad_output` in the kernels for distances."""
+    call.setdefault("grad", call.get("grad_output"))
+
+
 def _distances(call: Arguments) -> None:
     batch = torch.broadcast_shapes(call["x1"].shape[:-2], call["x2"].shape[:-2])
     _require(call["grad"].shape[:-2] == batch, "a gradient for each distance")
@@ -121,6 +126,7 @@ def _segments(call: Arguments) -> None:
 def _transformed_dims(call: Arguments) -> None:
     dims, shape = call["dim"], call["self"].shape
     _require(dims and len({*dims} & {*range(len(shape))}) == len(dims), "distinct dimensions")
+    _require(all(shape[dim] for dim in dims), "points to transform")
     if "last_dim_size" in call:
         size = call["last_dim_size"]
         _require(size > 0 and size // 2 + 1 == shape[dims[-1]], "a size that fits the input")
@@ -276,11 +282,13 @@ _BY_NAMES: dict[str, list[Check]] = {
         _ctc,
     ],
     "_cdist_backward": [
+        _gradient_as_grad,
         shaped("x1[* p m] x2[* r m] cdist[*batch p r] grad[*batch p r]"),
         _distances,
     ],
     "_pdist_forward": [shaped("self[_ _]")],
     "_pdist_backward": [
+        _gradient_as_grad,
         shaped("self[_ _]+ grad[pairs] pdist[pairs]"),
         _needs("each pair", lambda call: len(call["grad"]) == math.comb(len(call["self"]), 2)),
     ],
@@ -305,7 +313,7 @@ _BY_NAMES: dict[str, list[Check]] = {
         ),
         _attention,
     ],
-    "_fft_c2c _fft_c2r _fft_r2c": [shaped("self[*]+"), _transformed_dims],
+    "_fft_c2c _fft_c2r _fft_r2c": [_transformed_dims],
     "_fused_adagrad _fused_adam _fused_adamw _fused_sgd": [_fused_step],
     "_foreach_copy": [_needs("lists of one length", lambda c: len(c["self"]) == len(c["src"]))],
     "_stack _chunk_cat": [_needs("tensors", lambda call: call["tensors"])],
