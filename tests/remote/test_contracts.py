@@ -35,6 +35,13 @@ def test_it_is_refused(call):
         guarded(call[0].default)(*call[1:])
 
 
+def test_segments_may_end_early():
+    data, lengths = torch.arange(5.0), torch.tensor([1, 2])
+    backward = guarded(aten._segment_reduce_backward.default)
+    got = backward(ones(2), torch.tensor([0.0, 3.0]), data, "sum", lengths=lengths)
+    assert got.tolist() == [1, 1, 1, 0, 0]
+
+
 def test_a_kernel_that_ignores_strides_gets_a_copy():
     x, weight = torch.randn(2, 6, 3), torch.tensor([2.0, 9.0])[:1].expand(6)
     got = guarded(aten.native_group_norm.default)(x, weight, None, 2, 6, 3, 2, 1e-5)[0]

@@ -119,7 +119,8 @@ def _segments(call: Arguments) -> None:
         _require_within(torch.cat([lengths, lengths.cumsum(-1)]), 0, length + 1)
     if "output" in call:
         options = {name: call[name] for name in ("lengths", "offsets", "axis", "initial")}
-        expected = torch.segment_reduce(call["data"], call["reduce"], **options)
+        # `unsafe` only lets the segments end early, as the forward call may have.
+        expected = torch.segment_reduce(call["data"], call["reduce"], unsafe=True, **options)
         _require(call["output"].shape == expected.shape, "an output for each segment")
 
 
