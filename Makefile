@@ -10,7 +10,9 @@ PIP := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 demo: install
 	$(BIN)/hushtorch demo
 
+# Where Python may not write bytecode, each party that a test starts would compile the source again.
 test: install
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 docs: install
