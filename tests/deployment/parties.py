@@ -15,6 +15,7 @@ import psutil
 
 from hushtorch.deployment import keys
 from hushtorch.deployment.state_folder import StateFolder
+from hushtorch.errors import UsageError
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 # Importing torch takes seconds, so one process does it, and forks each `hushtorch worker`.
@@ -202,7 +203,8 @@ class Parties:
                 for name in names or self.names:
                     for request in self.ledger(name).waiting():
                         asked.append((name, request))
-                        self.ledger(name).answer(request, approves, always)
+                        with contextlib.suppress(UsageError):  # It was withdrawn meanwhile.
+                            self.ledger(name).answer(request, approves, always)
 
         thread = threading.Thread(target=answer)
         thread.start()

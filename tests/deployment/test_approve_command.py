@@ -1,3 +1,4 @@
+import contextlib
 import io
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +39,8 @@ def waiting(parties, clinics):
 
         yield start
         for request in parties.ledger("north").waiting():
-            parties.ledger("north").answer(request, approves=False)
+            with contextlib.suppress(sy.UsageError):  # It was withdrawn meanwhile.
+                parties.ledger("north").answer(request, approves=False)
 
 
 def test_it_shows_what_is_asked_and_releases_it(clinics, approve, waiting):

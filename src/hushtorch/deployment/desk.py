@@ -68,17 +68,18 @@ class Desk:
         request = self._entry(release, os.urandom(4).hex())
         if self._state.has_plan(request):
             return self._append(request, "released, by an approved plan")
-        with self._state.posted(request) as verdict:
+        with self._writing(), self._state.posted(request):
             log.warning("request %s waits for `hushtorch approve`", request.id)
             if announce:
                 announce(str(request.id))
             deadline = time.monotonic() + self._patience
-            while not (outcome := verdict()):
+            while not (outcome := self._state.verdict(request)):
                 if self._is_withdrawn(_LOOK_SECONDS):
                     outcome = "withdrawn"
                     break
                 if time.monotonic() > deadline:
-                    outcome = f"not answered within {self._patience:g} s"
+                    unanswered = f"not answered within {self._patience:g} s"
+                    outcome = self._state.expire(request) or unanswered
                     break
         self._append(request, "released, on approval" if outcome == "approved" else outcome)
         log.info("request %s was %s", request.id, outcome)

@@ -2,7 +2,8 @@
 
 releases.jsonl      the log, only ever appended to
 requests/ID.json    a request that waits. Its session holds a lock on it, so that one which
-                    was killed leaves nothing to approve. The answer is ID.approved or ID.denied
+                    was killed leaves nothing to approve. An answer renames it to ID.approved or
+                    ID.denied, and a session that gives up removes it, so only one of them succeeds
 plans/ID.json       a recipe that is approved for good
 troubles/SESSION    what was wrong with values that a session shared, which a save may outlast
 """
@@ -11,7 +12,7 @@ import contextlib
 import datetime
 import fcntl
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -64,56 +65,82 @@ class StateFolder:
         entries = []
         for path in self._requests.glob("*.json"):
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-                if _is_locked(file.fileno()) and not self._verdict(path.stem):
+                if _is_locked(file.fileno()):
                     entries.append(_decoded(file.read(), path))
         return sorted(entries, key=lambda entry: entry.time)
 
     def plans(self) -> list[Entry]:
-        entries = (_decoded(path.read_bytes(), path) for path in self._plans.glob("*.json"))
+        entries = []
+        for path in self._plans.glob("*.json"):
+            with contextlib.suppress(FileNotFoundError):  # It was revoked meanwhile.
+                entries.append(_decoded(path.read_bytes(), path))
         return sorted(entries, key=lambda entry: entry.time)
 
     def answer(self, request: Entry, approves: bool, always: bool = False) -> None:
-        if always:
-            if request.plan_id is None:
-                raise UsageError(
-                    "only a computation on pointers or shares can be approved for good"
-                )
+        """Raises UsageError if the request has ended, or has an answer already."""
+        if always and request.plan_id is None:
+            raise UsageError("only a computation on pointers or shares can be approved for good")
+        path = self._request_file(request, "json")
+        # The plan comes first, or the session's next request could arrive before it.
+        is_plan_approved = always and path.exists()
+        if is_plan_approved:
             self.append(request, "plan approved")
             draft = self._plans / f"{request.id}.draft"
             draft.write_bytes(msgspec.json.encode(request))
             draft.replace(self._plans / f"{request.plan_id}.json")
-        (self._requests / f"{request.id}.{'approved' if approves else 'denied'}").touch()
+        try:
+            path.rename(self._request_file(request, "approved" if approves else "denied"))
+        except FileNotFoundError:
+            raise UsageError(
+                f"request {request.id} is not waiting any more, so this answer does not count. "
+                f"{str(self.log_file)!r} says what became of it."
+                + " Its plan is approved from now on, unless you --revoke it."
+                * is_plan_approved
+            ) from None
 
     def revoke(self, plan: Entry) -> None:
-        (self._plans / f"{plan.plan_id}.json").unlink()
+        try:
+            (self._plans / f"{plan.plan_id}.json").unlink()
+        except FileNotFoundError:
+            raise UsageError(f"plan {plan.id} is revoked already") from None
         self.append(plan, "plan revoked")
 
     def has_plan(self, entry: Entry) -> bool:
         return bool(entry.plan_id) and (self._plans / f"{entry.plan_id}.json").exists()
 
     def sweep(self) -> None:
-        """Removes what killed sessions left. Call it only while there are none."""
+        """Removes what killed sessions left. A former worker's sessions may still be running."""
         for path in self._requests.iterdir():
-            path.unlink()
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                if not _is_locked(file.fileno()):
+                    path.unlink()
 
     @contextlib.contextmanager
-    def posted(self, request: Entry) -> Iterator[Callable[[], str | None]]:
-        """Yields what tells the owner's answer, once there is one."""
-        draft = self._requests / f"{request.id}.draft"
+    def posted(self, request: Entry) -> Iterator[None]:
+        """The owner can see the request, and answer it, until the block ends."""
+        draft = self._request_file(request, "draft")
         try:
             with open(draft, "xb", opener=open_private) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 file.write(msgspec.json.encode(request))
                 file.flush()
                 draft.replace(draft.with_suffix(".json"))
-                yield lambda: self._verdict(str(request.id))
+                yield
         finally:
             for suffix in (".json", ".draft", ".approved", ".denied"):
                 draft.with_suffix(suffix).unlink(missing_ok=True)
 
-    def _verdict(self, request_id: str) -> str | None:
+    def verdict(self, request: Entry) -> str | None:
         verdicts = ("denied", "approved")
-        return next((v for v in verdicts if (self._requests / f"{request_id}.{v}").exists()), None)
+        return next((each for each in verdicts if self._request_file(request, each).exists()), None)
+
+    def expire(self, request: Entry) -> str | None:
+        """Takes no more answers. Returns the verdict, if one came just in time."""
+        self._request_file(request, "json").unlink(missing_ok=True)
+        return self.verdict(request)
+
+    def _request_file(self, request: Entry, suffix: str) -> Path:
+        return self._requests / f"{request.id}.{suffix}"
 
 
 def utc_now() -> datetime.datetime:
