@@ -1,115 +1,57 @@
 """PyTorch on data that you may not see. Importing this package changes nothing in torch."""
 
+import importlib
+import importlib.util
 import sys
 from importlib.metadata import version
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from hushtorch.deployment.connection import Cluster, connect
-from hushtorch.errors import (
-    ConfigError,
-    DataError,
-    DataWarning,
-    HushError,
-    PlacementError,
-    PrivacyError,
-    RangeError,
-    RangeWarning,
-    UnsupportedError,
-    UsageError,
-    WorkerError,
-)
-from hushtorch.federated.pointers.averaging import Optims, federated_avg
-from hushtorch.federated.pointers.datasets import BaseDataset, FederatedDataset, federate
-from hushtorch.federated.pointers.loader import FederatedDataLoader
-from hushtorch.federated.remote.plans import aggregate
-from hushtorch.pysyft.comm_total import CountingModule
-from hushtorch.pysyft.hook import TorchHook
-from hushtorch.pysyft.websockets import WebsocketClientWorker, WebsocketServerWorker
-from hushtorch.tensors.conversions import (
-    cross_entropy,
-    decrypt,
-    encrypt,
-    fix_precision,
-    float_precision,
-    share,
-)
-from hushtorch.tensors.dry_run import dry_run
-from hushtorch.tensors.fixed import FixedTensor
-from hushtorch.tensors.preprocessing import preprocess
-from hushtorch.tensors.releases import request, reveal_to
-from hushtorch.tensors.remote.identity import describe, tag
-from hushtorch.tensors.remote.plans import Plan, PlanPointer, func2plan
-from hushtorch.tensors.remote.pointer import RemoteTensor
-from hushtorch.tensors.remote.search import PrivateGridNetwork, borrow
-from hushtorch.tensors.remote.travel import get, get_, move, send, send_
-from hushtorch.tensors.saving import delete_save, has_save, load, save
-from hushtorch.tensors.shared import SharedTensor
-from hushtorch.workers.cluster import local_cluster
-from hushtorch.workers.coordinator.traffic import synchronize, traffic
-from hushtorch.workers.virtual import VirtualWorker, local_worker
-from hushtorch.workers.wire.messages import Traffic
-from hushtorch.workers.worker import Worker
+if TYPE_CHECKING:
+    from hushtorch.api import *  # noqa: F403
+    from hushtorch.api import __all__ as __all__
 
 __version__ = version("hushtorch")
-sys.modules[__name__].__class__ = CountingModule
 
-__all__ = [
-    "BaseDataset",
-    "Cluster",
-    "ConfigError",
-    "DataError",
-    "DataWarning",
-    "FederatedDataLoader",
-    "FederatedDataset",
-    "FixedTensor",
-    "HushError",
-    "Optims",
-    "PlacementError",
-    "Plan",
-    "PlanPointer",
-    "PrivacyError",
-    "PrivateGridNetwork",
-    "RangeError",
-    "RangeWarning",
-    "RemoteTensor",
-    "SharedTensor",
-    "TorchHook",
-    "Traffic",
-    "UnsupportedError",
-    "UsageError",
-    "VirtualWorker",
-    "WebsocketClientWorker",
-    "WebsocketServerWorker",
-    "Worker",
-    "WorkerError",
-    "aggregate",
-    "borrow",
-    "connect",
-    "cross_entropy",
-    "decrypt",
-    "delete_save",
-    "describe",
-    "dry_run",
-    "encrypt",
-    "federate",
-    "federated_avg",
-    "fix_precision",
-    "float_precision",
-    "func2plan",
-    "get",
-    "get_",
-    "has_save",
-    "load",
-    "local_cluster",
-    "local_worker",
-    "move",
-    "preprocess",
-    "request",
-    "reveal_to",
-    "save",
-    "send",
-    "send_",
-    "share",
-    "synchronize",
-    "tag",
-    "traffic",
-]
+
+class _LazyModule(ModuleType):
+    """This package until its first use. Importing torch takes seconds, and `--help` needs none."""
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_") and name != "__all__":  # Tools probe every module for such names.
+            return super().__getattribute__(name)
+        # Our own modules say `from hushtorch import data` while they are half imported.
+        # Loading the whole library at that point would be a circular import.
+        has_begun = any(each.startswith("hushtorch.") for each in list(sys.modules))
+        if has_begun and name.isidentifier() and importlib.util.find_spec(f"hushtorch.{name}"):
+            return importlib.import_module(f"hushtorch.{name}")
+        return getattr(_load(), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not isinstance(value, ModuleType):  # Python sets each submodule as it is imported.
+            _load()
+        ModuleType.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_load(), name)
+
+    def __dir__(self) -> list[str]:
+        return dir(_load())
+
+
+def _load() -> ModuleType:
+    """Imports the whole library, after which nothing about this package is lazy."""
+    import torch
+
+    # The first use may be inside a user's `with` block, which must not affect our constants.
+    with torch.inference_mode(False), torch.device("cpu"):
+        api = importlib.import_module("hushtorch.api")
+    from hushtorch.pysyft.comm_total import CountingModule
+
+    package = sys.modules[__name__]
+    vars(package).update({name: getattr(api, name) for name in ["__all__", *api.__all__]})
+    ModuleType.__setattr__(package, "__class__", CountingModule)
+    return package
+
+
+sys.modules[__name__].__class__ = _LazyModule

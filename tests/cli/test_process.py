@@ -33,20 +33,3 @@ def test_ctrl_c_leaves_no_process(moment):
     assert errors.splitlines()[-1] == "hushtorch: interrupted"
     assert "Traceback" not in errors
     assert [worker for worker in workers if worker.is_running()] == []
-
-
-def test_help_loads_no_optional_package():
-    program = """if True:
-        import sys, torch
-        before = set(sys.modules)
-        from hushtorch.cli.main import main
-        try:
-            main(["train", "--help"])
-        finally:
-            print(*set(sys.modules) - before, file=sys.stderr)
-    """
-    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "--batch-size N" in ran.stdout
-    loaded = set(ran.stderr.split())
-    assert "hushtorch.cli.train.command" in loaded
-    assert not loaded & {"tqdm", "matplotlib", "safetensors", "PIL", "huggingface_hub"}

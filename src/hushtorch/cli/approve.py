@@ -4,7 +4,6 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from hushtorch.deployment.config_files import read_state_folder
 from hushtorch.deployment.logs import printable
@@ -14,22 +13,6 @@ from hushtorch.outputs import writing
 
 _MOST_SHAPES = 24
 _CHOICES = {"y": (True, False), "a": (True, True), "n": (False, False)}
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    where = parser.add_mutually_exclusive_group(required=True)
-    where.add_argument("--config", type=Path, metavar="FILE.toml", help="the worker's config")
-    where.add_argument("--state", type=Path, metavar="DIR", help="or its state folder")
-    parser.add_argument("id", nargs="?", help="a request to release. Without one, all are shown")
-    action = parser.add_mutually_exclusive_group()
-    for flag, meaning in [
-        ("--deny", "refuse the request"),
-        ("--always", "also release the results of this same plan from now on, without asking"),
-        ("--plans", "list the plans that are approved in that way"),
-        ("--revoke", "withdraw the approval of the plan with this id"),
-    ]:
-        action.add_argument(flag, action="store_true", help=meaning)
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,24 +1,11 @@
 """`hushtorch certs`: one party's key and certificate, made on its own machine."""
 
 import argparse
-from pathlib import Path
 
 from hushtorch.deployment import keys
 from hushtorch.errors import UsageError
 
 _MOST_DAYS = 36_500
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help="the party's name, as all the configs will have it")
-    parser.add_argument("--dir", type=Path, default=Path(), help="where to write (default: here)")
-    parser.add_argument(
-        "--days",
-        type=int,
-        default=keys.DEFAULT_DAYS,
-        help="how long it is valid (default: %(default)s)",
-    )
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,45 +1,24 @@
-"""Parses the command line, and turns our errors into a line or two."""
+"""Parses the command line, and turns our errors into a line or two.
+
+Importing torch takes seconds, so a command's code is imported only once its flags are accepted.
+"""
 
 import argparse
+import importlib
 import sys
-from collections.abc import Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Sequence
 
-from hushtorch.cli import approve, certs, demo, federate, run, worker
-from hushtorch.cli.train import command as train
-from hushtorch.cli.train import flags
+from hushtorch import __version__
+from hushtorch.cli import flags
+from hushtorch.cli.federate import flags as federate_flags
+from hushtorch.cli.train import flags as train_flags
 from hushtorch.errors import HushError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "hushtorch", description="PyTorch on data that you may not see."
-    )
-    parser.add_argument("--version", action="version", version=version("hushtorch"))
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    summary = "train a small CNN on handwritten digits under encryption"
-    demo.configure(commands.add_parser("demo", help=summary, description=summary))
-    for name, summary in [
-        ("train", "train a classifier on secret-shared data"),
-        ("infer", "classify secret-shared data with secret weights"),
-    ]:
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        flags.configure(command)
-        command.set_defaults(run=train.run, train=name == "train")
-    summary = "federated learning, over simulated clients or real workers"
-    federate.configure(
-        commands.add_parser("federate", help=summary, description=summary, allow_abbrev=False)
-    )
-    for name, module, summary in [
-        ("worker", worker, "host data, hold shares or deal, for the coordinators in a config"),
-        ("certs", certs, "make a party's key and certificate"),
-        ("approve", approve, "see what waits to leave a worker, and release or refuse it"),
-        ("run", run, "run a program written for PySyft"),
-    ]:
-        module.configure(commands.add_parser(name, help=summary, description=summary))
-    options = parser.parse_args(arguments)
+    options = _parser().parse_args(arguments)
     try:
-        options.run(options)
+        importlib.import_module(options.module).run(options)
     except HushError as error:
         print(f"hushtorch: {error}", file=sys.stderr)
         return 1
@@ -47,3 +26,43 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("hushtorch: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "hushtorch", description="PyTorch on data that you may not see."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    def add(
+        name: str,
+        module: str,
+        configure: Callable[[argparse.ArgumentParser], None],
+        summary: str,
+        allow_abbrev: bool = True,
+    ) -> argparse.ArgumentParser:
+        """`module` is the one in this package whose `run` takes the parsed flags."""
+        command = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=allow_abbrev
+        )
+        configure(command)
+        command.set_defaults(module=f"hushtorch.cli.{module}")
+        return command
+
+    add("demo", "demo", flags.demo, "train a small CNN on handwritten digits under encryption")
+    for name, summary in [
+        ("train", "train a classifier on secret-shared data"),
+        ("infer", "classify secret-shared data with secret weights"),
+    ]:
+        command = add(name, "train.command", train_flags.configure, summary, allow_abbrev=False)
+        command.set_defaults(train=name == "train")
+    summary = "federated learning, over simulated clients or real workers"
+    add("federate", "federate.command", federate_flags.configure, summary, allow_abbrev=False)
+    summary = "host data, hold shares or deal, for the coordinators in a config"
+    add("worker", "worker", flags.worker, summary)
+    add("certs", "certs", flags.certs, "make a party's key and certificate")
+    summary = "see what waits to leave a worker, and release or refuse it"
+    add("approve", "approve", flags.approve, summary)
+    add("run", "run", flags.run, "run a program written for PySyft")
+    return parser

@@ -10,12 +10,6 @@ from hushtorch import pysyft
 from hushtorch.errors import HushError, UsageError
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("program", type=Path, help="a Python file")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the program")
-    parser.set_defaults(run=run)
-
-
 def run(options: argparse.Namespace) -> None:
     program: Path = options.program
     if program.suffix == ".ipynb":

@@ -1,7 +1,6 @@
 """`hushtorch worker`: serves until SIGTERM or Ctrl-C."""
 
 import argparse
-from pathlib import Path
 
 from hushtorch.deployment import keys
 from hushtorch.deployment.config_files import Setup, read_setup
@@ -10,14 +9,6 @@ from hushtorch.deployment.logs import log_to_stderr
 from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.server import Server
 from hushtorch.errors import ConfigError
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, required=True, metavar="FILE.toml")
-    parser.add_argument(
-        "--check", action="store_true", help="read the config and all its data, and do not serve"
-    )
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

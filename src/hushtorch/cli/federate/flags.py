@@ -3,18 +3,13 @@
 import argparse
 from pathlib import Path
 
-from hushtorch import federated as fl
-from hushtorch.cli.federate.command import run
-from hushtorch.cli.federate.models import MODEL_NAMES
+from hushtorch.cli.choices import ALGORITHMS, LEAF_MODELS, LEAF_SETS, MODELS, PARTITIONS
 from hushtorch.cli.options import Group
-from hushtorch.federated.clients.dealing import PARTITIONS
-from hushtorch.federated.clients.leaf import LEAF_SETS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (--data SOURCE | --cluster FILE --hosted NAME) [options]"
     parser.epilog = "Underscores work too, as in --num_rounds."
-    parser.set_defaults(run=run)
     _data(Group(parser, "the data"))
     _workers(Group(parser, "the owners' workers, in place of --data"))
     _dealing(Group(parser, "making clients"))
@@ -40,6 +35,7 @@ def _data(add: Group) -> None:
     add.option("image-size", int, "N", "resize a folder's images to N by N")
     add.option("images", Path, "DIR", "celeba's images")
     add.option("vocabulary-size", int, "N", "words of sent140 and reddit (default: 10000)")
+    add.option("vocabulary", Path, "FILE", "their words, one a line, in place of the commonest")
     add.option("stride", int, "N", "characters from one sample of a play to the next (default: 1)")
 
 
@@ -60,10 +56,11 @@ def _dealing(add: Group) -> None:
 
 
 def _training(add: Group) -> None:
-    text = f"{', '.join(MODEL_NAMES)}, or your own module:factory (default: the set's own)"
+    names = ", ".join(LEAF_MODELS + MODELS)
+    text = f"{names}, or your own module:factory (default: the set's own)"
     add.option("model", str, "MODEL", text, also=["-model"])
     add.option("load", Path, "FILE", "the first weights")
-    text = f"{', '.join(fl.ALGORITHMS)} or module:Class, combined as in fedprox:mu=1+rfa"
+    text = f"{', '.join(ALGORITHMS)} or module:Class, combined as in fedprox:mu=1+rfa"
     add.option("algorithm", str, "NAME", text, default="fedavg")
     add.option("num-rounds", int, "N", "rounds (default: 100)", also=["--rounds"])
     add.option("clients-per-round", int, "N", "clients in a round (default: 10)")

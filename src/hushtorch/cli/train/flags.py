@@ -3,11 +3,8 @@
 import argparse
 from pathlib import Path
 
-from hushtorch import data
+from hushtorch.cli import choices
 from hushtorch.cli.options import Group
-from hushtorch.cli.recipes import ZOO
-from hushtorch.cli.train.losses import LOSSES
-from hushtorch.ring.encoding import DEFAULT_PRECISION
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,14 +12,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Underscores work too, as in --batch_size."
 
     add = Group(parser, "the model")
-    text = f"{', '.join(ZOO)}, or your own module:factory or file.py:factory"
+    text = f"{', '.join(choices.MODELS)}, or your own module:factory or file.py:factory"
     add.option("model", str, "MODEL", text, required=True)
     text = "weights: safetensors, a state dict, hf:OWNER/REPOSITORY, or hosted:WORKER/TAG"
     add.option("load", str, "FILE", text)
     add.option("save", Path, "FILE", "reveal the weights, and write .safetensors, .pt or .pth")
 
     add = Group(parser, "the data")
-    text = f"{', '.join(data.NAMES)}, or your own CSV file, NumPy file or folder of images"
+    text = f"{', '.join(choices.DATA_SETS)}, or your own CSV file, NumPy file or folder of images"
     add.option("dataset", str, "SOURCE", text)
     add.option("hosted", str, "TAG", "instead, what the workers of --cluster host under this tag")
     add.switch("no-standardise", "train on a hosted table's columns as they are")
@@ -46,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("lr", float, "F", "SGD's learning rate", default=0.01)
     add.option("momentum", float, "F", "SGD's momentum", default=0.9)
     text = "default: mse for network1, lenet and resnet18, else cross-entropy"
-    add.option("loss", str, None, text, choices=[*LOSSES])
+    add.option("loss", str, None, text, choices=choices.LOSSES)
     add.option("seed", int, "N", "for the first weights, the order and the samples", default=0)
 
     add = Group(parser, "checkpoints, of which each holder keeps its own share")
@@ -58,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("cluster", Path, "FILE", "use the running holders and dealer that this TOML names")
     add.option("protocol", str, None, "how to compare", choices=["tree", "fss"], default="tree")
     add.option("holders", int, "N", "parties that hold a share", default=2)
-    add.option("precision-bits", int, "N", "fractional bits", default=DEFAULT_PRECISION)
+    add.option("precision-bits", int, "N", "fractional bits", default=choices.DEFAULT_PRECISION)
     add.switch("preprocess", "deal ahead of each batch, and time online and offline apart")
     add.switch("websockets", "each party in a process of its own, which is the default")
     add.switch("virtual", "all the parties in this process, where an overflow is reported")

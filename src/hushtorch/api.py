@@ -1,0 +1,108 @@
+"""The public names of `hushtorch`, which the package takes from here at its first use."""
+
+from hushtorch.deployment.connection import Cluster, connect
+from hushtorch.errors import (
+    ConfigError,
+    DataError,
+    DataWarning,
+    HushError,
+    PlacementError,
+    PrivacyError,
+    RangeError,
+    RangeWarning,
+    UnsupportedError,
+    UsageError,
+    WorkerError,
+)
+from hushtorch.federated.pointers.averaging import Optims, federated_avg
+from hushtorch.federated.pointers.datasets import BaseDataset, FederatedDataset, federate
+from hushtorch.federated.pointers.loader import FederatedDataLoader
+from hushtorch.federated.remote.plans import aggregate
+from hushtorch.pysyft.hook import TorchHook
+from hushtorch.pysyft.websockets import WebsocketClientWorker, WebsocketServerWorker
+from hushtorch.tensors.conversions import (
+    cross_entropy,
+    decrypt,
+    encrypt,
+    fix_precision,
+    float_precision,
+    share,
+)
+from hushtorch.tensors.dry_run import dry_run
+from hushtorch.tensors.fixed import FixedTensor
+from hushtorch.tensors.preprocessing import preprocess
+from hushtorch.tensors.releases import request, reveal_to
+from hushtorch.tensors.remote.identity import describe, tag
+from hushtorch.tensors.remote.plans import Plan, PlanPointer, func2plan
+from hushtorch.tensors.remote.pointer import RemoteTensor
+from hushtorch.tensors.remote.search import PrivateGridNetwork, borrow
+from hushtorch.tensors.remote.travel import get, get_, move, send, send_
+from hushtorch.tensors.saving import delete_save, has_save, load, save
+from hushtorch.tensors.shared import SharedTensor
+from hushtorch.workers.cluster import local_cluster
+from hushtorch.workers.coordinator.traffic import synchronize, traffic
+from hushtorch.workers.virtual import VirtualWorker, local_worker
+from hushtorch.workers.wire.messages import Traffic
+from hushtorch.workers.worker import Worker
+
+__all__ = [
+    "BaseDataset",
+    "Cluster",
+    "ConfigError",
+    "DataError",
+    "DataWarning",
+    "FederatedDataLoader",
+    "FederatedDataset",
+    "FixedTensor",
+    "HushError",
+    "Optims",
+    "PlacementError",
+    "Plan",
+    "PlanPointer",
+    "PrivacyError",
+    "PrivateGridNetwork",
+    "RangeError",
+    "RangeWarning",
+    "RemoteTensor",
+    "SharedTensor",
+    "TorchHook",
+    "Traffic",
+    "UnsupportedError",
+    "UsageError",
+    "VirtualWorker",
+    "WebsocketClientWorker",
+    "WebsocketServerWorker",
+    "Worker",
+    "WorkerError",
+    "aggregate",
+    "borrow",
+    "connect",
+    "cross_entropy",
+    "decrypt",
+    "delete_save",
+    "describe",
+    "dry_run",
+    "encrypt",
+    "federate",
+    "federated_avg",
+    "fix_precision",
+    "float_precision",
+    "func2plan",
+    "get",
+    "get_",
+    "has_save",
+    "load",
+    "local_cluster",
+    "local_worker",
+    "move",
+    "preprocess",
+    "request",
+    "reveal_to",
+    "save",
+    "send",
+    "send_",
+    "share",
+    "synchronize",
+    "tag",
+    "traffic",
+]

@@ -1,0 +1,49 @@
+"""The flags of the smaller commands. `train` and `federate` have theirs in their packages."""
+
+import argparse
+from pathlib import Path
+
+from hushtorch.cli import choices
+
+
+def demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves to this file")
+    parser.add_argument("--epochs", type=int, default=8, help="default: %(default)s")
+
+
+def worker(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, required=True, metavar="FILE.toml")
+    parser.add_argument(
+        "--check", action="store_true", help="read the config and all its data, and do not serve"
+    )
+
+
+def certs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", help="the party's name, as all the configs will have it")
+    parser.add_argument("--dir", type=Path, default=Path(), help="where to write (default: here)")
+    parser.add_argument(
+        "--days",
+        type=int,
+        default=choices.DEFAULT_DAYS,
+        help="how long it is valid (default: %(default)s)",
+    )
+
+
+def approve(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--config", type=Path, metavar="FILE.toml", help="the worker's config")
+    where.add_argument("--state", type=Path, metavar="DIR", help="or its state folder")
+    parser.add_argument("id", nargs="?", help="a request to release. Without one, all are shown")
+    action = parser.add_mutually_exclusive_group()
+    for flag, meaning in [
+        ("--deny", "refuse the request"),
+        ("--always", "also release the results of this same plan from now on, without asking"),
+        ("--plans", "list the plans that are approved in that way"),
+        ("--revoke", "withdraw the approval of the plan with this id"),
+    ]:
+        action.add_argument(flag, action="store_true", help=meaning)
+
+
+def run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", type=Path, help="a Python file")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the program")
