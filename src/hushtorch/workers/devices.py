@@ -1,10 +1,11 @@
 """Where a worker keeps its tensors and shares. What enters or leaves it is on the CPU."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from hushtorch.errors import UsageError
 
@@ -66,3 +67,53 @@ def keeping_generators(device: torch.device) -> Iterator[None]:
         torch.set_rng_state(before)
         if own:
             torch.get_device_module(device).set_rng_state(own[0], device)
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Keeps cuDNN from rounding a float32 convolution's operands to TF32, as it does by default.
+
+    A user who set `torch.backends.cudnn.fp32_precision` to "tf32" has asked for that, and gets it.
+    Run none of a user's code in here: reading `cudnn.allow_tf32` raises while this is set.
+    """
+    # The public attributes refuse to be set after `torch.backends.disable_global_flags()`.
+    get, set_to = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    with contextlib.ExitStack() as undo:
+        # Through the setting that it inherits, if possible. Once a convolution's own setting has
+        # been written, torch has no way to make it follow the user's later choices again.
+        if get("cuda", "all") == "none":
+            set_to("cuda", "all", "ieee")
+            undo.callback(set_to, "cuda", "all", "none")
+        if get("cuda", "all") == "ieee" and get("cuda", "conv") == "tf32":
+            set_to("cuda", "conv", "ieee")
+            undo.callback(set_to, "cuda", "conv", "tf32")
+        yield
+
+
+class _ConvolutionsInFullPrecision(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.autograd.grad or "conv" in getattr(func, "__name__", ""):
+            func = full_precision()(func)
+        return func(*args, **(kwargs or {}))
+
+
+def without_tf32(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """`full_precision` for a user's model: around each convolution and `autograd.grad` alone."""
+    return contextlib.nullcontext() if device.type == "cpu" else _ConvolutionsInFullPrecision()
+
+
+@contextlib.contextmanager
+def without_backend(name: str) -> Iterator[None]:
+    """Turns "cudnn" or "mkldnn" off, and touches no other setting.
+
+    Torch's own `flags()` resets all the others, and raises if the user has set `fp32_precision`.
+    """
+    was_enabled = getattr(torch._C, f"_get_{name}_enabled")()
+    set_enabled = getattr(torch._C, f"_set_{name}_enabled")
+    set_enabled(False)
+    try:
+        yield
+    finally:
+        set_enabled(was_enabled)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hushtorch.errors import UsageError
+from hushtorch.workers.devices import without_backend
 
 _Slot = tuple[dict[str, Any], str, int]
 
@@ -81,7 +82,7 @@ class FlatModel:
         for owner, name, place in self._buffer_slots:
             owner[name] = buffers[place]
         if self._shuns_cudnn:
-            with torch.backends.cudnn.flags(enabled=False):
+            with without_backend("cudnn"):
                 output = self._module(x)
         else:
             output = self._module(x)

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from hushtorch.workers.devices import without_backend
 
 
 class _Counter(TorchDispatchMode):
@@ -26,7 +27,6 @@ class _Counter(TorchDispatchMode):
 def count_flops(work: Callable[[], object]) -> int:
     counter = _Counter()  # type: ignore[no-untyped-call]
     # There are no formulas for the fused kernels of recurrent layers and attention.
-    unfused = torch.backends.mkldnn.flags(False, allow_tf32=None)
-    with unfused, sdpa_kernel(SDPBackend.MATH), counter:
+    with without_backend("mkldnn"), sdpa_kernel(SDPBackend.MATH), counter:
         work()
     return int(counter.total)

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from hushtorch.federated.local.flat import FlatModel
 from hushtorch.federated.local.interception import Interception
-from hushtorch.workers.devices import seed_device
+from hushtorch.workers.devices import seed_device, without_tf32
 
 Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
 
@@ -80,7 +80,7 @@ def gradient(
     model: FlatModel, objective: Objective, rows: Rows, buffers: Sequence[Tensor], batch: Batch
 ) -> Gradient:
     model.set_training(True)
-    with torch.enable_grad():
+    with torch.enable_grad(), without_tf32(batch.x.device):
         if len(batch.sizes) == 1:
             return _alone(model, objective.loss, rows.leaves, [each[0] for each in buffers], batch)
         return _together(model, objective, rows.leaves, buffers, batch)

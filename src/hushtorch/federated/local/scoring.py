@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from hushtorch.errors import UsageError
 from hushtorch.federated.local.flat import Snapshot
 from hushtorch.federated.local.trainer import Trainer, kind_of
+from hushtorch.workers.devices import without_tf32
 
 Accuracy: TypeAlias = Callable[[Any, Tensor], Tensor | tuple[Tensor, Tensor]]
 """Gives each sample's score, or how much of each sample is right and how much of it counts."""
@@ -38,7 +39,7 @@ def score(
         owners, xs, ys = zip(*pack, strict=True)
         x, y = (torch.cat(each).to(model.weights.device) for each in (xs, ys))
         trainer.model.set_training(False)
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32(x.device):
             output = trainer.model(parameters, buffers, x)
             right, counted = _answers(accuracy, trainer, output, y)
             start = 0

@@ -17,7 +17,7 @@ from hushtorch.federated.local.flat import FlatModel, Snapshot, device_of
 from hushtorch.federated.local.flops import count_flops
 from hushtorch.federated.local.passes import Batch, Loss, Objective, Rows, gradient
 from hushtorch.federated.local.scratch import Scratch
-from hushtorch.workers.devices import generator_states
+from hushtorch.workers.devices import generator_states, without_tf32
 
 OptimizerFactory: TypeAlias = Callable[..., optim.Optimizer]
 _ELEMENTWISE = (
@@ -207,5 +207,5 @@ class Trainer:
     def _forward(self, x: Tensor) -> Any:
         start = self.model.start()
         self.model.set_training(True)
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32(self._device):
             return self.model(self.model.split(start.weights), start.buffers, x)
