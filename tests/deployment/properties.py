@@ -22,6 +22,7 @@ from hushtorch.workers.wire import messages
 from hushtorch.workers.wire.frames import Frame
 from hushtorch.workers.wire.link import Link
 from hushtorch.workers.wire.messages import COORDINATOR
+from hushtorch.workers.wire.tls import Identity
 
 MOST_BYTES = 1 << 16
 SECRETS = [[0, 1], [1, 0]], [[7, -3], [5, 900]]
@@ -29,6 +30,9 @@ SECRETS = [[0, 1], [1, 0]], [[7, -3], [5, 900]]
 
 class Wire:
     """Stands in for a connection. It gives `piece` bytes at a time, with a wait before each."""
+
+    server_side = True
+    context = Identity().context([Identity().certificate], server=True)
 
     def __init__(self, incoming=b"", piece=MOST_BYTES):
         self.incoming, self.sent, self._piece = memoryview(incoming), bytearray(), piece
@@ -46,7 +50,8 @@ class Wire:
         self.sent += piece
         return len(piece)
 
-    sendall = send
+    def pending(self):
+        return 0
 
     def setblocking(self, blocks):
         self.blocks = blocks

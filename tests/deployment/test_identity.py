@@ -130,7 +130,7 @@ def test_a_worker_cannot_pose_as_another(parties, tmp_path):
     [
         (namesake("lapsed"), EXPIRED, Greeting(), "did not show the certificate"),
         (EXPIRED, EXPIRED, Greeting(), "its certificate has expired"),
-        (*[namesake("lapsed")] * 2, Greeting(protocol=2, release="9.0"), r"9\.0 speaks protocol 2"),
+        (*[namesake("lapsed")] * 2, Greeting(protocol=9, release="9.0"), r"9\.0 speaks protocol 9"),
     ],
 )
 def test_a_coordinator_refuses_a_wrong_worker(parties, tmp_path, shown, on_file, greeting, text):
@@ -151,10 +151,12 @@ def test_a_coordinator_refuses_a_wrong_worker(parties, tmp_path, shown, on_file,
 
 def test_a_worker_refuses_another_version(parties):
     with (
-        parties.logging("north", "hushtorch 9.0 speaks protocol 2"),
-        pytest.raises(sy.WorkerError, match=r"speaks protocol 1\. Install the same on both"),
+        parties.logging("north", "hushtorch 9.0 speaks protocol 9"),
+        pytest.raises(
+            sy.WorkerError, match=rf"protocol {greetings.PROTOCOL}\. Install the same on both"
+        ),
         greeted(
-            parties, "north", identity_of(parties, "analyst"), Hello(protocol=2, release="9.0")
+            parties, "north", identity_of(parties, "analyst"), Hello(protocol=9, release="9.0")
         ),
     ):
         pass

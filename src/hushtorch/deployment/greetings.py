@@ -16,7 +16,7 @@ import msgspec
 from hushtorch.errors import WorkerError
 from hushtorch.workers.privacy.lineage import digest
 
-PROTOCOL = 1
+PROTOCOL = 2
 PEER = b"P"
 PREAMBLE_BYTES = len(PEER) + 16
 _LENGTH = struct.Struct("<I")

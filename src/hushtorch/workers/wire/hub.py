@@ -164,6 +164,9 @@ class Hub(Post):
         remains = False
         for link in self.links.values():
             if link.has_backlog:
+                # A party that never has to wait would never read the answer to its handshake.
+                if link.is_rekeying and self._has_room(link):
+                    link.pull()
                 link.push()
                 remains |= link.has_backlog
         return remains

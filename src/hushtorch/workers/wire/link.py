@@ -1,7 +1,7 @@
 """Frames over one TLS connection, without ever blocking.
 
 A frame is the length of its header (4 bytes), the header (msgpack), then its tensors' raw bytes.
-A length of 0 is a heartbeat.
+A length of 0 is a heartbeat. A link renews its keys as it goes: see Note [Rekeying].
 """
 
 import collections
@@ -18,6 +18,7 @@ from torch import Tensor
 from hushtorch.errors import UsageError
 from hushtorch.ring import words
 from hushtorch.workers.aten.specs import DTYPES
+from hushtorch.workers.wire import rekeying
 from hushtorch.workers.wire.frames import (
     HEADER_LENGTH,
     MAX_HEADER_BYTES,
@@ -27,7 +28,7 @@ from hushtorch.workers.wire.frames import (
     holds_ring_values,
     parse_header,
 )
-from hushtorch.workers.wire.messages import Farewell
+from hushtorch.workers.wire.messages import Farewell, Rekey
 
 _GATHER_BELOW = 1 << 14  # Smaller pieces are copied together, to share a TLS record.
 _CORK, _CORK_FROM = getattr(socket, "TCP_CORK", None), 1 << 17  # Or each record is a packet.
@@ -51,6 +52,13 @@ class Link:
     ) -> None:
         connection.setblocking(False)
         self.connection = connection
+        """The TLS session that is read. While keys are renewed, another may be written."""
+        self._writer = connection
+        self._records = 0
+        """How many TLS records `_writer` has encrypted."""
+        self._handshake: rekeying.Handshake | None = None
+        self._pieces_under_old_keys = 0
+        """Once the last `Rekey` is queued: how many pieces of the outbox end with it."""
         self.patience = patience
         """After so many seconds of silence, the other end counts as gone."""
         self.heard_at = time.monotonic()
@@ -71,6 +79,10 @@ class Link:
     @property
     def has_large_backlog(self) -> bool:
         return bool(self._outbox) or len(self._gathered) >= _GATHER_BELOW
+
+    @property
+    def is_rekeying(self) -> bool:
+        return self._handshake is not None
 
     @property
     def has_unread(self) -> bool:
@@ -102,29 +114,28 @@ class Link:
 
     def push(self) -> None:
         """Writes as much as the connection will take now."""
-        self._seal()
         try:
-            while self._outbox:
-                sent = self._send(self._outbox[0])
-                self._outbox[0] = self._outbox[0][sent:]
-                if not self._outbox[0]:
-                    self._outbox.popleft()
+            if self._records >= rekeying.REKEY_AFTER_RECORDS:
+                self._ask_for_new_keys()
+            self._write()
         except _WOULD_BLOCK:
             pass
         except OSError:
             self.drain()  # It may have said why.
             self.close("its connection closed")
+        except ValueError as error:
+            self.leave(str(error), str(error))
         except BaseException:
             self.close(_INTERRUPTED)
             raise
 
     def pull(self) -> None:
         """Reads what has arrived, up to the end of one frame."""
-        waiting, receive = len(self.inbox), self.connection.recv_into
+        waiting = len(self.inbox)
         try:
             for _ in range(_MOST_PIECES):  # Or a flood of heartbeats would shut out other links.
                 while self._unfilled:
-                    count = receive(self._unfilled)
+                    count = self.connection.recv_into(self._unfilled)
                     if not count:
                         raise ConnectionError
                     self._unfilled = self._unfilled[count:]
@@ -161,25 +172,69 @@ class Link:
     def leave(self, told: str, reason: str) -> None:
         """Closes, and tells the other end why if that takes no waiting."""
         self.queue(Frame(Farewell(0, told)))
-        self._seal()
         with contextlib.suppress(OSError):
-            for piece in self._outbox:
-                self.connection.sendall(piece)
+            self._write()
         self.close(reason)
 
     def close(self, reason: str) -> None:
         self.lost = self.lost or reason
         self._outbox.clear()
         self.connection.close()
+        if self._handshake:
+            self._handshake.abandon()
+
+    def _write(self) -> None:
+        self._seal()
+        outbox = self._outbox
+        while outbox:
+            sent = self._send(outbox[0])
+            self._records += -(-sent // rekeying.RECORD_BYTES)
+            if sent < len(outbox[0]):
+                outbox[0] = outbox[0][sent:]
+                continue
+            outbox.popleft()
+            if self._pieces_under_old_keys:
+                self._pieces_under_old_keys -= 1
+                if self._handshake and not self._pieces_under_old_keys:
+                    self._writer, self._records = self._handshake.session, 0
+                    self._drop_old_session()
+
+    def _ask_for_new_keys(self) -> None:
+        if self._records >= rekeying.MOST_RECORDS:
+            raise ValueError("the link's TLS keys are used up, and were not renewed")
+        if self._handshake is None and not self.lost:
+            self._handshake = rekeying.Handshake(self.connection)
+            self.queue(Frame(Rekey(0, self._handshake.advance(b""), is_last=False)))
+
+    def _rekey(self, message: Rekey) -> None:
+        """Takes the other end's part of a handshake, and queues the answer."""
+        handshake = self._handshake = self._handshake or rekeying.Handshake(self.connection)
+        if not handshake.is_complete:
+            answer = handshake.advance(message.handshake)
+            if answer or handshake.is_complete:
+                self.queue(Frame(Rekey(0, answer, is_last=handshake.is_complete)))
+            if handshake.is_complete:
+                self._seal()  # No later frame may share its record.
+                self._pieces_under_old_keys = len(self._outbox)
+        if message.is_last:
+            if not handshake.is_complete or self.connection.pending():
+                raise ValueError("the TLS keys were changed out of turn")
+            self.connection = handshake.session
+            self._drop_old_session()
+
+    def _drop_old_session(self) -> None:
+        if self._handshake and self.connection is self._writer:
+            self._handshake.finish()
+            self._handshake = None
 
     def _send(self, piece: memoryview) -> int:
         if _CORK is None or len(piece) < _CORK_FROM:
-            return self.connection.send(piece)
-        self.connection.setsockopt(socket.IPPROTO_TCP, _CORK, True)
+            return self._writer.send(piece)
+        self._writer.setsockopt(socket.IPPROTO_TCP, _CORK, True)
         try:
-            return self.connection.send(piece)
+            return self._writer.send(piece)
         finally:
-            self.connection.setsockopt(socket.IPPROTO_TCP, _CORK, False)
+            self._writer.setsockopt(socket.IPPROTO_TCP, _CORK, False)
 
     def _seal(self) -> None:
         if self._gathered and not self.lost:
@@ -204,6 +259,9 @@ class Link:
         message, parts = parse_header(header, self._most_bytes)
         if isinstance(message, Farewell):
             raise _LeftError(message.reason[:_LONGEST_REASON])
+        if isinstance(message, Rekey):
+            self._rekey(message)
+            return
         if holds_ring_values(message):
             arrays = [words.allocate(shape) for _, shape in parts]
             yield from map(words.as_bytes, arrays)

@@ -281,6 +281,14 @@ class Farewell(_Message, frozen=True):
     reason: str
 
 
+class Rekey(_Message, frozen=True):
+    """A part of the handshake for a link's next TLS session. See Note [Rekeying]."""
+
+    handshake: bytes
+    is_last: bool
+    """All that its sender writes after it is in the new session."""
+
+
 Question: TypeAlias = Ask | Fetch | Confirm | Search
 Command: TypeAlias = (
     (Join | Run | Deal | Disclose | Together | Split | Errand)
@@ -288,7 +296,9 @@ Command: TypeAlias = (
     | (Free | Clear | Count)
 )
 Message: TypeAlias = (
-    Command | (Data | Tensors | Results | Found | Counted | Reply) | (Failure | Refusal | Farewell)
+    Command
+    | (Data | Tensors | Results | Found | Counted | Reply)
+    | (Failure | Refusal | Farewell | Rekey)
 )
 
 

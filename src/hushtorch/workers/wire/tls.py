@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 HANDSHAKE_SECONDS = 30
+_THROWAWAY_DAYS = 3650  # It is checked again at each rekeying, so it must outlast any run.
 
 
 def certify(key: Ed25519PrivateKey, name: str, days: float) -> bytes:
@@ -40,7 +41,7 @@ class Identity:
         self, key: Ed25519PrivateKey | None = None, certificate: bytes | None = None
     ) -> None:
         self._key = key or Ed25519PrivateKey.generate()
-        self.certificate = certificate or certify(self._key, os.urandom(16).hex(), days=1)
+        self.certificate = certificate or certify(self._key, os.urandom(16).hex(), _THROWAWAY_DAYS)
 
     def context(self, trusted: Iterable[bytes], *, server: bool) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
