@@ -79,7 +79,10 @@ class Cohort:
         schedule = Schedule(self._task.batching, self._counts, counts, seeds, keep)
         if self._shows_weights:
             torch._foreach_copy_(bench.parameters, self._model.split(self.weights))
-        optimizer = (StockOptimizer if trainer.optimizer else PlainSGD)(bench, lr)
+        are_equal = not self._trainings and not self._shows_weights
+        optimizer = (
+            StockOptimizer(bench, lr, are_equal) if trainer.optimizer else PlainSGD(bench, lr)
+        )
         losses = self.start.new_zeros(schedule.sizes.shape)
 
         def evaluate(number: int) -> tuple[Step, Tensor | None]:

@@ -1,12 +1,17 @@
 """The local step: plain SGD fused with the gradient, or any optimizer of torch's."""
 
+import collections
+import copy
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from hushtorch.errors import UsageError
 from hushtorch.federated.local.step import Bench, Step
+from hushtorch.federated.local.trainer import obstacle_to_stacking
 
 Evaluate: TypeAlias = Callable[[], tuple[Step, Tensor | None]]
 """Runs the step's batches at the weights as they now are, and gives the algorithm's correction."""
@@ -26,42 +31,99 @@ class PlainSGD:
                 parameter.add_(part, alpha=-self._lr)
 
 
-class StockOptimizer:
-    """It starts afresh each time that the clients train."""
+class _Part(NamedTuple):
+    rows: int | slice
+    """One client, or the first so many, with their parameters stacked."""
+    parameters: list[Tensor]
+    optimizer: torch.optim.Optimizer
 
-    def __init__(self, bench: Bench, lr: float) -> None:
-        assert bench.trainer.optimizer
-        self._trainer, self._clients = bench.trainer, len(bench.computed_on)
-        self._parameters = [p.detach().requires_grad_() for p in self._own(bench.parameters)]
-        self._optimizer = bench.trainer.optimizer(self._parameters, lr=lr)
+
+class StockOptimizer:
+    """It starts afresh each time that the clients train.
+
+    The factory only ever sees one client's parameters, in the model's own shapes. If what it makes
+    would be the same for every client, that optimizer is then given all of their rows to step.
+    """
+
+    def __init__(self, bench: Bench, lr: float, are_equal: bool) -> None:
+        """`are_equal` says that every client has the same weights."""
+        self._trainer, self._stacked, self._lr = bench.trainer, bench.parameters, lr
+        clients, versions = len(bench.computed_on), [each._version for each in self._stacked]
+        self._parts = [self._made_for(0)]
+        if clients == 1:
+            return
+        if obstacle := obstacle_to_stacking(self._parts[0].optimizer):
+            raise UsageError(f"at the rate {lr:g}, {obstacle}. Pass batched=False.")
+        is_unwritten = versions == [each._version for each in self._stacked]
+        if is_unwritten and (are_equal or not self._trainer.has_own_factory):
+            self._parts = [self._moved(self._parts[0], slice(0, clients))]
+        else:
+            self._parts += map(self._made_for, range(1, clients))
 
     def step(self, evaluate: Evaluate) -> None:
+        if len(self._stacked[0]) > 1:
+            self._set_gradients(*evaluate())
+            for part in self._parts:
+                part.optimizer.step()
+            return
+
         @torch.no_grad()
         def closure() -> Tensor:
             step, correction = evaluate()
-            self._leave_out_finished(step.rows.stop)
-            total = step.gradient if correction is None else step.gradient + correction
-            _, _, first = step._passes[0]
-            for place, grad in enumerate(self._own(self._trainer.model.split(total))):
-                is_used = first.reaches(place) or (correction is not None and grad.any())
+            self._set_gradients(step, correction)
+            return step._passes[0][2].losses[0]
+
+        self._parts[0].optimizer.step(closure)  # type: ignore[arg-type]
+
+    def _set_gradients(self, step: Step, correction: Tensor | None) -> None:
+        total = step.gradient if correction is None else step.gradient + correction
+        grads = self._trainer.model.split(total)
+        # An optimizer skips a parameter with no gradient: it neither decays nor counts a step.
+        used = np.zeros((step.rows.stop, len(grads)), bool)
+        for clients, _, gradient in step._passes:
+            used[clients] = [*map(gradient.reaches, range(len(grads)))]
+        if correction is not None:
+            for place in np.flatnonzero(~used.all(0)):
+                used[:, place] |= grads[place].reshape(len(used), -1).any(1).tolist()
+        self._regroup(len(used), are_alike=bool((used == used[0]).all()))
+        for rows, parameters, _ in self._parts:
+            is_used = used[0 if isinstance(rows, slice) else rows]
+            for parameter, grad, has_one in zip(parameters, grads, is_used, strict=True):
                 # Fused optimizers misread a strided gradient.
-                self._parameters[place].grad = grad.contiguous() if is_used else None
-            return first.losses[0]
+                parameter.grad = grad[rows].contiguous() if has_one else None
 
-        self._optimizer.step(closure)  # type: ignore[arg-type]
+    def _regroup(self, clients: int, are_alike: bool) -> None:
+        """Leaves out the last rows, which have finished, and parts clients that step unalike."""
+        first = self._parts[0]
+        if not isinstance(first.rows, slice):
+            del self._parts[clients:]
+        elif not are_alike:
+            self._parts = [self._moved(first, client) for client in range(clients)]
+        elif clients < first.rows.stop:
+            self._parts = [self._moved(first, slice(0, clients))]
 
-    def _own(self, stacked: list[Tensor]) -> list[Tensor]:
-        """An optimizer that trains one client at a time sees the model's own shapes."""
-        return stacked if self._trainer.is_batched else [each[0] for each in stacked]
+    def _made_for(self, client: int) -> _Part:
+        assert self._trainer.optimizer
+        parameters = self._views(client)
+        return _Part(client, parameters, self._trainer.optimizer([*parameters], lr=self._lr))
 
-    def _leave_out_finished(self, clients: int) -> None:
-        """They are the last rows. The others have all taken equally many steps."""
-        if clients == self._clients:
-            return
-        self._clients = clients
-        for parameter in self._parameters:
-            state = self._optimizer.state[parameter]
+    def _views(self, rows: int | slice) -> list[Tensor]:
+        return [each[rows].detach().requires_grad_() for each in self._stacked]
+
+    def _moved(self, part: _Part, rows: int | slice) -> _Part:
+        """A copy of the optimizer for some of its rows, or for several in place of one."""
+        parameters, optimizer = self._views(rows), copy.copy(part.optimizer)
+        new = dict(zip(part.parameters, parameters, strict=True))
+        optimizer.param_groups = [
+            group | {"params": [new.get(each, each) for each in group["params"]]}
+            for group in part.optimizer.param_groups
+        ]
+        optimizer.state = collections.defaultdict(dict)
+        for old, state in part.optimizer.state.items():
             for name, value in state.items():
-                if isinstance(value, Tensor) and value.shape == parameter.shape:
-                    state[name] = value[:clients]
-            parameter.data = parameter.data[:clients]
+                if name != "step" and value.shape == old.shape:  # It has a number for each weight.
+                    own = value[rows] if isinstance(part.rows, slice) else value
+                    optimizer.state[new[old]][name] = own.expand_as(new[old]).contiguous()
+                else:
+                    optimizer.state[new[old]][name] = value.clone()
+        return _Part(rows, parameters, optimizer)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn, optim
 from torch.nn import functional
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from hushtorch.errors import DataError, HushError, UsageError
 from hushtorch.federated.history import ClientId
@@ -17,6 +18,7 @@ from hushtorch.federated.local.flat import FlatModel, Snapshot, device_of
 from hushtorch.federated.local.flops import count_flops
 from hushtorch.federated.local.passes import Batch, Loss, Objective, Rows, gradient
 from hushtorch.federated.local.scratch import Scratch
+from hushtorch.federated.local.side_effects import UsersCode
 from hushtorch.workers.devices import generator_states, without_tf32
 
 OptimizerFactory: TypeAlias = Callable[..., optim.Optimizer]
@@ -29,6 +31,25 @@ _TOGETHER_BYTES = 1 << 24  # Weights that stay in the cache from one step to the
 _TOGETHER_BYTES_OFF_CPU = 1 << 28  # There, it is starting a kernel that costs.
 _TOGETHER_MOST = 256
 _PASS_BYTES = 1 << 27
+
+
+def obstacle_to_stacking(optimizer: optim.Optimizer) -> str | None:
+    """Why it must not be given several clients' rows at once, if so."""
+    if type(optimizer) not in _ELEMENTWISE:
+        return f"{type(optimizer).__name__} does not treat each weight alone"
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    # A scheduler replaces `step`.
+    return (
+        "the optimizer has a hook or a scheduler"
+        if any(hooks) or "step" in vars(optimizer)
+        else None
+    )
+
+
+def _has_global_hooks() -> bool:
+    names = "forward_pre", "forward", "backward_pre", "backward"
+    hooks = [getattr(nn.modules.module, f"_global_{name}_hooks") for name in names]
+    return any([*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks])
 
 
 def kind_of(x: Tensor, y: Tensor) -> object:
@@ -68,8 +89,12 @@ class Trainer:
         optimizer: OptimizerFactory | None,
         batched: bool | None,
         example: tuple[ClientId, Tensor, Tensor],
+        accuracy: Callable[..., object] | None = None,
     ) -> None:
-        """Takes the model over. `example` is a client and its samples, to try things on."""
+        """Takes the model over. `example` is a client and its samples, to try things on.
+
+        `accuracy` is given if it scores clients in the order that they train.
+        """
         self.loss, self.objective, self.optimizer = loss, Objective(loss), optimizer
         self.scratch = Scratch()
         client, x, y = example
@@ -88,15 +113,15 @@ class Trainer:
             self.moving_buffers = self._find_moving_buffers()
             self.most_samples = _PASS_BYTES // max(1, self._saved_bytes(3) - self._saved_bytes(2))
             """In one pass, of all its clients together."""
-        obstacle = "batched=False" if batched is False else self._obstacle_to_batching()
-        if batched and obstacle:
-            raise UsageError(f"these clients cannot train together: {obstacle}. Drop batched=True.")
-        self.is_batched = not obstacle
+        # Even with batched=False, so that a factory is called equally often either way.
+        made = self._try_optimizer(optimizer) if optimizer else None
+        self.is_batched = self.can_pad = self.has_own_factory = False
+        if batched is not False:
+            self._choose_batching(made, accuracy, is_required=bool(batched))
         room = _TOGETHER_BYTES if self.x.is_cpu else _TOGETHER_BYTES_OFF_CPU
         fitting = room // self.model.start().weights.nbytes
         self.together = max(1, min(fitting, _TOGETHER_MOST)) if self.is_batched else 1
         """How many clients train at once."""
-        self.can_pad = self.is_batched and self._treats_samples_alone()
         self.smallest_batch = 1 if self._takes_one_sample() else 2
 
     def require_samples(self, client: ClientId, x: Tensor, y: Tensor) -> None:
@@ -159,9 +184,44 @@ class Trainer:
             self._try_clients(1, samples)
         return sum(sizes)
 
-    def _obstacle_to_batching(self) -> str | None:
-        if self.optimizer and type(made := self._try_optimizer(self.optimizer)) not in _ELEMENTWISE:
-            return f"{type(made).__name__} does not treat each weight alone"
+    def _choose_batching(
+        self, optimizer: optim.Optimizer | None, accuracy: object, is_required: bool
+    ) -> None:
+        """Code that could tell is found by reading it, before any trial that it could count."""
+        passes, factory = UsersCode([self.loss], self.model.template), UsersCode([self.optimizer])
+        obstacle = None if optimizer is None else obstacle_to_stacking(optimizer)
+        visible = passes.side_effect or factory.side_effect or UsersCode([accuracy]).side_effect
+        if _has_global_hooks():
+            visible = "a hook is registered for all modules or all optimizers"
+        if obstacle and type(optimizer) in _ELEMENTWISE:
+            visible, obstacle = obstacle, None
+        if not obstacle and not visible:
+            obstacle = self._obstacle_to_vmap()
+            if not obstacle and self._loss_draws():
+                visible = "the loss draws random numbers"
+        if is_required and obstacle:
+            raise UsageError(f"these clients cannot train together: {obstacle}. Drop batched=True.")
+        if is_required and visible:
+            warnings.warn(
+                f"in spite of batched=True, the clients train one by one, as your code could tell "
+                f"the difference: {visible}",
+                stacklevel=5,
+            )
+        self.is_batched, self.has_own_factory = not obstacle and not visible, factory.exists
+        # A user's `forward` could read the size of a padded batch. The loss never sees padding.
+        is_stock = self.is_batched and not UsersCode([], self.model.template).exists
+        self.can_pad = is_stock and self._treats_samples_alone()
+
+    def _loss_draws(self) -> bool:
+        """vmap refuses random ops, but a loss that it cannot run is called for each client."""
+        if self.objective.is_vmapped:
+            return False
+        output = self._forward(self.x)
+        before = generator_states(self._device)
+        self.loss(output, self.y)
+        return any(map(_differ, before, generator_states(self._device)))
+
+    def _obstacle_to_vmap(self) -> str | None:
         for is_vmapped in True, False:
             self.objective = Objective(self.loss, is_vmapped)
             try:
@@ -175,8 +235,9 @@ class Trainer:
         return obstacle
 
     def _try_optimizer(self, factory: OptimizerFactory) -> optim.Optimizer:
+        parts = self.model.split(self.model.start().weights)
         try:
-            return factory(self.model.split(self.model.start().weights), lr=0.1)
+            return factory([each.detach().requires_grad_() for each in parts], lr=0.1)
         except TypeError as error:
             raise UsageError(
                 "optimizer must be a class or a function that takes (parameters, lr=), such as "

@@ -82,7 +82,7 @@ def simulate(
         eval_clients: Scores at most so many clients of each set.
         checkpoint: A file that is brought up to date after each round.
         resume: Goes on from that file, if it is there.
-        batched: False trains the clients one by one. True refuses a model that needs that.
+        batched: False trains the clients one by one. True says why, if they must.
         on_round: Is called with each record, from round 0 on.
     """
     settings = Settings(
@@ -106,14 +106,20 @@ def simulate(
     require_count("eval_clients", 1 if eval_clients is None else eval_clients)
     require_plain(model, "simulate")
     with keeping_generators(device_of(model)), torch.inference_mode(False), torch.no_grad():
-        run = _start(model, clients, settings, batched)
+        run = _start(model, clients, settings, batched, accuracy)
         sets = settings.sets_to_score(eval_sets, [*run.population.sets])
         evaluate = Evaluation(run, sets, eval_clients, accuracy)
         open_round = functools.partial(SimulatedRound, run)
         return course.follow(run, open_round, evaluate, run.trainer.is_batched)
 
 
-def _start(model: nn.Module, clients: ClientSet, settings: Settings, batched: bool | None) -> Run:
+def _start(
+    model: nn.Module,
+    clients: ClientSet,
+    settings: Settings,
+    batched: bool | None,
+    accuracy: Accuracy | None,
+) -> Run:
     population, processes = Population(clients, settings), Processes()
     seed_device(device_of(model), settings.seed)
     own = copy.deepcopy(model)
@@ -121,7 +127,9 @@ def _start(model: nn.Module, clients: ClientSet, settings: Settings, batched: bo
     for tensor in tensors_of(own):  # Each process may have drawn other first weights.
         if not nn.parameter.is_lazy(tensor):
             processes.from_first(tensor)
-    trainer = Trainer(own, settings.loss, settings.optimizer, batched, population.example())
+    accuracy = accuracy if settings.algorithm.overrides("personalise") else None
+    example = population.example()
+    trainer = Trainer(own, settings.loss, settings.optimizer, batched, example, accuracy)
     settings.require_enough(population.per_round)
     if (settings.batch_size or 2) < trainer.smallest_batch:
         raise UsageError("this model cannot train on one sample at a time: raise batch_size")
