@@ -7,7 +7,7 @@ import re
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from hushtorch.errors import DataError, UsageError
 from hushtorch.extras import require_extra
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.wording import some_of
+from hushtorch.zoo.quantized import dequantize, is_float8
 
 FORMAT_VERSION = 1
 _NOTES = "hushtorch"
@@ -80,7 +81,7 @@ def load_weights(model: nn.Module, path: str | Path) -> Weights:
 
 
 def read_weights(path: str | Path) -> Weights:
-    """The format is told from the file's first bytes, whatever its name."""
+    """The format is told from the file's first bytes, whatever its name. FP8 becomes float32."""
     name = str(path)
     try:
         with Path(path).open("rb") as file:
@@ -89,6 +90,7 @@ def read_weights(path: str | Path) -> Weights:
         raise DataError(f"cannot read the weights {name!r}: {error.strerror}") from error
     # A safetensors file starts with its header's length, in eight bytes, and then the JSON.
     weights = _read_safetensors(name) if start[8:] == b"{" else _read_state_dict(name)
+    weights = replace(weights, tensors=dequantize(name, weights.tensors))
     if broken := _not_finite(weights.tensors):
         raise DataError(f"{name!r} has NaN or infinity in {some_of(broken)}")
     return weights
@@ -230,4 +232,5 @@ def _resized_last_layer(model: nn.Module, given: Mapping[str, Tensor]) -> dict[s
 
 
 def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    return [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+    widened = ((name, each.float() if is_float8(each) else each) for name, each in tensors.items())
+    return [name for name, tensor in widened if not tensor.isfinite().all()]

@@ -45,6 +45,11 @@ def borrow(module: _Module, worker: Party, *tags: str) -> _Module:
                 f"the weights that {worker.id!r} hosts under {list(tags)} have no {name} of shape "
                 f"{list(own.shape)}. Build the model that they were saved from."
             )
+        if own.is_floating_point() and not found[name].is_floating_point():
+            raise DataError(
+                f"{worker.id!r} hosts {name} as {found[name].dtype}, so it is quantized, and would "
+                "be wrong without its scale. Its owner must save it in floating point."
+            )
     names = {id(tensor): name for name, tensor in state.items()}
     module.zero_grad()
     convert_in_place(module, lambda own: [found[names[id(t)]].to(t.dtype, copy=True) for t in own])
