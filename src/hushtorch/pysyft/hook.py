@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 
 from hushtorch.federated.pointers.datasets import federate
 from hushtorch.tensors import conversions
+from hushtorch.tensors.eager import eager
 from hushtorch.tensors.modules import tensors_of
 from hushtorch.tensors.remote import identity, travel
 from hushtorch.tensors.remote.pointer import RemoteTensor
@@ -21,6 +22,7 @@ from hushtorch.workers import virtual
 from hushtorch.workers.worker import Party, Worker, find_worker
 
 
+@eager
 def _send(target: Any, *workers: Party, **options: bool) -> Any:
     is_one = len(workers) == 1 and not isinstance(workers[0], list | tuple)
     if is_one and find_worker(workers[0])._speaks_2018 and not options:
@@ -52,11 +54,23 @@ def _unchanged(target: Any, *args: Any, **kwargs: Any) -> Any:
 class _Default:
     """An attribute of every instance, until one is given its own."""
 
-    def __init__(self, read: Callable[[Any], Any]) -> None:
+    def __init__(self, name: str, read: Callable[[Any], Any]) -> None:
+        self._name = name
         self._read = read
 
+    @eager
     def __get__(self, instance: object, owner: type) -> Any:
-        return self if instance is None else self._read(instance)
+        if instance is None:
+            return self
+        own = vars(instance)
+        return own[self._name] if self._name in own else self._read(instance)
+
+    # `torch.overrides`, and so `torch.compile`, expects every attribute of Tensor to have a setter.
+    def __set__(self, instance: object, value: object) -> None:
+        vars(instance)[self._name] = value
+
+    def __delete__(self, instance: object) -> None:
+        vars(instance).pop(self._name, None)
 
 
 _REGISTERING = {
@@ -108,11 +122,14 @@ _ON_TENSORS = _COMMON | {
     "id_at_location": None,
     "is_wrapper": False,
     "is_pointer": False,
-    "id": _Default(identity.id_of),
+    "id": _Default("id", identity.id_of),
     "owner": virtual.local_worker,
-    "owners": _Default(lambda tensor: [virtual.local_worker]),
+    "owners": _Default("owners", lambda tensor: [virtual.local_worker]),
 }
-_ON_MODULES = _COMMON | {"copy": copy.deepcopy, "location": _Default(travel.location_of)}
+_ON_MODULES = _COMMON | {
+    "copy": copy.deepcopy,
+    "location": _Default("location", travel.location_of),
+}
 
 
 class TorchHook:

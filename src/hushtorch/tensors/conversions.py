@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hushtorch.errors import PlacementError, RangeWarning, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
+from hushtorch.tensors.eager import eager
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, precision_in_bits
 from hushtorch.tensors.modules import (
@@ -35,6 +36,7 @@ from hushtorch.workers.coordinator.group import Group
 from hushtorch.workers.worker import Party
 
 
+@eager
 def fix_precision(
     target: Target,
     precision_fractional: int | None = None,
@@ -70,6 +72,7 @@ def fix_precision(
     return _convert(target, encode)
 
 
+@eager
 def float_precision(target: Target) -> Target:
     """Decodes to the dtype that it had. A plain tensor stays as it is."""
 
@@ -86,6 +89,7 @@ def float_precision(target: Target) -> Target:
     return _convert(target, decode)
 
 
+@eager
 def share(
     target: Target,
     *holders: Party,
@@ -102,6 +106,7 @@ def share(
     return _share_all(target, backend, DEFAULT_PRECISION, requires_grad)
 
 
+@eager
 def encrypt(
     target: Target,
     protocol: str = "mpc",
@@ -119,6 +124,7 @@ def encrypt(
     return _share_all(target, backend, precision, requires_grad)
 
 
+@eager
 def decrypt(target: Target) -> Target:
     """`get` and `float_precision` in one step. A tensor keeps its shares."""
     tensors = tensors_of(target)

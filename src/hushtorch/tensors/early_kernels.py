@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.library import Library, fallthrough_kernel
 
 from hushtorch.errors import PlacementError
+from hushtorch.tensors.eager import eager
 
 _KEY = "TESTING_ONLY_GenericWrapper"  # The one key above autograd that torch leaves unused.
 _libraries: list[Library] = []  # Dropping a library would undo its registrations.
@@ -24,10 +25,15 @@ def keys() -> torch._C.DispatchKeySet:
     _libraries[-1].fallback(fallthrough_kernel, _KEY)
     for name, kernel in KERNELS.items():
         _libraries.append(Library(name.partition("::")[0], "IMPL"))
-        _libraries[-1].impl(name, kernel, _KEY)
+        _libraries[-1].impl(name, functools.partial(_run, kernel), _KEY)
     key = torch._C._parse_dispatch_key(_KEY)
     assert key is not None
     return torch._C.DispatchKeySet(key)
+
+
+@eager
+def _run(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return kernel(*args, **kwargs)
 
 
 def can_become(target: Tensor, source: Tensor) -> bool:

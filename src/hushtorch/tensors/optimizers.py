@@ -11,6 +11,7 @@ from torch.optim.optimizer import (
 )
 
 from hushtorch.errors import HushError, PlacementError, PrivacyError, RangeWarning
+from hushtorch.tensors.eager import eager
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote import carriage, owned
@@ -28,6 +29,7 @@ def have_state_follow() -> None:
     register_optimizer_step_pre_hook(_bring_state_to_parameters)
 
 
+@eager
 def _bring_state_to_parameters(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Converts momentum and the like as its parameter has been converted since the last step."""
     updates = []

@@ -1,12 +1,16 @@
 """The base of all our tensors: real shapes, strides and dtypes, and no data."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
-from hushtorch.errors import UnsupportedError
+from hushtorch.errors import PlacementError, UnsupportedError
+from hushtorch.tensors.eager import make_methods_eager
+from hushtorch.workers.pickling import refuse_data_loader, refuse_pickling
 
 PLAIN_DATA: Any = vars(torch._C.TensorBase)["data"]
 CONTENT = ("_storage", "_handle", "_parts")
@@ -15,6 +19,11 @@ CONTENT = ("_storage", "_handle", "_parts")
 
 class WrapperTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    is_wrapper = True
+    """How PySyft programs tell our tensors from plain ones."""
+
+    def __init_subclass__(cls) -> None:
+        make_methods_eager(cls)
 
     @property
     def _is_spent(self) -> bool:
@@ -89,10 +98,41 @@ class WrapperTensor(Tensor):
     def share_memory_(self) -> NoReturn:
         raise UnsupportedError(f"a {type(self).__name__} cannot be used from another process")
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise UnsupportedError(
+    def _typed_storage(self) -> Any:
+        if get_worker_info() is not None:  # It is about to put a batch in shared memory.
+            refuse_data_loader(type(self).__name__)
+        return super()._typed_storage()  # type: ignore[no-untyped-call]
+
+    def storage(self) -> NoReturn:
+        # safetensors asks for this before it writes. It would swallow an UnsupportedError.
+        raise PlacementError(
+            f"a {type(self).__name__} has no memory here, so safetensors and save_pretrained "
+            "cannot write it. Make the model plain first: with decrypt() if it is shared, get() if "
+            "it was sent, or float_precision() if it is in fixed point. To save shares in secret, "
+            "use sy.save(model, name)."
+        )
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return refuse_pickling(
+            self,
             f"a {type(self).__name__} cannot be pickled or saved with torch.save. "
             "To save a shared tensor, model or optimizer in secret, use sy.save(obj, name) "
             "and sy.load: each holder writes its own share. Or make it plain first, with get() and "
-            "float_precision(), and for an optimizer fetch the tensors in its state too."
+            "float_precision(), and for an optimizer fetch the tensors in its state too.",
         )
+
+
+def _in_python(name: str) -> Callable[..., Any]:
+    inherited = getattr(Tensor, name)
+
+    def operator(self: Tensor, other: Any) -> Any:
+        return inherited(self, other)
+
+    return operator
+
+
+# `torch.compile` recurses without end on `x += y` when the operator is inherited from C.
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+for _name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"):
+    setattr(WrapperTensor, f"__i{_name}__", _in_python(f"__i{_name}__"))
+make_methods_eager(WrapperTensor)

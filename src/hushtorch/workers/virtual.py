@@ -1,6 +1,8 @@
 """Workers in this process, stepped in lockstep. For tests, notebooks and finding overflows."""
 
 import collections
+import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -95,8 +97,16 @@ class VirtualNetwork(Network):
     def push(self) -> None:
         pass
 
+    def renew_masks(self) -> None:
+        """A forked child has copies of its parent's keys and masks. It makes its own instead."""
+        self.lock = threading.RLock()  # Another of the parent's threads may have held it.
+        self._groups.clear()
+        self.stock.clear()
+        self.veils.distrust()
+
 
 virtual_network = VirtualNetwork()
+os.register_at_fork(after_in_child=virtual_network.renew_masks)
 
 
 class VirtualWorker(Worker):

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from hushtorch.errors import UsageError
 from hushtorch.workers.coordinator.site import Site
+from hushtorch.workers.pickling import refuse_pickling
 from hushtorch.workers.wire.messages import WorkerId
 
 known_workers: list["Worker"] = []
@@ -62,6 +63,16 @@ class Worker:
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return refuse_pickling(
+            self,
+            f"worker {self.id!r} belongs to this process, and cannot be pickled or saved. Keep its "
+            "id instead. If a module that was sent refers to it, call get() on the module first.",
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"

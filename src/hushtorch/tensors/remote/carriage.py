@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import PlacementError
+from hushtorch.tensors.eager import eager
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.remote import identity, owned
@@ -90,6 +91,7 @@ def carry(tensor: Tensor, to: Worker | None) -> Tensor:
 
 class _Carry(torch.autograd.Function):
     @staticmethod
+    @eager
     def forward(ctx: Any, tensor: Tensor, to: Worker | None) -> Tensor:
         ctx.origin = tensor.location if isinstance(tensor, RemoteTensor) else None
         if to is None:
@@ -99,6 +101,7 @@ class _Carry(torch.autograd.Function):
         return move_all([tensor.detach()], to)[0]
 
     @staticmethod
+    @eager
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return carry(grad, ctx.origin), None
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from hushtorch.errors import PlacementError, UnsupportedError, UsageError
+from hushtorch.tensors.eager import eager
 from hushtorch.tensors.modules import state_of
 from hushtorch.tensors.remote import travel
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, place_of, point_to
@@ -59,6 +60,7 @@ class PlanPointer:
         self._sent: dict[object, _Sent] = {}
         self._find_trace(plan._example)
 
+    @eager
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = pytree.tree_map_only(Tensor, self._bring, (args, kwargs))
         given = [each for each in pytree.tree_leaves(arguments) if isinstance(each, Tensor)]
@@ -198,6 +200,7 @@ class _Play(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @eager
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         sent: _Sent = ctx.sent
         traced, worker = sent.trace, sent.forward.worker

@@ -53,7 +53,7 @@ class RemoteTensor(WrapperTensor):
 
     _handle: Handle | None = None
     _fetched_from = ""
-    is_wrapper = is_pointer = True
+    is_pointer = True
     owner = local_worker
 
     @classmethod

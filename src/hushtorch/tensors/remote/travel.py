@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from hushtorch.errors import PlacementError, UnsupportedError, UsageError
 from hushtorch.tensors import modules, optimizers
+from hushtorch.tensors.eager import eager
 from hushtorch.tensors.modules import Converter, Target, become, grad_of, state_of, tensors_of
 from hushtorch.tensors.remote import carriage
 from hushtorch.tensors.remote.bundles import MultiPointer, NestedPointer
@@ -22,6 +23,7 @@ _SENT_TO = "_sent_to"
 """Where a module with no tensors remembers its location."""
 
 
+@eager
 def send(
     target: Target, *workers: Party, requires_grad: bool = False, garbage_collect_data: bool = True
 ) -> Target:
@@ -47,6 +49,7 @@ def send(
     return cast(Target, pointer)
 
 
+@eager
 def send_(target: Target, *workers: Party) -> Target:
     destinations = _distinct(workers)
 
@@ -58,6 +61,7 @@ def send_(target: Target, *workers: Party) -> Target:
     return remember_location(target, destinations[0] if len(destinations) == 1 else None)
 
 
+@eager
 def get(target: Target, sum_results: bool = False) -> Any:
     """Fetches what a pointer points to, or reveals a secret, and deletes it where it was.
 
@@ -84,6 +88,7 @@ def get(target: Target, sum_results: bool = False) -> Any:
     return value
 
 
+@eager
 def get_(target: Target) -> Target:
     _require_away(target)
     fetch = _where(lambda each: isinstance(each, RemoteTensor), carriage.fetch_all)
@@ -100,6 +105,7 @@ def get_in_dialect(pointer: RemoteTensor, sum_results: bool = False) -> Any:
     return get(pointer, sum_results)
 
 
+@eager
 def move(target: Target, worker: Party, requires_grad: bool = False) -> Target:
     """From one worker straight to another, in place.
 
@@ -215,6 +221,7 @@ def remember_location(target: Target, location: Worker | None) -> Target:
     return target
 
 
+@eager
 def _send_once_made(lazy_module: nn.Module, inputs: Any) -> None:
     """A lazy module makes its parameters here, just before its first forward pass."""
     located = [each.location for each in tensors_of(lazy_module) if isinstance(each, RemoteTensor)]
