@@ -97,7 +97,9 @@ with sy.local_cluster(*range(args.holders), "crypto_provider") as (*workers, cry
         curves["Validation accuracy"].append(accuracy := validate(test_loader))
         scheduler.step()
         seconds = time.perf_counter() - started
-        print(f"Epoch {epoch}: loss {loss:.4f}, accuracy {accuracy:.1%}, {seconds:.0f} s")
+        print(
+            f"Epoch {epoch}: loss {loss:.4f}, accuracy {accuracy:.1%}, {seconds:.0f} s", flush=True
+        )
 
 figure = Figure(figsize=(9, 3.5), layout="constrained")
 for axes, (title, curve) in zip(figure.subplots(1, 2), curves.items(), strict=True):

@@ -3,10 +3,11 @@
 The attention mask is public, so the holders learn each sentence's length. Needs `transformers`.
 """
 
+import sys
 import time
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
 import hushtorch as sy
 
@@ -33,6 +34,9 @@ SENTENCES = [
     "The train left at noon.",
     "Odd, and oddly charming.",
 ]
+
+if not sys.stderr.isatty():
+    logging.disable_progress_bar()  # transformers draws its bars in a log too.
 
 hook = sy.TorchHook(torch)
 model = AutoModelForSequenceClassification.from_pretrained(NAME).eval()
