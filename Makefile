@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test docs packages sweep faults fuzz lint measure experiments networks benchmark install
+.PHONY: demo test floors docs packages sweep faults fuzz lint measure experiments networks benchmark install
 
 demo: install
 	$(BIN)/hushtorch demo
@@ -14,6 +14,10 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# A few tests, with the lowest version of each dependency that pyproject.toml allows.
+floors: install
+	scripts/try-floors.sh $(BIN)/python
 
 docs: install
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build

@@ -26,16 +26,12 @@ jobs:
           CONSTRAINTS: ${{ matrix.constraints }}
 
   wheels:
-    strategy:
-      matrix:
-        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
-    runs-on: ${{ matrix.os }}
+    runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
       - run: pipx run cibuildwheel --output-dir dist
-      - if: matrix.os == 'ubuntu-latest'
-        run: pipx run build --sdist
+      - run: pipx run build --sdist
       - uses: actions/upload-artifact@v4
         with:
-          name: dist-${{ matrix.os }}
+          name: dist
           path: dist
