@@ -3,7 +3,8 @@
 Note [Saving in three steps]
 No party can change all the holders' disks at once, so a name has generations, and a save is:
 
-1. `Write`. Each holder writes a whole file beside the older ones, and syncs it.
+1. `Write`. Each holder writes a whole file beside the older ones, and syncs it. If one cannot,
+   the others `Discard` theirs.
 2. `Commit`, once all have. Each renames its file, which only now counts.
 3. `Prune`, once all have. Each deletes the generations before that one.
 

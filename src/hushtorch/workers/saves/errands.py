@@ -36,6 +36,14 @@ class Commit(msgspec.Struct, frozen=True, tag=True):
     stamp: Stamp
 
 
+class Discard(msgspec.Struct, frozen=True, tag=True):
+    """Takes back a `Write` that no holder has committed."""
+
+    stamp: Stamp
+    keeps_empty_file: bool
+    """In place of an older unfinished file, which told that a save was begun and not lost."""
+
+
 class Prune(msgspec.Struct, frozen=True, tag=True):
     before: Stamp | None
     """None to delete the name."""
@@ -50,7 +58,7 @@ class Restore(msgspec.Struct, frozen=True, tag=True):
     ids: list[int]
 
 
-Task: TypeAlias = Survey | Write | Commit | Prune | Describe | Restore
+Task: TypeAlias = Survey | Write | Commit | Discard | Prune | Describe | Restore
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -20,6 +20,7 @@ from hushtorch.workers.saves.errands import (
     Commit,
     Damaged,
     Describe,
+    Discard,
     Done,
     Prune,
     Request,
@@ -87,6 +88,8 @@ class Saves:
                 self._write(task, folder)
             case Commit():
                 self._commit(task.stamp, folder)
+            case Discard():
+                _discard(folder, task)
             case Prune():
                 _prune(folder, task.before)
             case Describe():
@@ -172,6 +175,19 @@ def _prune(folder: Path, before: Stamp | None) -> None:
         for stamp, path in _files(folder, suffix).items():
             if before is None or stamp < before:
                 path.unlink()
+    _remove_if_empty(folder)
+
+
+def _discard(folder: Path, task: Discard) -> None:
+    path = _path(folder, task.stamp, _UNFINISHED)
+    if task.keeps_empty_file and path.exists():
+        os.truncate(path, 0)
+    else:
+        path.unlink(missing_ok=True)
+    _remove_if_empty(folder)
+
+
+def _remove_if_empty(folder: Path) -> None:
     if folder.exists() and not any(folder.iterdir()):
         folder.rmdir()
 

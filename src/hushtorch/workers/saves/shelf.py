@@ -1,5 +1,6 @@
 """The script's side: one name, on all its holders. See Note [Saving in three steps]."""
 
+import contextlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from hushtorch.errors import DataError, WorkerError
+from hushtorch.errors import DataError, HushError, WorkerError
 from hushtorch.wording import all_of
 from hushtorch.workers.coordinator.network import Network, next_number
 from hushtorch.workers.coordinator.rehearsal import refuse_in_rehearsal
@@ -17,6 +18,7 @@ from hushtorch.workers.saves.errands import (
     Commit,
     Damaged,
     Describe,
+    Discard,
     Done,
     Prune,
     Request,
@@ -49,8 +51,15 @@ class Shelf:
         stocks = self._ask(Survey(), Stock)
         last = max((stamp.generation for each in stocks for stamp in each.committed), default=0)
         stamp = Stamp(last + 1, secrets.token_hex(16))
-        for task in (Write(stamp, self.holders, manifest, shares), Commit(stamp), Prune(stamp)):
-            self._ask(task, Done)
+        try:
+            self._ask(Write(stamp, self.holders, manifest, shares), Done)
+        except BaseException:
+            for holder, stock in zip(self.holders, stocks, strict=True):
+                with contextlib.suppress(HushError):  # The first error says what is wrong.
+                    self._ask(Discard(stamp, stock.has_unfinished), Done, [holder])
+            raise
+        self._ask(Commit(stamp), Done)
+        self._ask(Prune(stamp), Done)
 
     def newest(self) -> Stamp | None:
         """None if no save under this name was ever finished."""
