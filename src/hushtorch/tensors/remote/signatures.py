@@ -13,6 +13,7 @@ from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers.aten.allowed import is_view
 from hushtorch.workers.aten.forms import tensors_in
+from hushtorch.workers.coordinator.network import refuse_namesakes
 
 _SELF = [(0, "self")]
 
@@ -89,6 +90,8 @@ signature_of: Callable[[OpOverload], Signature] = functools.cache(Signature)
 
 
 def raise_apart(first: Tensor, second: Tensor) -> None:
+    if type(first) is type(second) and place_of(first) == place_of(second):
+        refuse_namesakes(f"both operands are {place_of(first)}")
     raise PlacementError(
         f"the operands are in different places: one is {place_of(first)}, and another is "
         f"{place_of(second)}. Bring them together first, with move(), send() or get()."

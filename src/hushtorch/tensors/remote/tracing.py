@@ -1,7 +1,6 @@
 """Records the commands that a module would send, as programs that a worker can keep."""
 
 import collections
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -17,6 +16,7 @@ from hushtorch.workers.aten.forms import Scalar
 from hushtorch.workers.aten.specs import Spec
 from hushtorch.workers.coordinator.site import Handle, Site
 from hushtorch.workers.virtual import virtual_network
+from hushtorch.workers.weak import WeakValues
 from hushtorch.workers.wire.messages import Call, Label, Program
 from hushtorch.workers.worker import Worker
 
@@ -128,7 +128,7 @@ class _Recorder(Site):
 
     def __init__(self) -> None:
         self.worker_id, self.network, self.cleared_at = "a plan's worker", virtual_network, 0
-        self.dropped, self.noted = collections.deque(), weakref.WeakValueDictionary()
+        self.dropped, self.noted = collections.deque(), WeakValues()
         self.constants: list[Tensor] = []
         self.constant_ids: list[int] = []
         self.is_random = False

@@ -102,6 +102,7 @@ def _shelf(group: Group, name: str, folder: Folder) -> Shelf:
 def _only_backend(obj: object) -> SharedBackend | None:
     backends = [*dict.fromkeys(backends_in(obj))]
     if len(backends) > 1:
+        backends[0].refuse_namesake(backends[1])
         raise PlacementError(
             f"one save has one set of holders, but here one tensor is {backends[0].describe()} "
             f"and another is {backends[1].describe()}. Give each set a name of its own."
@@ -123,6 +124,7 @@ def _group(
     if workers is not None or dealer is not None:
         asked = Group.of(workers or roles.holders, roles.dealer if dealer is None else dealer)
         if asked != own.group:
+            own.refuse_namesake(SharedBackend(asked, own.compares_by_fss))
             raise PlacementError(
                 f"what this loads into is {own.describe()}, not by {asked}. Leave workers and "
                 "crypto_provider out, or load into a plain model."

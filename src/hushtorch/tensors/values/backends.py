@@ -1,10 +1,11 @@
 """Where ring values live and primitives run: here in the clear, or on a group's holders."""
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from hushtorch.protocols.sharing import split
 from hushtorch.tensors.values.layout import Layout
 from hushtorch.workers.coordinator import site
 from hushtorch.workers.coordinator.group import Group
-from hushtorch.workers.coordinator.network import Network
+from hushtorch.workers.coordinator.network import Network, refuse_namesakes
 from hushtorch.workers.wire.messages import Ref, Roles
 
 Handle = TypeVar("Handle")
@@ -55,6 +56,11 @@ class Backend(ABC, Generic[Handle]):
 
     def describe(self) -> str:
         return "local"
+
+    def refuse_namesake(self, other: "Backend[Any]") -> None:
+        """Call it on two that differ. It raises if an error could not tell them apart."""
+        if self.describe() == other.describe():
+            refuse_namesakes(f"both are {self.describe()}")
 
     @property
     def compares_by_fss(self) -> bool:
@@ -110,14 +116,17 @@ class Shares:
     id: int
     network: Network
     roles: Roles
+    _on_drop: Callable[[], None] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._on_drop = self.network.finalizer(self.roles, self.id)
+
+    __del__ = property(operator.attrgetter("_on_drop"))  # See Note [Finalizers].
 
     def ref(self, layout: Layout) -> Ref:
         """For any command but a primitive, so it first sends those that are still gathered."""
         self.network.send_backlog()
         return Ref(self.id, *layout)
-
-    def __del__(self) -> None:
-        self.network.discard(self.roles, self.id)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hushtorch.protocols.sharing import Reveal, Share
 from hushtorch.ring import native
 from hushtorch.workers.aten.specs import DTYPE_NAMES, Spec
 from hushtorch.workers.coordinator.backlog import Order
-from hushtorch.workers.coordinator.network import Network, next_number
+from hushtorch.workers.coordinator.network import Network, next_number, refuse_namesakes
 from hushtorch.workers.coordinator.rehearsal import Need, refuse_in_rehearsal, rehearsal
 from hushtorch.workers.coordinator.site import Handle
 from hushtorch.workers.privacy.release import Wish
@@ -59,6 +59,8 @@ class Group:
         network = holding[0]._network
         for worker in holding if dealing == local_worker else [*holding, dealing]:
             if worker._network is not network:
+                if worker.id == holding[0].id:
+                    refuse_namesakes(f"two of these workers are named {worker.id!r}")
                 raise PlacementError(
                     f"{holding[0]!r} and {worker!r} cannot reach each other. Use virtual workers "
                     "only, or the workers of one cluster."
@@ -93,6 +95,8 @@ class Group:
 
     def require_reach(self, owner: Worker) -> None:
         if owner._network is not self.network:
+            if owner.id in self.roles.holders:
+                refuse_namesakes(f"this worker and one of the holders are both {owner.id!r}")
             raise PlacementError(
                 f"{owner!r} cannot reach {self}. Use virtual workers only, or the "
                 "workers of one cluster."

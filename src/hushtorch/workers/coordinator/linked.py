@@ -109,7 +109,8 @@ def _leave_clusters_to_the_parent() -> None:
     """One write from a forked child would break the parent's TLS connection."""
     for network in list(open_networks):
         if isinstance(network, LinkedNetwork):
-            network.hub.lock = threading.RLock()  # The parent's heartbeat may have held it.
+            # Another of the parent's threads, such as its heartbeat, may have held these.
+            network.lock, network.hub.lock = threading.RLock(), threading.RLock()
             network.close(_FORKED)
 
 

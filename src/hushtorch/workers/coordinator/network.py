@@ -2,21 +2,23 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import threading
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn
 
 from torch import Tensor
 
-from hushtorch.errors import WorkerError
+from hushtorch.errors import PlacementError, WorkerError
 from hushtorch.protocols import Multiply
 from hushtorch.workers.coordinator.backlog import Backlog, Order
 from hushtorch.workers.coordinator.rehearsal import Need
 from hushtorch.workers.party.node import Node
 from hushtorch.workers.party.veiling import Register
 from hushtorch.workers.privacy.release import Wish
+from hushtorch.workers.weak import WeakSet
 from hushtorch.workers.wire.interrupts import deferred_interrupts
 from hushtorch.workers.wire.messages import (
     COORDINATOR,
@@ -41,9 +43,18 @@ from hushtorch.workers.wire.messages import (
 next_number = itertools.count(1).__next__
 """Numbers steps and stored objects. They only ever grow."""
 
-open_networks: "weakref.WeakSet[Network]" = weakref.WeakSet()
+open_networks: WeakSet["Network"] = WeakSet()
 open_meters: list[Traffic] = []
 """Those of the `traffic()` blocks that are running."""
+
+
+def refuse_namesakes(alike: str) -> NoReturn:
+    """For two places that differ, though an error would describe them in the same words."""
+    raise PlacementError(
+        f"{alike}, but in two different clusters that use the same ids. One may be a cluster "
+        "that has closed, or virtual workers. Work on one cluster at a time: get() a value from "
+        "one before you send or share it on the other."
+    )
 
 
 class Network(ABC):
@@ -209,8 +220,12 @@ class Network(ABC):
                 self.own_node.post.answer(holder, command.step)
 
     def discard(self, roles: Roles, object_id: int) -> None:
-        """Safe in `__del__`, which can run anywhere: the id waits for the next command."""
+        """The id waits for the next command."""
         self._garbage.append((roles, object_id))
+
+    def finalizer(self, roles: Roles, object_id: int) -> Callable[[], None]:
+        """`discard`, for a `__del__`. See Note [Finalizers]."""
+        return functools.partial(self._garbage.append, (roles, object_id))
 
     def collect_garbage(self) -> None:
         with self.lock:

@@ -1,7 +1,8 @@
 """The script's side of one worker's plain tensors: a handle on each, and the commands."""
 
 import collections
-import weakref
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,9 +14,10 @@ from hushtorch.errors import PlacementError, UsageError, WorkerError
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.forms import Scalar
 from hushtorch.workers.aten.specs import Spec, pack_all, unpack_all
-from hushtorch.workers.coordinator.network import Network, next_number
+from hushtorch.workers.coordinator.network import Network, next_number, refuse_namesakes
 from hushtorch.workers.coordinator.rehearsal import refuse_in_rehearsal
 from hushtorch.workers.privacy.release import Wish
+from hushtorch.workers.weak import WeakValues
 from hushtorch.workers.wire import messages
 from hushtorch.workers.wire.frames import MAX_PAYLOAD_BYTES, Frame, size_in_bytes
 from hushtorch.workers.wire.messages import COORDINATOR, Command, Entry, Label, Program, WorkerId
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 _Answer = TypeVar("_Answer")
 _ON_POINTERS = "work on pointers"
+_DO_NOTHING: Callable[[], object] = tuple  # Any built-in that takes no arguments would do.
 OPAQUE = Spec("uint8", (0,), (1,))
 """For an object that the script only ever names."""
 
@@ -32,7 +35,6 @@ OPAQUE = Spec("uint8", (0,), (1,))
 class Handle:
     """One object on a worker. Dropping the handle frees it."""
 
-    is_owned = True
     public_id: int | None = None
     """The id of the tensor that was sent, which users know this one by."""
     stands_for: Tensor | None = None
@@ -46,10 +48,19 @@ class Handle:
         self.site = worker._site
         self.spec = spec
         self.spec_at_zero = msgspec.structs.replace(spec, offset=0) if spec.offset else spec
+        self._on_drop: Callable[[], object] = functools.partial(self.site.dropped.append, self.id)
 
-    def __del__(self) -> None:
-        if self.is_owned:
-            self.site.dropped.append(self.id)
+    __del__ = property(operator.attrgetter("_on_drop"))  # See Note [Finalizers].
+
+    @property
+    def is_owned(self) -> bool:
+        """Whether dropping the handle frees the object."""
+        return self._on_drop is not _DO_NOTHING
+
+    @is_owned.setter
+    def is_owned(self, is_on: bool) -> None:
+        free = functools.partial(self.site.dropped.append, self.id)
+        self._on_drop = free if is_on else _DO_NOTHING
 
 
 class Site:
@@ -59,7 +70,7 @@ class Site:
         self.dropped = network.dropped_tensors.setdefault(worker_id, collections.deque())
         self.cleared_at = 0
         """Ids only grow, so all the positive ones below this are gone."""
-        self.noted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        self.noted: WeakValues[int, Handle] = WeakValues()
         """By public id, the handles that `search` and `_objects` have something to learn from."""
 
     def note(self, handle: Handle, public_id: int | None = None) -> None:
@@ -150,6 +161,8 @@ class Site:
     def transfer(self, handles: Sequence[Handle], to: "Worker") -> list[Handle]:
         """Has the worker send copies straight to another."""
         if to._network is not self.network:
+            if to.id == self.worker_id:
+                refuse_namesakes(f"both workers are named {to.id!r}")
             raise PlacementError(
                 f"{self.worker_id!r} and {to.id!r} cannot reach each other. Use virtual workers "
                 "only, or the workers of one cluster, or call get() and then send()."

@@ -1,12 +1,12 @@
 """Waiting for the workers, and measuring what they send."""
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
 from hushtorch.errors import HushError
 from hushtorch.workers.coordinator.network import open_meters, open_networks
+from hushtorch.workers.weak import WeakSet
 from hushtorch.workers.wire.messages import Traffic
 
 
@@ -16,14 +16,14 @@ class _Deferred(Protocol):
         """Reading it starts the work."""
 
 
-unfinished: "weakref.WeakSet[_Deferred]" = weakref.WeakSet()
+unfinished: WeakSet[_Deferred] = WeakSet()
 """Results whose last step waits for their first use. See Note [Late rounding]."""
 
 
 def finish_deferred() -> None:
-    while unfinished:
-        with contextlib.suppress(KeyError, HushError):  # Its first use will raise that again.
-            _ = unfinished.pop().handle
+    while (result := unfinished.pop()) is not None:
+        with contextlib.suppress(HushError):  # Its first use will raise that again.
+            _ = result.handle
 
 
 def synchronize() -> None:
