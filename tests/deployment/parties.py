@@ -21,7 +21,7 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 # Importing torch takes seconds, so one process does it, and forks each `hushtorch worker`.
 _LAUNCHER = """
 import functools, json, os, runpy, signal, sys
-import hushtorch.cli.main
+import hushtorch.api, hushtorch.cli.main, hushtorch.cli.worker
 load = functools.cache(runpy.run_path)
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 for line in sys.stdin:

@@ -1,13 +1,15 @@
 """The coordinator's way to workers that others run."""
 
+import atexit
 import functools
 import itertools
 import logging
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
-from typing import Self
+from typing import Self, TypeVar
 
 from hushtorch.deployment import greetings
 from hushtorch.deployment.config_files import Contact, read_roster
@@ -15,16 +17,23 @@ from hushtorch.deployment.greetings import Greeting, Hello
 from hushtorch.deployment.hosting import CATALOGUE, Listing
 from hushtorch.deployment.meetings import MEET, Meeting
 from hushtorch.errors import UsageError, WorkerError
-from hushtorch.workers.coordinator.network import open_meters
+from hushtorch.workers.coordinator.network import open_meters, open_networks
 from hushtorch.workers.coordinator.site import Site
 from hushtorch.workers.privacy.petitions import GuardedNetwork
-from hushtorch.workers.wire.link import Link
+from hushtorch.workers.wire.link import GOODBYE, Link
 from hushtorch.workers.wire.tls import Identity
 from hushtorch.workers.worker import Worker, known_workers
 
 log = logging.getLogger("hushtorch")
+_Body = TypeVar("_Body")
 _CLOSED = "the connection to its cluster is closed. Call get() before that."
 _DIALS_AT_ONCE = 32
+_LINKING_SECONDS = 60
+"""On top of the timeout, as a new session may first have to start a GPU's driver."""
+
+
+class _TooSlowError(WorkerError):
+    pass
 
 
 class ConnectedWorker(Worker):
@@ -41,6 +50,8 @@ class Cluster:
         self._session = os.urandom(16)
         self._contacts: dict[str, Contact] = {}
         self._workers: dict[str, Worker] = {}
+        self._unlinked: set[tuple[str, str]] = set()
+        """Pairs of workers, in sorted order, that have yet to be told to link up."""
         self._network = GuardedNetwork({})
         # The script may be waiting for an approval, with no call on that worker for hours.
         self._network.hub.on_loss = functools.partial(log.warning, "worker %r is gone: %s")
@@ -71,10 +82,7 @@ class Cluster:
         return f"<Cluster of {', '.join(map(repr, self._workers))}>"
 
     def close(self) -> None:
-        # Or a worker that has yet to miss its peer would never log why the session ended.
-        hub = self._network.hub
-        hub.on_loss = lambda peer, reason: None
-        self._network.close(_CLOSED, told="; ".join(["it disconnected", *hub.losses()]))
+        _disconnect(self._network)
 
     def catalogue(self, tag: str) -> dict[str, Listing]:
         """By worker, in the file's order, the data set with this name or tag, if it has one."""
@@ -94,7 +102,8 @@ class Cluster:
     def rejoin(self) -> list[str]:
         """Tries again to reach the workers that are gone, and returns those that are back.
 
-        They come back empty: what they held before is lost.
+        They come back empty: what they held before is lost. It also links up those workers that
+        were too busy for that the last time.
         """
         present = self._network.worker_ids
         gone = {name: each for name, each in self._contacts.items() if name not in present}
@@ -139,29 +148,72 @@ class Cluster:
         self._network.admit(name, Link(connection, self._timeout))
 
     def _introduce(self, newcomers: Sequence[str]) -> list[WorkerError]:
-        """Links each pair that name each other."""
-        network, errors, can_call = self._network, [], {}
-        if not newcomers:
+        """Links each pair that name each other. Those that are too slow wait for the next call."""
+        present = sorted(map(str, self._network.worker_ids))
+        pairs = itertools.combinations(present, 2)
+        due = [pair for pair in pairs if pair in self._unlinked or {*pair} & {*newcomers}]
+        if not newcomers and not due:
             return []
-        present = sorted(map(str, network.worker_ids))
-        step = network.start(MEET, None, present)
+        self._unlinked = {*due}
+        errors: list[WorkerError] = []
+        can_call: dict[str, dict[str, bool]] = {}
+        step, deadline = self._network.start(MEET, None, present), self._linking_deadline()
         for name in present:
             try:
-                can_call[name] = network.hub.reply(name, step, dict[str, bool])
+                can_call[name] = self._reply(name, step, dict[str, bool], deadline)
             except WorkerError as error:
                 errors.append(error)
-        for pair in itertools.combinations(can_call, 2):
+        for pair in due:
+            if not all(name in can_call for name in pair):
+                continue
+            self._unlinked.remove(pair)
             ways = [can_call[one].get(other) for one, other in (pair, pair[::-1])]
-            if not {*pair} & {*newcomers} or not any(ways) or None in ways:
+            if not any(ways) or None in ways:
                 continue
             meeting = Meeting(*(pair if ways[0] else pair[::-1]))
             try:
-                step = network.start(MEET, meeting, pair)
+                step, deadline = self._network.start(MEET, meeting, pair), self._linking_deadline()
                 for name in (meeting.caller, meeting.callee):
-                    network.hub.reply(name, step, type(None))
+                    self._reply(name, step, type(None), deadline)
+            except _TooSlowError as error:
+                errors.append(error)
+                self._unlinked.add(pair)
+                del can_call[name]  # Or each of its other peers would cost a whole wait too.
             except WorkerError as error:
                 errors.append(error)
         return errors
+
+    def _linking_deadline(self) -> float:
+        return time.monotonic() + self._timeout + _LINKING_SECONDS
+
+    def _reply(self, name: str, step: int, kind: type[_Body], deadline: float) -> _Body:
+        """Heartbeats come from a second thread, so a worker that is stuck still seems alive."""
+        hub = self._network.hub
+        if not [*hub.arrivals([name], step, deadline - time.monotonic())]:
+            raise _TooSlowError(
+                f"worker {name!r} did not link up with its peers within "
+                f"{self._timeout + _LINKING_SECONDS:g} s. It is running, but busy or stuck: see "
+                "its log. If it is only slow, raise timeout_seconds in the cluster file."
+            )
+        return hub.reply(name, step, kind)
+
+
+def _disconnect(network: GuardedNetwork) -> None:
+    network.hub.on_loss = lambda peer, reason: None
+    # Or a worker that has yet to miss its peer would never log why the session ended.
+    network.close(_CLOSED, told="; ".join([GOODBYE, *network.hub.losses()]))
+
+
+@atexit.register
+def _disconnect_at_exit() -> None:
+    """A script that ends without `close()` has not failed, so its workers should not log that."""
+    for network in open_networks:
+        # Another thread may hold the lock for good, as it waits for an approval.
+        if isinstance(network, GuardedNetwork) and network.hub.lock.acquire(timeout=1):
+            try:
+                _disconnect(network)
+            finally:
+                network.hub.lock.release()
 
 
 def connect(cluster_file: str | PathLike[str], *, missing_ok: bool = False) -> Cluster:

@@ -1,11 +1,14 @@
 """Tries a worker's device from a child: a process that has used CUDA cannot fork sessions."""
 
 import os
+import signal
 
 import torch
 
 from hushtorch.errors import ConfigError, HushError
 from hushtorch.workers.devices import CPU, find_device, parse_device
+
+_START_SECONDS = 300
 
 
 def start_device(name: str) -> torch.device:
@@ -23,6 +26,8 @@ def require_device(name: str) -> None:
     reading, writing = os.pipe()
     if not (pid := os.fork()):
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_START_SECONDS)  # It ends this process, if the driver hangs.
             start_device(name)
             os._exit(0)
         except Exception as error:
@@ -33,5 +38,10 @@ def require_device(name: str) -> None:
     os.close(writing)
     with os.fdopen(reading, "rb") as pipe:
         reason = pipe.read().decode()
-    if os.waitpid(pid, 0)[1]:
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if status == -signal.SIGALRM:
+        raise ConfigError(
+            f"device: {name!r} did not start in {_START_SECONDS} s. Check its driver."
+        )
+    if status:
         raise ConfigError(f"device: {reason or f'starting {name!r} crashed the process'}")

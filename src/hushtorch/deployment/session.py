@@ -40,6 +40,7 @@ from hushtorch.workers.privacy.release import CONSENT, Release
 from hushtorch.workers.privacy.store import GuardedStore, Hosted
 from hushtorch.workers.saves import Saves
 from hushtorch.workers.wire.hub import Hub
+from hushtorch.workers.wire.link import GOODBYE
 from hushtorch.workers.wire.messages import COORDINATOR, Errand, WorkerId
 
 log = logging.getLogger("hushtorch")
@@ -113,6 +114,8 @@ class Session:
         os._exit(0)
 
     def _note_loss(self, peer: WorkerId, reason: str) -> None:
+        if peer == COORDINATOR and reason == GOODBYE:
+            self._end(f"the coordinator {self._coordinator!r} has disconnected")
         if peer == COORDINATOR:
             self._end(f"the coordinator {self._coordinator!r} is gone: {reason}")
         if not reason.startswith("the coordinator "):

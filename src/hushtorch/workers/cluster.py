@@ -4,8 +4,10 @@ import contextlib
 import itertools
 import math
 import os
+import select
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +30,8 @@ from hushtorch.workers.worker import Worker, known_workers, require_id
 
 _PROGRAM = "from hushtorch.workers.party.process import main; main()"
 _MAX_LATENCY_MS, _MIN_BANDWIDTH_MBPS = 5000, 0.01  # A handshake must still finish in time.
+_START_SECONDS = 300
+"""On top of the timeout: a worker cannot beat until it has imported torch and linked up."""
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _CLOSED = "its local_cluster has closed. Call get() inside the `with` block."
 
@@ -72,7 +76,8 @@ def local_cluster(
     with contextlib.ExitStack() as cleanup:
         threads = max(1, (usable_cores() - 1) // len(ids))  # The script needs one too.
         processes = {each: _spawn(cleanup, "-c", _PROGRAM, threads=threads) for each in ids}
-        contacts = direct = [(each, _read_contact(each, processes[each])) for each in ids]
+        patience = timeout + _START_SECONDS
+        contacts = direct = [(each, _read_contact(each, processes[each], patience)) for each in ids]
         if latency_ms or bandwidth_mbps:
             contacts = _relayed(cleanup, direct, latency_ms, bandwidth_mbps)
         identity, links = Identity(), {}
@@ -83,10 +88,11 @@ def local_cluster(
             roster = Roster(worker_id, contacts[:place], to_accept, timeout, *own)
             try:
                 _write_roster(processes[worker_id], roster)
-                links[worker_id] = Link(identity.dial(contact.address, contact.certificate))
+                connection = identity.dial(contact.address, contact.certificate)
+                links[worker_id] = Link(connection, patience)
             except OSError as error:
                 raise WorkerError(f"could not connect to worker {worker_id!r}: {error}") from error
-            cleanup.enter_context(links[worker_id].connection)
+            cleanup.enter_context(connection)
 
         network = LinkedNetwork(links)
         cleanup.callback(network.close, _CLOSED)
@@ -189,9 +195,19 @@ def _relayed(
     ]
 
 
-def _read_contact(worker_id: WorkerId, process: subprocess.Popen[bytes]) -> Contact:
+def _read_contact(worker_id: WorkerId, process: subprocess.Popen[bytes], seconds: float) -> Contact:
     assert process.stdout
-    for line in process.stdout:
+    poller, deadline = select.poll(), time.monotonic() + seconds
+    poller.register(process.stdout)
+    while True:
+        while not poller.poll(1000):
+            if time.monotonic() > deadline:
+                raise WorkerError(
+                    f"worker {worker_id!r} did not start within {seconds:g} s. If this machine is "
+                    "only slow, raise the timeout."
+                )
+        if not (line := process.stdout.readline()):
+            break
         with contextlib.suppress(msgspec.DecodeError):  # Something else printed at start-up.
             return msgspec.json.decode(line, type=Contact)
     raise WorkerError(

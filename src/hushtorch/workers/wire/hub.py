@@ -73,6 +73,8 @@ class Hub(Post):
             self._wait(None, seconds=0)
             now, found = time.monotonic(), []
             for peer, link in self.links.items():
+                if link.said_goodbye:
+                    continue
                 link.drain()
                 if link.lost:
                     found.append(f"worker {peer!r} is gone: {link.lost}")
@@ -219,7 +221,8 @@ class Hub(Post):
             for peer, link in self.links.items():
                 if link.lost and link not in self._mourned and not self._closed.is_set():
                     self._mourned.add(link)
-                    self.on_loss(peer, link.lost)
+                    if not link.said_goodbye:
+                        self.on_loss(peer, link.lost)
 
     def _beat_while_busy(self) -> None:
         while not self._closed.wait(_BEAT_SECONDS):

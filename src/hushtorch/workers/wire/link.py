@@ -30,6 +30,8 @@ from hushtorch.workers.wire.frames import (
 )
 from hushtorch.workers.wire.messages import Farewell, Rekey
 
+GOODBYE = "it disconnected"
+"""What a coordinator tells a worker when it leaves on purpose, with nothing wrong."""
 _GATHER_BELOW = 1 << 14  # Smaller pieces are copied together, to share a TLS record.
 _CORK, _CORK_FROM = getattr(socket, "TCP_CORK", None), 1 << 17  # Or each record is a packet.
 _MOST_PIECES = 4096
@@ -67,6 +69,8 @@ class Link:
         self.inbox_bytes = 0
         self.lost: str | None = None
         """Why the connection ended, once it has."""
+        self.said_goodbye = False
+        """This end closed it on purpose, so the other is not to be reported as gone."""
         self._outbox: collections.deque[memoryview] = collections.deque()
         self._gathered = bytearray()
         self._reader = self._read_frames()
@@ -171,6 +175,7 @@ class Link:
 
     def leave(self, told: str, reason: str) -> None:
         """Closes, and tells the other end why if that takes no waiting."""
+        self.said_goodbye |= told == GOODBYE and not self.lost
         self.queue(Frame(Farewell(0, told)))
         with contextlib.suppress(OSError):
             self._write()

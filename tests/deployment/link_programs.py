@@ -1,0 +1,28 @@
+"""A worker that renews its TLS keys often and logs them, and that a file can make hang."""
+
+import ssl
+import time
+from pathlib import Path
+
+import hushtorch.cli.main
+from hushtorch.deployment.meetings import Meetings
+from hushtorch.workers.wire import rekeying
+from hushtorch.workers.wire.tls import Identity
+
+
+def main(arguments):
+    folder, make_context, meet = Path(arguments[-1]).parent, Identity.context, Meetings.__call__
+
+    def logging_context(*arguments, **options) -> ssl.SSLContext:
+        context = make_context(*arguments, **options)
+        context.keylog_filename = folder / "keys.log"
+        return context
+
+    def meet_unless_stuck(*arguments):
+        while (folder / "stuck").exists():
+            time.sleep(0.02)
+        return meet(*arguments)
+
+    rekeying.REKEY_AFTER_RECORDS = 20
+    Identity.context, Meetings.__call__ = logging_context, meet_unless_stuck
+    return hushtorch.cli.main.main(arguments)
