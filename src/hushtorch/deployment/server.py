@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from hushtorch.deployment import keys
+from hushtorch.deployment import checks, keys
 from hushtorch.deployment.config_files import Address, Setup
 from hushtorch.deployment.doorway import Coordinator, Peer, Visitor
 from hushtorch.deployment.greetings import explain_refusal
@@ -74,6 +74,8 @@ class Server:
         for name, contact in {**setup.peers, **setup.coordinators}.items():
             if reason := keys.why_invalid(contact.certificate):
                 log.warning("the certificate of %r %s, so it will be refused", name, reason)
+        for finding in checks.findings(setup):
+            log.warning("in the config, %s", finding)
         gc.freeze()  # Or each session's collector would copy all the pages that it inherits.
         with self._stopping_on_signals(), self._listener:
             log.info("%s is listening on %s", setup.config.name, self.address)
