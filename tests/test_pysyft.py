@@ -1,5 +1,6 @@
 """Programs that say `import syft`."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -190,3 +191,62 @@ def test_comm_total_counts_bytes_from_being_set_until_it_is_deleted(syft, ann, b
     del sy.comm_total
     assert not hasattr(sy, "comm_total")
     assert not hushtorch.workers.coordinator.network.open_meters
+
+
+def test_settings_for_speed_are_accepted(syft):
+    from syft.grid.clients.data_centric_fl_client import DataCentricFLClient
+    from syft.serde.compression import NO_COMPRESSION
+
+    syft.serde.compression.default_compress_scheme = NO_COMPRESSION
+    syft.local_worker.object_store.garbage_delay = 1
+    assert syft.send(torch.ones(1), syft.VirtualWorker(id="a")).get().item() == 1
+    with pytest.raises(hushtorch.UnsupportedError, match="local_cluster"):
+        DataCentricFLClient(None, "an address")
+
+
+@pytest.mark.parametrize("in_the_clear", [False, True], ids=["fss", "fixed"])
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        lambda scores, wanted: scores.cross_entropy(wanted),
+        lambda scores, wanted: ((scores - wanted) ** 2).sum() / len(scores),
+    ],
+    ids=["cross-entropy", "squares"],
+)
+def test_one_loop_serves_plain_fixed_and_shared_training(ann, ben, dee, in_the_clear, criterion):
+    """AriaNN's way: everything is encrypted, and `get()` then leaves plain fixed point."""
+
+    def hide(target):
+        options = {"protocol": "fss", "precision_fractional": 4, "dtype": "long"}
+        target = target.encrypt(
+            workers=[ann, ben], crypto_provider=dee, requires_grad=True, **options
+        )
+        return target.get() if in_the_clear else target
+
+    def show(number):
+        if number.is_wrapper:
+            number = (number.copy() if in_the_clear else number.copy().get()).float_precision()
+        assert not number.is_wrapper
+        return number.item()
+
+    def run(model, x, one_hot, labels):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.2).fix_precision(dtype="long")
+        losses, hits = [], 0
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = criterion(model(x), one_hot)
+            losses.append(show(loss))
+            loss.backward()
+            optimizer.step()
+        with torch.no_grad():
+            for rows in (slice(4), slice(4, 8)):
+                guesses = model(x[rows]).argmax(dim=1)
+                hits += guesses.eq(labels[rows].view_as(guesses)).sum()
+        return [*losses, show(hits)]
+
+    x = torch.randn(8, 2)
+    labels = (x[:, 0] > 0).long()
+    inputs = [x, nn.functional.one_hot(labels).float(), labels.float()]
+    model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
+    expected = run(copy.deepcopy(model), *inputs)
+    assert run(hide(model), *map(hide, inputs)) == pytest.approx(expected, abs=2e-3)

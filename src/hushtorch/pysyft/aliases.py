@@ -3,15 +3,20 @@
 import importlib.machinery
 import importlib.util
 import sys
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 
-from hushtorch.errors import UsageError
+from hushtorch.errors import UnsupportedError, UsageError
 from hushtorch.pysyft import dialect_2018, json_2018
 from hushtorch.pysyft.comm_total import CountingModule
 from hushtorch.pysyft.websockets import WebsocketClientWorker, WebsocketServerWorker
 from hushtorch.tensors.remote.bundles import MultiPointer
+from hushtorch.workers.virtual import local_worker
+
+_COMPRESSION = {"NO_COMPRESSION": 40, "LZ4": 41, "ZLIB": 42, "default_compress_scheme": 40}
+"""Programs set the scheme for speed. Nothing reads it."""
 
 
 def install() -> None:
@@ -31,6 +36,16 @@ def install() -> None:
         if parent:
             setattr(sys.modules[parent], name, module)
     sys.modules["syft"].__class__ = CountingModule
+    # Another setting for speed that nothing reads.
+    vars(local_worker)["object_store"] = SimpleNamespace(garbage_delay=0)
+
+
+def _refuse_pygrid(*args: Any, **kwargs: Any) -> NoReturn:
+    """Programs import this client even where they go on to use virtual workers."""
+    raise UnsupportedError(
+        "PyGrid's nodes are not supported. For real workers, use sy.local_cluster, sy.connect or "
+        "WebsocketClientWorker."
+    )
 
 
 def _modules() -> dict[str, dict[str, Any]]:
@@ -69,6 +84,10 @@ def _modules() -> dict[str, dict[str, Any]]:
         "syft.federated.floptimizer": take("Optims"),
         "syft.grid": {},
         "syft.grid.private_grid": take("PrivateGridNetwork"),
+        "syft.grid.clients": {},
+        "syft.grid.clients.data_centric_fl_client": {"DataCentricFLClient": _refuse_pygrid},
+        "syft.serde": {},
+        "syft.serde.compression": _COMPRESSION,
         "syft.core": {},
         "syft.core.hooks": hook | {"torch": torch},
         "syft.core.workers": workers,

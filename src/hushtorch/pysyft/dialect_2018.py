@@ -41,6 +41,7 @@ class TorchHook(hook.TorchHook):
         local_worker: Worker | None = None,
         is_client: bool = True,
         verbose: bool = False,
+        seed: int | None = None,
     ) -> None:
         if torch is None:
             self._pointer_type = Pointer2018

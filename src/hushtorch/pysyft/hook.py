@@ -1,7 +1,6 @@
 """Adds our functions to torch's classes as methods. It replaces nothing."""
 
 import copy
-import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -12,35 +11,12 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from hushtorch.federated.pointers.datasets import federate
+from hushtorch.pysyft import methods
 from hushtorch.tensors import conversions
 from hushtorch.tensors.eager import eager
-from hushtorch.tensors.modules import tensors_of
 from hushtorch.tensors.remote import identity, travel
-from hushtorch.tensors.remote.pointer import RemoteTensor
-from hushtorch.tensors.shared import SharedTensor
 from hushtorch.workers import virtual
-from hushtorch.workers.worker import Party, Worker, find_worker
-
-
-@eager
-def _send(target: Any, *workers: Party, **options: bool) -> Any:
-    is_one = len(workers) == 1 and not isinstance(workers[0], list | tuple)
-    if is_one and find_worker(workers[0])._speaks_2018 and not options:
-        return travel.send_(target, *workers)
-    return travel.send(target, *workers, **options)
-
-
-def _unless_local_in_2018(get: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Pointers and shared tensors have their own `get`: this is for modules and local tensors."""
-
-    @functools.wraps(get)
-    def method(target: Any) -> Any:
-        is_away = any(isinstance(each, RemoteTensor | SharedTensor) for each in tensors_of(target))
-        if not is_away and virtual.local_worker._speaks_2018:
-            return travel.remember_location(target, None)
-        return get(target)
-
-    return method
+from hushtorch.workers.worker import Worker
 
 
 def _copy_tensor(tensor: Tensor) -> Tensor:
@@ -97,18 +73,24 @@ class _ModuleMember:
 
 
 _COMMON: dict[str, Any] = {
-    "send": _send,
-    "send_": travel.send_,
-    "get": _unless_local_in_2018(travel.get),
-    "get_": _unless_local_in_2018(travel.get_),
-    "move": travel.move,
-    "fix_precision": conversions.fix_precision,
-    "fix_prec": conversions.fix_precision,
+    "send": methods.send,
+    "send_": methods.send_,
+    "get": methods.get,
+    "get_": methods.get_,
+    "move": methods.move,
+    "move_": methods.move,
+    "fix_precision": methods.fix_precision,
+    "fix_prec": methods.fix_precision,
+    "fix_precision_": methods.in_place(methods.fix_precision),
+    "fix_prec_": methods.in_place(methods.fix_precision),
     "float_precision": conversions.float_precision,
     "float_prec": conversions.float_precision,
-    "share": conversions.share,
-    "encrypt": conversions.encrypt,
-    "decrypt": conversions.decrypt,
+    "float_precision_": methods.in_place(conversions.float_precision),
+    "float_prec_": methods.in_place(conversions.float_precision),
+    "share": methods.share,
+    "share_": methods.in_place(methods.share),
+    "encrypt": methods.encrypt,
+    "decrypt": methods.decrypt,
 }
 _ON_TENSORS = _COMMON | {
     "copy": _copy_tensor,
@@ -127,7 +109,10 @@ _ON_TENSORS = _COMMON | {
     "owners": _Default("owners", lambda tensor: [virtual.local_worker]),
 }
 _ON_MODULES = _COMMON | {
+    "encrypt_": methods.encrypt,
+    "decrypt_": methods.decrypt,
     "copy": copy.deepcopy,
+    "owner": _Default("owner", lambda module: virtual.local_worker),
     "location": _Default("location", travel.location_of),
 }
 
@@ -135,7 +120,7 @@ _ON_MODULES = _COMMON | {
 class TorchHook:
     """Makes `x.send(bob)`, `model.share(...)` and the rest work. Harmless to call again.
 
-    The arguments are accepted for programs written for PySyft.
+    The arguments are accepted for programs written for PySyft. Its `seed` only chose ids.
     """
 
     _pointer_type: type[Tensor] | None = None
@@ -146,6 +131,7 @@ class TorchHook:
         local_worker: Worker | None = None,
         is_client: bool = True,
         verbose: bool = False,
+        seed: int | None = None,
     ) -> None:
         self.local_worker = local_worker or virtual.local_worker
         Worker._default_pointer_type = virtual.local_worker._pointer_type = self._pointer_type
@@ -153,7 +139,9 @@ class TorchHook:
         add_members(
             nn.Module, {name: _ModuleMember(name, _ON_MODULES[name]) for name in _ON_MODULES}
         )
-        add_members(Optimizer, dict.fromkeys(["fix_precision", "fix_prec"], _unchanged))
+        add_members(
+            Optimizer, dict.fromkeys(["fix_precision", "fix_prec", "float_precision"], _unchanged)
+        )
         add_members(Dataset, {"federate": federate})
 
 

@@ -7,6 +7,7 @@ NAME.key of those that run here, which is made on first use. The coordinator is 
 import contextlib
 import fcntl
 import os
+import warnings
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -45,18 +46,25 @@ class WebsocketServerWorker:
         host: str = "127.0.0.1",
         port: int = 8777,
         id: str | int = 0,
+        log_msgs: bool | Iterable[Tensor] | None = False,
+        verbose: bool = False,
         data: Iterable[Tensor] | None = None,
+        loop: object = None,
+        cert_path: object = None,
+        key_path: object = None,
         *,
         policy: Literal["ask", "open"] = "ask",
         holders: Iterable[str] = (),
         dealer: str | None = None,
         keys_folder: _Folder = None,
-        log_msgs: bool = False,
-        verbose: bool = False,
-        loop: object = None,
-        cert_path: object = None,
-        key_path: object = None,
     ) -> None:
+        if data is None and isinstance(log_msgs, Iterable):  # The data may come fifth too.
+            data = log_msgs
+        if cert_path or key_path:
+            warnings.warn(
+                f"cert_path and key_path are not used: the keys are in {_folder(keys_folder)}",
+                stacklevel=2,
+            )
         if policy not in ("ask", "open"):
             raise UsageError(f'the policy must be "ask" or "open", not {policy!r}')
         self.id, self.host, self.port = str(id), host, int(port)

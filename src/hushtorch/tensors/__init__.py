@@ -1,5 +1,5 @@
 """Remote, fixed-point and shared tensors under torch's own autograd."""
 
-from hushtorch.tensors import dispatch, releases, remote
+from hushtorch.tensors import child, dispatch, releases, remote
 
-__all__ = ["dispatch", "releases", "remote"]
+__all__ = ["child", "dispatch", "releases", "remote"]

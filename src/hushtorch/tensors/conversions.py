@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hushtorch.errors import PlacementError, RangeWarning, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
+from hushtorch.tensors.child import note_digits
 from hushtorch.tensors.eager import eager
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, precision_in_bits
@@ -28,7 +29,7 @@ from hushtorch.tensors.optimizers import have_state_follow
 from hushtorch.tensors.remote import carriage, owned
 from hushtorch.tensors.remote.bundles import NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor
-from hushtorch.tensors.shared import SharedTensor, seek_consent
+from hushtorch.tensors.shared import SharedTensor, require_sharing_protocol, seek_consent
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.values.backends import SharedBackend, is_fss
 from hushtorch.tensors.values.layout import Layout
@@ -43,16 +44,18 @@ def fix_precision(
     *,
     precision_bits: int | None = None,
     base: int = 10,
-    dtype: str = "long",
+    dtype: str | None = "long",
+    field: int | None = None,
 ) -> Target:
     """Encodes in fixed point, with 20 fractional bits by default. Integers stay exact.
 
-    `precision_fractional=d` asks for at least d digits in `base`.
+    `precision_fractional=d` asks for at least d digits in `base`. `dtype` and `field` name the
+    ring as PySyft did, and must mean 64 bits.
     """
-    if dtype not in ("long", torch.int64):
-        raise UsageError(f'the ring is 64 bits wide, so dtype must be "long", not {dtype!r}')
+    _require_64_bits(dtype, field)
     precision = precision_in_bits(precision_fractional, precision_bits, base)
     was_chosen = precision_fractional is not None or precision_bits is not None
+    digits = note_digits(precision_fractional, precision_bits, base)
 
     def encode(tensor: Tensor) -> Tensor:
         inner = tensor
@@ -61,7 +64,9 @@ def fix_precision(
         if not isinstance(inner, EncodedTensor):
             if isinstance(tensor, RemoteTensor):
                 return _keep_flag(owned.encode(tensor, precision), tensor)
-            return FixedTensor._from_plain(tensor, precision)
+            fixed = FixedTensor._from_plain(tensor, precision)
+            fixed._live_storage.digits = digits
+            return fixed
         if was_chosen and inner.precision_bits not in (0, precision):
             raise PlacementError(
                 f"this tensor already has {inner.precision_bits} fractional bits. Choose the "
@@ -96,12 +101,15 @@ def share(
     crypto_provider: Party | None = None,
     protocol: str = "tree",
     requires_grad: bool = False,
+    dtype: str | None = None,
+    field: int | None = None,
 ) -> Target:
     """Splits into secret shares among two or more holders. A plain float is encoded first.
 
     `crypto_provider` deals the masks, and must be no holder. Without one, this script deals.
     `protocol` says how to compare: "fss", for two holders, takes fewer rounds and far more dealing.
     """
+    _require_64_bits(dtype, field)
     backend = SharedBackend(Group.of(holders, crypto_provider), is_fss(protocol, len(holders)))
     return _share_all(target, backend, DEFAULT_PRECISION, requires_grad)
 
@@ -116,17 +124,23 @@ def encrypt(
     requires_grad: bool = False,
     precision_fractional: int | None = None,
     precision_bits: int | None = None,
+    base: int = 10,
+    dtype: str | None = "long",
+    field: int | None = None,
 ) -> Target:
     """`fix_precision` and `share` in one step. The protocol "mpc" is `share`'s default."""
+    _require_64_bits(dtype, field)
     by_fss = protocol != "mpc" and is_fss(protocol, len(workers))
     backend = SharedBackend(Group.of(workers, crypto_provider), by_fss)
-    precision = precision_in_bits(precision_fractional, precision_bits, base=10)
+    precision = precision_in_bits(precision_fractional, precision_bits, base)
+    note_digits(precision_fractional, precision_bits, base)
     return _share_all(target, backend, precision, requires_grad)
 
 
 @eager
-def decrypt(target: Target) -> Target:
+def decrypt(target: Target, *, protocol: str | None = None) -> Target:
     """`get` and `float_precision` in one step. A tensor keeps its shares."""
+    require_sharing_protocol(protocol)
     tensors = tensors_of(target)
     if tensors and not any(isinstance(tensor, SharedTensor) for tensor in tensors):
         raise PlacementError(
@@ -141,6 +155,14 @@ def decrypt(target: Target) -> Target:
 def cross_entropy(logits: Tensor, one_hot: Tensor) -> Tensor:
     """The mean loss against one-hot targets, for plain, fixed-point and shared tensors."""
     return nn.functional.cross_entropy(logits, one_hot.to(logits.dtype))
+
+
+def _require_64_bits(dtype: object, field: int | None) -> None:
+    """PySyft too used 64 bits for any field that 32 could not hold."""
+    if dtype not in (None, "long", "int64", torch.int64):
+        raise UsageError(f'the ring is 64 bits wide, so dtype must be "long", not {dtype!r}')
+    if field is not None and not (isinstance(field, int) and field > 2**32):
+        raise UsageError(f"the ring is 64 bits wide, so field cannot be {field!r}: leave it out")
 
 
 def _convert(target: Target, convert: Callable[[Tensor], Tensor]) -> Target:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from hushtorch import tensors
 from hushtorch.errors import RangeWarning, UnsupportedError, UsageError
 from hushtorch.ring import encoding
 from hushtorch.tensors.encoded import EncodedTensor
@@ -37,6 +38,11 @@ class FixedTensor(EncodedTensor):
     def float_precision(self) -> Tensor:
         """A plain tensor, of the dtype that it had."""
         return with_grad_flag(self._decode(self.dtype), self.requires_grad and self.is_leaf)
+
+    @property
+    def child(self) -> Tensor:
+        """For PySyft programs, which read the integers as `x.child.child`."""
+        return tensors.child.FixedChild._of(self)
 
     def _decode(self, dtype: torch.dtype) -> Tensor:
         content = self._read()

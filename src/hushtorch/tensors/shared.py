@@ -1,15 +1,17 @@
 """Tensors that are secret-shared among workers."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 from torch import Tensor
 
-from hushtorch.errors import PlacementError, PrivacyError
+from hushtorch import tensors
+from hushtorch.errors import PlacementError, PrivacyError, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.ring.words import top_bit
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor, with_grad_flag
+from hushtorch.tensors.modules import convert_in_place
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.values import primitives
 from hushtorch.tensors.values.arithmetic import lift, rescale
@@ -19,6 +21,10 @@ from hushtorch.tensors.values.value import Format, Value
 from hushtorch.workers.coordinator.group import Group
 from hushtorch.workers.wire.messages import Ref, WorkerId
 from hushtorch.workers.worker import Party
+
+
+class _NoChildError(PrivacyError, AttributeError):
+    """An AttributeError too, so that `hasattr` answers."""
 
 
 class SharedTensor(EncodedTensor):
@@ -59,16 +65,32 @@ class SharedTensor(EncodedTensor):
             )
         self._live_storage.conceal()
 
-    def get(self) -> Tensor:
-        """Reveals it to this script and frees the shares: fixed-point, or plain for integers."""
+    def get(self, *, inplace: bool = False, user: object = None, reason: str = "") -> Tensor:
+        """Reveals it to this script and frees the shares: fixed-point, or plain for integers.
+
+        `user` and `reason` are accepted for PySyft programs, and grant nothing.
+        """
+        if inplace:
+            return tensors.remote.travel.get_(self)
         revealed = self._reveal()
         self._storage = None
         return revealed
 
-    def decrypt(self) -> Tensor:
-        """Reveals it as a plain tensor, and leaves the shares."""
+    def decrypt(self, inplace: bool = False, *, protocol: str | None = None) -> Tensor:
+        """Reveals it as a plain tensor, and leaves the shares unless it is `inplace`."""
+        require_sharing_protocol(protocol)
+        if inplace:
+            convert_in_place(self, lambda both: [cast(Self, each).decrypt() for each in both])
+            return self
         revealed = self._reveal()
         return revealed.float_precision() if isinstance(revealed, FixedTensor) else revealed
+
+    @property
+    def child(self) -> NoReturn:
+        raise _NoChildError(
+            "a SharedTensor has no child: that would lead to its shares, which stay with their "
+            "holders. Their ids are in x.holders. To reveal the value, call get()."
+        )
 
     def reveal_to(self, worker: Party) -> Tensor:
         """Reveals it to that worker alone, and returns a pointer. The shares stay."""
@@ -115,10 +137,16 @@ class SharedTensor(EncodedTensor):
         return repr(self)
 
 
-def seek_consent(tensors: Iterable[Tensor]) -> None:
+def require_sharing_protocol(protocol: str | None) -> None:
+    """Shares are revealed in one way, whichever protocol compares them."""
+    if protocol is not None and str(protocol).lower() not in ("mpc", "tree", "snn", "fss"):
+        raise UsageError(f"decrypt() reveals shares, and knows no {protocol!r}: leave protocol out")
+
+
+def seek_consent(secrets: Iterable[Tensor]) -> None:
     """Has each owner asked once about all the shared ones, before they are revealed one by one."""
     refs: dict[Group, list[Ref]] = {}
-    for tensor in tensors:
+    for tensor in secrets:
         if isinstance(tensor, SharedTensor) and isinstance(tensor._backend, SharedBackend):
             value = tensor._read()
             if isinstance(value, Value):

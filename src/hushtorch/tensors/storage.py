@@ -24,6 +24,8 @@ class Storage:
     """A plain tensor is a public constant, as from `ones_like`, that has not met a secret yet."""
     backend: Backend[Any]
     precision: int
+    digits: tuple[int, int] | None = None
+    """The base and the number of digits, if `fix_precision` made it. See `child.py`."""
 
     @staticmethod
     def of(value: Value) -> "Storage":

@@ -3,6 +3,7 @@
 import collections
 import os
 import threading
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -113,7 +114,7 @@ class VirtualWorker(Worker):
     """A worker in this process. It hides nothing from the script, and it checks for overflow.
 
     Workers with the same id are the same worker, so a notebook cell can run twice. It hosts copies
-    of the tensors in `data`, which `search` finds by their tags. `verbose` and `is_client_worker`
+    of the tensors in `data`, which `search` finds by their tags. The five arguments after `data`
     are accepted for programs written for PySyft, and have no effect.
 
     It keeps its tensors and shares on `device`: by default where it did before, or on the CPU.
@@ -124,14 +125,22 @@ class VirtualWorker(Worker):
         hook: object = None,
         id: WorkerId = 0,
         data: Iterable[Tensor] | None = None,
+        is_client_worker: bool | None = False,
+        log_msgs: bool = False,
         verbose: bool | None = None,
-        is_client_worker: bool = False,
+        auto_add: bool = True,
+        message_pending_time: float = 0,
         *,
         device: Device | None = None,
     ) -> None:
         if isinstance(hook, str | int):
             raise UsageError(f"the first argument is the hook: write VirtualWorker(id={hook!r})")
         require_id(id)
+        if message_pending_time:
+            warnings.warn(
+                "message_pending_time has no effect: for delays, use local_cluster(latency_ms=...)",
+                stacklevel=2,
+            )
         place = None if device is None else find_device(device)
         super().__init__(virtual_network.site(id), hook)
         self._node = virtual_network.nodes[id]

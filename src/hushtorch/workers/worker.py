@@ -1,5 +1,6 @@
 """The handle by which a script names a party."""
 
+import importlib
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -40,12 +41,16 @@ class Worker:
             self.add_worker(worker)
         return self
 
-    def search(self, *tags: str) -> list[Any]:
+    def search(self, *tags: str, query: str | Iterable[str] = ()) -> list[Any]:
         """Pointers to its tensors that have all these tags. Dropping them deletes nothing."""
-        return Worker._search(self, *tags)
+        importlib.import_module("hushtorch.tensors")  # It sets `_search`.
+        return Worker._search(self, *tags, *([query] if isinstance(query, str) else query))
 
-    def clear_objects(self) -> Self:
-        """Deletes all the tensors, shares and dealt material that it has, but for what it hosts."""
+    def clear_objects(self, return_self: bool = True) -> Self:
+        """Deletes all the tensors, shares and dealt material that it has, but for what it hosts.
+
+        It returns the worker, whatever PySyft's `return_self` says.
+        """
         self._site.clear()
         return self
 

@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, default_collate
 
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.tensors import conversions
+from hushtorch.tensors.keywords import keyword_aliases
 from hushtorch.tensors.remote import identity, travel
 from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
 from hushtorch.workers.wire.messages import Label, WorkerId
@@ -19,10 +20,15 @@ class BaseDataset(Dataset[tuple[Tensor, Tensor]]):
     """Rows of data and their targets: tensors, or pointers to one worker.
 
     `transform` is applied to each row of data. Its methods change it in place, as a module's do.
+    `owner` is accepted for PySyft programs.
     """
 
     def __init__(
-        self, data: Any, targets: Any, transform: Callable[..., Any] | None = None
+        self,
+        data: Any,
+        targets: Any,
+        transform: Callable[..., Any] | None = None,
+        owner: object = None,
     ) -> None:
         self.data, self.targets = _as_rows("data", data), _as_rows("targets", targets)
         self.transform = transform
@@ -61,6 +67,7 @@ class BaseDataset(Dataset[tuple[Tensor, Tensor]]):
     def location(self) -> Worker | None:
         return travel.location_of(self.data)
 
+    @keyword_aliases(location="worker")
     def send(self, worker: Party) -> Self:
         """A local data set's transform is applied now, once, as it may need local values."""
         if self.transform is None or isinstance(self.data, RemoteTensor):
@@ -131,6 +138,12 @@ class FederatedDataset:
         if worker_id not in self.datasets:
             raise UsageError(f"{worker_id!r} has none of this data set, which is on {self.workers}")
         return self.datasets[worker_id]
+
+    def get_dataset(self, worker: Party) -> BaseDataset:
+        """Fetches that worker's data set, which is then no longer part of this one."""
+        dataset = self[worker].get()
+        del self.datasets[id_of(worker)]
+        return dataset
 
     __iter__ = None  # Or Python would iterate by trying the ids 0, 1, 2...
 

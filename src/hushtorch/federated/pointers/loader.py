@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import functools
 import inspect
-from collections.abc import Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +20,37 @@ from hushtorch.tensors.remote.pointer import is_direct
 from hushtorch.workers.wire.messages import WorkerId
 
 _Batch = tuple[Tensor, Tensor]
+_Init = TypeVar("_Init", bound=Callable[..., None])
 _CHOOSE_ROWS = ("sampler", "batch_sampler", "collate_fn")
+
+
+def _drop_last_may_come_first(init: _Init) -> _Init:
+    """By position, `drop_last, num_iterators, iter_per_worker` is accepted beside PySyft's."""
+
+    @functools.wraps(init)
+    def call(self: object, *args: Any, **kwargs: Any) -> None:
+        first, rest = args[:3], args[3:]
+        if not rest or not _starts_with_drop_last(rest, kwargs):
+            return init(self, *args, **kwargs)
+        names = ("drop_last", "num_iterators", "iter_per_worker")[: len(rest)]
+        return init(self, *first, **dict(zip(names, rest, strict=True)), **kwargs)
+
+    return cast(_Init, call)
+
+
+def _starts_with_drop_last(rest: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    if "drop_last" in keywords or len(rest) > 3:
+        return False
+    if isinstance(rest[0], bool) or not rest[0] or "num_iterators" in keywords:
+        return True
+    if rest[0] != 1 or (len(rest) > 1 and (isinstance(rest[1], bool) or not rest[1])):
+        return False
+    warnings.warn(
+        "the fourth argument, 1, is taken as drop_last, but in PySyft it was num_iterators: "
+        "pass it by name",
+        stacklevel=3,
+    )
+    return True
 
 
 class FederatedDataLoader:
@@ -29,13 +61,15 @@ class FederatedDataLoader:
     DataLoader's keywords for local loading, such as `num_workers`, have no effect.
     """
 
+    @_drop_last_may_come_first
     def __init__(
         self,
         federated_dataset: FederatedDataset,
         batch_size: int = 8,
         shuffle: bool = False,
-        drop_last: bool = False,
         num_iterators: int = 1,
+        drop_last: bool = False,
+        collate_fn: object = None,
         iter_per_worker: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -46,7 +80,7 @@ class FederatedDataLoader:
             )
         require_count("batch_size", batch_size)
         require_count("num_iterators", num_iterators)
-        for name, option in kwargs.items():
+        for name, option in (kwargs | {"collate_fn": collate_fn}).items():
             if name not in inspect.signature(DataLoader).parameters:
                 raise UsageError(f"{name!r} is not an option of a data loader")
             if (

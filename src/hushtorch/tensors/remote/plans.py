@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -25,17 +26,23 @@ _TRACES_KEPT = 32
 class Plan(nn.Module):
     """A module that can be sent as a list of ops. Called here, it is an ordinary module."""
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(
+        self, name: str | None = None, *, id: str | int | None = None, owner: object = None
+    ) -> None:
+        """`id` stands in for a missing name. `owner` is accepted for PySyft programs."""
         super().__init__()
-        self.name = name or type(self).__name__
+        self.name = name or (type(self).__name__ if id is None else str(id))
         self._example: Any = None
 
     @property
     def is_built(self) -> bool:
         return self._example is not None
 
-    def build(self, *args: Any, **kwargs: Any) -> Self:
-        """Checks that it can be traced, on arguments like these. Their values are never used."""
+    def build(self, *args: Any, trace_autograd: bool = False, **kwargs: Any) -> Self:
+        """Checks that it can be traced, on arguments like these. Their values are never used.
+
+        The backward pass is traced whatever `trace_autograd` says.
+        """
         example = pytree.tree_map_only(Tensor, _without_values, (args, kwargs))
         trace(self, example)
         self._example = example
@@ -129,11 +136,15 @@ class State:
 
 
 def func2plan(
-    args_shape: Sequence[Sequence[int]] | None = None, state: Sequence[Tensor] | None = None
+    args_shape: Sequence[Sequence[int]] | None = None,
+    state: Sequence[Tensor] | None = None,
+    trace_autograd: bool = False,
+    args_dtypes: Sequence[torch.dtype] = (),
 ) -> Callable[[Callable[..., Any]], Plan]:
     """Makes a function a plan, built at once if `args_shape` is given. A length may be -1.
 
-    With `state`, the function gets a `State` as its last argument.
+    With `state`, the function gets a `State` as its last argument. `args_dtypes` are those of the
+    first arguments. The backward pass is traced whatever `trace_autograd` says.
     """
     if callable(args_shape):
         raise UsageError("func2plan takes options: write @func2plan(), with the brackets")
@@ -143,7 +154,8 @@ def func2plan(
         if args_shape is None:
             return plan
         shapes = ([1 if length == -1 else length for length in shape] for shape in args_shape)
-        return plan.build(*(torch.empty(shape, device="meta") for shape in shapes))
+        pairs = zip(shapes, itertools.chain(args_dtypes, itertools.repeat(None)), strict=False)
+        return plan.build(*(torch.empty(shape, dtype=each, device="meta") for shape, each in pairs))
 
     return decorate
 

@@ -9,8 +9,9 @@ from typing import Any, NoReturn, Self, TypeGuard
 import torch
 from torch import Tensor
 
-from hushtorch.errors import PlacementError
+from hushtorch.errors import PlacementError, UsageError
 from hushtorch.tensors import early_kernels, remote
+from hushtorch.tensors.keywords import keyword_aliases
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.workers.aten.specs import DTYPES, Spec
 from hushtorch.workers.coordinator.site import Handle
@@ -149,15 +150,29 @@ class RemoteTensor(WrapperTensor):
     def garbage_collect_data(self, is_on: bool) -> None:
         self._live_handle.is_owned = is_on and self._live_handle.id > 0
 
-    def get(self, sum_results: bool = False) -> Any:
-        return remote.travel.get_in_dialect(self, sum_results)
+    gc = garbage_collection = garbage_collect_data
 
-    def get_(self) -> Tensor:
+    def get(
+        self,
+        sum_results: bool = False,
+        *,
+        inplace: bool = False,
+        user: object = None,
+        reason: str = "",
+        deregister_ptr: bool = True,
+    ) -> Any:
+        """The last three are accepted for PySyft programs. They grant and change nothing."""
+        if inplace and sum_results:
+            raise UsageError("get() cannot both sum and work in place: leave inplace out")
+        return self.get_() if inplace else remote.travel.get_in_dialect(self, sum_results)
+
+    def get_(self, *, user: object = None, reason: str = "") -> Tensor:
         return remote.travel.get_(self)
 
     def remote_get(self) -> Self:
         return remote.travel.remote_get(self)
 
+    @keyword_aliases(location="worker", destination="worker")
     def move(self, worker: Party, requires_grad: bool = False) -> Self:
         return remote.travel.move(self, worker, requires_grad)
 

@@ -33,7 +33,7 @@ def send(
     """
     destinations = _distinct(workers)
     if isinstance(target, nn.Module):
-        return send_(target, *destinations)
+        return send_(target, *destinations, garbage_collect_data=garbage_collect_data)
     tensor = modules.require_tensor(target)
     if requires_grad and tensor.requires_grad and torch.is_grad_enabled():
         if len(destinations) > 1 or isinstance(tensor, RemoteTensor):
@@ -44,20 +44,31 @@ def send(
         if requires_grad and pointer.is_floating_point():
             pointer.requires_grad = True
     if not garbage_collect_data:
-        for part in cast(RemoteTensor, pointer)._pointers:
-            part.garbage_collect_data = False
+        _leave_on_workers(pointer)
     return cast(Target, pointer)
 
 
 @eager
-def send_(target: Target, *workers: Party) -> Target:
+def send_(
+    target: Target, *workers: Party, requires_grad: bool = False, garbage_collect_data: bool = True
+) -> Target:
+    """`send`, in place. A module's own `requires_grad` flags stand."""
     destinations = _distinct(workers)
 
     def is_away(tensor: Tensor) -> bool:
         is_there = is_direct(tensor) and tensor.owners == destinations
         return not (isinstance(target, nn.Module) and (is_there or is_lazy(tensor)))
 
-    _replace(target, _where(is_away, lambda each: carriage.send_all(each, destinations)))
+    if requires_grad and isinstance(target, Tensor) and not target.is_leaf:
+        pointer = send(target, *destinations, requires_grad=True)
+        carriage.confirm_all([pointer])
+        become(target, pointer)
+    else:
+        _replace(target, _where(is_away, lambda each: carriage.send_all(each, destinations)))
+        if requires_grad and isinstance(target, Tensor) and target.is_floating_point():
+            target.requires_grad = True
+    if not garbage_collect_data:
+        _leave_on_workers(target)
     return remember_location(target, destinations[0] if len(destinations) == 1 else None)
 
 
@@ -159,6 +170,12 @@ def location_of(target: Tensor | nn.Module) -> Worker | None:
         owners = tensor.owners if isinstance(tensor, RemoteTensor) else []
         return owners[0] if len(owners) == 1 else None
     return vars(target).get(_SENT_TO)
+
+
+def _leave_on_workers(target: Tensor | nn.Module) -> None:
+    for tensor in _made_tensors(target):
+        for part in cast(RemoteTensor, tensor)._pointers:
+            part.garbage_collect_data = False
 
 
 def _replace(target: Tensor | nn.Module, convert: Converter, confirms: bool = True) -> None:
