@@ -135,7 +135,8 @@ class Network(ABC):
     def gather(self, order: Order) -> None:
         for party in [*order.roles.holders, *[order.roles.dealer] * order.is_dealt_live]:
             self.require_alive(party)
-        self.backlog.add(order)
+        with deferred_interrupts:  # Or the backlog could be left with half an order.
+            self.backlog.add(order)
         if self.backlog.is_full:
             self.send_backlog()
 
@@ -144,14 +145,21 @@ class Network(ABC):
             return
         with self.lock:
             try:
-                for batch in self.backlog.drain():
-                    # Tensors already stand for its results. After Ctrl-C, the rest leaves later.
-                    with deferred_interrupts.in_waits_too(batch[0].roles.dealer == COORDINATOR):
-                        self._run_all(batch)
+                batches = self.backlog.drain()
+                while self._send_next(batches):  # After Ctrl-C, the rest leaves later.
+                    pass
             except WorkerError:
                 self.backlog = Backlog()
                 raise
             self.push()
+
+    def _send_next(self, batches: Iterator[list[Order]]) -> bool:
+        """Tensors already stand for a batch's results, so one that is taken must be sent."""
+        with deferred_interrupts:
+            if batch := next(batches, None):
+                with deferred_interrupts.in_waits_too(batch[0].roles.dealer == COORDINATOR):
+                    self._run_all(batch)
+        return batch is not None
 
     def _run_all(self, orders: Sequence[Order]) -> None:
         roles = orders[0].roles
