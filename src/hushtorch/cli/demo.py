@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -116,8 +117,9 @@ def _train(model: nn.Module, batches: Batches, epochs: int, title: str) -> Curve
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     curves, test_count = Curves(), sum(len(labels) for _, labels in batches.test)
-    with tqdm(total=epochs * len(batches.train), desc=f"{title:>12}", unit="batch") as progress:
-        for _ in range(epochs):
+    total = epochs * len(batches.train)
+    with tqdm(total=total, desc=f"{title:>12}", unit="batch", disable=None) as progress:
+        for epoch in range(1, epochs + 1):
             losses = []
             for images, labels in batches.train:
                 optimizer.zero_grad()
@@ -132,9 +134,10 @@ def _train(model: nn.Module, batches: Batches, epochs: int, title: str) -> Curve
                 correct = [predict(x).argmax(1).eq(y).sum() for x, y in batches.test]
             curves.loss.append(_reveal_sum(losses) / len(losses))
             curves.accuracy.append(_reveal_sum(correct) / test_count)
-            progress.set_postfix(
-                loss=f"{curves.loss[-1]:.3f}", accuracy=f"{curves.accuracy[-1]:.1%}"
-            )
+            scores = f"loss {curves.loss[-1]:.3f}, accuracy {curves.accuracy[-1]:.1%}"
+            progress.set_postfix_str(scores)
+            if progress.disable:  # A log gets a line for each epoch, in place of the bar.
+                print(f"{title:>12}: epoch {epoch} of {epochs}, {scores}", file=sys.stderr)
     return curves
 
 
