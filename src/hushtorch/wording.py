@@ -19,3 +19,12 @@ def listed(names: Sequence[str]) -> str:
 
 def all_of(names: Sequence[object]) -> str:
     return " and ".join(map(repr, names))
+
+
+def difference(one: str, ones: Sequence[str], other: str, others: Sequence[str]) -> str:
+    """As in: only 'north' has 'age', and only 'south' has 'Alter'."""
+    return ", and ".join(
+        f"only {subject} has {some_of(extra)}"
+        for subject, own, theirs in [(one, ones, others), (other, others, ones)]
+        if (extra := [repr(name) for name in own if name not in theirs])
+    )

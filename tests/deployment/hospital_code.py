@@ -19,6 +19,10 @@ def busy(features=4, classes=3):
     return nn.Sequential(*layers, nn.Linear(8, classes))
 
 
+def scaled(features=4, classes=3):
+    return nn.Sequential(nn.BatchNorm1d(features), nn.Linear(features, classes))
+
+
 def smoothed(output, y):
     return nn.functional.cross_entropy(output, y, label_smoothing=0.1)
 
@@ -32,6 +36,16 @@ class Anchored(fl.Algorithm):
         clients.train(lambda step: self.pull * (step.weights - anchor[step.rows]))
         clients.remember("offset", clients.update)
         return clients.update
+
+
+class Signs(fl.Algorithm):
+    """signSGD, with a mean in place of the vote."""
+
+    def local_update(self, clients):
+        return clients.full_gradient().sign().to(torch.int8)
+
+    def exchange(self, round):
+        return -round.lr * round.gather(self.local_update)
 
 
 class Faulty(fl.Algorithm):
@@ -58,6 +72,14 @@ def totals(x, y):
 @sy.func2plan()
 def squares(x):
     return x.square().sum(0)
+
+
+def moments(x):
+    return {"update": x.double().sum(0), "squares": x.double().square().sum(0)}
+
+
+def huge(x):
+    return torch.tensor(2**52 + 1)
 
 
 def vandal(x):

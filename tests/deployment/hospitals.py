@@ -36,9 +36,9 @@ def _data_of(owner):
         "test": "test.csv",
         "label": "outcome",
         "classes": _CLASSES,
-        "models": own("mlp", "busy") | {"line": "log_reg", "small": "mlp"},
-        "algorithms": own("Anchored", "Faulty", "smoothed"),
-        "plans": own("totals", "squares", "vandal", "tattler"),
+        "models": own("mlp", "busy", "scaled") | {"line": "log_reg", "small": "mlp"},
+        "algorithms": own("Anchored", "Faulty", "Signs", "smoothed"),
+        "plans": own("totals", "squares", "vandal", "tattler", "moments", "huge"),
     }
 
     def pooled(owners, at_least):
@@ -46,13 +46,34 @@ def _data_of(owner):
         return common | terms
 
     free = common | {"policy": "open"}
+
+    # South alone has saved and listed things in its own way.
+    def south(**keys):
+        return keys if owner == "south" else {}
+
+    shuffled = south(path="shuffled-train.csv", test="shuffled-test.csv", classes=_CLASSES[::-1])
     return {
+        "shuffled": pooled(OWNERS, 2) | shuffled,
+        "pinned": pooled(OWNERS, 2) | south(columns=[*"dcba"]),
+        "renamed": free | south(path="renamed-train.csv", test="renamed-test.csv"),
+        "respelled": free | {"classes": [*_CLASSES, "fine"]} | south(classes=[*_CLASSES, "cured"]),
+        "raw": pooled(OWNERS, 3) | {"path": "raw-train.csv", "test": "raw-test.csv"},
         "free": free | {"tags": ["#free"]},
         "asked": common | {"holders": HOLDERS},
         "pooled": pooled(OWNERS, 2) | {"tags": ["#pooled"]},
         "trio": pooled(OWNERS, 3),
         "pair": pooled(OWNERS[:2], 2) if owner != "east" else free,
     } | ({"patients": pooled(OWNERS[:2], 2)} if owner != "east" else {})
+
+
+def in_raw_units(x):
+    """An age, an income, a firm's turnover and a concentration."""
+    return x * torch.tensor([16, 2**15, 2**30, 2**-10]) + torch.tensor([55, 45_000, 2**32, 2**-7])
+
+
+def _write(path, columns, x, y):
+    rows = ([*row, _CLASSES[label]] for row, label in zip(x.tolist(), y, strict=True))
+    path.write_text("\n".join(",".join(map(str, line)) for line in [[*columns, "outcome"], *rows]))
 
 
 @contextlib.contextmanager
@@ -62,10 +83,10 @@ def running(root):
     for owner in OWNERS:
         shutil.copy(hospital_code.__file__, root / owner)
         for name, (x, y) in {"train": TRAIN[owner], "test": TEST[owner]}.items():
-            rows = ([*row, _CLASSES[label]] for row, label in zip(x.tolist(), y, strict=True))
-            lines = [["a", "b", "c", "d", "outcome"], *rows]
-            text = "\n".join(",".join(map(str, line)) for line in lines)
-            (root / owner / f"{name}.csv").write_text(text)
+            _write(root / owner / f"{name}.csv", "abcd", x, y)
+            _write(root / owner / f"shuffled-{name}.csv", "cDab", x[:, [2, 3, 0, 1]], y)
+            _write(root / owner / f"renamed-{name}.csv", "abce", x, y)
+            _write(root / owner / f"raw-{name}.csv", "abcd", in_raw_units(x), y)
     with parties:
         yield parties
 
@@ -84,8 +105,8 @@ def train(workers, algorithm=None, model=None, **options):
     return fl.train(model or first_model(), workers, algorithm, **usual | options)
 
 
-def simulate(algorithm=None, model=None, owners=OWNERS, **options):
-    clients = fl.Clients({each: TRAIN[each] for each in owners}, {o: TEST[o] for o in owners})
+def simulate(algorithm=None, model=None, owners=OWNERS, clients=None, **options):
+    clients = clients or fl.Clients({o: TRAIN[o] for o in owners}, {o: TEST[o] for o in owners})
     usual = _USUAL | {"batched": False}
     return fl.simulate(model or first_model(), clients, algorithm, **usual | options)
 

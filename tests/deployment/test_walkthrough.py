@@ -30,7 +30,7 @@ OWNERS, WORKERS = ["north", "south"], ["north", "south", "dealer"]
 
 def patients(count):
     scores = torch.randn(count, 3)
-    raw = scores * torch.tensor([15, 3e4, 0.1]) + torch.tensor([55, 9e4, 0.4])
+    raw = scores * torch.tensor([15, 3e4, 0.1]) + torch.tensor([55, 45_000, 0.4])
     return raw, (scores @ torch.tensor([1.0, -1, 1]) < 0).long()
 
 
@@ -69,12 +69,14 @@ def write_files(root, is_on_loopback):
         if is_on_loopback:
             text = re.sub(r"([\d.]+):8777", lambda found: f"127.0.0.1:{ports[found[1]]}", text)
         (root / name).write_text(text)
-    for owner in OWNERS:
-        rows = [
-            f"{age:.0f},{income:.2f},{marker:.3f},{['ill', 'well'][label]}"
-            for (age, income, marker), label in zip(*patients(100), strict=True)
-        ]
-        (root / owner / "patients.csv").write_text("\n".join(["age,income,marker,outcome", *rows]))
+    headers = {"north": "age,income,marker,outcome", "south": "marker,outcome,income,age"}
+    for owner, header in headers.items():
+        rows = [header]
+        for (age, income, marker), label in zip(*patients(900), strict=True):
+            cells = {"age": f"{age:.0f}", "income": f"{income:.2f}", "marker": f"{marker:.3f}"}
+            cells["outcome"] = ["ill", "well"][label]
+            rows.append(",".join(cells[name] for name in header.split(",")))
+        (root / owner / "patients.csv").write_text("\n".join(rows))
 
 
 def test_two_hospitals_train_together_from_the_manual(tmp_path, prefixes):

@@ -1,6 +1,8 @@
 """Secure aggregation and differential privacy."""
 
 import math
+import subprocess
+import sys
 
 import dp_accounting
 import numpy as np
@@ -15,6 +17,7 @@ from torch.testing import assert_close
 import hushtorch as sy
 from hushtorch import federated as fl
 from hushtorch.federated.combining import privacy, secure
+from hushtorch.federated.combining.rows import RowRing
 
 SECURE = fl.SecureAggregation("x", "y", "z")
 MEANS = [fl.FedAvg(), fl.FedDANE(), fl.Scaffold() + fl.FedYogi(), fl.FedNova(), fl.FineTune()]
@@ -91,7 +94,7 @@ def test_nothing_is_revealed_below_the_quorum(received):
 
 
 def test_an_aggregator_gives_out_one_sum():
-    aggregator = secure.Aggregator(leads=True, quorum=2, length=1)
+    aggregator = secure.Aggregator(leads=True, quorum=2, ring=RowRing(1))
     for client in range(3):
         aggregator.receive(client, torch.tensor([client]))
     assert aggregator.release({0, 1, 2}) == 3
@@ -159,6 +162,33 @@ def test_one_client_moves_each_part_and_the_buffers_by_its_bound_at_most(noisele
     sizes = [result.state["update"].norm(), result.state["other"].norm(), moved.norm()]
     assert [*sizes, result.history[0].loss] == pytest.approx([0.5, 2, 0.5, 1e-3], rel=1e-5)
     assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize(("secure", "copies"), [(None, 1), (SECURE, 3)])
+def test_noise_leaves_no_variance_below_its_own_deviation(secure, copies):
+    model = nn.Sequential(nn.BatchNorm1d(200), nn.Linear(200, 2))
+    clients = dict.fromkeys("abcd", (torch.randn(8, 200), torch.randint(2, (8,))))
+    private = fl.DifferentialPrivacy(clip=1, noise_multiplier=2, bounds={"buffers": 3})
+    result = fl.simulate(model, clients, rounds=2, privacy=private, secure=secure)
+    assert result.model[0].running_var.min().item() == pytest.approx(3 * 2 / 4 * copies**0.5)
+
+
+def test_buffers_that_share_the_updates_bound_come_with_a_warning():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1)).double()
+    with pytest.warns(sy.DataWarning, match="move by at most 0.5 a round"):
+        regression.simulate(start=model, privacy=fl.DifferentialPrivacy(clip=0.5))
+
+
+def test_the_accountant_prints_nothing_and_leaves_logging_alone():
+    program = """
+import logging
+from hushtorch.federated.combining.privacy import Accountant, DifferentialPrivacy
+accountant = Accountant(DifferentialPrivacy(), 1 / 3)
+accountant.rounds[1] = 5
+print(accountant.epsilon(), logging.root.handlers, logging.getLogger("absl").disabled)
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == (f"{reference_epsilon(1 / 3, 1, 5)} [] False\n", "")
 
 
 @pytest.mark.parametrize(("secure", "copies"), [(None, 1), (SECURE, 3)])

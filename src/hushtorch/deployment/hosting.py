@@ -13,6 +13,7 @@ from torch import Tensor
 from hushtorch import data
 from hushtorch.deployment.config import DataConfig
 from hushtorch.errors import WorkerError
+from hushtorch.federated.remote.wire import Names
 from hushtorch.ring.words import Shape
 from hushtorch.workers.privacy.lineage import Source
 from hushtorch.workers.wire.messages import Label
@@ -37,6 +38,10 @@ class Listing(msgspec.Struct, frozen=True):
     """Of one input. None for weights."""
     holders: tuple[str, ...]
     dealer: str | None
+
+    @property
+    def names(self) -> Names:
+        return Names(tuple(self.columns or ()), tuple(self.classes or ()))
 
 
 class HostedData:

@@ -1,8 +1,9 @@
 """The course of a run: its rounds, evaluations and checkpoints."""
 
+import collections
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from hushtorch.errors import DataWarning, UsageError
 from hushtorch.federated.checkpoint import Checkpoint
+from hushtorch.federated.combining.tally import BUFFERS
 from hushtorch.federated.history import Record, Result, Scores
 from hushtorch.federated.playing import play_round
 from hushtorch.federated.rounds import Round
@@ -18,6 +20,9 @@ from hushtorch.federated.server import Server
 from hushtorch.ranges import require_count
 from hushtorch.tensors.modules import tensors_of
 from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.wording import counted
+
+UNTRAINED = "no round counted, so the model is untrained"
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Course:
         is_batched: bool,
     ) -> Result:
         rounds, eval_every = self.rounds, self.eval_every
+        _warn_of_noisy_buffers(run)
         saved = _open_checkpoint(run, self.checkpoint, self.resume, rounds)
         for number in range(rounds + 1):
             if number == len(run.records):
@@ -59,8 +65,42 @@ class Course:
                 run.records[-1].scores = evaluate(number)
             if self.on_round:
                 self.on_round(run.records[number])
+        _warn_of_skipped(run.records[1:])
         trained = run.flat.module_with(run.model)
         return Result(trained, run.records[1:], run.records[0], is_batched, run.state)
+
+
+def why_untrained(history: Sequence[Record]) -> str | None:
+    """If there were rounds, and none of them counted."""
+    if not history or not all(record.skipped for record in history):
+        return None
+    return f"{UNTRAINED}. {_commonest_reason(history)}"
+
+
+def _commonest_reason(history: Sequence[Record]) -> str:
+    reasons = collections.Counter(record.skipped for record in history if record.skipped)
+    ((reason, count),) = reasons.most_common(1)
+    return f"In {count:,} of {counted(len(history), 'round')}: {reason}."
+
+
+def _warn_of_skipped(history: Sequence[Record]) -> None:
+    message = why_untrained(history)
+    if not message and 2 * sum(bool(record.skipped) for record in history) > len(history):
+        message = f"most rounds were skipped. {_commonest_reason(history)}"
+    if message:
+        warnings.warn(message, DataWarning, stacklevel=4)
+
+
+def _warn_of_noisy_buffers(run: Server) -> None:
+    privacy = run.settings.privacy
+    if privacy and run.shared_buffers and BUFFERS not in privacy.bounds:
+        warnings.warn(
+            "under differential privacy the model's buffers, such as BatchNorm's statistics, get "
+            f"noise and move by at most {privacy.clip:g} a round, so on raw units they stay far "
+            'off. Use GroupNorm or LayerNorm, scale the inputs, or give "buffers" a bound.',
+            DataWarning,
+            stacklevel=4,
+        )
 
 
 def require_plain(model: nn.Module, caller: str) -> None:

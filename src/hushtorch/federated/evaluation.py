@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureMean, SecureSum, fits_sum
+from hushtorch.federated.combining.rows import RowFormat
+from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureMean, SecureSum
 from hushtorch.federated.combining.tally import RoundSkipped
 from hushtorch.federated.history import PERCENTILES, ClientId, ClientScore, Scores
 from hushtorch.federated.local.cohort import Cohort
@@ -100,7 +101,8 @@ def scores_of(totals: Tensor, ids: Sequence[ClientId] | None) -> Scores | None:
 
 def shareable(totals: Tensor, places: int) -> Tensor:
     """A loss that is not finite cannot be shared, so it is counted apart, and spoils the mean."""
-    is_spoilt = ~fits_sum({"totals": totals}, torch.ones(len(totals)), places)
+    format = RowFormat.of({"totals": totals.shape[1]})
+    is_spoilt = ~format.fits({"totals": totals}, torch.ones(len(totals)), places)
     totals = torch.cat([totals, is_spoilt[:, None]], 1)
     totals[is_spoilt, 1] = 0
     return totals

@@ -55,7 +55,7 @@ class Record(msgspec.Struct, kw_only=True):
     stragglers: list[ClientId] | None = None
     dropouts: list[ClientId] | None = None
     rejected: list[ClientId] | None = None
-    """Those whose report had NaN or infinity, and was left out."""
+    """Those whose report had NaN or infinity, or was too large for a secure sum."""
     skipped: str | None = None
     """Why the model stayed as it was, if it did."""
     epsilon: float | None = None
@@ -83,6 +83,9 @@ class Result:
     """Whether clients were trained together, and not in a loop."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """What the algorithm's server kept."""
+    columns: tuple[str, ...] | None = None
+    classes: tuple[str, ...] | None = None
+    """From `fl.train`: the names of the model's inputs and of its outputs, in order."""
 
     @property
     def scores(self) -> dict[str, Scores]:

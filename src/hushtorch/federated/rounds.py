@@ -50,13 +50,16 @@ class Round(ABC):
         """Has the clients run `report(cohort, **sent)`, and aggregates what they return.
 
         That is a tensor with a row for each client, or a dict of them. It is all that leaves the
-        clients, so secure aggregation and differential privacy cover any algorithm.
+        clients, so secure aggregation and differential privacy cover any algorithm. A mean of
+        integers, or of floats narrower than the weights, comes back in the weights' dtype.
         """
         example = self._exchange(report, sent, None)
         self._released += len(self._last.parts)
         self._trained |= {n: each for n, each in self._last.parts.items() if n in (LOSS, BUFFERS)}
         means = {
-            name: self._last.parts[name].to(like).view(like.shape[1:])
+            name: self._last.parts[name]
+            .to(like.device, self._mean_dtype(like))
+            .view(like.shape[1:])
             for name, like in named(report, example).items()
         }
         return means if isinstance(example, dict) else means.popitem()[1]
@@ -90,6 +93,12 @@ class Round(ABC):
     @abstractmethod
     def _fill_in(self, record: Record) -> None:
         """With what the server may know of single clients."""
+
+    def _mean_dtype(self, report: Tensor) -> torch.dtype:
+        is_wide_enough = report.is_floating_point() and report.itemsize >= min(
+            4, self.weights.itemsize
+        )
+        return report.dtype if is_wide_enough else self.weights.dtype
 
     def _open_tally(self) -> Tally:
         algorithm, processes = self._server.settings.algorithm, self._server.processes

@@ -1,5 +1,6 @@
 """What the server carries from round to round, wherever its clients are."""
 
+import math
 import zlib
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from hushtorch.federated.algorithms.base import State
 from hushtorch.federated.combining.privacy import Accountant
+from hushtorch.federated.combining.tally import BUFFERS
 from hushtorch.federated.history import Record
 from hushtorch.federated.local.flat import FlatModel, Snapshot, bytes_of
 from hushtorch.federated.population import Sampler
@@ -40,9 +42,22 @@ class Server:
             before = buffers[place]
             after = before.double() + part.view(before.shape).to(before.device)
             if self.flat.buffer_names[place].endswith("running_var"):
-                after = after.clamp(min=0)  # Noise could take it below.
+                after = after.clamp(min=self._least_variance())
             buffers[place] = (after if before.is_floating_point() else after.round()).to(before)
         return buffers
+
+    def _least_variance(self) -> float:
+        """Under differential privacy, the deviation of the noise on a buffer.
+
+        A variance below that cannot be told from 0, and dividing by its root would magnify the
+        noise on the mean. The floor depends on the settings alone, so it costs no privacy.
+        """
+        privacy, secure = self.settings.privacy, self.settings.secure
+        if not privacy:
+            return 0.0
+        noises = len(secure.aggregators) if secure else 1
+        deviation = privacy.bound(BUFFERS) * privacy.noise_multiplier * math.sqrt(noises)
+        return deviation / self.population.per_round
 
     def described(self) -> dict[str, str]:
         """What must be the same in a run that is resumed, and in all of its processes."""

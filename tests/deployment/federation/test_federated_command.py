@@ -41,12 +41,34 @@ def test_two_owners_train_in_secret(federate, tmp_path, flags, factory):
     assert rows[-1].startswith(",3,,18,test,")
 
 
+def test_columns_in_another_order_are_matched_and_saved_by_name(federate, tmp_path):
+    flags = "--model-name line --rounds 3 --epochs 2 --batch-size 5 --lr 0.1 --seed 7"
+    status, text = federate(f"--hosted shuffled {flags} --save model.pt")
+    assert status == 0, text
+    torch.manual_seed(7)
+    expected = simulate(model=(saved := torch.nn.Linear(4, 3)), secure=SECURE)
+    assert zoo.load_weights(saved, tmp_path / "model.pt").columns == (*"abcd",)
+    assert gap(saved, expected.model) == 0
+
+
+def test_a_run_in_which_no_round_counted_fails_and_saves_nothing(federate, hospitals, tmp_path):
+    with hospitals.logging("south", "is withheld: its 'update' reaches"):
+        status, text = federate(
+            "--hosted raw --model-name line --rounds 2 --lr 1e3 --save model.pt"
+        )
+    assert status == 1
+    assert "In 2 of 2 rounds: too few reports" in text.splitlines()[-1]
+    assert text.count("no round counted") == 1
+    assert not any(each.is_file() for each in tmp_path.rglob("*"))
+
+
 @pytest.mark.parametrize(
     ("flags", "text"),
     [
         ("", "--cluster needs --hosted"),
         ("--hosted nothing", "named or tagged 'nothing'"),
         ("--hosted free --data synthetic", "--data does not go with --cluster"),
+        ("--hosted renamed", "only 'north' has 'd', and only 'south' has 'e'"),
         ("--hosted free --dp", "--dp does not go with --cluster"),
         ("--hosted free --model-name line --quorum 4", "the quorum needs 4 clients"),
     ],

@@ -1,6 +1,7 @@
 """Checks everything, runs the rounds, and writes its files."""
 
 import os
+import warnings
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from hushtorch.cli.federate.sources import load_clients
 from hushtorch.cli.federate.trial import try_model
 from hushtorch.cli.printing import print_line, print_written
 from hushtorch.cli.recipes import blaming
+from hushtorch.errors import DataError
 from hushtorch.extras import require_extra
+from hushtorch.federated.course import UNTRAINED, why_untrained
 from hushtorch.federated.history import Result
 from hushtorch.federated.reports import plot, write_metrics
 from hushtorch.wording import counted
@@ -26,11 +29,14 @@ def run(options: Namespace) -> None:
     require_extra("train", "tqdm")
     is_first_process = os.environ.get("RANK", "0") == "0"  # As torchrun numbers them.
     with speaking(is_first_process):
+        warnings.filterwarnings("ignore", UNTRAINED)  # Here it is an error.
         settings = training_settings(options)
         if is_first_process:
             check_outputs(options)
         if options.cluster:
-            _write_files(options, *train_hosted(options, settings), {})
+            result = train_hosted(options, settings)
+            _require_trained(result)
+            _write_files(options, result, result.classes, result.columns, {})
             return
         device = find_device(options.device or "cpu")
         name, model, clients = build_model(options, load_clients(options))
@@ -45,9 +51,15 @@ def run(options: Namespace) -> None:
         print_line("Training", f"{options.algorithm}, {plan}")
         with following(rounds) as on_round, blaming("the run failed"):
             result = fl.simulate(model.to(device), clients, **settings, on_round=on_round)
+        _require_trained(result)
         result.model.cpu()
         if is_first_process:
             _write_files(options, result, clients.class_names, clients.columns, clients)
+
+
+def _require_trained(result: Result) -> None:
+    if reason := why_untrained(result.history):
+        raise DataError(f"{reason} No weights, metrics or plot were written.")
 
 
 def _write_files(

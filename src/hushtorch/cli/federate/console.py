@@ -65,7 +65,7 @@ def _status(record: Record, names_absent: bool) -> str:
     if names_absent and (absent := [*(record.stragglers or ()), *(record.dropouts or ())]):
         parts.append(f"without {', '.join(map(str, absent))}")
     if record.rejected:
-        parts.append(f"{len(record.rejected):,} left out for NaN")
+        parts.append(f"{len(record.rejected):,} left out for NaN or overflow")
     if record.epsilon is not None:
         parts.append(f"epsilon {record.epsilon:.3g}")
     if record.skipped:

@@ -1,7 +1,7 @@
 """`--cluster`: the clients are the owners' workers, and the data stays with them."""
 
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from hushtorch import federated as fl
@@ -15,23 +15,24 @@ from hushtorch.cli.recipes import blaming
 from hushtorch.deployment.connection import connect
 from hushtorch.deployment.hosting import Listing
 from hushtorch.errors import DataError, UsageError
-from hushtorch.wording import counted
+from hushtorch.federated.remote.matching import common_names
+from hushtorch.wording import all_of, counted
 
 _FOR_FILES = ("data", "dataset", "split", "hold_out", "use_val_set", "time", *EVERY_FLAG)
 _FOR_SIMULATION = ("stragglers", "dropouts", "corrupted", "dp", "eval_clients", "no_batching")
 
 
-def train_hosted(
-    options: Namespace, settings: dict[str, Any]
-) -> tuple[fl.Result, Sequence[str] | None, Sequence[str] | None]:
-    """The result, with the names of the classes and the columns."""
+def train_hosted(options: Namespace, settings: dict[str, Any]) -> fl.Result:
     _check(options)
     settings = {k: v for k, v in settings.items() if k not in (*_FOR_SIMULATION, "batched")}
     settings |= hosted_settings(options)
     with connect(options.cluster, missing_ok=True) as cluster:
         listings = cluster.catalogue(options.hosted)
-        first = _common(options.hosted, listings)
-        name, model = build_for_hosted(options, first.shape or (), first.classes, first.columns)
+        _require_samples(options.hosted, listings)
+        first = next(iter(listings.values()))
+        names = common_names({owner: each.names for owner, each in listings.items()})
+        name, model = build_for_hosted(options, first.shape or (), names.classes, names.columns)
+        settings |= {"columns": names.columns, "classes": names.classes}
         is_guarded = any(each.policy == "aggregate" for each in listings.values())
         if options.secure is not None or is_guarded:
             settings["secure"] = fl.SecureAggregation(
@@ -50,8 +51,7 @@ def train_hosted(
             following(settings["rounds"], names_absent=True) as on_round,
             blaming("the run failed"),
         ):
-            result = fl.train(model, cluster, **settings, on_round=on_round)
-    return result, first.classes, first.columns
+            return fl.train(model, cluster, **settings, on_round=on_round)
 
 
 def _check(options: Namespace) -> None:
@@ -65,18 +65,14 @@ def _check(options: Namespace) -> None:
             raise UsageError(f"{flag(name)} does not go with --cluster: {why}")
 
 
-def _common(data: str, listings: Mapping[str, Listing]) -> Listing:
-    """Weights that are averaged must mean the same to every owner."""
+def _require_samples(data: str, listings: Mapping[str, Listing]) -> None:
     if not listings:
         raise UsageError(f"no worker that could be reached has a data set named or tagged {data!r}")
-    (owner, first), *others = listings.items()
-    if first.shape is None:
+    if any(each.shape is None for each in listings.values()):
         raise UsageError(f"{data!r} is a set of weights, and has no samples to train on")
-    for other, listing in others:
-        for key in ("classes", "columns"):
-            if getattr(listing, key) != getattr(first, key):
-                raise DataError(
-                    f"{owner!r} has the {key} {getattr(first, key)} and {other!r} has "
-                    f"{getattr(listing, key)}: give `{key}` the same list in both configs"
-                )
-    return first
+    if len({bool(each.columns) for each in listings.values()}) > 1:
+        unnamed = [owner for owner, each in listings.items() if not each.columns]
+        raise DataError(
+            f"the columns of {all_of(unnamed)} have no names, so they cannot be matched with the "
+            "others'. Give each file a header."
+        )

@@ -6,7 +6,6 @@ straight to the holders, and the job goes on with those.
 
 import collections
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +21,7 @@ from hushtorch.cli.train.settings import Settings
 from hushtorch.deployment.connection import Cluster
 from hushtorch.errors import DataError, RangeWarning, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
-from hushtorch.wording import some_of
+from hushtorch.wording import difference, some_of
 from hushtorch.zoo.weights import Weights
 
 
@@ -128,8 +127,8 @@ class Owners:
             subject, columns = weights.source, weights.columns
         for part in self._all:
             if set(part.columns or ()) != set(columns or ()):
-                difference = _difference(subject, columns, repr(part.owner), part.columns)
-                raise DataError(f"the columns differ: {difference}. Give them the same names.")
+                how = difference(subject, columns or (), repr(part.owner), part.columns or ())
+                raise DataError(f"the columns differ: {how}. Give them the same names.")
             if part.inputs.shape[1:] != first.inputs.shape[1:]:
                 raise DataError(
                     f"the inputs of {part.owner!r} have shape {list(part.inputs.shape[1:])}, and "
@@ -150,18 +149,7 @@ class Owners:
             if set(part.classes) != set(first.classes):
                 pairs = repr(first.owner), first.classes, repr(part.owner), part.classes
                 raise DataError(
-                    f"the classes differ: {_difference(*pairs)}. Have the owners spell them "
+                    f"the classes differ: {difference(*pairs)}. Have the owners spell them "
                     "alike. If these really are different classes, name all with --classes."
                 )
         return first.classes
-
-
-def _difference(
-    one: str, ones: Sequence[str] | None, other: str, others: Sequence[str] | None
-) -> str:
-    sides = [(one, ones or (), others or ()), (other, others or (), ones or ())]
-    return ", and ".join(
-        f"only {subject} has {some_of(extra)}"
-        for subject, own, theirs in sides
-        if (extra := [repr(name) for name in own if name not in theirs])
-    )

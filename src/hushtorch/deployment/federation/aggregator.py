@@ -1,8 +1,8 @@
 """One aggregator's side of a secure sum. The owners' terms hold if any aggregator is honest.
 
 Rounds  Each owner sends each aggregator a share. The aggregators swap rolls of those they heard.
-Bytes   From an owner, 8 for each number to the first aggregator and a key to each of the others.
-        From each aggregator, 8 for each number to the coordinator.
+Bytes   From an owner, a row to the first aggregator and a key to each of the others. From each
+        aggregator, a row to the coordinator. See federated/combining/rows.py.
 Opens   To the coordinator, one sum and who is in it. That is over owners that reached every
         aggregator, that were all given the same job and tensors, and whose terms it meets.
         A job that was summed over some owners is never summed over others among them.
@@ -23,7 +23,6 @@ from hushtorch.deployment.federation.releases import RECIPIENT
 from hushtorch.errors import HushError, UsageError
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.naming import digest_of
-from hushtorch.protocols.sharing import expand
 from hushtorch.ring.streams import KEY_SHAPE
 from hushtorch.workers.privacy.release import Release
 from hushtorch.workers.wire.frames import Frame
@@ -91,7 +90,7 @@ class Aggregator:
             with contextlib.suppress(msgspec.DecodeError):
                 body = message.body if isinstance(message, Reply) else b""
                 share = msgspec.msgpack.decode(body, type=wire.Share)
-                expected = (_length(share),) if leads else KEY_SHAPE
+                expected = (share.form.format.ring.length,) if leads else KEY_SHAPE
                 is_whole = [(t.shape, t.dtype) for t in tensors] == [(expected, torch.int64)]
                 if is_whole and share.summing == summing:
                     heard[owner] = Heard(share, tensors[0])
@@ -103,21 +102,26 @@ class Aggregator:
         owners = survivors({owner: each.share for owner, each in heard.items()})
         if len(owners) < summing.quorum:
             # How many there were would tell whether one owner's report could be used.
-            reason = f"too few reports for the quorum of {summing.quorum}, or for the owners' terms"
+            reason = (
+                f"too few reports for the quorum of {summing.quorum}, or for the owners' terms. An "
+                "owner withholds a report that failed, has NaN or is too large, and its log says so"
+            )
             return wire.Summed(withheld=reason), []
         shares = [heard[owner].share for owner in owners]
         company = [(owner, heard[owner].share.data) for owner in owners]
         contributions = [digest_of((shares[0].question, each)) for each in company]
         is_guarded = any(share.terms for share in shares)
+        if is_guarded and not any(share.accepts_order for share in shares):
+            return wire.Summed(withheld="no owner in the sum has its columns in that order"), []
         if is_guarded and not self._ledger.bind(contributions, digest_of(company)):
             reason = "this was summed over other owners before, and would give away the difference"
             return wire.Summed(withheld=reason), []
-        shape, leads = (_length(shares[0]),), self._id == summing.aggregators[0]
-        total = torch.zeros(shape, dtype=torch.int64)
-        for owner in owners:
-            total += expand(heard[owner].part, shape, leads)
+        ring, leads = shares[0].form.format.ring, self._id == summing.aggregators[0]
+        total = ring.total(ring.expand(heard[owner].part, leads) for owner in owners)
         what = f"this aggregator's share of a sum over {', '.join(map(str, owners))}"
-        self._desk.record("released", Release(what, RECIPIENT, [], [shape], ["secure sum"]))
+        self._desk.record(
+            "released", Release(what, RECIPIENT, [], [(ring.length,)], ["secure sum"])
+        )
         return wire.Summed(owners, shares[0].form), [total]
 
 
@@ -145,7 +149,3 @@ def _content(group: list[WorkerId], shares: Mapping[WorkerId, wire.Share]) -> li
         if kept == group:
             return kept
         group = kept
-
-
-def _length(share: wire.Share) -> int:
-    return sum(share.form.lengths.values()) + 1

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from hushtorch.deployment.federation import code
+from hushtorch.deployment.federation.samples import MatchedSamples
 from hushtorch.deployment.hosting import HostedData, Split
 from hushtorch.errors import DataError, UsageError
+from hushtorch.federated.combining.rows import EXACT_INTEGERS
 from hushtorch.federated.local.batches import Batching
 from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.flat import Snapshot
@@ -31,6 +33,8 @@ class Answer(NamedTuple):
     """Its weight in a mean."""
     flops: int = 0
     remembered: Mapping[str, Tensor] = {}
+    accepts_order: bool = True
+    """As in `wire.Share`."""
 
     @staticmethod
     def of(result: object, samples: int = 1) -> "Answer":
@@ -43,8 +47,17 @@ class Answer(NamedTuple):
             kind, given = "tensor", {"result": result}
         tensors = {name: torch.as_tensor(each).detach() for name, each in given.items()}
         layouts = [wire.Layout.of(*each) for each in tensors.items()]
-        parts = {name: each.double().reshape(1, -1) for name, each in tensors.items()}
+        parts = {name: _as_row(name, each) for name, each in tensors.items()}
         return Answer(wire.Form(layouts, len(layouts), kind), parts, samples)  # type: ignore[arg-type]
+
+
+def _as_row(name: str, values: Tensor) -> Tensor:
+    if values.is_complex():
+        raise UsageError(f"the result {name!r} is complex: return torch.view_as_real of it")
+    row = values.double().reshape(1, -1)
+    if not values.is_floating_point() and (row.abs() >= EXACT_INTEGERS).any():
+        raise UsageError(f"the result {name!r} has integers past 2^53: return it as float64")
+    return row
 
 
 class Mismatch(UsageError):
@@ -55,9 +68,15 @@ class Client:
     """One data set, set up for one run."""
 
     def __init__(
-        self, owner: WorkerId, hosted: HostedData, setup: wire.Setup, device: torch.device
+        self,
+        owner: WorkerId,
+        hosted: HostedData,
+        setup: wire.Setup,
+        names: wire.Names,
+        device: torch.device,
     ) -> None:
-        """Reads no data, so what it raises may go to the coordinator."""
+        """Uses no sample, so what it raises may go to the coordinator."""
+        self.names, self._matched = names, MatchedSamples(owner, hosted, names)
         self.hosted, self.setup, self._id, self._device = hosted, setup, owner, device
         self._entry = code.listed(hosted, "models", setup.model)
         self.algorithm = code.algorithm(hosted, setup.algorithm)
@@ -72,7 +91,7 @@ class Client:
         """Its trials use the owner's own first weights, so a coordinator cannot make them fail."""
         if self._trainer is None:
             x, y = self._samples("train")
-            model = code.model(self._entry, x, len(self.hosted.listing().classes or ()))
+            model = code.model(self._entry, x, len(self._matched.classes))
             if any(map(nn.parameter.is_lazy, model.parameters())):
                 model.eval()(x[:1])
             self._fit(model.to(self._device))
@@ -115,7 +134,8 @@ class Client:
         add_training(parts, cohort, model.filled_buffers)
         parts = {name: each.cpu() for name, each in parts.items()}
         layouts = [wire.Layout.of(name, own.get(name, each), 1) for name, each in parts.items()]
-        form = wire.Form(layouts, len(own), "dict" if isinstance(reported, dict) else "tensor")
+        is_dict = isinstance(reported, dict)
+        form = wire.Form(layouts, len(own), "dict" if is_dict else "tensor", is_training=True)
         flops = int(cohort._bench.computed_on[0]) * self.trainer.flops
         remembered = {name: rows[0] for name, rows in cohort._remembered.items()}
         return Answer(form, parts, cohort._members[0].size, flops, remembered)
@@ -143,7 +163,7 @@ class Client:
         return Cohort(task, [Member(0, self._id, x, y, seed)])
 
     def _samples(self, split: Split) -> Samples:
-        x, y = samples_of(self.hosted, split)
+        x, y = self._matched[split]
         return code.inputs_for(self._entry, x), y
 
     def _fit(self, model: nn.Module) -> None:
@@ -160,10 +180,3 @@ class Client:
             parameter.requires_grad_(name not in setup.frozen)
         for name, module in model.named_modules():
             module.training = name not in setup.resting
-
-
-def samples_of(hosted: HostedData, split: Split) -> Samples:
-    samples = hosted.samples(split)
-    if samples is None or not len(samples[0]):
-        raise DataError(f"{hosted.name!r} has no samples to {split} on")
-    return samples

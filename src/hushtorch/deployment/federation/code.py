@@ -102,13 +102,17 @@ def inputs_for(entry: str, x: Tensor) -> Tensor:
 
 
 def apply(plan: Callable[..., object], x: Tensor, y: Tensor) -> object:
-    """On copies, which it may change. It gets the labels only if it has a place for them."""
+    """On copies, which it may change."""
+    return plan(x.clone(), y.clone()) if takes_labels(plan) else plan(x.clone())
+
+
+def takes_labels(plan: Callable[..., object]) -> bool:
     target, extra = plan.forward if isinstance(plan, nn.Module) else plan, 0
     if isinstance(plan, Plan) and hasattr(plan, "_function"):
         target, extra = vars(plan)["_function"], plan._state_names is not None
     parameters = inspect.signature(target).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-    return plan(x.clone(), y.clone()) if len(required) - extra > 1 else plan(x.clone())
+    return len(required) - extra > 1
 
 
 def _find(hosted: HostedData, code: Code, built_in: Mapping[str, Any]) -> Any:

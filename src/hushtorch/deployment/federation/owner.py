@@ -18,16 +18,16 @@ from torch import Tensor
 from hushtorch.deployment.desk import Desk
 from hushtorch.deployment.federation import code
 from hushtorch.deployment.federation.aggregator import Aggregator, read
-from hushtorch.deployment.federation.client import Answer, Client, Mismatch, samples_of
+from hushtorch.deployment.federation.client import Answer, Client, Mismatch
 from hushtorch.deployment.federation.ledger import Ledger
 from hushtorch.deployment.federation.releases import release_of, subject_of
+from hushtorch.deployment.federation.samples import MatchedSamples, samples_of
 from hushtorch.deployment.hosting import HostedData
 from hushtorch.errors import HushError, PrivacyError, UsageError, WorkerError
-from hushtorch.federated.combining.secure import fits_sum, weighted_rows
+from hushtorch.federated.combining.tally import widened
 from hushtorch.federated.evaluation import shareable
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.naming import digest_of
-from hushtorch.protocols.sharing import split
 from hushtorch.workers.party.node import Node
 from hushtorch.workers.wire.frames import Frame
 from hushtorch.workers.wire.hub import Hub
@@ -55,11 +55,12 @@ class Owner:
         if hosted := self._find(enquiry.data):
             if enquiry.setup:
                 self._client = None  # A new run starts from the owner's code as it is.
-                self._set_up(hosted, enquiry.setup)
+                self._set_up(hosted, enquiry.setup, enquiry.names)
             config = hosted.config
             has_test = bool(enquiry.setup and hosted.samples("test"))
             at_least = config.at_least if config.policy == "aggregate" else 0
-            offer = wire.Offer(config.policy, (*config.holders,), at_least or 0, has_test)
+            holders, names = (*config.holders,), hosted.listing().names
+            offer = wire.Offer(config.policy, holders, at_least or 0, has_test, names)
         self._hub.send_reply(COORDINATOR, errand.step, offer)
         yield from ()
 
@@ -78,7 +79,9 @@ class Owner:
         try:
             with self._discreetly(hosted), torch.no_grad():
                 answer = compute()
-            answer = answer if _is_usable(answer, work, hosted) else None
+            if flaw := _flaw(answer, work, hosted):
+                log.warning("%s on %r is withheld: %s", subject_of(work.job), hosted.name, flaw)
+                answer = None
         except HushError as error:
             if policy == "open":
                 raise
@@ -112,13 +115,14 @@ class Owner:
             raise UsageError(f"on {self._id!r}, {names} all have the tag {data!r}: name one")
         return self._hosted.get(data) or next(iter(tagged), None)
 
-    def _set_up(self, hosted: HostedData, setup: wire.Setup) -> Client:
-        if not (self._client and self._client.hosted is hosted and self._client.setup == setup):
-            client = Client(self._id, hosted, setup, self._node.store.device)
+    def _set_up(self, hosted: HostedData, setup: wire.Setup, names: wire.Names) -> Client:
+        client = self._client
+        if not (client and (client.hosted, client.setup, client.names) == (hosted, setup, names)):
+            client = Client(self._id, hosted, setup, names, self._node.store.device)
             with self._discreetly(hosted), torch.no_grad():
                 client.trainer.flops  # noqa: B018
             self._client = client
-        return self._client
+        return client
 
     def _prepare(
         self, work: wire.Work, hosted: HostedData, tensors: Sequence[Tensor]
@@ -129,8 +133,8 @@ class Owner:
             return lambda: Answer.of({}, len(samples_of(hosted, "train")[0]))
         if isinstance(job, wire.Apply):
             plan = code.load(code.listed(hosted, "plans", job.plan))
-            return lambda: Answer.of(code.apply(plan, *samples_of(hosted, "train")))
-        client, trains = self._set_up(hosted, job.setup), isinstance(job, wire.Train)
+            return self._prepare_plan(plan, hosted, work.names)
+        client, trains = self._set_up(hosted, job.setup, work.names), isinstance(job, wire.Train)
         count = len(job.sent) if isinstance(job, wire.Train) else 0
         model, state = client.accept(tensors, count, work.frozen), {}
         if work.receipt:
@@ -146,6 +150,22 @@ class Owner:
             return Answer.of({"totals": totals[0]})
 
         return scored
+
+    def _prepare_plan(
+        self, plan: Callable[..., object], hosted: HostedData, names: wire.Names
+    ) -> Callable[[], Answer]:
+        samples = MatchedSamples(self._id, hosted, names, code.takes_labels(plan))
+        if hosted.config.columns and not samples.is_own_order:
+            raise PrivacyError(
+                f"the config of {self._id!r} lists its `columns`, so its plans run only on its own "
+                "order of columns and classes. Give every config the same `columns` and `classes`."
+            )
+
+        def applied() -> Answer:
+            answer = Answer.of(code.apply(plan, *samples["train"]))
+            return answer._replace(accepts_order=samples.is_own_order)
+
+        return applied
 
     def _require_aggregators(self, hosted: HostedData, summing: wire.Summing, step: int) -> None:
         named, holders = summing.aggregators, hosted.config.holders
@@ -188,13 +208,15 @@ class Owner:
                 token=os.urandom(16),
                 data=hosted.name,
                 question=digest_of((work.job, round), tensors if round is not None else ()),
-                occasion=digest_of((work.run, work.round, work.data)),
+                occasion=digest_of((work.run, work.round, work.data, work.names)),
                 summing=summing,
                 form=answer.form,
                 terms=terms if config.policy == "aggregate" else None,
+                accepts_order=answer.accepts_order,
             )
-            (row,) = weighted_rows(answer.parts, torch.tensor([answer.samples]))
-            parts = [[part] for part in split(row, len(parts))]
+            format = answer.form.format
+            (row,) = format.encode(answer.parts, torch.tensor([answer.samples]))
+            parts = [[part] for part in format.ring.split(row, len(parts))]
         for peer, part in zip(summing.aggregators, parts, strict=True):
             frame = Frame(Reply(summing.step, msgspec.msgpack.encode(share)), part)
             if peer == self._id:
@@ -223,8 +245,18 @@ def _places(summing: wire.Summing, hosted: HostedData) -> int:
     return len(hosted.config.owners) if hosted.config.policy == "aggregate" else summing.places
 
 
-def _is_usable(answer: Answer, work: wire.Work, hosted: HostedData) -> bool:
-    parts = {name: part for name, part in answer.parts.items() if part.numel()}
-    if work.summing and parts:
-        return bool(fits_sum(parts, torch.tensor([answer.samples]), _places(work.summing, hosted)))
-    return isinstance(work.job, wire.Score) or all(p.isfinite().all() for p in parts.values())
+def _flaw(answer: Answer, work: wire.Work, hosted: HostedData) -> str | None:
+    """Why the answer cannot be used, if it cannot. It is for the owner's log alone."""
+    format, size = answer.form.format, torch.tensor([answer.samples])
+    for name, sent in answer.parts.items():
+        part = widened(sent)
+        if not (isinstance(work.job, wire.Score) or part.isfinite().all()):
+            return f"its {name!r} has NaN or infinity. Scale the columns, or lower the rate."
+        places = _places(work.summing, hosted) if work.summing else None
+        if places is not None and not format.fits({name: part}, size, places):
+            return (
+                f"its {name!r} reaches {float(part.abs().max()):.3g}, and a secure sum takes up to "
+                f"{format.limit(name, places) / answer.samples:.3g}. Scale the columns, or lower "
+                "the rate."
+            )
+    return None

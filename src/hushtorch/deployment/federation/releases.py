@@ -4,6 +4,7 @@ from hushtorch.deployment.federation import code
 from hushtorch.deployment.federation.client import Answer
 from hushtorch.deployment.hosting import HostedData
 from hushtorch.federated.remote import wire
+from hushtorch.wording import listed
 from hushtorch.workers.privacy.release import Release
 
 RECIPIENT = "the coordinator"
@@ -31,9 +32,15 @@ def release_of(work: wire.Work, hosted: HostedData, answer: Answer | None) -> Re
         ops += [f"minibatch {setup.minibatch:g}"] if setup.minibatch else []
     elif isinstance(job, wire.Apply):
         ops = [f"plan {code.listed(hosted, 'plans', job.plan)}"]
+        ops += [f"columns {listed(work.names.columns)}"] if work.names.columns else []
+        ops += [f"classes {listed(work.names.classes)}"] if work.names.classes else []
     if summing := work.summing:
         holders = " and ".join(map(str, summing.aggregators))
         what += f", in shares to {holders}, for a sum over at least {summing.quorum} owners"
     shapes = [part.shape for part in answer.form.parts] if answer else []
-    warnings = [] if answer else ["The work failed or gave NaN, and only that fact would leave."]
+    warnings = (
+        []
+        if answer
+        else ["The work failed, or gave NaN or too much, and only that fact would leave."]
+    )
     return Release(what, RECIPIENT, [hosted.name], shapes, ops, warnings=warnings)

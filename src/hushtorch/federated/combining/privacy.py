@@ -9,9 +9,11 @@ so the low bits of floating point give nothing away.
 """
 
 import collections
+import contextlib
 import functools
+import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +22,9 @@ from torch import Tensor
 
 from hushtorch.errors import UsageError
 from hushtorch.extras import require_extra
+from hushtorch.federated.combining.rows import RowRing
 from hushtorch.federated.combining.secure import SecureSum
-from hushtorch.federated.combining.tally import Outcome, Parts, Tally
+from hushtorch.federated.combining.tally import Outcome, Parts, Tally, lengths_of
 from hushtorch.federated.processes import Processes
 from hushtorch.ranges import require_between
 from hushtorch.ring.streams import Stream, new_key
@@ -47,6 +50,15 @@ class DifferentialPrivacy:
         require_between("noise_multiplier", self.noise_multiplier, 0.001, 1e6)
         require_between("delta", self.delta, 1e-15, 0.5)
         require_between("weight_cap", self.weight_cap, 1)
+
+    def bound(self, name: str) -> float:
+        """The largest L2 norm of that part of a report."""
+        if name not in self.bounds and name == "steps":
+            raise UsageError(
+                "this algorithm has each client report its number of steps, which needs a bound "
+                'of its own: pass bounds={"steps": ...}, with the most that a client may take'
+            )
+        return self.bounds.get(name, self.clip)
 
 
 def secret_uniform(count: int) -> Tensor:
@@ -74,7 +86,7 @@ class PrivateMean(Tally):
         self._lengths: dict[str, int] = {}
 
     def add(self, places: Sequence[int], sizes: Tensor, parts: Parts) -> None:
-        self._lengths = {name: part.shape[1] for name, part in parts.items()}
+        self._lengths = lengths_of(parts)
         weights = (sizes.double() / self._settings.weight_cap).clamp(max=1)[:, None]
         clipped = []
         for name, part in parts.items():
@@ -82,12 +94,11 @@ class PrivateMean(Tally):
             # A lone number, such as the loss, is wanted at its true size.
             weight = weights if part.shape[1] > 1 else 1
             # A hair under the bound, in case the norm was rounded down.
-            clipped.append(
-                (part * (weight * (_GRID - 1) / norms.clamp(min=self._bound(name)))).long()
-            )
+            factor = weight * (_GRID - 1) / norms.clamp(min=self._settings.bound(name))
+            clipped.append((part * factor).long())
         rows = torch.cat(clipped, 1)
         if self._secure:
-            self._secure.add(places, rows)
+            self._secure.add(places, rows, RowRing(rows.shape[1]))
         else:
             self._sum = rows.sum(0).cpu() + self._sum
 
@@ -101,16 +112,9 @@ class PrivateMean(Tally):
         else:
             total = self._processes.total(self._sum + noise() * (self._processes.rank == 0))
         sums = zip(self._lengths, total.double().split([*self._lengths.values()]), strict=True)
-        means = {name: each * (self._bound(name) / _GRID / self._divisor) for name, each in sums}
+        bound = self._settings.bound
+        means = {name: each * (bound(name) / _GRID / self._divisor) for name, each in sums}
         return Outcome(means, None, None)
-
-    def _bound(self, name: str) -> float:
-        if name not in self._settings.bounds and name == "steps":
-            raise UsageError(
-                "this algorithm has each client report its number of steps, which needs a bound "
-                'of its own: pass bounds={"steps": ...}, with the most that a client may take'
-            )
-        return self._settings.bounds.get(name, self._settings.clip)
 
 
 class Accountant:
@@ -132,7 +136,8 @@ class Accountant:
                 total, orders = total + rounds * one.rdp, one.orders
         if orders is None:
             return 0.0
-        return float(compute_epsilon(orders, total, self._settings.delta)[0])
+        with _without_absl_warnings():
+            return float(compute_epsilon(orders, total, self._settings.delta)[0])
 
 
 @functools.lru_cache(maxsize=64)
@@ -141,4 +146,18 @@ def _one_round(sampling_rate: float, noise_multiplier: float) -> Any:
 
     release = dp_accounting.GaussianDpEvent(noise_multiplier)
     accountant = dp_accounting.rdp.RdpAccountant()
-    return accountant.compose(dp_accounting.PoissonSampledDpEvent(sampling_rate, release))
+    with _without_absl_warnings():
+        return accountant.compose(dp_accounting.PoissonSampledDpEvent(sampling_rate, release))
+
+
+@contextlib.contextmanager
+def _without_absl_warnings() -> Iterator[None]:
+    """dp-accounting logs each Renyi order that it leaves out. The others still bound epsilon."""
+    absl, root, handler = logging.getLogger("absl"), logging.getLogger(), logging.NullHandler()
+    was_disabled, absl.disabled = absl.disabled, True
+    root.addHandler(handler)  # absl configures the user's root logger if that has no handler.
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)
+        absl.disabled = was_disabled

@@ -89,6 +89,19 @@ class Collection(Tally):
         return Outcome(combined, len(sizes), float(sizes.sum()))
 
 
+def lengths_of(parts: Parts) -> dict[str, int]:
+    return {name: part.shape[1] for name, part in parts.items()}
+
+
+def widened(rows: Tensor) -> Tensor:
+    """In a dtype that can hold their weighted sum. A client may report integers, or halves."""
+    if not rows.is_floating_point():
+        return rows.double()
+    return rows.float() if rows.itemsize < 4 else rows
+
+
 def require_some(clients: float) -> None:
     if not clients:
-        raise RoundSkipped("no client's report could be used")
+        raise RoundSkipped(
+            "no client's report could be used: each was missing, or had NaN or infinity"
+        )

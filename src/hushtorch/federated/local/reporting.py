@@ -18,12 +18,20 @@ def named(report: Callable[..., object], reported: object) -> Mapping[str, Tenso
 
 
 def flattened(reported: Mapping[str, Tensor], clients: int) -> dict[str, Tensor]:
+    """Each part as [clients, numbers], in the dtype that it is sent and billed in."""
     parts = {}
     for name, rows in reported.items():
         if not isinstance(rows, Tensor) or rows.shape[:1] != (clients,):
             raise UsageError(f"the report {name!r} must be a tensor with a row for each client")
-        parts[name] = (rows if rows.is_floating_point() else rows.double()).reshape(clients, -1)
+        if rows.is_complex():
+            raise UsageError(f"the report {name!r} is complex: send torch.view_as_real of it")
+        parts[name] = rows.reshape(clients, -1)
     return parts
+
+
+def bytes_written(parts: Mapping[str, Tensor]) -> int:
+    """By one client. The loss is not billed, as in LEAF."""
+    return sum(part[0].nbytes for name, part in parts.items() if name != LOSS)
 
 
 def add_training(
@@ -34,7 +42,9 @@ def add_training(
     if {LOSS, BUFFERS} & {*parts}:
         raise UsageError(f"{LOSS!r} and {BUFFERS!r} are reported anyway: use other names")
     if buffers:
-        parts[BUFFERS] = _buffer_changes(cohort, buffers).to(cohort.start)
+        # A model in half precision may keep its statistics in float32.
+        dtype = torch.promote_types(cohort.start.dtype, torch.float32)
+        parts[BUFFERS] = _buffer_changes(cohort, buffers).to(cohort.start.device, dtype)
     if with_loss:
         trained_on = cohort._loss_sums.new_tensor(cohort._trained_on)
         parts[LOSS] = (cohort._loss_sums / trained_on)[:, None]

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from hushtorch.errors import PrivacyError, UsageError, WorkerError
-from hushtorch.federated.combining.secure import SecureAggregation, sums_of
+from hushtorch.errors import PrivacyError, RangeError, UsageError, WorkerError
+from hushtorch.federated.combining.rows import EXACT_INTEGERS
+from hushtorch.federated.combining.secure import SecureAggregation
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.courier import Cluster, Courier
-from hushtorch.federated.remote.polling import Pollster
+from hushtorch.federated.remote.matching import common_names
+from hushtorch.federated.remote.polling import Pollster, names_in
 from hushtorch.federated.remote.training import DEFAULT_DEADLINE, agree_terms
 from hushtorch.workers.aten.specs import DTYPES
 from hushtorch.workers.worker import Party
@@ -25,6 +27,8 @@ def aggregate(
 ) -> Tensor | tuple[Tensor, ...] | dict[str, Tensor]:
     """The sum over the owners of what the plan returns. No one sees a single owner's result.
 
+    Each owner's plan gets the columns and the classes in the first owner's order.
+
     Args:
         plan: A key of `plans` in the owners' configs.
         data: The name or a tag of their data set.
@@ -35,6 +39,8 @@ def aggregate(
         raise UsageError("owners run only their own code: pass the plan's name in their configs")
     pollster = Pollster(courier := Courier(owners, deadline), data)
     offers = pollster.enquire(None)
+    # Only an owner knows whether its plan takes the labels, and it checks the classes if so.
+    pollster.names = common_names(names_in(offers), needs_labels=False)
     if aggregators is None:
         named = next((offer.holders for offer in offers.values() if offer and offer.holders), ())
         aggregators = named or (courier.cluster.holders if courier.cluster else ())
@@ -47,10 +53,19 @@ def aggregate(
     if poll.total is None or poll.form is None:
         is_absence = poll.answers.gone or poll.answers.late
         raise (WorkerError if is_absence else PrivacyError)(f"no sum of {plan!r}: {poll.shortfall}")
-    sums, results = sums_of(poll.total, poll.form.lengths)[0], {}
+    sums, results = poll.form.format.decode(poll.total)[0], {}
     for part in poll.form.parts:
         total, dtype = sums[part.name].view(part.shape), DTYPES[part.dtype]
-        results[part.name] = total.to(dtype) if dtype.is_floating_point else total.round().long()
+        if dtype.is_floating_point:
+            results[part.name] = total.to(dtype)
+            is_held = results[part.name].double().isfinite()
+        else:
+            results[part.name], is_held = total.round().long(), total.abs() < EXACT_INTEGERS
+        if not is_held.all():
+            raise RangeError(
+                f"the sum of {plan!r} is too large to give as {part.dtype}: have the plan return "
+                "float64"
+            )
     if poll.form.kind == "dict":
         return results
     return tuple(results.values()) if poll.form.kind == "tuple" else results.popitem()[1]

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import DataWarning, HushError, UsageError
+from hushtorch.federated.combining.tally import widened
+from hushtorch.federated.local.reporting import bytes_written
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.courier import Answers, Courier, Request
 from hushtorch.workers.aten.specs import DTYPES
@@ -30,6 +32,7 @@ class Row(NamedTuple):
     """Each is [1, numbers]."""
     samples: int
     flops: int
+    bytes_written: int
 
 
 @dataclass
@@ -51,13 +54,14 @@ class Pollster:
         self.courier, self.data, self.run = courier, data, os.urandom(16)
         self.aggregators: tuple[WorkerId, ...] = ()
         self.quorum = 1
+        self.names = wire.Names()
         self.frozen: Sequence[Tensor] = ()
         self._has_frozen: dict[WorkerId, Link | None] = {}
 
     def enquire(self, setup: wire.Setup | None) -> dict[WorkerId, wire.Offer | None]:
         """The owners, in order. None stands for one that cannot be reached now."""
         courier, cluster = self.courier, self.courier.cluster
-        requests = dict.fromkeys(courier.ids, (wire.Enquiry(self.data, setup), ()))
+        requests = dict.fromkeys(courier.ids, (wire.Enquiry(self.data, setup, self.names), ()))
         seconds = courier.deadline and max(courier.deadline, _ENQUIRY_SECONDS)
         with courier.network.lock:
             answers = courier.ask(wire.ENQUIRE, next_number(), requests, wire.Offer, seconds)
@@ -98,7 +102,9 @@ class Pollster:
                 is_new = self._has_frozen.get(owner) is not courier.link(owner)
                 frozen = self.frozen if has_model and is_new else ()
                 receipt = (receipts or {}).get(owner)
-                work = wire.Work(self.data, self.run, round, job, summing, receipt, len(frozen))
+                work = wire.Work(
+                    self.data, self.run, round, job, summing, receipt, len(frozen), self.names
+                )
                 requests[owner] = work, [*tensors, *frozen]
             poll = Poll(courier.ask(wire.WORK, step, requests, wire.Done, courier.deadline))
             if has_model:
@@ -129,14 +135,11 @@ class Pollster:
             shapes = [(1, length) for length in done.form.lengths.values()]
             is_usual = msgspec.msgpack.encode(done.form) == forms.most_common(1)[0][0]
             is_whole = [each.shape for each in tensors] == shapes and _is_sound(done.form)
-            if (
-                is_usual
-                and is_whole
-                and done.samples
-                and all(map(torch.is_floating_point, tensors))
-            ):
-                parts = dict(zip(done.form.lengths, tensors, strict=True))
-                poll.form, poll.rows[owner] = done.form, Row(parts, done.samples, done.flops)
+            if is_usual and is_whole and done.samples and not any(map(torch.is_complex, tensors)):
+                sent = dict(zip(done.form.lengths, tensors, strict=True))
+                parts = {name: widened(each) for name, each in sent.items()}
+                poll.form = done.form
+                poll.rows[owner] = Row(parts, done.samples, done.flops, bytes_written(sent))
             else:
                 poll.answers.errors[owner] = unexpected(owner)
         poll.counted = [*poll.rows]
@@ -164,14 +167,21 @@ class Pollster:
         if poll.shortfall:
             return
         form, owners = verdicts[0].form, verdicts[0].owners
-        expected = [((sum(form.lengths.values()) + 1,), torch.int64)] if form else None
+        if not (form and _is_sound(form)):
+            raise unexpected(next(iter(answers.given)))
+        ring = form.format.ring
+        expected = [((ring.length,), torch.int64)]
         for aggregator, (verdict, tensors) in answers.given.items():
             is_whole = [(each.shape, each.dtype) for each in tensors] == expected
             is_agreed = verdict == verdicts[0] and {*owners} <= {*poll.answers.given}
-            if not (form and _is_sound(form) and is_whole and is_agreed):
+            if not (is_whole and is_agreed):
                 raise unexpected(aggregator)
         poll.form, poll.counted = form, [each for each in poll.answers.given if each in owners]
-        poll.total = torch.stack([tensors[0] for _, tensors in answers.given.values()]).sum(0)
+        poll.total = ring.total(tensors[0] for _, tensors in answers.given.values())
+
+
+def names_in(offers: Mapping[WorkerId, wire.Offer | None]) -> dict[WorkerId, wire.Names]:
+    return {owner: offer.names for owner, offer in offers.items() if offer}
 
 
 def _is_sound(form: wire.Form) -> bool:

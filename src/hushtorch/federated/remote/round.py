@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import WorkerError
-from hushtorch.federated.combining.secure import means_of, sums_of
-from hushtorch.federated.combining.tally import LOSS, RoundSkipped, Tally
+from hushtorch.federated.combining.secure import means_of
+from hushtorch.federated.combining.tally import RoundSkipped, Tally
 from hushtorch.federated.history import ClientCost, ClientId, Record
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.naming import address_of
@@ -34,7 +34,9 @@ class RemoteRun(Server):
 
     def described(self) -> dict[str, str]:
         population = f"{self.population.described()}, on workers that host {self.pollster.data!r}"
-        return super().described() | {"population": population}
+        names = self.pollster.names
+        order = {"columns": repr([*names.columns]), "classes": repr([*names.classes])}
+        return super().described() | {"population": population} | order
 
     def receipt(self, number: int) -> tuple[int, int]:
         kept = self.memory.get(_RECEIPT, {}).get(number)
@@ -80,8 +82,8 @@ class RemoteRound(Round):
         if run.samples is None:
             poll = run.pollster.poll(ids, self.number, wire.Census())
             counted: float = sum(row.samples for row in poll.rows.values())
-            if poll.total is not None:
-                counted = float(sums_of(poll.total, {})[1])
+            if poll.form and poll.total is not None:
+                counted = float(poll.form.format.decode(poll.total)[1])
             if len(poll.counted) < len(ids):  # The absent are taken to be like the others.
                 mean = counted / len(poll.counted) if poll.counted else 0
                 return samples / max(samples, mean * len(ids))
@@ -110,7 +112,7 @@ class RemoteRound(Round):
             raise RoundSkipped(poll.shortfall)
         self._present = poll.counted
         if poll.total is not None:
-            self._last = means_of(poll.total, poll.form.lengths, len(poll.counted))
+            self._last = means_of(poll.total, poll.form.format, len(poll.counted))
         else:
             self._add_up(poll, tally or self._open_tally(), sent)
         own = poll.form.parts[: poll.form.reported]
@@ -120,14 +122,14 @@ class RemoteRound(Round):
     def _add_up(self, poll: Poll, tally: Tally, sent: Mapping[str, Tensor]) -> None:
         places, model = [*self._numbers], self._run.model
         for client, row in poll.rows.items():
-            sizes = self.weights.new_tensor([row.samples])
+            sizes = torch.tensor([row.samples], dtype=torch.float64)
             if not tally.fits(row.parts, sizes):  # The owner has checked, but need not be honest.
                 self._rejected.append(client)
                 continue
             tally.add([places.index(client)], sizes, row.parts)
             model_bytes = sum(each.nbytes for each in [model.weights, *model.buffers])
             cost = self._costs.setdefault(client, ClientCost(client, row.samples, 0, model_bytes))
-            cost.bytes_written += sum(part.nbytes for n, part in row.parts.items() if n != LOSS)
+            cost.bytes_written += row.bytes_written
             cost.bytes_read += sum(each.nbytes for each in sent.values())
             cost.flops += row.flops
         self._present = [each for each in self._present if each not in self._rejected]

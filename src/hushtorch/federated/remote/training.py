@@ -1,6 +1,7 @@
 """`train`: a federated run whose clients are workers, each with its own data."""
 
 import copy
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from torch.nn import functional
 
 from hushtorch.errors import DataWarning, PrivacyError, UsageError
 from hushtorch.federated.algorithms import Algorithm, FedAvg
-from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureAggregation, sums_of
+from hushtorch.federated.combining.secure import DEFAULT_QUORUM, SecureAggregation
 from hushtorch.federated.course import Course, require_plain
 from hushtorch.federated.evaluation import scores_of, scores_of_shared
 from hushtorch.federated.history import Record, Result, Scores
@@ -24,11 +25,13 @@ from hushtorch.federated.population import Sampler
 from hushtorch.federated.processes import Processes
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.courier import Cluster, Courier
+from hushtorch.federated.remote.matching import common_names
 from hushtorch.federated.remote.naming import setup_of
-from hushtorch.federated.remote.polling import Pollster
+from hushtorch.federated.remote.polling import Pollster, names_in
 from hushtorch.federated.remote.round import RemoteRound, RemoteRun
 from hushtorch.federated.settings import Settings
 from hushtorch.ranges import require_count
+from hushtorch.wording import all_of
 from hushtorch.workers.wire.messages import WorkerId
 from hushtorch.workers.worker import Party
 
@@ -44,6 +47,8 @@ def train(
     data: str,
     rounds: int,
     model_name: str | None = None,
+    columns: Sequence[str] | None = None,
+    classes: Sequence[str] | None = None,
     deadline: float | None = DEFAULT_DEADLINE,
     quorum: int | None = None,
     clients_per_round: int | None = None,
@@ -70,6 +75,9 @@ def train(
         workers: What `sy.connect` gives, or some of its workers.
         data: The name or a tag of the data set, as in the owners' configs.
         model_name: A key of `models` in their configs. It is needed if they list several.
+        columns: The model's inputs, in order. By default those of the first owner. Each owner's
+            columns are matched to them by name.
+        classes: The model's outputs, likewise.
         deadline: The seconds that a client has for each exchange. None waits for all that live.
         quorum: The fewest reports that make a round. By default 1, or the quorum of `secure`.
         clients_per_round: By default all.
@@ -108,6 +116,7 @@ def train(
         own.zero_grad()
         flat = FlatModel(own)
         setup = setup_of(flat, model_name, settings, accuracy)
+        pollster.names = common_names(names_in(pollster.enquire(None)), columns, classes)
         offers = pollster.enquire(setup)
         run = RemoteRun(
             settings=settings,
@@ -127,7 +136,26 @@ def train(
         sets = settings.sets_to_score(eval_sets, ["train", "test"] if has_test else ["train"])
         owners = {name: tested if name == "test" else [*offers] for name in sets}
         evaluate = functools.partial(_evaluate, run, owners)
-        return course.follow(run, functools.partial(RemoteRound, run), evaluate, is_batched=False)
+        open_round = functools.partial(RemoteRound, run)
+        result = course.follow(run, open_round, evaluate, is_batched=False)
+    _warn_of_left_out(result.history, offers)
+    names = pollster.names
+    return dataclasses.replace(result, columns=names.columns or None, classes=names.classes or None)
+
+
+def _warn_of_left_out(history: Sequence[Record], owners: Iterable[WorkerId]) -> None:
+    absences = [
+        {*(record.stragglers or ()), *(record.dropouts or ()), *(record.rejected or ())}
+        for record in history
+        if not record.skipped
+    ]
+    if absences and (never := [o for o in owners if all(o in absent for absent in absences)]):
+        warnings.warn(
+            f"the model has learned nothing from {all_of(never)}: in every round the report was "
+            "late, missing or withheld. The worker's log says why.",
+            DataWarning,
+            stacklevel=3,
+        )
 
 
 def agree_terms(
@@ -173,7 +201,7 @@ def _evaluate(
         job = wire.Score(run.setup, lr, "test" if name == "test" else "train")
         poll = run.poll(asked, round, job)
         if poll.form and poll.total is not None and poll.form.lengths == {"totals": 5}:
-            scores[name] = scores_of_shared(sums_of(poll.total, poll.form.lengths)[0]["totals"])
+            scores[name] = scores_of_shared(poll.form.format.decode(poll.total)[0]["totals"])
         elif poll.form and poll.rows and poll.form.lengths == {"totals": 4}:
             totals = torch.cat([row.parts["totals"] for row in poll.rows.values()])
             scores[name] = scores_of(totals, poll.counted)

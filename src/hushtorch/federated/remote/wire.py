@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 from torch import Tensor
 
+from hushtorch.federated.combining.rows import RowFormat
 from hushtorch.workers.aten.specs import DTYPE_NAMES
 from hushtorch.workers.wire.messages import WorkerId
 
@@ -64,9 +65,17 @@ class Setup(_Body, frozen=True):
     seed: Count
 
 
+class Names(_Body, frozen=True):
+    """A data set's columns and classes, in order. Either is empty if it has no names."""
+
+    columns: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+
+
 class Enquiry(_Body, frozen=True):
     data: Name
     setup: Setup | None
+    names: Names = Names()
 
 
 class Offer(_Body, frozen=True):
@@ -77,6 +86,7 @@ class Offer(_Body, frozen=True):
     holders: tuple[WorkerId, ...] = ()
     at_least: int = 0
     has_test: bool = False
+    names: Names = Names()
 
 
 class Train(_Body, frozen=True):
@@ -128,6 +138,8 @@ class Work(_Body, frozen=True):
     """Names this client's state: the lineage of the run, and the last round that used it."""
     frozen: Count = 0
     """So many more tensors follow: the frozen parameters, which a link carries once."""
+    names: Names = Names()
+    """The order to use. It is no part of the job, so another order makes no new question."""
 
 
 class Form(_Body, frozen=True):
@@ -136,10 +148,15 @@ class Form(_Body, frozen=True):
     parts: list[Layout]
     reported: Count
     kind: Literal["tensor", "dict", "tuple"]
+    is_training: bool = False
 
     @property
     def lengths(self) -> dict[str, int]:
         return {part.name: math.prod(part.shape) for part in self.parts}
+
+    @property
+    def format(self) -> RowFormat:
+        return RowFormat.of(self.lengths, self.is_training)
 
 
 class Done(_Body, frozen=True):
@@ -167,10 +184,13 @@ class Share(_Body, frozen=True):
     question: Token
     """A digest of the job and its tensors."""
     occasion: Token
-    """A digest of the run, the round and the name that the data was asked for by."""
+    """A digest of the run, the round, the order of the names, and how the data was asked for."""
     summing: Summing
     form: Form
     terms: Terms | None
+    accepts_order: bool = True
+    """False for a plan that ran on another order than the owner's own. It indexes by position, so
+    a coordinator who could choose any order could point it at any column."""
 
 
 class Sum(_Body, frozen=True):

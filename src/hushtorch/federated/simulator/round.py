@@ -9,10 +9,10 @@ from torch import Tensor
 from hushtorch.federated.attacks import ATTACKS
 from hushtorch.federated.combining.privacy import PrivateMean
 from hushtorch.federated.combining.secure import SecureMean, SecureSum
-from hushtorch.federated.combining.tally import LOSS, Tally
+from hushtorch.federated.combining.tally import LOSS, Tally, widened
 from hushtorch.federated.history import Record
 from hushtorch.federated.local.cohort import Cohort
-from hushtorch.federated.local.reporting import add_training, flattened, named
+from hushtorch.federated.local.reporting import add_training, bytes_written, flattened, named
 from hushtorch.federated.local.task import Member
 from hushtorch.federated.rounds import Reported, Round
 from hushtorch.federated.simulator.attendance import Attendance
@@ -65,11 +65,12 @@ class SimulatedRound(Round):
         for members, is_real in self._cohorts():
             cohort = Cohort(self._task, members)
             reported = report(cohort, **sent)
-            parts = self._parts(named(report, reported), cohort, members)
-            fits = tally.fits(parts, cohort.sizes) & is_real
+            parts, written = self._parts(named(report, reported), cohort, members)
+            # The cohort's own sizes have the weights' dtype, which may round them.
+            sizes = cohort.start.new_tensor([each.size for each in members], dtype=torch.float64)
+            fits = tally.fits(parts, sizes) & is_real
             places = [*map(attendance.place, itertools.compress(members, fits.tolist()))]
             if is_real:
-                written = sum(part[0].nbytes for name, part in parts.items() if name != LOSS)
                 read = sum(each.nbytes for each in sent.values())
                 attendance.note(
                     members, fits.tolist(), written, read, cohort._bench.computed_on.tolist()
@@ -79,7 +80,7 @@ class SimulatedRound(Round):
                 self._remembered.setdefault(name, {}).update(kept)
             if len(places) < len(members):
                 parts = {name: part[fits] for name, part in parts.items()}
-            tally.add(places, cohort.sizes[fits], parts)
+            tally.add(places, sizes[fits], parts)
         attendance.end_exchange()
         self._last = tally.close()
         return reported
@@ -93,15 +94,17 @@ class SimulatedRound(Round):
 
     def _parts(
         self, reported: Mapping[str, Tensor], cohort: Cohort, members: list[Member]
-    ) -> dict[str, Tensor]:
-        run, settings, parts = self._run, self._run.settings, flattened(reported, len(members))
+    ) -> tuple[dict[str, Tensor], int]:
+        """Ready to be combined, and the bytes that each client sent."""
+        run, settings, sent = self._run, self._run.settings, flattened(reported, len(members))
+        with_loss = not settings.privacy or LOSS in settings.privacy.bounds
+        add_training(sent, cohort, run.shared_buffers, with_loss)
+        parts = {name: widened(rows) for name, rows in sent.items()}
         attack = ATTACKS[settings.attack] if isinstance(settings.attack, str) else settings.attack
         corrupted = [row for row, m in enumerate(members) if m.number in run.population.corrupted]
-        for name in parts if corrupted else ():
+        for name in reported if corrupted else ():
             parts[name] = parts[name].clone()
             for row in corrupted:
                 generator = torch.Generator().manual_seed(members[row].seed)
                 parts[name][row] = attack(parts[name][row], generator)
-        with_loss = not settings.privacy or LOSS in settings.privacy.bounds
-        add_training(parts, cohort, run.shared_buffers, with_loss)
-        return parts
+        return parts, bytes_written(sent)

@@ -1,0 +1,98 @@
+"""Owners' columns and classes meet by name, whatever order each has them in."""
+
+import pytest
+import torch
+from hospitals import HOLDERS, OWNERS, SECURE, TRAIN, gap, simulate, train
+
+import hushtorch as sy
+from hushtorch.federated.remote import wire
+from hushtorch.federated.remote.courier import Courier
+from hushtorch.federated.remote.matching import class_numbers, column_order, common_names
+from hushtorch.federated.remote.polling import Pollster
+
+pytestmark = pytest.mark.filterwarnings("ignore:the c.* are in another order")
+X, Y = (torch.cat(each) for each in zip(*TRAIN.values(), strict=True))
+
+
+def test_a_plan_adds_like_to_like(session):
+    with pytest.warns(sy.DataWarning, match="used as 'a', 'b', 'c', 'd'"):
+        sums = sy.aggregate("totals", session, data="shuffled")
+    assert torch.equal(sums["sums"], X.sum(0))
+    assert sums["first"] == (Y == 0).sum()
+
+
+def test_training_and_scores_are_those_of_files_in_one_order(session):
+    result, expected = train(session, data="shuffled", secure=SECURE), simulate(secure=SECURE)
+    assert gap(result.model, expected.model) == 0
+    assert result.scores["test"].loss == pytest.approx(expected.scores["test"].loss)
+    assert (result.columns, result.classes) == ((*"abcd",), ("ill", "unsure", "well"))
+
+
+def test_a_model_may_name_its_own_order(session):
+    names = {"columns": [*"dcba"], "classes": ["well", "unsure", "ill"]}
+    clients = {owner: (x.flip(1), 2 - y) for owner, (x, y) in TRAIN.items()}
+    assert gap(train(session, **names).model, simulate(clients=clients).model) == 0
+
+
+def test_a_run_is_not_resumed_in_another_order(session, tmp_path):
+    train(session, checkpoint=tmp_path / "run", rounds=1)
+    with pytest.raises(sy.UsageError, match="columns"):
+        train(session, checkpoint=tmp_path / "run", resume=True, columns=[*"dcba"])
+
+
+def test_names_that_differ_are_refused(session):
+    columns = "only 'north' has 'd', and only 'south' has 'e'"
+    with pytest.raises(sy.DataError, match=columns):
+        train(session, data="renamed")
+    with pytest.raises(sy.DataError, match=columns):
+        sy.aggregate("squares", session, data="renamed")
+    with pytest.raises(sy.DataError, match="only 'south' has 'cured'"):
+        train(session, data="respelled")
+    with pytest.raises(sy.WorkerError, match="only 'south' has 'cured'"):
+        sy.aggregate("totals", session, data="respelled")
+
+
+def test_a_plan_that_takes_no_labels_needs_no_common_classes(session):
+    assert torch.equal(sy.aggregate("squares", session, data="respelled"), X.square().sum(0))
+
+
+def poll(session, data, columns, owners=OWNERS):
+    """As a coordinator that skips its own checks, or has not heard from every owner."""
+    pollster = Pollster(Courier(session, 60), data)
+    pollster.aggregators, pollster.quorum = tuple(HOLDERS), len(owners)
+    pollster.names = wire.Names((*columns,))
+    return pollster.poll(owners, 0, wire.Apply("squares"))
+
+
+def test_an_owner_checks_the_names_itself(session):
+    with pytest.raises(sy.WorkerError, match="only this run has 'd', and only 'south' has 'e'"):
+        poll(session, "renamed", "abcd")
+
+
+def test_a_coordinator_cannot_point_a_plan_at_any_column(session):
+    assert "no owner in the sum has" in poll(session, "shuffled", "badc").shortfall
+    with pytest.raises(sy.PrivacyError, match="'south' lists its `columns`"):
+        poll(session, "pinned", "abcd")
+
+
+def test_another_order_does_not_get_a_sum_over_fewer_owners(session):
+    assert poll(session, "shuffled", "abcd").counted == OWNERS
+    assert "give away the difference" in poll(session, "shuffled", "cdab", OWNERS[:2]).shortfall
+
+
+def test_an_owner_may_know_only_some_of_the_classes():
+    owners = {"p": wire.Names((), ("well",)), "q": wire.Names((), ("ill", "well"))}
+    common = common_names(owners)
+    assert [class_numbers(*each, common) for each in owners.items()] == [[1], None]
+
+
+def test_columns_with_no_names_are_taken_in_order_with_a_warning():
+    with pytest.warns(sy.DataWarning, match="'p' have no names"):
+        common = common_names({"p": wire.Names(), "q": wire.Names(("x", "y"))})
+    assert (common.columns, column_order("p", wire.Names(), common)) == (("x", "y"), None)
+
+
+@pytest.mark.parametrize("own", ["xxy", "xy", "xyzw"])
+def test_columns_that_cannot_be_paired_are_refused(own):
+    with pytest.raises(sy.DataError, match="columns differ"):
+        column_order("p", wire.Names((*own,)), wire.Names((*"xyx",)))
