@@ -8,7 +8,7 @@ from hushtorch.cli.main import main
 def test_the_demo_learns_the_digits_under_encryption(tmp_path, capsys):
     assert main(["demo", "--plot", str(tmp_path / "curves.png")]) == 0
     printed, log = capsys.readouterr()
-    assert log.count("\n") == log.count(": epoch ") == 16 and "\r" not in log
+    assert log.count("\n") == log.count(" epoch ") == 16 and "\r" not in log
     encrypted, clear = map(float, re.search(r"([\d.]+)% encrypted, ([\d.]+)%", printed).groups())
     assert encrypted >= 95
     assert abs(encrypted - clear) <= 1

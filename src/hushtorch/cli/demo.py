@@ -2,10 +2,8 @@
 
 import argparse
 import copy
-import sys
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 
 from hushtorch.cli.curves import Curves, plot
 from hushtorch.cli.options import require_at_least
+from hushtorch.cli.train.progress import progress
 from hushtorch.extras import require_extra
 from hushtorch.outputs import require_plottable
 from hushtorch.protocols.sharing import split
@@ -35,12 +34,6 @@ _BATCH_SIZE = 64
 class Batches(NamedTuple):
     train: list[tuple[Tensor, Tensor]]
     test: list[tuple[Tensor, Tensor]]
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves to this file")
-    parser.add_argument("--epochs", type=int, default=8, help="default: %(default)s")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -106,7 +99,6 @@ def _batches(owners: Sequence[Worker], convert: Callable[[Tensor], Tensor]) -> B
 
 def _train(model: nn.Module, batches: Batches, epochs: int, title: str) -> Curves:
     """Stock PyTorch, but for taking a model that is in the clear to each batch's owner."""
-    from tqdm import tqdm
 
     def predict(images: Tensor) -> Tensor:
         if owner := location_of(images):
@@ -117,8 +109,8 @@ def _train(model: nn.Module, batches: Batches, epochs: int, title: str) -> Curve
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     curves, test_count = Curves(), sum(len(labels) for _, labels in batches.test)
-    total = epochs * len(batches.train)
-    with tqdm(total=total, desc=f"{title:>12}", unit="batch", disable=None) as progress:
+    total = epochs * sum(len(labels) for _, labels in batches.train)
+    with progress(f"{title:>12}", total, is_verbose=True) as bar:
         for epoch in range(1, epochs + 1):
             losses = []
             for images, labels in batches.train:
@@ -128,16 +120,14 @@ def _train(model: nn.Module, batches: Batches, epochs: int, title: str) -> Curve
                 optimizer.step()
                 losses.append(loss.detach())
                 synchronize()  # Or the bar would show what was asked for, not what is done.
-                progress.update()
+                bar.advance(len(labels))
             scheduler.step()
             with torch.no_grad():
                 correct = [predict(x).argmax(1).eq(y).sum() for x, y in batches.test]
             curves.loss.append(_reveal_sum(losses) / len(losses))
             curves.accuracy.append(_reveal_sum(correct) / test_count)
             scores = f"loss {curves.loss[-1]:.3f}, accuracy {curves.accuracy[-1]:.1%}"
-            progress.set_postfix_str(scores)
-            if progress.disable:  # A log gets a line for each epoch, in place of the bar.
-                print(f"{title:>12}: epoch {epoch} of {epochs}, {scores}", file=sys.stderr)
+            bar.show(f"epoch {epoch}: {scores}")
     return curves
 
 

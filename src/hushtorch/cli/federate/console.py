@@ -52,6 +52,10 @@ def following(rounds: int, names_absent: bool = False) -> Iterator[Callable[[Rec
                     lines += _describe(name, scores)
                 tqdm.write("\n".join(lines))
                 sys.stdout.flush()
+            elif bar.disable and record.round and not record.round % max(rounds // 100, 1):
+                # A log has no bar, and gets about a hundred lines at most in its place.
+                status = _status(record, names_absent)
+                print(f"Round {record.round}/{rounds}  {status}", file=sys.stderr, flush=True)
 
         yield on_round
 
