@@ -13,9 +13,8 @@ def demo(parser: argparse.ArgumentParser) -> None:
 
 def worker(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, required=True, metavar="FILE.toml")
-    parser.add_argument(
-        "--check", action="store_true", help="read the config and all its data, and do not serve"
-    )
+    text = "check the config, its data and the code that it names, and do not serve"
+    parser.add_argument("--check", action="store_true", help=text)
 
 
 def certs(parser: argparse.ArgumentParser) -> None:

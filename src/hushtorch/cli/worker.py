@@ -1,8 +1,9 @@
 """`hushtorch worker`: serves until SIGTERM or Ctrl-C."""
 
 import argparse
+from pathlib import Path
 
-from hushtorch.deployment import keys
+from hushtorch.deployment import checks, keys
 from hushtorch.deployment.config_files import Setup, read_setup
 from hushtorch.deployment.hosting import HostedData
 from hushtorch.deployment.logs import log_to_stderr
@@ -15,7 +16,7 @@ def run(options: argparse.Namespace) -> None:
     setup = read_setup(options.config)
     log_to_stderr()
     if options.check:
-        return _check(setup)
+        return _check(setup, options.config)
     try:
         server = Server(setup)
     except ConfigError as error:
@@ -23,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
     return server.serve()
 
 
-def _check(setup: Setup) -> None:
+def _check(setup: Setup, path: Path) -> None:
     require_device(setup.config.device)
     for role, contacts in [("coordinator", setup.coordinators), ("peer", setup.peers)]:
         for name, (certificate, _) in contacts.items():
@@ -32,3 +33,4 @@ def _check(setup: Setup) -> None:
     for name, config in setup.config.data.items():
         shapes = [list(t.shape) for t, _ in HostedData(setup.config.name, name, config).tensors()]
         print(f"data {name}: policy {config.policy}, tensors of {', '.join(map(str, shapes))}")
+    checks.require_no_mistakes(setup, path)
