@@ -31,6 +31,7 @@ tests=(
     # Pillow, safetensors, matplotlib and dp-accounting
     tests/data/test_images.py
     tests/zoo/test_weights.py
+    tests/zoo/test_quantized.py
     tests/federated/test_reports.py
     tests/federated/test_private_rounds.py::test_epsilon_counts_every_part_that_leaves
     # tqdm and huggingface_hub
