@@ -1,12 +1,13 @@
 """`--check` fails on what cannot work, and warns of what has no effect. Both still start."""
 
+import signal
 import sys
 
 import pytest
 import torch
 from parties import Parties, toml
 
-from hushtorch.deployment import checks, keys
+from hushtorch.deployment import checks, keys, probe
 from hushtorch.deployment.config_files import read_setup
 from hushtorch.errors import ConfigError
 from hushtorch.zoo import save_weights
@@ -118,3 +119,10 @@ def test_a_worker_starts_with_a_mistake_and_logs_it(folder, tmp_path):
     with Parties(tmp_path, {"north": {"data": data}, "south": {}}) as parties:
         assert "WARNING in the config, data.model.dealer: 'deeler'" in parties.log("north")
         assert "WARNING" not in parties.log("south")
+
+
+def test_a_driver_that_hangs_is_an_error(monkeypatch):
+    monkeypatch.setattr(probe, "_START_SECONDS", 1)
+    monkeypatch.setattr(probe, "start_device", lambda name: signal.pause())
+    with pytest.raises(ConfigError, match="'cuda' did not start in 1 s"):
+        probe.require_device("cuda")

@@ -239,3 +239,13 @@ def test_a_script_with_no_main_guard_leaves_no_process_even_when_killed(tmp_path
     assert rounds == 1
     _, alive = psutil.wait_procs(workers, timeout=30)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+
+
+def test_a_worker_that_hangs_as_it_starts_is_named(monkeypatch):
+    monkeypatch.setattr("hushtorch.workers.cluster._PROGRAM", "input()")
+    monkeypatch.setattr("hushtorch.workers.cluster._START_SECONDS", 0)
+    with (
+        pytest.raises(sy.WorkerError, match="'a' did not start within 1 s"),
+        sy.local_cluster("a", timeout=1),
+    ):
+        pass

@@ -64,7 +64,8 @@ class Pair:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             while piece := source.recv(1 << 16):
                 self.written[end] += piece
-                sink.sendall(piece)
+                with contextlib.suppress(OSError):  # Record on, if the other end has closed.
+                    sink.sendall(piece)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
 
