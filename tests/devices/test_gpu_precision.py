@@ -7,6 +7,7 @@ from torch.backends import cudnn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hushtorch import federated as fl
+from hushtorch.workers.aten import placement
 
 
 class Convolutions(TorchDispatchMode):
@@ -37,3 +38,9 @@ def test_clients(device, batched, model):
         fl.simulate(model, clients, rounds=1, batched=batched)
     assert convolutions.seen == {("convolution", "ieee"), ("convolution_backward", "ieee")}
     assert cudnn.conv.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize("op", [torch.ops.aten.convolution, torch.ops.aten.convolution_backward])
+def test_a_workers_ops(device, op):
+    kernel = placement.placed(op.default, lambda: cudnn.conv.fp32_precision, device)
+    assert (kernel(), cudnn.conv.fp32_precision) == ("ieee", "tf32")

@@ -99,6 +99,13 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
     result = regression.simulate(fl.Scaffold(), checkpoint=path, resume=True, **options)
     assert_close(weights_of(result), weights_of(regression.simulate(fl.Scaffold(), **options)))
     assert result.history[1].scores["train"].clients[0].client == "a"
+    # It has been migrated, and holds all that it did.
+    again = regression.simulate(
+        fl.Scaffold(), checkpoint=path, resume=True, **options | {"rounds": 6}
+    )
+    straight = regression.simulate(fl.Scaffold(), **options | {"rounds": 6})
+    assert_close(weights_of(again), weights_of(straight))
+    assert again.history[:4] == result.history and path.read_bytes()[63] == 2
 
 
 def test_a_resumed_run_reports_every_round_and_can_grow(tmp_path):
@@ -137,7 +144,7 @@ def test_damaged_foreign_and_future_files(tmp_path):
         (whole[: len(whole) // 2], "damaged"),
         (b"id,x\n" * 100, "no checkpoint"),
         (whole.replace(weights, weights[::-1]), "checksum"),
-        (whole[:63] + b"\x02" + whole[64:], "format version 2"),
+        (whole[:63] + b"\x03" + whole[64:], "format version 3"),
     ]:
         path.write_bytes(content)
         with pytest.raises(sy.DataError, match=cause):

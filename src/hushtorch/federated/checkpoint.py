@@ -4,33 +4,36 @@ So a kill leaves the last whole round, and a round writes only the state of its 
 """
 
 import contextlib
+import itertools
+import re
 import sqlite3
 import warnings
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
-import torch
+import numpy as np
 from torch import Tensor
 
 from hushtorch.errors import DataError, DataWarning, UsageError
+from hushtorch.federated import sqlite_files
 from hushtorch.federated.history import Record
-from hushtorch.federated.local.flat import Snapshot, bytes_of
+from hushtorch.federated.local.flat import Snapshot
 from hushtorch.federated.server import Server
 from hushtorch.federated.simulator.run import Run
-from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES
+from hushtorch.federated.sqlite_files import PIECE_COLUMNS, restored, stored_form
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION = int.from_bytes(b"hush")
 _MODEL, _SERVER = -2, -1
 """Owners of tensors. The others are the clients' numbers."""
-_TABLES = [
-    "settings (name TEXT PRIMARY KEY, value TEXT)",
-    "rounds (number INTEGER PRIMARY KEY, parts_released INTEGER, record BLOB)",
-    "tensors (owner INTEGER, name TEXT, dtype TEXT, shape TEXT, crc32 INTEGER, bytes BLOB, "
-    "PRIMARY KEY (owner, name))",
-]
+_TABLES = {
+    "settings": "name TEXT PRIMARY KEY, value TEXT",
+    "rounds": "number INTEGER PRIMARY KEY, parts_released INTEGER, record BLOB",
+    "tensors": f"owner INTEGER, name TEXT, {PIECE_COLUMNS}, PRIMARY KEY (owner, name, piece)",
+}
+_NUMPY_NUMBER = re.compile(r"np\.(u?int\d+|float\d+)\(([-+.\de]+)\)")
 
 
 class Checkpoint:
@@ -41,7 +44,7 @@ class Checkpoint:
         if not self.path.exists():
             return False
         with self._transaction("read") as database:
-            return self._is_started(database)
+            return bool(self._version(database))
 
     def save(
         self, run: Server, remembered: Mapping[str, Mapping[int, Tensor]], released: int
@@ -60,78 +63,134 @@ class Checkpoint:
                 stacklevel=3,
             )
         with self._transaction("write") as database:
-            if not self._is_started(database):
-                for table in _TABLES:
-                    database.execute(f"CREATE TABLE {table}")
-                database.execute(f"PRAGMA application_id = {_APPLICATION}")
-                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-                database.executemany(
-                    "INSERT INTO settings VALUES (?, ?)", self._description.items()
-                )
-            row = record.round, released, msgspec.msgpack.encode(record)
-            database.execute("INSERT INTO rounds VALUES (?, ?, ?)", row)
+            self._prepare(database)
+            encoded = msgspec.msgpack.encode(_with_ids(record, _storable))
+            database.execute(
+                "INSERT INTO rounds VALUES (?, ?, ?)", (record.round, released, encoded)
+            )
             database.execute("DELETE FROM tensors WHERE owner = ?", [_SERVER])
-            rows = ((owner, name, *stored_form(tensor)) for owner, name, tensor in tensors)
-            database.executemany("REPLACE INTO tensors VALUES (?, ?, ?, ?, ?, ?)", rows)
+            for owner, name, tensor in tensors:
+                database.execute("DELETE FROM tensors WHERE owner = ? AND name = ?", (owner, name))
+                rows = ((owner, name, *piece) for piece in stored_form(tensor))
+                database.executemany("INSERT INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def load_into(self, run: Server) -> None:
         with self._transaction("read") as database:
-            saved = dict(database.execute("SELECT name, value FROM settings"))
-            for name, value in saved.items():
-                if value != self._description.get(name):
-                    raise UsageError(
-                        f"{self.path} is from another run: its {name} is {value}, not "
-                        f"{self._description.get(name)}. Use the same, or name another file."
-                    )
-            query = "SELECT parts_released, record FROM rounds ORDER BY number"
-            for released, record in database.execute(query):
-                run.records.append(msgspec.msgpack.decode(record, type=Record))
-                if run.accountant:
-                    run.accountant.rounds[released] += 1
-            model: dict[str, Tensor] = {}
-            for owner, name, *stored in database.execute("SELECT * FROM tensors"):
-                tensor = restored(*stored).to(run.model.weights.device)
-                if owner >= 0:
-                    run.memory.setdefault(name, {})[owner] = tensor
-                else:
-                    (model if owner == _MODEL else run.state)[name] = tensor
-            run.model = Snapshot(model[""], [model[name] for name in run.flat.buffer_names])
+            is_old = self._version(database) == 1
+            sqlite_files.require_intact(database, has_checksum=not is_old)
+            self._require_same_run(dict(database.execute("SELECT * FROM settings")))
+            _load_rounds(database, run)
+            _load_tensors(database, run, "owner, name" if is_old else "owner, name, piece")
 
-    def _is_started(self, database: sqlite3.Connection) -> bool:
-        """An empty file is what a kill during the very first save leaves."""
-        if not database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-            return False
-        if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
-            raise DataError(f"{self.path} is not a hushtorch checkpoint: name another file")
-        if (version := database.execute("PRAGMA user_version").fetchone()[0]) != FORMAT_VERSION:
+    def _require_same_run(self, saved: Mapping[str, str]) -> None:
+        """Only in what the file describes, as an earlier release described less."""
+        for name, value in saved.items():
+            if name not in self._description or not isinstance(value, str):
+                raise sqlite3.DataError(f"it has the unknown setting {name!r}")
+            if _without_numpy(value) != _without_numpy(self._description[name]):
+                raise UsageError(
+                    f"{self.path} is from another run: its {name} is {value}, not "
+                    f"{self._description[name]}. Use the same, or name another file."
+                )
+
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        """Makes the tables, or migrates those of format 1."""
+        version = self._version(database)
+        if not version:
+            for table, columns in _TABLES.items():
+                database.execute(f"CREATE TABLE {table} ({columns})")
+            database.execute(f"PRAGMA application_id = {_APPLICATION}")
+            database.executemany("INSERT INTO settings VALUES (?, ?)", self._description.items())
+        elif version == 1:
+            sqlite_files.cut_into_pieces(database, "tensors", _TABLES["tensors"], "owner, name")
+        if version != FORMAT_VERSION:
+            sqlite_files.start_checksum(database)
+            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        sqlite_files.keep_checksum(database)
+
+    def _version(self, database: sqlite3.Connection) -> int:
+        """0 for an empty file, which is what a kill during the very first save leaves."""
+        (application,) = database.execute("PRAGMA application_id").fetchone()
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if not application and not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+            return 0
+        if application != _APPLICATION:
             raise DataError(
-                f"{self.path} has format version {version}, and this hushtorch reads "
-                f"{FORMAT_VERSION}: upgrade it"
+                f"{self.path} is not a hushtorch checkpoint, or is damaged: name another file"
             )
-        return True
+        if not 1 <= version <= FORMAT_VERSION:
+            raise DataError(
+                f"{self.path} has format version {version}, and this hushtorch reads up to "
+                f"{FORMAT_VERSION}: upgrade it. If no newer one wrote the file, it is damaged."
+            )
+        return int(version)
 
     @contextlib.contextmanager
     def _transaction(self, doing: str) -> Iterator[sqlite3.Connection]:
         try:
-            with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as database:
+            with sqlite_files.connected(self.path) as database:
                 database.execute("BEGIN")
                 yield database
                 database.execute("COMMIT")
-        except (sqlite3.Error, msgspec.DecodeError, KeyError, OverflowError) as error:
-            hint = "It is damaged, or no checkpoint." if doing == "read" else "It is as it was."
+        except (*sqlite_files.ERRORS, msgspec.DecodeError, OverflowError) as error:
+            hint = "It is as it was."
+            if doing == "read":
+                hint = "It is damaged, or no checkpoint: resume from a copy, or name another file."
             raise DataError(
                 f"cannot {doing} the checkpoint {self.path}: {error}. {hint}"
             ) from error
 
 
-def stored_form(tensor: Tensor) -> tuple[str, str, int, bytes]:
-    raw = bytes_of(tensor)
-    return DTYPE_NAMES[tensor.dtype], " ".join(map(str, tensor.shape)), zlib.crc32(raw), raw
+def _load_rounds(database: sqlite3.Connection, run: Server) -> None:
+    """Format 1 has no checksum, so what its rows hold is checked here."""
+    ids = {_storable(each): each for each in run.population.every_id()}
+    for number, released, encoded in database.execute("SELECT * FROM rounds ORDER BY number"):
+        if not isinstance(encoded, bytes) or not isinstance(released, int) or released < 0:
+            raise sqlite3.DataError(f"round {number} is unreadable")
+        record = msgspec.msgpack.decode(encoded, type=Record)
+        if not number == record.round == len(run.records):
+            raise sqlite3.DataError(f"round {len(run.records)} is missing")
+        run.records.append(_with_ids(record, lambda each: ids.get(each, each)))
+        if run.accountant:
+            run.accountant.rounds[released] += 1
+    if not run.records:
+        raise sqlite3.DataError("its rounds are missing")
 
 
-def restored(dtype: str, shape: str, crc32: int, raw: bytes) -> Tensor:
-    if zlib.crc32(raw) != crc32:
-        raise sqlite3.DataError("a tensor fails its checksum")
-    tensor = torch.empty([*map(int, shape.split())], dtype=DTYPES[dtype])
-    tensor.view(-1).view(torch.uint8).numpy().data[:] = raw
-    return tensor
+def _load_tensors(database: sqlite3.Connection, run: Server, order: str) -> None:
+    model: dict[str, Tensor] = {}
+    rows = database.execute(f"SELECT * FROM tensors ORDER BY {order}")
+    for (owner, name), pieces in itertools.groupby(rows, lambda row: row[:2]):
+        tensor = restored(pieces).to(run.model.weights.device)
+        if owner in (_MODEL, _SERVER):
+            (model if owner == _MODEL else run.state)[name] = tensor
+        else:
+            run.memory.setdefault(name, {})[owner] = tensor
+    names = ["", *run.flat.buffer_names]
+    if model.keys() != {*names}:
+        raise sqlite3.DataError("a part of its model is missing")
+    run.model = Snapshot(model[""], [model[name] for name in names[1:]])
+
+
+def _without_numpy(text: str) -> str:
+    """With np.int64(3) as 3, so that a setting may be given either way."""
+    return _NUMPY_NUMBER.sub(lambda found: repr(getattr(np, found[1])(found[2]).item()), text)
+
+
+def _storable(client: object) -> object:
+    """A dict's keys may be anything, such as tuples. Those are stored as text."""
+    is_plain = type(client) is str or (type(client) is int and abs(client) < 2**63)
+    return client if is_plain else repr(client)
+
+
+def _with_ids(record: Record, convert: Callable[[Any], Any]) -> Record:
+    """A copy, with each client's id converted."""
+    replace = msgspec.structs.replace
+
+    def rows(old: list[Any] | None) -> list[Any] | None:
+        return old and [replace(row, client=convert(row.client)) for row in old]
+
+    lists = {name: getattr(record, name) for name in ("stragglers", "dropouts", "rejected")}
+    ids = {name: old and [*map(convert, old)] for name, old in lists.items()}
+    scores = {name: replace(old, clients=rows(old.clients)) for name, old in record.scores.items()}
+    return replace(record, costs=rows(record.costs), scores=scores, **ids)

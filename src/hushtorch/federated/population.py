@@ -3,8 +3,8 @@
 import functools
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -31,6 +31,36 @@ class Pick(NamedTuple):
     work: float | None
     """From 0 to 1, if it straggles."""
     drops_out: bool
+
+
+def _plain_id(client: Any) -> Any:
+    """NumPy's ids, as from `np.unique`, become Python's, which look up the same samples."""
+    return client.item() if isinstance(client, np.integer | np.str_ | np.float64) else client
+
+
+class _PlainIds(Mapping[ClientId, Samples]):
+    """A view of clients that load on demand."""
+
+    def __init__(self, clients: ClientSet) -> None:
+        self._clients, self.sizes = clients, getattr(clients, "sizes", None)
+
+    def __getitem__(self, client: ClientId) -> Samples:
+        return self._clients[client]
+
+    def __contains__(self, client: object) -> bool:
+        return client in self._clients
+
+    def __iter__(self) -> Iterator[ClientId]:
+        return map(_plain_id, self._clients)
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+
+def _with_plain_ids(clients: ClientSet) -> ClientSet:
+    if not any(isinstance(client, np.generic) for client in clients):
+        return clients
+    return dict(_PlainIds(clients)) if type(clients) is dict else _PlainIds(clients)
 
 
 def samples_of(clients: ClientSet, client: ClientId) -> Samples:
@@ -61,17 +91,20 @@ class Sampler:
     """Needs only the clients' ids."""
 
     def __init__(self, ids: list[ClientId], settings: Settings) -> None:
-        self.ids, self._settings = ids, settings
+        self.ids, self._ids_as_given, self._settings = [*map(_plain_id, ids)], ids, settings
         self.per_round = min(settings.clients_per_round, len(ids))
 
     @property
     def sampling_rate(self) -> float:
         return self.per_round / len(self.ids)
 
+    def every_id(self) -> Iterable[ClientId]:
+        """Of any client that a record may name."""
+        return self.ids
+
     def described(self) -> str:
-        return (
-            f"{len(self.ids)} clients, with ids that sum to {zlib.crc32(repr(self.ids).encode())}"
-        )
+        written = repr(self._ids_as_given).encode()
+        return f"{len(self.ids)} clients, with ids that sum to {zlib.crc32(written)}"
 
     def choose(self, among: int, count: int, *purpose: int) -> list[int]:
         generator = np.random.default_rng([self._settings.seed, *purpose])
@@ -107,15 +140,16 @@ class Population(Sampler):
                 f"clients must map each id to its (x, y), and this is a {type(clients).__name__}. "
                 "To deal a data set out to clients, use fl.partition."
             )
-        self.train = clients
+        self.train = _with_plain_ids(clients)
         others = {name: getattr(clients, name, None) for name in SETS[1:]}
-        self.sets = {"train": clients} | {name: each for name, each in others.items() if each}
+        self.sets = {"train": self.train}
+        self.sets |= {name: _with_plain_ids(each) for name, each in others.items() if each}
         ids = list(clients)
         # A dict is all in memory. Under privacy, the count of clients must not depend on the data.
         if isinstance(clients, dict) and not settings.privacy:
             sizes = {client: len(samples_of(clients, client)[1]) for client in ids}
             for client in (client for client, size in sizes.items() if not size):
-                warn_of_empty(client)
+                warn_of_empty(_plain_id(client))
             ids = [client for client, size in sizes.items() if size]
         super().__init__(ids, settings)
         self.checked: dict[int, ClientSet] = {}
@@ -124,6 +158,9 @@ class Population(Sampler):
         if settings.corrupted:
             luck = chance.uniform(self.seeds(0, self.ids), _CORRUPTING)
             self.corrupted = {*np.flatnonzero(self._lowest(luck, settings.corrupted)).tolist()}
+
+    def every_id(self) -> Iterable[ClientId]:
+        return (client for clients in self.sets.values() for client in clients)
 
     @functools.cached_property
     def samples(self) -> int:

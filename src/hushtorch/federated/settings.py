@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
+import numpy as np
+
 from hushtorch.errors import PrivacyError, UsageError
 from hushtorch.federated.algorithms import Algorithm
 from hushtorch.federated.attacks import ATTACKS, Attack
@@ -37,6 +39,9 @@ class Settings:
     privacy: DifferentialPrivacy | None
 
     def __post_init__(self) -> None:
+        for each in fields(self):  # Torch's generators and msgspec refuse NumPy's numbers.
+            if isinstance(value := getattr(self, each.name), np.generic):
+                object.__setattr__(self, each.name, value.item())
         kinds = [
             ("algorithm", Algorithm, "fl.FedAvg()"),
             ("secure", SecureAggregation | None, 'fl.SecureAggregation("a", "b")'),

@@ -9,24 +9,29 @@ from pathlib import Path
 from torch import Tensor
 
 from hushtorch.errors import WorkerError
-from hushtorch.federated.checkpoint import restored, stored_form
+from hushtorch.federated import sqlite_files
+from hushtorch.federated.sqlite_files import PIECE_COLUMNS, restored, stored_form
 from hushtorch.outputs import open_private
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LINEAGES_KEPT = 8
 """Of each data set. No run says when it has ended for good, as it may be resumed."""
+_STATE_KEYS = "data, lineage, round, name"
+_STATES = (
+    f"data TEXT, lineage INTEGER, round INTEGER, name TEXT, {PIECE_COLUMNS}, "
+    f"PRIMARY KEY ({_STATE_KEYS}, piece)"
+)
 _TABLES = [
     "turns (turn BLOB PRIMARY KEY) WITHOUT ROWID",
     "sums (contribution BLOB PRIMARY KEY, company BLOB) WITHOUT ROWID",
-    "states (data TEXT, lineage INTEGER, round INTEGER, name TEXT, dtype TEXT, shape TEXT, "
-    "crc32 INTEGER, bytes BLOB, PRIMARY KEY (data, lineage, round, name))",
+    f"states ({_STATES})",
 ]
 _OF_RUN = "FROM states WHERE data = :data AND lineage = :lineage"
 
 
 class Ledger:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._is_checked = path, False
 
     def take_turn(self, turn: bytes) -> bool:
         """For an owner: True only the first time."""
@@ -49,20 +54,26 @@ class Ledger:
         """A client's state, as the receipt names it. `training` for a round drops the rest."""
         key = {"data": data, "lineage": receipt[0], "used": receipt[1], "now": training}
         with self._transaction() as database:
-            query = f"SELECT name, max(round), dtype, shape, crc32, bytes {_OF_RUN}"
-            rows = database.execute(f"{query} AND round <= :used GROUP BY name", key).fetchall()
+            query = f"SELECT name, max(round) {_OF_RUN} AND round <= :used GROUP BY name"
+            state = {}
+            for name, latest in database.execute(query, key).fetchall():
+                own, of_name = key | {"name": name, "latest": latest}, f"{_OF_RUN} AND name = :name"
+                pieces = f"SELECT * {of_name} AND round = :latest ORDER BY piece"
+                state[name] = restored(database.execute(pieces, own))
+                if training is not None:
+                    database.execute(f"DELETE {of_name} AND round < :latest", own)
             if training is not None:
                 database.execute(f"DELETE {_OF_RUN} AND round > :used AND round != :now", key)
-                for name, latest, *_ in rows:
-                    older = f"DELETE {_OF_RUN} AND name = :name AND round < :latest"
-                    database.execute(older, key | {"name": name, "latest": latest})
-            return {name: restored(*stored) for name, _, *stored in rows}
+            return state
 
     def remember(self, data: str, lineage: int, round: int, state: Mapping[str, Tensor]) -> None:
         """It counts only once a receipt names this round."""
-        rows = [(data, lineage, round, name, *stored_form(each)) for name, each in state.items()]
         with self._transaction() as database:
-            database.executemany("REPLACE INTO states VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            for name, tensor in state.items():
+                key = data, lineage, round, name
+                database.execute(f"DELETE FROM states WHERE ({_STATE_KEYS}) = (?, ?, ?, ?)", key)
+                rows = ((*key, *piece) for piece in stored_form(tensor))
+                database.executemany("INSERT INTO states VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
             database.execute(
                 "DELETE FROM states WHERE data = :data AND lineage NOT IN (SELECT lineage FROM "
                 "states WHERE data = :data GROUP BY lineage ORDER BY max(rowid) DESC LIMIT :kept)",
@@ -72,23 +83,35 @@ class Ledger:
     def _prepare(self, database: sqlite3.Connection) -> None:
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
-            raise WorkerError(f"{self._path.name} is from a newer hushtorch: upgrade this worker")
+            raise WorkerError(
+                f"{self._path.name} is from a newer hushtorch, or is damaged: upgrade this worker"
+            )
+        if version and not self._is_checked:  # Once a session, as it reads the whole file.
+            sqlite_files.require_intact(database, has_checksum=version != 1)
+        self._is_checked = True
         if not version:
             for table in _TABLES:
-                database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+                database.execute(f"CREATE TABLE {table}")
+        elif version == 1:
+            sqlite_files.cut_into_pieces(database, "states", _STATES, _STATE_KEYS)
+        if version != FORMAT_VERSION:
+            sqlite_files.start_checksum(database)
             database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        sqlite_files.keep_checksum(database)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         """Sessions are processes of their own, and take turns."""
         try:
             os.close(open_private(self._path, os.O_CREAT | os.O_RDWR))
-            connection = sqlite3.connect(self._path, timeout=30, isolation_level=None)
-            with contextlib.closing(connection) as database:
+            with sqlite_files.connected(self._path, timeout=30) as database:
                 database.execute("BEGIN IMMEDIATE")
                 self._prepare(database)
                 yield database
                 database.execute("COMMIT")
-        except (sqlite3.Error, OSError) as error:
+        except (*sqlite_files.ERRORS, OSError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            raise WorkerError(f"a worker cannot use its {self._path.name}: {reason}") from error
+            raise WorkerError(
+                f"a worker cannot use its {self._path.name}: {reason}. If the file is damaged, its "
+                "owner should move it away: clients' state then starts again from zeros."
+            ) from error

@@ -31,7 +31,9 @@ class Cohort:
         """[weights]: the server's model. Leave it as it is."""
         self.lr = task.lr
         self._counts = [each.size for each in members]
-        self.sizes = self.start.new_tensor(self._counts)
+        # A half float cannot count: bfloat16 has no 257, and float16 ends at 65,504.
+        exact = torch.promote_types(self.start.dtype, torch.float32)
+        self.sizes = self.start.new_tensor(self._counts, dtype=exact)
         """[clients]: how many samples each has."""
         self.steps = torch.zeros_like(self.sizes)
         """[clients]: how many local steps each has taken."""
@@ -108,7 +110,7 @@ class Cohort:
         whole = replace(self._task.batching, batch_size=_FULL_GRADIENT_BATCH, minibatch=None)
         steps, seeds = [whole.epoch(count)[0] for count in self._counts], self._seeds(0)
         schedule, at = Schedule(whole, self._counts, steps, seeds), self.start.expand(len(self), -1)
-        total, losses = at.new_zeros(at.shape), at.new_zeros(schedule.sizes.shape)
+        total, losses = self.sizes.new_zeros(at.shape), at.new_zeros(schedule.sizes.shape)
         for number in range(schedule.steps):
             for clients, batch in self._bench.batches(schedule, number, seeds):
                 result = self._bench.pass_at(at, clients, batch, moves_buffers=counts_as_training)
@@ -117,7 +119,7 @@ class Cohort:
                 losses[number, clients] = result.losses
         if counts_as_training:
             self._count_as_training(schedule, losses)
-        return total / self.sizes[:, None]
+        return (total / self.sizes[:, None]).to(self.start)
 
     def loss(self) -> Tensor:
         """[clients]: the mean loss of the server's model on each one's samples."""

@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.allowed import is_view
 from hushtorch.workers.aten.guards import Kernel
-from hushtorch.workers.devices import CPU
+from hushtorch.workers.devices import CPU, full_precision
 
 _CHECK_VALUES = """_assert_async bernoulli binary_cross_entropy binary_cross_entropy_backward
     binomial masked_scatter masked_scatter_backward multinomial poisson"""
@@ -43,6 +43,8 @@ def placed(op: OpOverload, kernel: Kernel, device: torch.device) -> Kernel:
     is_safe = name in _SAFE_WITH_INTEGERS or torch.Tag.pointwise in op.tags
     # Dropout's probability is a number, which is checked before any kernel starts.
     is_unsafe = name in _ALWAYS_ON_CPU and op is not torch.ops.aten.bernoulli_.float
+    if "conv" in name:
+        kernel = full_precision()(kernel)
     detour = functools.partial(_run_on_cpu, op, kernel, device)
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,126 @@
+"""What a checkpoint and an owner's ledger share: tensors in pieces, and a checksum of all rows.
+
+SQLite has no checksums. A flipped bit in its file can change a value, or make a row vanish, with no
+error. So the table `checksum` holds the sum of every row's CRC-32, which triggers keep up to date.
+A tensor's bytes are not in that sum, but their own CRC-32 is, and is checked when they are read.
+"""
+
+import contextlib
+import sqlite3
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES
+
+PIECE_COLUMNS = "piece INTEGER, dtype TEXT, shape TEXT, crc32 INTEGER, bytes BLOB"
+ERRORS = (sqlite3.Error, UnicodeDecodeError)
+"""The second comes when SQLite's own message quotes damaged text."""
+PIECE_BYTES = 1 << 26  # SQLite refuses a row of more than 10^9 bytes.
+
+
+class Connection(sqlite3.Connection):
+    """Closing it frees the file, though an error's traceback still holds a half-read cursor."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+
+    def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        self._cursors.add(cursor := self.cursor())
+        return cursor.execute(sql, parameters)
+
+    def close(self) -> None:
+        for cursor in self._cursors:
+            cursor.close()
+        super().close()
+
+
+def connected(path: Path, timeout: float = 5) -> contextlib.AbstractContextManager[Connection]:
+    """It begins no transaction by itself."""
+    database = sqlite3.connect(path, timeout=timeout, isolation_level=None, factory=Connection)
+    return contextlib.closing(database)
+
+
+def stored_form(tensor: Tensor) -> Iterator[tuple[int, str, str, int, memoryview]]:
+    """The values of `PIECE_COLUMNS` for each piece. An empty tensor has one."""
+    raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    dtype, shape = DTYPE_NAMES[tensor.dtype], " ".join(map(str, tensor.shape))
+    for piece, start in enumerate(range(0, max(len(raw), 1), PIECE_BYTES)):
+        part = raw[start : start + PIECE_BYTES]
+        yield piece, dtype, shape, zlib.crc32(part), part
+
+
+def restored(pieces: Iterable[Sequence[Any]]) -> Tensor:
+    """From rows that end in `PIECE_COLUMNS`, in the order of their pieces."""
+    raw = bytearray()
+    for *_, dtype, shape, crc32, part in pieces:  # noqa: B007 (each has the dtype and the shape)
+        if not isinstance(part, bytes) or zlib.crc32(part) != crc32:
+            raise sqlite3.DataError("a tensor fails its checksum")
+        raw += part
+    try:
+        sizes, kind = [*map(int, shape.split())], DTYPES[dtype]
+        flat = torch.frombuffer(raw, dtype=kind) if raw else torch.empty(0, dtype=kind)
+        return flat.view(sizes).clone()  # Aligned as torch's own, so that sums round alike.
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+        raise sqlite3.DataError("a tensor's bytes do not fit its dtype and shape") from None
+
+
+def cut_into_pieces(database: sqlite3.Connection, table: str, columns: str, keys: str) -> None:
+    """Migrates a table of format 1, where a tensor is one row. That row becomes its piece 0."""
+    database.execute(f"ALTER TABLE {table} RENAME TO whole")
+    database.execute(f"CREATE TABLE {table} ({columns})")
+    values = f"{keys}, 0, dtype, shape, crc32, bytes"
+    database.execute(f"INSERT INTO {table} SELECT {values} FROM whole ORDER BY rowid")
+    database.execute("DROP TABLE whole")
+
+
+def start_checksum(database: sqlite3.Connection) -> None:
+    database.execute("CREATE TABLE checksum (total INTEGER)")
+    database.execute("INSERT INTO checksum VALUES (?)", [_total(database)])
+
+
+def keep_checksum(database: sqlite3.Connection) -> None:
+    """For this connection's inserts and deletes. It must not use UPDATE or REPLACE."""
+    database.create_function("row_checksum", -1, _row_checksum)
+    for table, columns in _summed_columns(database).items():
+        for event, row, sign in ("INSERT", "new", "+"), ("DELETE", "old", "-"):
+            values = ", ".join(f"{row}.{column}" for column in columns)
+            database.execute(
+                f"CREATE TEMP TRIGGER {table}_{event} AFTER {event} ON {table} BEGIN "
+                f"UPDATE checksum SET total = total {sign} row_checksum({values}); END"
+            )
+
+
+def require_intact(database: sqlite3.Connection, has_checksum: bool = True) -> None:
+    if database.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
+        raise sqlite3.DataError("its tables are inconsistent")
+    if has_checksum and [*database.execute("SELECT * FROM checksum")] != [(_total(database),)]:
+        raise sqlite3.DataError("its rows fail their checksum")
+
+
+def _total(database: sqlite3.Connection) -> int:
+    """The tables' definitions count too, as a column's type changes what is stored in it."""
+    queries = ["SELECT sql FROM sqlite_master"] + [
+        f"SELECT {', '.join(columns)} FROM {table}"
+        for table, columns in _summed_columns(database).items()
+    ]
+    return sum(_row_checksum(*row) for query in queries for row in database.execute(query))
+
+
+def _summed_columns(database: sqlite3.Connection) -> dict[str, list[str]]:
+    tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'checksum'"
+    columns = "SELECT name FROM pragma_table_info(?) WHERE name != 'bytes'"
+    return {
+        table: [name for (name,) in database.execute(columns, [table])]
+        for (table,) in database.execute(tables).fetchall()
+    }
+
+
+def _row_checksum(*values: object) -> int:
+    return zlib.crc32(ascii(values).encode())
