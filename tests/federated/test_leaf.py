@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ ROWS = ([[1, 2], [3, 4]], [4.0, 0.0])
 
 @pytest.fixture
 def write(tmp_path):
-    def write(users, name="train/a.json", encoding="utf-8", **changes):
+    def write(users, /, name="train/a.json", encoding="utf-8", **changes):
         content = {
             "users": [*users],
             "num_samples": [len(y) for _, y in users.values()],
@@ -76,7 +77,6 @@ def test_a_user_with_no_samples_is_skipped(write):
 @pytest.mark.parametrize(
     ("samples", "changes", "message"),
     [
-        (ROWS, {"num_samples": [2, 3]}, "num_samples says 3"),
         (ROWS, {"num_samples": [2]}, "has none"),
         (ROWS, {"hierarchies": ["h"]}, "has none"),
         (ROWS, {"user_data": {"ann": {"x": ROWS[0], "y": ROWS[1]}}}, "no lists"),
@@ -130,6 +130,31 @@ def test_shakespeare_is_split_between_windows(write):
     assert zoo.shakespeare_lstm()(x[:2]).shape == (2, 80)
     with pytest.raises(DataError, match="'KING', sample 2: x has 3 characters"):
         load_leaf(write({"KING": ([text[:80], "abc"], ["a", "b"])}))
+
+
+def test_shakespeare_as_leaf_splits_it_by_sample(write, tmp_path, recwarn):
+    """Its script drops the 79 test windows that overlap the last training one, but counts them."""
+    text = "to be or not " * 85
+    x, y = [text[at : at + 80] for at in range(1000)], [*text[80:1080]]
+    write(dict.fromkeys("abc", (x[:900], y[:900])))
+    write(dict.fromkeys("abc", (x[979:], y[979:])), "test/a.json", num_samples=[100] * 3)
+    assert dict(load_leaf(tmp_path).test.sizes) == dict.fromkeys("abc", 21)
+    (warning,) = recwarn
+    assert re.search("wrong for 3 users.*says 100, and there are 21", str(warning.message))
+
+
+def test_hierarchies_of_users_that_leafs_split_dropped(write):
+    users = {"ann": ROWS, "one": ([], []), "bob": ROWS}
+    path = write(users, users=["ann", "bob"], num_samples=[2, 2], hierarchies=["a", "o", "b"])
+    with pytest.warns(DataWarning, match="skipped client 'one'"):
+        assert load_leaf(path).hierarchies == {"ann": "a", "bob": "b"}
+
+
+def test_files_that_are_not_read_are_named(write, tmp_path):
+    for name in "train/a.json", "test/a.json", "all_data/a.json", "train/b.json.gz", "valid/a.json":
+        write({"ann": ROWS}, name)
+    with pytest.warns(DataWarning, match="not read 'data/train/b.json.gz', 'data/valid/'. LEAF"):
+        load_leaf(tmp_path)
 
 
 def tweets(*texts):

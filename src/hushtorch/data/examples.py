@@ -20,6 +20,8 @@ class Examples(Dataset[tuple[Tensor, Tensor] | Tensor]):
     _inputs: Inputs
     _place: Place
     _rows: Tensor  # Of the inputs, which subsets have in common.
+    classes_are_inferred: bool = False
+    """Whether they were found among the labels, and not given or fixed by the format."""
 
     @property
     def shape(self) -> tuple[int, ...]:

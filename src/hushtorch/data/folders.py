@@ -8,6 +8,7 @@ from hushtorch.data.labels import class_name
 from hushtorch.data.parts import Part, Parts, Split, reading
 from hushtorch.data.pixels import Treatment
 from hushtorch.data.trees import Tree
+from hushtorch.data.unread import unread_notice, warn_of_unread
 from hushtorch.errors import DataError
 
 # val before test, as test often has no labels: Tiny ImageNet's has none.
@@ -16,6 +17,17 @@ _SPLIT_FOLDERS: dict[Split, tuple[str, ...]] = {
     "test": ("val", "valid", "validation", "test", "testing"),
 }
 _ANNOTATIONS = "val_annotations.txt"
+_NOTES = (
+    ".txt",
+    ".md",
+    ".csv",
+    ".json",
+    ".xml",
+)  # Labels and boxes, which often lie beside images.
+_WHAT_IS_READ = (
+    f"Images end in {', '.join(SUFFIXES)}. If there are train and val or test folders, only those "
+    "are read."
+)
 
 
 def read_folder(root: Path, treatment: Treatment, *, labelled: bool) -> Parts:
@@ -24,11 +36,13 @@ def read_folder(root: Path, treatment: Treatment, *, labelled: bool) -> Parts:
     files = tree.names()
     images = [name for name in files if name.lower().endswith(SUFFIXES)]
     if not images:
+        notice = unread_notice(files, "For a table, name its file.")
         raise DataError(
-            f"{root} has no images, idx files or CIFAR-10 batches. For a table, name its file."
+            f"{root} has no images, idx files or CIFAR-10 batches: {notice or 'add some'}"
         )
-    parts = Parts()
-    for split, prefix in _split_prefixes(images, root).items():
+    parts, prefixes = Parts(), _split_prefixes(images, root)
+    warn_of_unread(root, _left_out(files, prefixes), _WHAT_IS_READ)
+    for split, prefix in prefixes.items():
         names = [name for name in images if name.startswith(prefix)]
         labels = None
         if labelled and prefix + _ANNOTATIONS in files:
@@ -66,6 +80,22 @@ def _split_prefixes(images: list[str], root: Path) -> dict[Split, str]:
         if found and all(_has_folders(images, prefix) for prefix in found.values()):
             return found
     return {"train": wrapper if is_wrapped else ""}
+
+
+def _left_out(files: list[str], prefixes: dict[Split, str]) -> list[str]:
+    """Files of another kind among the images, and the folders of images that are in no split."""
+    top = next(iter(prefixes.values())).rstrip("/").rpartition("/")[0]
+    left = []
+    for name in files:
+        is_image = name.lower().endswith(SUFFIXES)
+        if name.startswith(tuple(prefixes.values())):
+            if not is_image and "/" in name and not name.lower().endswith(_NOTES):
+                left.append(name)
+        elif is_image:
+            folder, slash, _ = name.removeprefix(f"{top}/").partition("/")
+            if folder.lower() not in _SPLIT_FOLDERS["test"]:  # Beside val, test is known to go.
+                left.append(folder + slash)
+    return [*dict.fromkeys(left)]
 
 
 def _has_folders(images: list[str], prefix: str) -> bool:

@@ -14,6 +14,7 @@ from hushtorch.data.examples import Examples, Splits
 from hushtorch.data.labels import found_classes, given_classes, numbered
 from hushtorch.data.parts import LabelColumn, Part, Parts
 from hushtorch.data.pixels import Pixels, Treatment
+from hushtorch.data.trees import Tree
 from hushtorch.errors import DataError, UsageError
 
 Source = str | PathLike[str]
@@ -65,9 +66,20 @@ def load(
                 f"{first.origin} have {first.inputs.shape}. Give both the same columns, or for "
                 "images set an image size."
             )
+    are_inferred = not trusted and first.classes is None
     names = names or found_classes(first, *others)
-    examples = {split: _examples(part, names, labelled) for split, part in parts.items()}
+    examples = {
+        split: replace(_examples(part, names, labelled), classes_are_inferred=are_inferred)
+        for split, part in parts.items()
+    }
     return Splits(examples.get("train"), examples.get("test"))
+
+
+def holds_a_data_set(folder: Path) -> bool:
+    """Whether it has what `load` reads from a folder: images, idx files or CIFAR-10 batches."""
+    if idx.find_files(folder) or idx.find_files(folder / "raw") or cifar.find_cifar(folder):
+        return True
+    return any(name.lower().endswith(images.SUFFIXES) for name in Tree(folder).names())
 
 
 def _read_test(source: Source, request: _Request, like: Part) -> Part:

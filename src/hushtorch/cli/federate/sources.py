@@ -9,6 +9,8 @@ from hushtorch import data
 from hushtorch.cli.options import class_names, flag, given
 from hushtorch.cli.printing import note
 from hushtorch.data import tables
+from hushtorch.data.loading import holds_a_data_set
+from hushtorch.data.parts import reading
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated import clients as readers
 from hushtorch.federated.clients import Clients
@@ -20,7 +22,7 @@ from hushtorch.federated.clients.tables import find_tables
 _TABLE = ("label", "classes", "decimal")
 _DEALING = ("partition", "clients", "alpha", "shards", "column")
 _DATA_SET = (*_TABLE, *_DEALING, "data_dir", "test_data", "image_size")
-EVERY_FLAG = (*_DATA_SET, "beta", "images", "vocabulary_size", "stride")
+EVERY_FLAG = (*_DATA_SET, "beta", "images", "vocabulary", "vocabulary_size", "stride")
 _USUAL_SPLIT = 0.1
 
 
@@ -33,8 +35,15 @@ def load_clients(options: Namespace) -> Clients:
             raise UsageError(f"{flag(name)} does not apply to {options.data}, which is {kind}")
     clients = load(options)
     if options.hold_out:
-        return clients.hold_out(options.hold_out, options.seed)
+        clients = clients.hold_out(options.hold_out, options.seed)
+    is_scored = options.eval_every != 0 and (clients.test or clients.val or clients.held_out)
+    if options.dp and is_scored and not _is_public(options):
+        note("Epsilon covers only the training samples. Scores on the other samples are exact.")
     return clients
+
+
+def _is_public(options: Namespace) -> bool:
+    return options.data in data.NAMES or _reader(options)[1] is _synthetic
 
 
 def _leafs_own_folder(dataset: str | None) -> str:
@@ -60,10 +69,10 @@ def _reader(options: Namespace) -> tuple[str, Callable[[Namespace], Clients], tu
     if options.data not in data.NAMES:
         if path.suffix.lower() == ".txt" and path.is_file() and _is_play(path, options):
             return "a play", _play, ("stride",)
-        if path.is_dir() and find_tables(path) and not _is_leaf(path) and not options.partition:
+        if path.is_dir() and not options.partition and _has_tables(path) and not _is_leaf(path):
             return "a folder of clients' tables", _tables, _TABLE
         if options.dataset or (_is_leaf(path) and not options.partition):
-            return "in LEAF's format", _leaf, ("classes", "images", "vocabulary_size")
+            return "in LEAF's format", _leaf, ("classes", "images", "vocabulary", "vocabulary_size")
         if path.is_dir() and not options.partition and any(map(_is_leaf, path.glob("*/"))):
             raise nothing_found(path)
     return "a data set to partition", _data_set, _DATA_SET
@@ -73,7 +82,15 @@ def _is_leaf(path: Path) -> bool:
     if path.is_file():
         return path.suffix.lower() == ".json"
     sets = find_files(path)[1]
-    return bool(sets) and not ("" in sets and find_tables(path))  # A note beside the tables.
+    is_a_note = "" in sets and find_tables(path, only_csv=True)  # One beside the tables.
+    return bool(sets) and not is_a_note
+
+
+def _has_tables(folder: Path) -> bool:
+    """Text files of numbers also come with images, as their labels or boxes."""
+    if find_tables(folder, only_csv=True):
+        return True
+    return bool(find_tables(folder)) and not holds_a_data_set(folder)
 
 
 def _is_play(path: Path, options: Namespace) -> bool:
@@ -86,8 +103,24 @@ def _leaf(options: Namespace) -> Clients:
         split=options.split or None,
         by=options.split_by,
         classes=_class_count(options),
+        vocabulary=_words(options),
         **given(options, "dataset", "seed", "images", "vocabulary_size"),
     )
+
+
+def _words(options: Namespace) -> list[str] | None:
+    if (path := options.vocabulary) is None:
+        return None
+    if options.vocabulary_size is not None:
+        raise UsageError("--vocabulary does not go with --vocabulary-size: drop one of them")
+    with reading(path, "a list of words in UTF-8"):
+        lines = [line.split() for line in path.read_text("utf-8-sig").splitlines()]
+    for number, words in enumerate(lines, 1):
+        if len(words) > 1:
+            raise DataError(f"{path}, line {number} has {len(words)} words: write one on each line")
+    if not any(lines):
+        raise DataError(f"{path} has no words: write one on each line")
+    return [words[0] for words in lines if words]
 
 
 def _synthetic(options: Namespace) -> Clients:

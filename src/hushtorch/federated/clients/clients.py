@@ -32,6 +32,7 @@ class Clients(Samples):
         columns: Sequence[str] | None = None,
         vocabulary: Sequence[str] | None = None,
         dataset: str | None = None,
+        inferred: Sequence[str] = (),
     ) -> None:
         samples = as_samples(train, "train")
         if not samples:
@@ -58,6 +59,8 @@ class Clients(Samples):
         """For text: the token that each number in x stands for."""
         self.dataset = dataset
         """Which of LEAF's sets the samples are like, if any."""
+        self.inferred = tuple(inferred)
+        """Which of "classes" and "vocabulary" a reader found in the samples, and was not given."""
 
     def split(self, test_fraction: float = 0.1, by: str = "sample", seed: int = 0) -> "Clients":
         """With a test set: a part of each client's samples, or all those of some users."""
@@ -107,11 +110,14 @@ class Clients(Samples):
             columns=self.columns,
             vocabulary=self.vocabulary,
             dataset=self.dataset,
+            inferred=self.inferred,
         )
 
-    def description(self) -> str:
+    def description(self, with_samples: bool = True) -> str:
+        """Differential privacy must hide how many training samples there are."""
         others = {"test": self.test, "val": self.val, "held_out": self.held_out}
-        parts = [self.summary(), *(f"{name}: {s.summary()}" for name, s in others.items() if s)]
+        parts = [self.summary(with_samples)]
+        parts += [f"{name}: {each.summary(with_samples)}" for name, each in others.items() if each]
         if self.classes is not None:
             parts.append(f"{self.classes:,} classes")
         return "; ".join(parts)

@@ -79,7 +79,14 @@ def partition(
     if source.class_names is None and not source.labels.is_floating_point():
         classes = max(0, *(int(each.labels.max()) for each in sources)) + 1
     train, names = _dealt(source, ids, owner), source.class_names
-    return Clients(train, dealt_test, classes=classes, class_names=names, columns=source.columns)
+    return Clients(
+        train,
+        dealt_test,
+        classes=classes,
+        class_names=names,
+        columns=source.columns,
+        inferred=source.inferred,
+    )
 
 
 def _classes(source: Source) -> Numbers:

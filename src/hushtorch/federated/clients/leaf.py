@@ -1,6 +1,8 @@
 """The sets of Caldas et al., "LEAF: A Benchmark for Federated Settings"."""
 
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -8,13 +10,19 @@ from hushtorch.data.decimals import is_number
 from hushtorch.data.images import SUFFIXES
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.federated.clients.clients import Clients
-from hushtorch.federated.clients.leaf_files import User, find_files, nothing_found, read_users
+from hushtorch.federated.clients.leaf_files import (
+    User,
+    find_files,
+    nothing_found,
+    read_users,
+    warn_of_other_files,
+)
 from hushtorch.federated.clients.leaf_inputs import Characters, Images, Numbers, Reader
 from hushtorch.federated.clients.leaf_words import Comments, Tweets, Words
 from hushtorch.federated.clients.samples import Pair, Rows, Samples, named
 from hushtorch.federated.history import ClientId
 from hushtorch.ranges import require_count, require_fraction
-from hushtorch.wording import listed
+from hushtorch.wording import counted, listed
 
 LEAF_SETS = ("femnist", "shakespeare", "sent140", "celeba", "synthetic", "reddit")
 _FEMNIST_PIXELS, _FEMNIST_CLASSES = 28 * 28, 62
@@ -30,18 +38,22 @@ def load_leaf(
     classes: int | None = None,
     vocabulary_size: int = 10_000,
     images: str | PathLike[str] | None = None,
+    vocabulary: Sequence[str] | None = None,
 ) -> Clients:
     """`path` is a set's folder, its data folder or one JSON file. Ids are strings.
 
     `dataset` names the kind of inputs, if they are not to be told from the content. `split` sets
     that fraction aside, `by` "sample" or "user", where the files have no train and test sets.
-    `images` is celeba's folder, if it is not data/raw/img_align_celeba.
+    `images` is celeba's folder, if it is not data/raw/img_align_celeba. `vocabulary` lists the
+    words of sent140 or reddit, in place of the `vocabulary_size` commonest in the training set.
     """
     if dataset is not None and dataset not in LEAF_SETS:
         raise UsageError(f"dataset must be one of {listed(LEAF_SETS)}, not {dataset!r}")
     require_count("vocabulary_size", vocabulary_size, least=3)
     if classes is not None:
         require_count("classes", classes)
+    if vocabulary is not None and not _is_list_of_words(vocabulary):
+        raise UsageError(f"vocabulary must be a list of words, not {vocabulary!r:.60}")
     if split is not None:
         require_fraction("split", split)
     path = Path(path).expanduser()
@@ -50,13 +62,17 @@ def load_leaf(
         raise nothing_found(path)
     if split is not None and {"train", "test"} <= files.keys():
         raise UsageError(f"{path} has train and test folders already, so it needs no split")
+    warn_of_other_files(path, folder, files)
     picture_folder = Path(images).expanduser() if images else folder / "raw" / "img_align_celeba"
 
     reader, hierarchies = None, dict[ClientId, str]()
     stored: dict[str, dict[ClientId, Pair]] = {name: {} for name in files}
+    miscounted: list[User] = []
     for name, paths in files.items():
         empty: dict[Path, list[str]] = {}
         for user in read_users(paths):
+            if user.miscount:
+                miscounted.append(replace(user, x=[], y=[]))
             if user.x:
                 dataset = dataset or _kind_of(user)
                 reader = reader or _reader(dataset, classes, picture_folder)
@@ -69,6 +85,8 @@ def load_leaf(
         for file, ids in empty.items():
             warnings.warn(f"{file}: skipped {named(ids)}, with no samples", DataWarning, 2)
 
+    if miscounted:
+        warnings.warn(_what_is_miscounted(miscounted), DataWarning, stacklevel=2)
     first = next(iter(stored))
     if reader is None or not stored[first]:
         raise DataError(f"{files[first][0]}: no user has any samples")
@@ -80,10 +98,22 @@ def load_leaf(
     elif clients.test is None:
         warnings.warn(_what_is_missing(path, first), DataWarning, stacklevel=2)
     if isinstance(reader, Words):
-        reader.choose_vocabulary((x for x, _ in clients.values()), vocabulary_size)
+        if vocabulary is None:
+            clients.inferred = ("vocabulary",)
+            vocabulary = reader.commonest((x for x, _ in clients.values()), vocabulary_size)
+        reader.use_vocabulary(vocabulary)
+    elif vocabulary is not None:
+        raise UsageError(f"only sent140 and reddit take a vocabulary, and {path} is {dataset}")
+    elif dataset == "synthetic" and classes is None:
+        clients.inferred = ("classes",)
     clients.classes, clients.vocabulary = reader.classes, reader.vocabulary
     clients.dataset = dataset
     return clients
+
+
+def _is_list_of_words(words: Sequence[str]) -> bool:
+    is_list = not isinstance(words, str | PathLike) and len(words) > 0
+    return is_list and all(isinstance(word, str) for word in words)
 
 
 def _kind_of(user: User) -> str:
@@ -121,6 +151,15 @@ def _samples(pairs: dict[ClientId, Pair], reader: Reader) -> Samples:
         return reader.expand(x[rows], y[rows])
 
     return Samples({client: len(y) for client, (_, y) in pairs.items()}, fetch, reader.overlap)
+
+
+def _what_is_miscounted(users: list[User]) -> str:
+    first, count = users[0], len({user.id for user in users})
+    return (
+        f"num_samples is wrong for {counted(count, 'user')}, so the samples that are there are "
+        f"used. For {first.id!r} in {first.path} it {first.miscount}. LEAF's own scripts write "
+        "such counts for shakespeare's test set and for reddit."
+    )
 
 
 def _what_is_missing(path: Path, found: str) -> str:

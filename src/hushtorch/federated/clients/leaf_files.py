@@ -13,8 +13,9 @@ import msgspec
 from hushtorch.data.cells import encoding_of
 from hushtorch.data.labels import class_name
 from hushtorch.data.parts import reading
+from hushtorch.data.unread import warn_of_unread
 from hushtorch.errors import DataError, DataWarning
-from hushtorch.federated.clients.files import SETS, files_in
+from hushtorch.federated.clients.files import SETS, entries_of, files_in, others_in
 from hushtorch.federated.clients.samples import named
 from hushtorch.wording import listed
 
@@ -29,6 +30,8 @@ class User:
     x: list[Any]
     y: list[Any]
     hierarchy: str | None
+    miscount: str | None
+    """How its entry in "num_samples" is wrong, if it is."""
 
     def error(self, cause: str, sample: int | None = None) -> DataError:
         which = "" if sample is None else f", sample {sample + 1}"
@@ -46,6 +49,19 @@ def find_files(path: Path) -> tuple[Path, dict[str, list[Path]]]:
             if files := files_in(folder / stage, ".json"):
                 return files[0].parent.parent, {"": files}
     return path, {}
+
+
+def warn_of_other_files(path: Path, folder: Path, files: dict[str, list[Path]]) -> None:
+    """Those beside the JSON files, and any folder of them that is not one of LEAF's."""
+    if path.is_file():
+        return
+    found = [file for paths in files.values() for file in paths]
+    folders = [found[0].parent] if "" in files else [folder / name for name in SETS]
+    others = others_in(path, folders, found)
+    if "" not in files:
+        strays = (each for each in entries_of(folder) if each.name not in (*SETS, *_UNSPLIT))
+        others += [f"{each.relative_to(path)}/" for each in strays if files_in(each, ".json")]
+    warn_of_unread(path, others, "LEAF's files end in .json, and are in train, test or val.")
 
 
 def nothing_found(path: Path) -> DataError:
@@ -101,28 +117,37 @@ def _users(path: Path, content: Any) -> Iterator[User]:
         raise DataError(f'{path}: "users" must be a list of ids')
     # The keys of user_data are text even where the listed ids are numbers.
     ids = [str(each) if str(each) in data else class_name(each) for each in written]
-    counts, groups = (_parallel(path, content, key, ids) for key in ("num_samples", "hierarchies"))
+    counts, groups = (
+        _parallel(path, content, key, ids, [*data]) for key in ("num_samples", "hierarchies")
+    )
     for user_id, count, group in zip(ids, counts, groups, strict=True):
         entry = data.get(user_id)
         x, y = (entry.get(key) if isinstance(entry, dict) else None for key in "xy")
         group = ",".join(map(str, group)) if isinstance(group, list) else group
         if not isinstance(x, list) or not isinstance(y, list):
             raise DataError(f'{path}, user {user_id!r}: user_data has no lists "x" and "y" for it')
-        user = User(path, user_id, x, y, None if group is None else str(group))
+        is_counted = count is None or class_name(count) == str(len(x))
+        miscount = None if is_counted else f"says {count!r:.20}, and there are {len(x)}"
+        user = User(path, user_id, x, y, None if group is None else str(group), miscount)
         if len(x) != len(y):
             raise user.error(f"x has {len(x)} samples, and y has {len(y)}")
-        if count is not None and class_name(count) != str(len(x)):
-            raise user.error(f"num_samples says {count!r}, but there are {len(x)} samples")
         yield user
     if unlisted := sorted(data.keys() - set(ids)):
         notice = f'{path}: skipped {named(unlisted)}, in "user_data" but not in "users"'
         warnings.warn(notice, DataWarning, stacklevel=2)
 
 
-def _parallel(path: Path, content: dict[str, Any], key: str, ids: list[str]) -> list[Any]:
+def _parallel(
+    path: Path, content: dict[str, Any], key: str, ids: list[str], stored: list[str]
+) -> list[Any]:
+    """A list's entry for each of the ids. `stored` are the keys of "user_data"."""
     values = content.get(key) or [None] * len(ids)
     if not isinstance(values, list):
         raise DataError(f'{path}: "{key}" must be a list, with one entry for each user')
+    if len(ids) < len(values) == len(stored):
+        # LEAF's earlier split drops users with one sample from "users", but not from this list.
+        by_user = dict(zip(stored, values, strict=True))
+        return [*map(by_user.get, ids)]
     if len(values) != len(ids):
         lacking = f", so user {ids[len(values)]!r} has none" if len(values) < len(ids) else ""
         raise DataError(f'{path}: "{key}" has {len(values)} entries for {len(ids)} users{lacking}')

@@ -26,17 +26,19 @@ class Words(Reader):
         self._seen = {word: number for number, word in enumerate(_RESERVED)}
         self._final: Tensor | None = None
 
-    def choose_vocabulary(self, inputs: Iterable[Tensor], size: int) -> None:
-        """The commonest words, with ties in alphabetical order."""
+    def commonest(self, inputs: Iterable[Tensor], size: int) -> list[str]:
+        """For a vocabulary of this size, with ties in alphabetical order."""
         counts = np.zeros(len(self._seen), np.int64)
         for x in inputs:
             np.add.at(counts, x.numpy().ravel(), 1)
         words = [word for word, at in self._seen.items() if at > UNKNOWN and counts[at]]
         words.sort(key=lambda word: (-counts[self._seen[word]], word))
-        self.vocabulary = (*_RESERVED, *words)[:size]
-        self._final = torch.full((len(self._seen),), UNKNOWN)
-        kept = [self._seen[word] for word in self.vocabulary]
-        self._final[kept] = torch.arange(len(kept))
+        return words[: size - len(_RESERVED)]
+
+    def use_vocabulary(self, words: Iterable[str]) -> None:
+        self.vocabulary = tuple(dict.fromkeys((*_RESERVED, *map(str, words))))
+        numbers = {word: number for number, word in enumerate(self.vocabulary)}
+        self._final = torch.tensor([numbers.get(word, UNKNOWN) for word in self._seen])
 
     def expand(self, x: Tensor, y: Tensor) -> Pair:
         return self._renumbered(x), y
@@ -88,8 +90,8 @@ class Comments(Words):
             ]
         return self._numbered(inputs), self._numbered(targets)
 
-    def choose_vocabulary(self, inputs: Iterable[Tensor], size: int) -> None:
-        super().choose_vocabulary(inputs, size)
+    def use_vocabulary(self, words: Iterable[str]) -> None:
+        super().use_vocabulary(words)
         self.classes = len(self.vocabulary or ())
 
     def expand(self, x: Tensor, y: Tensor) -> Pair:

@@ -66,9 +66,9 @@ class Samples(Mapping[ClientId, Pair]):
 
         return Samples(self._sizes, fetch, self.overlap)
 
-    def summary(self) -> str:
-        total = sum(self._sizes.values())
-        return f"{counted(len(self), 'client')} with {counted(total, 'sample')}"
+    def summary(self, with_samples: bool = True) -> str:
+        clients, total = counted(len(self), "client"), sum(self._sizes.values())
+        return f"{clients} with {counted(total, 'sample')}" if with_samples else clients
 
     def __repr__(self) -> str:
         return f"Samples({self.summary()})"

@@ -1,7 +1,7 @@
 """One way to read rows and labels from any map-style data set."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class Source:
     labels: Tensor
     class_names: tuple[str, ...] | None = None
     columns: tuple[str, ...] | None = None
+    inferred: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,11 +48,12 @@ def as_source(dataset: Any) -> Source:
         if (labels := dataset.labels) is None:
             raise DataError("the data set has no labels")
         take = lambda rows: (dataset.batch(rows)[0], labels[rows])  # noqa: E731
-        return Source(take, labels, dataset.classes, dataset.columns)
+        inferred = ("classes",) if dataset.classes_are_inferred else ()
+        return Source(take, labels, dataset.classes, dataset.columns, inferred)
     if type(dataset) is Subset and isinstance(dataset.dataset, Examples | TensorDataset):
         whole, chosen = as_source(dataset.dataset), torch.as_tensor(dataset.indices)
         take = lambda rows: whole.take(chosen[rows])  # noqa: E731
-        return Source(take, whole.labels[chosen], whole.class_names, whole.columns)
+        return replace(whole, take=take, labels=whole.labels[chosen])
     # Not a subclass, which may transform its items.
     tensors = dataset.tensors if type(dataset) is TensorDataset else dataset
     if isinstance(tensors, tuple) and len(tensors) == 2 and all(map(_is_array, tensors)):

@@ -15,15 +15,21 @@ from hushtorch.data.decimals import is_number
 from hushtorch.data.labels import checked_labels, found_classes, given_classes, numbered
 from hushtorch.data.layout import Layout
 from hushtorch.data.parts import Part, Values
-from hushtorch.data.tables import read_table
+from hushtorch.data.tables import SUFFIXES, read_table
+from hushtorch.data.unread import unread_notice, warn_of_unread
 from hushtorch.errors import DataError, DataWarning
 from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.dealing import partition
-from hushtorch.federated.clients.files import SETS, files_in
+from hushtorch.federated.clients.files import SETS, files_in, others_in
 from hushtorch.federated.clients.samples import Pair
 from hushtorch.wording import listed
 
-_SUFFIXES = (".csv", ".tsv")
+_CSV = (".csv", ".tsv")
+"""These are always clients. A file with another of a table's suffixes may be a note or a log."""
+_WHAT_IS_READ = (
+    f"A client is a table of numbers ({', '.join(SUFFIXES)}), in the folder itself or else in its "
+    "train, test and val folders."
+)
 
 
 def load_csv_folder(
@@ -39,39 +45,61 @@ def load_csv_folder(
     """A client for each file in `path`, or in its train, test and val folders, named after it.
 
     `label`, `classes` and `decimal` are as in `data.load`, and the rest as in `Clients.split`.
+    A `DataWarning` names the files that are not read.
     """
     path = Path(path).expanduser()
-    if not (files := find_tables(path)):
+    files = find_tables(path)
+    found = [file for paths in files.values() for file in paths]
+    others = others_in(path, [path, *(path / name for name in SETS)], found)
+    if not files:
         cause = "has no CSV files" if path.is_dir() else "is not a folder"
+        if notice := unread_notice(others, _WHAT_IS_READ):
+            raise DataError(f"{path} {cause}: {notice}")
         raise DataError(f"{path} {cause}. Name a folder with one CSV file for each client.")
+    warn_of_unread(path, others, _WHAT_IS_READ)
     names = None if classes is None else given_classes(classes)
+    certain = [*filter(_is_csv, found)] or found
     if label is None:
-        label = _agreed_label([file for paths in files.values() for file in paths])
+        label = _agreed_label(certain)
     first = None
     parts: dict[str, dict[str, Part]] = {name: {} for name in files}
+
+    def read(file: Path, group: dict[str, Part]) -> Part:
+        if file.stem in group:
+            raise DataError(f"{file} and {group[file.stem].origin} name the same client")
+        like = first.label_column if first else None
+        part = read_table(
+            file, label=label, decimal=decimal, label_column=like, trusted=bool(names)
+        )
+        if not _is_csv(file) and first and first.columns and not part.columns:
+            raise DataError(f"{file} has no header, and {first.origin} has one. Give it the same.")
+        return _matched(part, first or part)
+
     for name, paths in files.items():
         for file in paths:
-            if file.stem in parts[name]:
-                raise DataError(f"{file} and {parts[name][file.stem].origin} name the same client")
             if _has_no_samples(file):
                 warnings.warn(f"{file}: skipped, as it has no samples", DataWarning, stacklevel=2)
                 continue
-            like = first.label_column if first else None
-            part = read_table(
-                file, label=label, decimal=decimal, label_column=like, trusted=bool(names)
-            )
-            first = first or part
-            parts[name][file.stem] = _matched(part, first)
+            try:
+                parts[name][file.stem] = part = read(file, parts[name])
+                first = first or part
+            except DataError as error:
+                if _is_csv(file) or file in certain:
+                    raise
+                warnings.warn(f"{file} is not read as a client: {error}", DataWarning, stacklevel=2)
     if first is None or not parts["train"]:
         raise DataError(f"{path}: no client has any samples to train on")
     every = [part for group in parts.values() for part in group.values()]
+    inferred = () if names else ("classes",)
     names = names or _classes(every)
     pairs = {
         name: {client: _pair(part, names) for client, part in group.items()}
         for name, group in parts.items()
     }
     train, test, val = pairs["train"], pairs.get("test"), pairs.get("val")
-    clients = Clients(train, test, val=val, class_names=names, columns=first.columns)
+    clients = Clients(
+        train, test, val=val, class_names=names, columns=first.columns, inferred=inferred
+    )
     return clients if split is None else clients.split(split, by, seed)
 
 
@@ -111,11 +139,33 @@ def load_csv(
     return partition(table.train, by="column", column=keys)
 
 
-def find_tables(path: Path) -> dict[str, list[Path]]:
-    sets = {name: files for name in SETS if (files := files_in(path / name, *_SUFFIXES))}
-    if "train" in sets:
+def find_tables(path: Path, only_csv: bool = False) -> dict[str, list[Path]]:
+    """Each set's files. The CSV files come first, so they decide the order of the columns."""
+
+    def tables_in(folder: Path) -> list[Path]:
+        texts = [] if only_csv else files_in(folder, *{*SUFFIXES} - {*_CSV})
+        return [*files_in(folder, *_CSV), *filter(_looks_like_a_table, texts)]
+
+    sets = {name: files for name in SETS if (files := tables_in(path / name))}
+    if "train" in sets and (_is_csv(sets["train"][0]) or not files_in(path, *_CSV)):
         return sets
-    return {"train": files, **sets} if (files := files_in(path, *_SUFFIXES)) else {}
+    return {"train": [], **sets} | {"train": files} if (files := tables_in(path)) else {}
+
+
+def _is_csv(path: Path) -> bool:
+    return path.suffix.lower() in _CSV
+
+
+def _looks_like_a_table(path: Path) -> bool:
+    """Whether at least half of its first rows are numbers, but for a label. Prose is not."""
+    try:
+        rows = [row.cells for row in islice(read_rows(path)[1], SAMPLE_ROWS)]
+    except DataError:
+        return False
+    numeric = sum(
+        sum(map(is_number, cells)) >= max(len(cells) - 1, 1) for cells in rows if cells[1:]
+    )
+    return numeric > 0 and 2 * numeric >= len(rows)
 
 
 def _has_no_samples(path: Path) -> bool:

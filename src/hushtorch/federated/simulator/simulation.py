@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from hushtorch.errors import UsageError
+from hushtorch.errors import DataWarning, UsageError
 from hushtorch.federated.algorithms import Algorithm, FedAvg
 from hushtorch.federated.attacks import Attack
 from hushtorch.federated.combining.privacy import Accountant, DifferentialPrivacy
@@ -134,6 +135,8 @@ def _start(
     if (settings.batch_size or 2) < trainer.smallest_batch:
         raise UsageError("this model cannot train on one sample at a time: raise batch_size")
     privacy = settings.privacy
+    if privacy:
+        _warn_of_inferred(clients)
     population.check(trainer.require_samples)
     accountant = Accountant(privacy, population.sampling_rate) if privacy else None
     run = Run(
@@ -149,3 +152,15 @@ def _start(
     if processes.total((processes.from_first(digest.clone()) != digest).long()):
         raise UsageError("the processes differ in their settings or clients: give all one seed")
     return run
+
+
+def _warn_of_inferred(clients: ClientSet) -> None:
+    """One client's rare label or word would show in the model's shape, whatever the noise."""
+    for name in getattr(clients, "inferred", ()):
+        warnings.warn(
+            f"the {name} came from the clients' own samples, so epsilon does not cover what the "
+            f"model shows of {'them' if name == 'classes' else 'it'}. Use public "
+            f"knowledge, with the reader's {name}= (--{name} on the command).",
+            DataWarning,
+            stacklevel=4,
+        )
