@@ -49,6 +49,7 @@ def test_scales_are_applied(tmp_path, name, shape, index):
     [
         ({"0.weight_scale": torch.ones(5, 9)}, "not one scale for the tensor"),
         ({"0.weight_scale": torch.ones(260)}, "not one scale for the tensor"),
+        ({"0.weight_scale": torch.tensor(127, dtype=torch.uint8)}, "not a factor"),
         ({"0.scale_weight": torch.ones(())}, "0.scale_weight is not understood"),
         ({"0.weight._scale": torch.ones(())}, "_scale is not understood"),
         ({"0.weight_scale": torch.ones(()), "0.weight_zero_point": torch.ones(())}, "zero_point"),
@@ -66,3 +67,11 @@ def test_hosted_integer_weights_are_not_borrowed_without_their_scale():
     host = sy.VirtualWorker(id="quantized host", data=[stored])
     with pytest.raises(sy.DataError, match="quantized"):
         sy.borrow(nn.Linear(2, 2, bias=False), host)
+
+
+def test_a_borrowed_model_keeps_the_buffers_that_no_file_has():
+    stored = torch.full((2, 2), 3.0).to(E4M3).tag("#weights").describe("weight")
+    model = nn.Linear(2, 2, bias=False)
+    model.register_buffer("positions", torch.arange(2.0), persistent=False)
+    sy.borrow(model, sy.VirtualWorker(id="fp8 host", data=[stored]))
+    assert model(model.positions).get().tolist() == [3, 3]

@@ -30,6 +30,8 @@ def dequantize(source: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             continue
         plain[name] = tensor.float()
         if scale := next((name + end for end in _SCALES if name + end in tensors), None):
+            if not tensors[scale].is_floating_point():  # Some tools store its exponent.
+                raise DataError(f"{scale} in {source!r} is an integer, not a factor. {_FIX}")
             plain[name] *= _spread(source, scale, plain.pop(scale).float(), tensor.shape)
             scaled.add(name)
     # An input's scale only serves to multiply in FP8.

@@ -1,12 +1,12 @@
 """Finding tensors by their tags."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from torch import nn
 
 from hushtorch.errors import DataError
 from hushtorch.tensors.modules import convert_in_place, state_of
-from hushtorch.tensors.remote import identity
+from hushtorch.tensors.remote import identity, travel
 from hushtorch.tensors.remote.bundles import NestedPointer
 from hushtorch.tensors.remote.pointer import RemoteTensor, point_to
 from hushtorch.workers.coordinator.site import Handle
@@ -39,6 +39,10 @@ def borrow(module: _Module, worker: Party, *tags: str) -> _Module:
     worker = find_worker(worker)
     found = {vars(each)["description"]: each for each in search(worker, *tags, "#weights")}
     state = state_of(module)
+    # A buffer that is not persistent, such as a transformer's position ids, is in no weights file.
+    for name in sorted(state.keys() - module.state_dict().keys() - found.keys()):
+        if name in dict(module.named_buffers()):
+            found[name] = cast(RemoteTensor, travel.send(state[name], worker))
     for name, own in state.items():
         if name not in found or found[name].shape != own.shape:
             raise DataError(
