@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import hushtorch as sy
+from hushtorch.workers.worker import known_workers
 
 ROWS = torch.arange(8.0).view(4, 2)
 
@@ -24,9 +25,11 @@ def kind(request, ann, ben, dee):
     }[request.param]
 
 
-def in_a_child(rows, **options):
+def in_a_child(rows, count=1, start="fork", **options):
     """The timeout turns a hang into a failure."""
-    return list(DataLoader(rows, num_workers=1, timeout=60, **options))
+    return list(
+        DataLoader(rows, num_workers=count, timeout=60, multiprocessing_context=start, **options)
+    )
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])
@@ -37,6 +40,11 @@ def test_a_loader_with_processes_names_the_fix(kind, batch_size):
         in_a_child(rows, batch_size=batch_size)
     batches = [back(batch * 2) for batch in DataLoader(rows, batch_size=batch_size)]
     assert torch.equal(torch.stack(batches).view(4, 2), ROWS * 2)
+
+
+def test_so_does_one_that_spawns_them():
+    with pytest.raises(sy.UnsupportedError, match="num_workers=0"):
+        in_a_child(ROWS.fix_precision(), start="spawn")
 
 
 def test_a_worker_cannot_be_pickled(ann):
@@ -68,7 +76,7 @@ def test_a_forked_child_of_virtual_workers_draws_its_own_masks(trio):
         return value, [each.clone() for key, each in alice._objects.items() if key not in before]
 
     # Both children start from the same state, so with the parent's keys they would agree.
-    children = DataLoader([0, 1], num_workers=2, timeout=60, collate_fn=square)
+    children = in_a_child([0, 1], count=2, collate_fn=square)
     (value, shares), (other_value, other_shares) = children
     assert torch.equal(value, ROWS * ROWS)
     assert torch.equal(other_value, value)
@@ -92,3 +100,13 @@ def test_save_pretrained_names_a_fix_that_works(share, tmp_path):
     model.decrypt().save_pretrained(tmp_path)
     loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.lm_head.weight, expected, atol=2**-20, rtol=0)
+
+
+def test_plans_and_data_sets_tell_namesakes_apart(cluster):
+    virtual = sy.VirtualWorker(id="ann")
+    known_workers.remove(virtual)  # Or its id would hide the cluster's.
+    here, there = ROWS.send(virtual), ROWS.send(cluster[0])
+    with pytest.raises(sy.PlacementError, match="two different clusters"):
+        sy.BaseDataset(here, there)
+    with pytest.raises(sy.PlacementError, match="two different clusters"):
+        sy.func2plan([(4, 2)])(torch.relu).send(virtual)(there)

@@ -26,6 +26,7 @@ from hushtorch.errors import ConfigError, UsageError
 from hushtorch.outputs import writing
 from hushtorch.workers.coordinator.site import Site
 from hushtorch.workers.privacy.lineage import Source
+from hushtorch.workers.wire.link import GOODBYE
 from hushtorch.workers.wire.tls import Identity
 from hushtorch.workers.worker import Worker, known_workers
 
@@ -146,7 +147,7 @@ class WebsocketClientWorker(Worker):
         """Ends the session, and with it all that this script has on the worker."""
         hub = self._cluster._network.hub
         with hub.lock:
-            hub.links[self.id].leave("it disconnected", "close() was called on it")
+            hub.links[self.id].leave(GOODBYE, "close() was called on it")
 
 
 def _folder(given: _Folder) -> Path:

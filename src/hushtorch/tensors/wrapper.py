@@ -118,7 +118,8 @@ class WrapperTensor(Tensor):
             f"a {type(self).__name__} cannot be pickled or saved with torch.save. "
             "To save a shared tensor, model or optimizer in secret, use sy.save(obj, name) "
             "and sy.load: each holder writes its own share. Or make it plain first, with get() and "
-            "float_precision(), and for an optimizer fetch the tensors in its state too.",
+            "float_precision(), and for an optimizer fetch the tensors in its state too. "
+            "In a DataLoader, set num_workers=0.",
         )
 
 

@@ -12,6 +12,7 @@ from hushtorch.tensors import conversions
 from hushtorch.tensors.keywords import keyword_aliases
 from hushtorch.tensors.remote import identity, travel
 from hushtorch.tensors.remote.pointer import RemoteTensor, place_of
+from hushtorch.workers.coordinator.network import refuse_namesakes
 from hushtorch.workers.wire.messages import Label, WorkerId
 from hushtorch.workers.worker import Party, Worker, find_worker, id_of
 
@@ -38,6 +39,8 @@ class BaseDataset(Dataset[tuple[Tensor, Tensor]]):
                 "each row needs one"
             )
         if travel.location_of(self.data) != travel.location_of(self.targets):
+            if place_of(self.data) == place_of(self.targets):
+                refuse_namesakes(f"the data and the targets are both {place_of(self.data)}")
             raise PlacementError(
                 f"the data is {place_of(self.data)} and the targets are {place_of(self.targets)}. "
                 "Send both to one worker."

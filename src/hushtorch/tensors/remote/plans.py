@@ -17,6 +17,7 @@ from hushtorch.tensors.remote import travel
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, place_of, point_to
 from hushtorch.tensors.remote.tracing import Trace, outline, trace
 from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.coordinator.network import refuse_namesakes
 from hushtorch.workers.coordinator.site import OPAQUE, Handle
 from hushtorch.workers.worker import Party, Worker, find_worker
 
@@ -105,6 +106,8 @@ class PlanPointer:
         if not isinstance(tensor, WrapperTensor) and not tensor.requires_grad:
             return travel.send(tensor, self.location)
         if not is_direct(tensor) or tensor.location != self.location:
+            if is_direct(tensor) and tensor.location.id == self.location.id:
+                refuse_namesakes(f"the plan and an argument are both {place_of(tensor)}")
             raise PlacementError(
                 f"the plan {self._live_plan.name} is on {self.location.id!r}, and an argument is "
                 f"{place_of(tensor)}. Send or move it there first."
