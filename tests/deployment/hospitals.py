@@ -55,6 +55,11 @@ def _data_of(owner):
     return {
         "shuffled": pooled(OWNERS, 2) | shuffled,
         "pinned": pooled(OWNERS, 2) | south(columns=[*"dcba"]),
+        "unnamed": pooled(OWNERS, 3)
+        | south(path="unnamed-train.csv", test="unnamed-test.csv", label=5),
+        "rewritten": pooled(OWNERS, 2) | shuffled | south(plans={"squares": "own_code:squares"}),
+        "healthy": pooled(OWNERS, 2)
+        | {"path": "healthy-train.csv", "models": own("three_outputs")},
         "renamed": free | south(path="renamed-train.csv", test="renamed-test.csv"),
         "respelled": free | {"classes": [*_CLASSES, "fine"]} | south(classes=[*_CLASSES, "cured"]),
         "raw": pooled(OWNERS, 3) | {"path": "raw-train.csv", "test": "raw-test.csv"},
@@ -73,7 +78,8 @@ def in_raw_units(x):
 
 def _write(path, columns, x, y):
     rows = ([*row, _CLASSES[label]] for row, label in zip(x.tolist(), y, strict=True))
-    path.write_text("\n".join(",".join(map(str, line)) for line in [[*columns, "outcome"], *rows]))
+    lines = [[*columns, "outcome"], *rows] if columns else rows
+    path.write_text("\n".join(",".join(map(str, line)) for line in lines))
 
 
 @contextlib.contextmanager
@@ -82,9 +88,16 @@ def running(root):
     parties = Parties(root, workers, holders=HOLDERS)
     for owner in OWNERS:
         shutil.copy(hospital_code.__file__, root / owner)
+        (root / owner / "own_code.py").write_text(
+            "def squares(x): return x.square().sum(0).roll(2)"
+        )
         for name, (x, y) in {"train": TRAIN[owner], "test": TEST[owner]}.items():
             _write(root / owner / f"{name}.csv", "abcd", x, y)
             _write(root / owner / f"shuffled-{name}.csv", "cDab", x[:, [2, 3, 0, 1]], y)
+            _write(root / owner / f"unnamed-{name}.csv", "", x, y)
+            _write(
+                root / owner / f"healthy-{name}.csv", "abcd", x, y.clamp(min=int(owner == "south"))
+            )
             _write(root / owner / f"renamed-{name}.csv", "abce", x, y)
             _write(root / owner / f"raw-{name}.csv", "abcd", in_raw_units(x), y)
     with parties:

@@ -70,7 +70,8 @@ def test_an_owner_checks_the_names_itself(session):
 
 
 def test_a_coordinator_cannot_point_a_plan_at_any_column(session):
-    assert "no owner in the sum has" in poll(session, "shuffled", "badc").shortfall
+    assert "none in the sum has this one" in poll(session, "shuffled", "badc").shortfall
+    assert "cannot be put in one order" in poll(session, "unnamed", "badc").shortfall
     with pytest.raises(sy.PrivacyError, match="'south' lists its `columns`"):
         poll(session, "pinned", "abcd")
 
@@ -78,6 +79,34 @@ def test_a_coordinator_cannot_point_a_plan_at_any_column(session):
 def test_another_order_does_not_get_a_sum_over_fewer_owners(session):
     assert poll(session, "shuffled", "abcd").counted == OWNERS
     assert "give away the difference" in poll(session, "shuffled", "cdab", OWNERS[:2]).shortfall
+
+
+def test_a_coordinator_cannot_move_one_owners_columns_alone(session):
+    """The difference from the matched sum would rest on that owner's samples only."""
+    assert poll(session, "shuffled", "abcd").counted == OWNERS
+    assert "cannot be put in one order" in poll(session, "shuffled", "").shortfall
+    assert "give away the difference" in poll(session, "shuffled", "cdab").shortfall
+    with pytest.warns(sy.DataWarning, match="no round counted.*cannot be put in one order"):
+        train(session, data="unnamed", secure=SECURE, columns=[*"badc"], rounds=1)
+
+
+def test_columns_with_no_names_are_summed_if_nobody_moves(session):
+    with pytest.warns(sy.DataWarning, match="'south' have no names"):
+        assert torch.equal(sy.aggregate("squares", session, data="unnamed"), X.square().sum(0))
+
+
+def test_a_plan_that_may_be_written_for_its_owners_order_is_not_moved(session):
+    with pytest.raises(sy.PrivacyError, match="files that have their plans differ"):
+        sy.aggregate("squares", session, data="rewritten")
+
+
+@pytest.mark.parametrize("owner", ["north", "south"])
+def test_a_list_of_classes_cannot_probe_for_a_label(session, owner):
+    """Only north has anyone who is ill, and that label would be past the model's outputs."""
+    options = {"data": "healthy", "model_name": None, "rounds": 0, "eval_every": 0}
+    model, classes = torch.nn.Linear(4, 3), ["other", "unsure", "well", "ill"]
+    with pytest.raises(sy.WorkerError, match="its log says why"):
+        train([session[owner]], model=model, classes=classes, **options)
 
 
 def test_an_owner_may_know_only_some_of_the_classes():

@@ -44,7 +44,7 @@ def run(options: Namespace) -> None:
         try_model(name, model, clients, settings)
 
         parameters = sum(each.numel() for each in model.parameters())
-        print_line("Data", f"{options.data}: {clients.description()}")
+        print_line("Data", f"{options.data}: {clients.description(with_samples=not options.dp)}")
         print_line("Model", f"{name}, with {parameters:,} parameters")
         rounds, cohort = settings["rounds"], settings["clients_per_round"]
         plan = f"{counted(rounds, 'round')} of {counted(cohort, 'client')}"

@@ -5,7 +5,8 @@ Bytes   From an owner, a row to the first aggregator and a key to each of the ot
         aggregator, a row to the coordinator. See federated/combining/rows.py.
 Opens   To the coordinator, one sum and who is in it. That is over owners that reached every
         aggregator, that were all given the same job and tensors, and whose terms it meets.
-        A job that was summed over some owners is never summed over others among them.
+        A job that was summed over some owners is never summed over others among them, nor
+        with other owners' columns moved.
 """
 
 import collections
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from hushtorch.deployment.desk import Desk
 from hushtorch.deployment.federation.ledger import Ledger
+from hushtorch.deployment.federation.orders import why_misordered
 from hushtorch.deployment.federation.releases import RECIPIENT
 from hushtorch.errors import HushError, UsageError
 from hushtorch.federated.remote import wire
@@ -111,10 +113,14 @@ class Aggregator:
         company = [(owner, heard[owner].share.data) for owner in owners]
         contributions = [digest_of((shares[0].question, each)) for each in company]
         is_guarded = any(share.terms for share in shares)
-        if is_guarded and not any(share.accepts_order for share in shares):
-            return wire.Summed(withheld="no owner in the sum has its columns in that order"), []
-        if is_guarded and not self._ledger.bind(contributions, digest_of(company)):
-            reason = "this was summed over other owners before, and would give away the difference"
+        if misordered := why_misordered(dict(zip(owners, shares, strict=True))):
+            return wire.Summed(withheld=misordered), []
+        moved = [owner for owner in owners if heard[owner].share.order.is_moved]
+        if is_guarded and not self._ledger.bind(contributions, digest_of([*company, *moved])):
+            reason = (
+                "this was summed over other owners before, or in another order of the columns, and "
+                "would give away the difference"
+            )
             return wire.Summed(withheld=reason), []
         ring, leads = shares[0].form.format.ring, self._id == summing.aggregators[0]
         total = ring.total(ring.expand(heard[owner].part, leads) for owner in owners)

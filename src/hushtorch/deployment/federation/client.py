@@ -33,11 +33,10 @@ class Answer(NamedTuple):
     """Its weight in a mean."""
     flops: int = 0
     remembered: Mapping[str, Tensor] = {}
-    accepts_order: bool = True
-    """As in `wire.Share`."""
+    order: wire.Order = wire.Order()
 
     @staticmethod
-    def of(result: object, samples: int = 1) -> "Answer":
+    def of(result: object, order: wire.Order, samples: int = 1) -> "Answer":
         """From a tensor, or a tuple or dict of them."""
         if isinstance(result, dict):
             kind, given = "dict", {str(name): each for name, each in result.items()}
@@ -48,7 +47,8 @@ class Answer(NamedTuple):
         tensors = {name: torch.as_tensor(each).detach() for name, each in given.items()}
         layouts = [wire.Layout.of(*each) for each in tensors.items()]
         parts = {name: _as_row(name, each) for name, each in tensors.items()}
-        return Answer(wire.Form(layouts, len(layouts), kind), parts, samples)  # type: ignore[arg-type]
+        form = wire.Form(layouts, len(layouts), kind)  # type: ignore[arg-type]
+        return Answer(form, parts, samples, order=order)
 
 
 def _as_row(name: str, values: Tensor) -> Tensor:
@@ -78,6 +78,7 @@ class Client:
         """Uses no sample, so what it raises may go to the coordinator."""
         self.names, self._matched = names, MatchedSamples(owner, hosted, names)
         self.hosted, self.setup, self._id, self._device = hosted, setup, owner, device
+        self.order = self._matched.order
         self._entry = code.listed(hosted, "models", setup.model)
         self.algorithm = code.algorithm(hosted, setup.algorithm)
         self._loss = code.function(hosted, setup.loss, LOSSES)
@@ -90,7 +91,8 @@ class Client:
     def trainer(self) -> Trainer:
         """Its trials use the owner's own first weights, so a coordinator cannot make them fail."""
         if self._trainer is None:
-            x, y = self._samples("train")
+            x, y = self._matched.for_trial()
+            x = code.inputs_for(self._entry, x)
             model = code.model(self._entry, x, len(self._matched.classes))
             if any(map(nn.parameter.is_lazy, model.parameters())):
                 model.eval()(x[:1])
@@ -138,7 +140,7 @@ class Client:
         form = wire.Form(layouts, len(own), "dict" if is_dict else "tensor", is_training=True)
         flops = int(cohort._bench.computed_on[0]) * self.trainer.flops
         remembered = {name: rows[0] for name, rows in cohort._remembered.items()}
-        return Answer(form, parts, cohort._members[0].size, flops, remembered)
+        return Answer(form, parts, cohort._members[0].size, flops, remembered, self.order)
 
     def score(self, job: wire.Score, model: Snapshot, state: Mapping[str, Tensor]) -> Tensor:
         """[1, 4], as `score` gives."""

@@ -56,6 +56,14 @@ def load(entry: str) -> Any:
     return operator.attrgetter(attribute)(importlib.import_module(module))
 
 
+def source_of(entry: str) -> str | None:
+    """The text of the entry's module, if it has any."""
+    module = importlib.import_module(entry.partition(":")[0])
+    loader: Any = module.__loader__
+    source: str | None = loader.get_source(module.__name__)
+    return source
+
+
 def function(hosted: HostedData, code: Code | None, built_in: Mapping[str, Any]) -> Any:
     if code is None:
         return None

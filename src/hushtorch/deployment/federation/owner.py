@@ -130,10 +130,9 @@ class Owner:
         """Refuses what it can tell without running the coordinator's weights on the samples."""
         job = work.job
         if isinstance(job, wire.Census):
-            return lambda: Answer.of({}, len(samples_of(hosted, "train")[0]))
+            return lambda: Answer.of({}, wire.Order(), len(samples_of(hosted, "train")[0]))
         if isinstance(job, wire.Apply):
-            plan = code.load(code.listed(hosted, "plans", job.plan))
-            return self._prepare_plan(plan, hosted, work.names)
+            return self._prepare_plan(code.listed(hosted, "plans", job.plan), hosted, work.names)
         client, trains = self._set_up(hosted, job.setup, work.names), isinstance(job, wire.Train)
         count = len(job.sent) if isinstance(job, wire.Train) else 0
         model, state = client.accept(tensors, count, work.frozen), {}
@@ -147,25 +146,22 @@ class Owner:
         def scored() -> Answer:
             totals = client.score(job, model, state)
             totals = shareable(totals, _places(work.summing, hosted)) if work.summing else totals
-            return Answer.of({"totals": totals[0]})
+            return Answer.of({"totals": totals[0]}, client.order)
 
         return scored
 
     def _prepare_plan(
-        self, plan: Callable[..., object], hosted: HostedData, names: wire.Names
+        self, entry: str, hosted: HostedData, names: wire.Names
     ) -> Callable[[], Answer]:
+        plan = code.load(entry)
         samples = MatchedSamples(self._id, hosted, names, code.takes_labels(plan))
-        if hosted.config.columns and not samples.is_own_order:
+        if hosted.config.columns and samples.order.is_moved:
             raise PrivacyError(
                 f"the config of {self._id!r} lists its `columns`, so its plans run only on its own "
                 "order of columns and classes. Give every config the same `columns` and `classes`."
             )
-
-        def applied() -> Answer:
-            answer = Answer.of(code.apply(plan, *samples["train"]))
-            return answer._replace(accepts_order=samples.is_own_order)
-
-        return applied
+        order = msgspec.structs.replace(samples.order, plan=digest_of(code.source_of(entry)))
+        return lambda: Answer.of(code.apply(plan, *samples["train"]), order)
 
     def _require_aggregators(self, hosted: HostedData, summing: wire.Summing, step: int) -> None:
         named, holders = summing.aggregators, hosted.config.holders
@@ -212,7 +208,7 @@ class Owner:
                 summing=summing,
                 form=answer.form,
                 terms=terms if config.policy == "aggregate" else None,
-                accepts_order=answer.accepts_order,
+                order=answer.order,
             )
             format = answer.form.format
             (row,) = format.encode(answer.parts, torch.tensor([answer.samples]))

@@ -175,6 +175,17 @@ class Terms(_Body, frozen=True):
     at_least: int
 
 
+class Order(_Body, frozen=True):
+    """How an owner arranged its samples for a job."""
+
+    names: Names = Names()
+    """Those that it has, in the order that it used."""
+    is_moved: bool = False
+    """Whether that differs from its own order."""
+    plan: Token | None = None
+    """For a plan, a digest of the file that has its code."""
+
+
 class Share(_Body, frozen=True):
     """From an owner to an aggregator, with its part of the split."""
 
@@ -188,9 +199,7 @@ class Share(_Body, frozen=True):
     summing: Summing
     form: Form
     terms: Terms | None
-    accepts_order: bool = True
-    """False for a plan that ran on another order than the owner's own. It indexes by position, so
-    a coordinator who could choose any order could point it at any column."""
+    order: Order = Order()
 
 
 class Sum(_Body, frozen=True):
