@@ -7,6 +7,7 @@ import pytest
 import torch
 from parties import Parties, toml
 
+from hushtorch.cli.main import main
 from hushtorch.deployment import checks, keys, probe
 from hushtorch.deployment.config_files import read_setup
 from hushtorch.errors import ConfigError
@@ -126,3 +127,12 @@ def test_a_driver_that_hangs_is_an_error(monkeypatch):
     monkeypatch.setattr(probe, "start_device", lambda name: signal.pause())
     with pytest.raises(ConfigError, match="'cuda' did not start in 1 s"):
         probe.require_device("cuda")
+
+
+def test_the_command_fails_on_a_mistyped_dealer(check, folder, capsys, monkeypatch):
+    monkeypatch.setattr("hushtorch.cli.worker.log_to_stderr", lambda: None)  # It would outlast us.
+    command = ["worker", "--config", str(folder / "worker.toml"), "--check"]
+    check()
+    assert main(command) == 0
+    check({"dealer": "deeler"})
+    assert main(command) == 1 and "Did you mean 'dealer'?" in capsys.readouterr().err
