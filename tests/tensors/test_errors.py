@@ -131,8 +131,8 @@ def test_operands_on_different_holders(trio):
         (sy.RangeError, "infinity", lambda x: x + math.inf),
         (sy.RangeError, "NaN", lambda x: x * torch.tensor([1, math.nan])),
         (sy.RangeError, "out of bounds", lambda x: functional.cross_entropy(x, 2 * x[0].long())),
-        (RuntimeError, "reduction dim", lambda x: x @ torch.ones(3, 3)),
-        (RuntimeError, "does not fit", lambda x: x[0].add_(x)),
+        (RuntimeError, "cannot be multiplied", lambda x: x @ torch.ones(3, 3)),
+        (RuntimeError, "match the broadcast shape", lambda x: x[0].add_(x)),
     ],
 )
 def test_a_refused_op_leaves_its_operand_usable(share, error, cause, attempt):

@@ -1,12 +1,13 @@
 """Sends each ATen call on a fixed-point or shared tensor to its rule.
 
 An op is looked up in the table of rules. Failing that, a view shares its base's storage, an
-in-place op is its pure twin and a write, and anything else goes to torch's decompositions.
+in-place op is its pure twin and a write, and anything else goes to torch's decompositions. First
+torch checks the arguments, so a rule can take them on trust.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,35 +15,47 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from hushtorch.errors import HushError, UnsupportedError
-from hushtorch.tensors import operands
+from hushtorch.tensors import early_kernels, operands, stand_ins
 from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.rules import aliasing
 from hushtorch.tensors.rules.table import TENSOR_RULES, VALUE_RULES, Rule, find
+from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.values.backends import CLEAR
 from hushtorch.tensors.values.call import current_call
 from hushtorch.tensors.values.value import Value
 from hushtorch.workers.aten.forms import map_tensors, tensors_in
 
-_Handler = Callable[..., Any]
+early_kernels.CLASSES += [FixedTensor, SharedTensor]
+
+
+class _Plan(NamedTuple):
+    handler: Callable[..., Any]
+    works_on_constants: bool = False
+    """Whether plain torch can carry it out when no operand is secret."""
+    needs_check: bool = False
+    """False if torch checks the arguments on the way, or if the op is refused."""
 
 
 def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    outer_name = current_call.get().op_name
-    name = outer_name or _name(op)
+    outer = current_call.get()
+    name = outer.op_name or _name(op)
     try:
         tensors = list(operands.encoded_among([*args, *kwargs.values()]))
-        token = current_call.set(operands.locate(name, tensors))
+        handler, works_on_constants, needs_check = _plan(op)
+        token = current_call.set(operands.locate(name, tensors, outer.is_checked or needs_check))
         try:
-            handler, works_on_constants = _plan(op)
             if works_on_constants and all(map(_is_constant, tensors)):
                 takes_data = _takes_plain_data([*args, *kwargs.values()])
                 if not (takes_data and op._schema.is_mutable):
                     return _on_constants(op, args, kwargs, conceals=takes_data)
+            if needs_check and not outer.is_checked:
+                stand_ins.check_arguments(op, args, kwargs)
             return handler(*args, **kwargs)
         finally:
             current_call.reset(token)
     except HushError as error:
-        if not outer_name:
+        if not outer.op_name:
             error.args = (f"{name}: {error}",)
         raise
 
@@ -53,32 +66,34 @@ def _name(op: OpOverload) -> str:
 
 
 @functools.cache
-def _plan(op: OpOverload) -> tuple[_Handler, bool]:
-    """What carries out the op, and whether plain torch can when no operand is secret."""
+def _plan(op: OpOverload) -> _Plan:
+    # Autograd makes the arguments of a backward op, and a new tensor's rule has torch make it.
+    is_trusted = "backward" in op.name() or "device" in [each.name for each in op._schema.arguments]
     if tensor_rule := find(TENSOR_RULES, op):
-        return functools.partial(tensor_rule, op), False
+        return _Plan(functools.partial(tensor_rule, op), needs_check=not is_trusted)
     if op._schema.is_mutable and torch.Tag.inplace_view in op.tags:
-        return functools.partial(aliasing.reshape_in_place, op), False
+        return _Plan(functools.partial(aliasing.reshape_in_place, op))
     rule = None if op._schema.is_mutable else find(VALUE_RULES, op)
     if not rule and op._can_decompose():
-        return op.decompose, False
+        return _Plan(op.decompose)
     if op.is_view:
-        return functools.partial(aliasing.view, op), False
+        return _Plan(functools.partial(aliasing.view, op))
     if op.name().startswith(("aten::_foreach_", "aten::_fused_sgd", "aten::_fused_ada")):
-        return functools.partial(aliasing.for_each, op), False
+        return _Plan(functools.partial(aliasing.for_each, op))
 
     if torch.Tag.nondeterministic_seeded in op.tags and "dropout" not in op.name():
         # Noise from torch's generator would pass for a secret. Dropout's mask need not be one.
-        return _refuse_noise, op.overloadpacket is torch.ops.aten.bernoulli_
+        return _Plan(_refuse_noise, op.overloadpacket is torch.ops.aten.bernoulli_)
     if rule:
-        return functools.partial(_apply, rule, op), True
+        return _Plan(functools.partial(_apply, rule, op), True, not is_trusted)
     if aliasing.has_pure_twin(op):
-        return functools.partial(aliasing.compute_and_write, op), True
-    return functools.partial(_decompose, op), True
+        return _Plan(functools.partial(aliasing.compute_and_write, op), True, not is_trusted)
+    needs_check = op in decomposition_table and not is_trusted
+    return _Plan(functools.partial(_decompose, op), True, needs_check)
 
 
 def _apply(rule: Rule, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    specs = operands.result_specs(op, args, kwargs) if rule.infers_results else [None]
+    specs = stand_ins.result_specs(op, args, kwargs) if rule.infers_results else [None]
     convert = functools.partial(map_tensors, operands.to_operand)
     results = rule.function(*convert(args), **convert(kwargs))
     if isinstance(results, tuple):

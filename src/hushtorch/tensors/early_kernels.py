@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library import simple_registry
 from torch.library import Library, fallthrough_kernel
 
 from hushtorch.errors import PlacementError
@@ -26,6 +27,7 @@ def keys() -> torch._C.DispatchKeySet:
     for name, kernel in KERNELS.items():
         _libraries.append(Library(name.partition("::")[0], "IMPL"))
         _libraries[-1].impl(name, functools.partial(_run, kernel), _KEY)
+    _register_dispatch()
     key = torch._C._parse_dispatch_key(_KEY)
     assert key is not None
     return torch._C.DispatchKeySet(key)
@@ -34,6 +36,21 @@ def keys() -> torch._C.DispatchKeySet:
 @eager
 def _run(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return kernel(*args, **kwargs)
+
+
+def _register_dispatch() -> None:
+    """Makes each class's `__torch_dispatch__` its registered rule for every ATen op as well.
+
+    Without such a rule, torch first asks whether the tensor is a DTensor, and to do so imports
+    `torch.distributed.tensor` and sympy. `torch.library.register_torch_dispatch` fills the same
+    registry, but four times as slowly.
+    """
+    handlers = [(cls, cls.__torch_dispatch__.__func__) for cls in CLASSES]
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::"):
+            rules = simple_registry.singleton.find(name).torch_dispatch_rules
+            for cls, handler in handlers:
+                rules.register(cls, handler)
 
 
 def can_become(target: Tensor, source: Tensor) -> bool:
@@ -75,3 +92,5 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "aten::_pad_packed_sequence": _pad_by_position,
 }
 """Registered when the first of our tensors is made."""
+CLASSES: list[Any] = []
+"""The tensor classes whose `__torch_dispatch__` is registered then too."""

@@ -1,14 +1,12 @@
 """Between an ATen call's tensors and a rule's values: where a call runs, and what it returns."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from hushtorch.errors import PlacementError, UnsupportedError
+from hushtorch.errors import PlacementError
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.shared import SharedTensor
@@ -40,7 +38,7 @@ def encoded_among(items: Any) -> Iterator[EncodedTensor]:
             )
 
 
-def locate(op_name: str, tensors: list[EncodedTensor]) -> Call:
+def locate(op_name: str, tensors: list[EncodedTensor], is_checked: bool = False) -> Call:
     backend: Backend[Any] = CLEAR
     precision = 0
     for tensor in tensors:
@@ -54,7 +52,7 @@ def locate(op_name: str, tensors: list[EncodedTensor]) -> Call:
                     "crypto_provider and the same protocol."
                 )
             backend = storage.backend
-    return Call(op_name, backend, precision, is_in_optimizer_step())
+    return Call(op_name, backend, precision, is_in_optimizer_step(), is_checked)
 
 
 def to_operand(tensor: Tensor) -> Value | Tensor:
@@ -83,42 +81,6 @@ def public_constant(plain: Tensor) -> EncodedTensor:
     return _wrap(Storage(plain, call.backend, call.precision), Spec(Layout.of(plain), plain.dtype))
 
 
-def result_specs(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Spec | None]:
-    """What torch would return. It also raises torch's own errors for arguments that do not fit."""
-    return _infer(op, _signature(args), _signature(kwargs.values()), tuple(kwargs))
-
-
 def _wrap(storage: Storage, spec: Spec) -> EncodedTensor:
     kind = FixedTensor if storage.backend is CLEAR else SharedTensor
     return kind._over(storage, *spec)
-
-
-def _signature(items: Any) -> tuple[Any, ...]:
-    def describe(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return Spec(Layout(tuple(item.shape), item.stride()), item.dtype)
-        if isinstance(item, list | tuple):
-            return list, _signature(item)
-        # The type keeps 1, 1.0 and True apart. A float's value, such as a rate, decides no shape.
-        return type(item), 1.0 if isinstance(item, float) else item
-
-    return tuple(map(describe, items))
-
-
-@functools.lru_cache(maxsize=8192)
-def _infer(op: OpOverload, args: Any, values: Any, names: tuple[str, ...]) -> list[Spec | None]:
-    def rebuild(item: Any) -> Any:
-        if isinstance(item, Spec):
-            return item.layout.meta(item.dtype)
-        kind, content = item
-        return list(map(rebuild, content)) if kind is list else content
-
-    def dense(meta: Tensor) -> Spec:
-        if meta.is_complex():
-            raise UnsupportedError("fixed point has no complex numbers: keep the two parts apart")
-        layout = Layout.of(meta)
-        return Spec(layout if layout.fills(meta.numel()) else contiguous(layout.shape), meta.dtype)
-
-    results = op(*map(rebuild, args), **dict(zip(names, map(rebuild, values), strict=True)))
-    results = results if isinstance(results, list | tuple) else [results]
-    return [None if meta is None else dense(meta) for meta in results]

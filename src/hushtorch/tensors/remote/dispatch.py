@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import PlacementError, UnsupportedError
+from hushtorch.tensors import early_kernels
 from hushtorch.tensors.remote import bundles
 from hushtorch.tensors.remote.expansions import expansion_of
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, point_to
@@ -51,6 +52,7 @@ def dispatch(
 
 
 RemoteTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+early_kernels.CLASSES.append(RemoteTensor)
 
 
 @functools.cache

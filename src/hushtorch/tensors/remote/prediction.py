@@ -1,9 +1,14 @@
-"""Works out what an op will return without running it, so that the script need not wait."""
+"""Works out what an op will return, so that the script need not wait for the worker.
+
+A small call of a common op runs here, on zeros. Any other runs on torch's fake tensors, which take
+no memory, but whose first use imports torch's compiler. That takes over a second.
+"""
 
 import contextlib
 import functools
 import logging
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,15 +16,17 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from hushtorch.tensors.remote.signatures import Signature
-from hushtorch.tensors.values.layout import Layout
+from hushtorch.tensors.values.layout import Layout, broadcast_count
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.allowed import out_names, require_allowed
 from hushtorch.workers.aten.forms import Form, Number, Operand, Scalar, map_leaves
 from hushtorch.workers.aten.guards import guarded
 from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES, Spec
+from hushtorch.workers.devices import CPU, keeping_generators
 
 # Torch's predictions for these are not what its CPU kernels give, or depend on a number's value.
 _UNPREDICTABLE = frozenset(
@@ -33,6 +40,23 @@ _COSTLY_AND_PREDICTED_WELL = frozenset(
     ["mm", "bmm", "addmm", "convolution", "convolution_backward"]
 )
 _MOST_ZEROS = 1 << 24
+_SMALL = 1 << 22
+_LOOKUPS = ("embedding", "index_select", "index")
+# With the pointwise ops, the ops whose results `_is_small` can bound.
+_COMMON = frozenset(
+    """
+    mm bmm addmm baddbmm mv addmv dot convolution embedding embedding_dense index_select index
+    gather scatter scatter_add index_add index_put _index_put_impl select slice cat stack flip
+    tril triu clone copy _to_copy fill zero masked_fill zeros_like ones_like full_like empty_like
+    new_zeros new_ones new_full new_empty new_empty_strided bernoulli uniform normal native_dropout
+    sum mean max min amax amin argmax argmin any all var std linalg_vector_norm cumsum sort topk
+    _softmax _safe_softmax _log_softmax gelu elu hardtanh hardsigmoid hardswish leaky_relu softplus
+    threshold log_sigmoid _prelu_kernel glu native_batch_norm native_layer_norm native_group_norm
+    max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d floor_divide mish
+    _scaled_dot_product_flash_attention_for_cpu nll_loss nll_loss2d mse_loss smooth_l1_loss
+    huber_loss binary_cross_entropy binary_cross_entropy_with_logits
+    """.split()  # noqa: SIM905
+)
 
 
 class Prediction(NamedTuple):
@@ -105,6 +129,11 @@ def _rehearse(
         operands, returned = run(signature.op, _meta)
         results = [*(Spec.of(operands[index]) for index in may_reshape), *_specs(returned)]
         return may_reshape, results, map_leaves(_mark, returned)
+    if not may_reshape and _is_common(signature.op) and _is_small(signature, args, specs):
+        with _quiet(), keeping_generators(CPU), contextlib.suppress(Exception):
+            returned = _only_wanted(signature, args, run(guarded(signature.op), _zeros)[1])
+            if _are_dense(results := _specs(returned)):
+                return [], results, map_leaves(_mark, returned)
     with _quiet(), _fake_mode():
         operands, returned = run(signature.op, _zeros)
     results = _specs(returned)
@@ -114,9 +143,44 @@ def _rehearse(
         with _quiet(), contextlib.suppress(Exception):
             real = _specs(run(guarded(signature.op), _zeros)[1])
             results = [ours and theirs for ours, theirs in zip(results, real, strict=True)]
-    if not all(spec.is_dense() and not spec.offset for spec in results if spec):
+    if not _are_dense(results):
         raise NotImplementedError
     return [], results, map_leaves(_mark, returned)
+
+
+def _is_common(op: OpOverload) -> bool:
+    """A name covers the op's in-place form and its gradient."""
+    name = re.sub("_(backward_data|backward|forward)?$", "", op.overloadpacket.__name__)
+    return name in _COMMON or torch.Tag.pointwise in op.tags
+
+
+def _is_small(signature: Signature, args: list[Any], specs: Sequence[Spec]) -> bool:
+    """Whether the operands and the results are, whatever the values."""
+    shapes = [spec.shape for spec in specs]
+    counts = [math.prod(shape) for shape in shapes]
+    options = [each for each in args if isinstance(each, list)]
+    sizes = [math.prod(n for n in each if isinstance(n, int)) for each in options]
+    bounds = [sum(counts), *map(_span, specs), broadcast_count(shapes), *sizes]
+    if signature.name == "convolution":
+        bounds.append(counts[0] * max(shapes[1][:2], default=1))
+    elif signature.name == "embedding_dense_backward":
+        bounds.append(args[2] * max(shapes[0][-1:], default=1))
+    elif signature.name in _LOOKUPS:
+        if any(spec.dtype in ("bool", "uint8") for spec in specs[1:]):
+            return False
+        bounds.append(math.prod(counts) // max(1, min(shapes[0], default=1)))
+    return max(bounds) <= _SMALL
+
+
+def _only_wanted(signature: Signature, args: list[Any], returned: Any) -> Any:
+    """Some CPU kernels also return gradients that were not asked for, which a GPU's do not."""
+    if signature.op._schema.arguments[-1].name != "output_mask":
+        return returned
+    return [each if is_wanted else None for each, is_wanted in zip(returned, args[-1], strict=True)]
+
+
+def _are_dense(specs: list[Spec | None]) -> bool:
+    return all(spec.is_dense() and not spec.offset for spec in specs if spec)
 
 
 def _has_doubtful_strides(signature: Signature, fakes: list[Tensor | None]) -> bool:
@@ -143,10 +207,16 @@ def _meta(spec: Spec) -> Tensor:
     return spec.set_lazy_bits(view.detach())
 
 
-def _zeros(spec: Spec) -> Tensor:
+def _span(spec: Spec) -> int:
+    """How many elements of storage it reaches across."""
     assert spec.strides is not None
     last = sum((length - 1) * step for length, step in zip(spec.shape, spec.strides, strict=True))
-    memory = torch.zeros(max(last + 1, 0), dtype=DTYPES[spec.dtype], device="cpu")
+    return max(last + 1, 0)
+
+
+def _zeros(spec: Spec) -> Tensor:
+    assert spec.strides is not None
+    memory = torch.zeros(_span(spec), dtype=DTYPES[spec.dtype], device="cpu")
     return spec.set_lazy_bits(memory.as_strided(spec.shape, spec.strides).detach())
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from hushtorch.tensors.functions import elementary
 from hushtorch.tensors.functions.saturating import ramp, step
+from hushtorch.tensors.rules.comparison import clamp
 from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
 from hushtorch.tensors.values import logic
 from hushtorch.tensors.values.arithmetic import add, real_format, rescale, secret
@@ -28,6 +29,28 @@ rule(aten.tanh)(lambda x: step(x, torch.tanh, width=1, low=-1))
 rule(aten.erf)(lambda x: step(x, torch.erf, width=1, low=-1))
 rule(aten.erfc)(lambda x: add(1, step(x, torch.erf, width=1, low=-1), times=-1))
 rule(aten.silu)(lambda x: ramp(x, functional.silu, width=2))
+
+
+# Torch decomposes the next four too, but by code that imports its compiler, which is slow.
+@tensor_rule(aten.sigmoid_backward.default)
+def sigmoid_backward(op: OpOverload, grad: Tensor, output: Tensor) -> Tensor:
+    return grad * (output * (1 - output))
+
+
+@tensor_rule(aten.tanh_backward.default)
+def tanh_backward(op: OpOverload, grad: Tensor, output: Tensor) -> Tensor:
+    return grad * (1 - output * output)
+
+
+@rule(aten.hardtanh.default)
+def hardtanh(x: Value, lowest: Number = -1, highest: Number = 1) -> Value:
+    is_whole = not x.dtype.is_floating_point
+    return clamp(x, *((int(lowest), int(highest)) if is_whole else (lowest, highest)))
+
+
+@rule(aten.leaky_relu.default)
+def leaky_relu(x: Value, slope: Number = 0.01) -> Value:
+    return logic.where(logic.less(0, x), x, multiply(x, slope))
 
 
 @rule(aten.gelu)

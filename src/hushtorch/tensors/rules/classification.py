@@ -21,7 +21,7 @@ from hushtorch.tensors.values.arithmetic import (
 )
 from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import Value
+from hushtorch.tensors.values.value import Value, in_sight
 
 Input = Value | Tensor
 
@@ -71,9 +71,10 @@ def _picks(
     How many targets are ignored is a secret too. So a mean divides by the public number of
     targets, and the picks make up the difference.
     """
-    dim, target = _class_dim(x), secret(target)
+    dim = _class_dim(x)
     classes, count = x.shape[dim], math.prod(target.shape)
     _check_targets(target, classes, ignore_index, reduction)
+    target = secret(target)
     along_classes = (..., *[None] * (x.ndim - 1 - dim))
     labels = torch.arange(classes)
     # No legal value equals this label, so an ignored target picks nothing.
@@ -98,12 +99,12 @@ def _picks(
     return multiply(picks, ratio), total_weight, count
 
 
-def _check_targets(target: Value, classes: int, ignore_index: int, reduction: int) -> None:
+def _check_targets(target: Input, classes: int, ignore_index: int, reduction: int) -> None:
     if reduction == MEAN and not math.prod(target.shape):
         raise RangeError("the mean loss of no targets is NaN, which fixed point cannot hold")
-    if (seen := target.peek()) is None:
+    if (seen := in_sight(target)) is None:
         return
-    counted = seen[seen != ignore_index]
+    counted = seen[seen.long() != ignore_index]
     if ((counted < 0) | (counted >= classes)).any():
         raise RangeError(f"a target is out of bounds: class indices run from 0 to {classes - 1}")
     if reduction == MEAN and not counted.numel():

@@ -9,12 +9,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.tensors import operands
+from hushtorch.tensors import operands, stand_ins
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
 from hushtorch.tensors.shared import refuse_to_reveal
-from hushtorch.tensors.values.layout import Layout
 from hushtorch.tensors.values.value import Value
 
 _UNINITIALISED = (aten.empty_like, aten.new_empty, aten.new_empty_strided)
@@ -25,7 +24,10 @@ _UNINITIALISED = (aten.empty_like, aten.new_empty, aten.new_empty_strided)
 def constant(op: OpOverload, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     device = torch.device(kwargs.pop("device", None) or "cpu")
     _require_real_on_cpu(kwargs.get("dtype"), None if device.type == "meta" else device)
-    plain: Tensor = op(Layout.of(like).meta(like.dtype), *args, device=device, **kwargs)
+    # Never written, so it takes no memory. On a meta tensor, these ops import torch's compiler.
+    shape, strides = (like.shape, like.stride()) if "_like" in op.name() else ((), ())
+    template = torch.empty_strided(shape, strides, dtype=like.dtype, device=device)
+    plain: Tensor = op(template, *args, device=device, **kwargs)
     if plain.is_meta:
         return plain
     return operands.public_constant(plain.zero_() if op.overloadpacket in _UNINITIALISED else plain)
@@ -50,7 +52,7 @@ def to_copy(
     content = tensor._read()
     if isinstance(content, Tensor):
         return operands.public_constant(op(content, **options))
-    return operands.to_tensor(content, *operands.result_specs(op, [tensor], options))
+    return operands.to_tensor(content, *stand_ins.result_specs(op, [tensor], options))
 
 
 @rule(aten.isnan.default, aten.isinf.default)

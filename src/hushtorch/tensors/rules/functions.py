@@ -104,14 +104,15 @@ def fmod(dividend: Operand, divisor: Operand) -> Value:
 def _quotient(dividend: Operand, divisor: Operand) -> Value:
     if isinstance(divisor, Value):
         return elementary.divide(dividend, divisor)
-    if (divisor == 0).any() if isinstance(divisor, Tensor) else divisor == 0:
-        raise RangeError("division by zero: fixed point has no infinity")
+    _refuse_public_zero(divisor)
     return multiply(dividend, 1 / (divisor.double() if isinstance(divisor, Tensor) else divisor))
 
 
 def _divide_with_remainder(dividend: Operand, divisor: Operand) -> tuple[Value, Value]:
     """The rounded quotient is close. Dividing what it leaves corrects it, to within one."""
+    given = divisor
     dividend, divisor = align(dividend, divisor)
+    _refuse_public_zero(given, rounds_to_zero=2.0 ** -(divisor.scale + 1))
     inverse = elementary.divide(1, divisor)
     whole, rest = primitives.constant(dividend.backend, 0, EXACT), dividend
     for _ in range(2):
@@ -119,6 +120,14 @@ def _divide_with_remainder(dividend: Operand, divisor: Operand) -> tuple[Value, 
         rest = subtract(dividend, primitives.ring_product(Elementwise(), whole, divisor))
     is_over = logic.less(multiply(rest, logic.magnitude_and_sign(divisor)[1]), 0)
     return subtract(whole, is_over), add(rest, multiply(is_over, divisor))
+
+
+def _refuse_public_zero(divisor: Operand, rounds_to_zero: float = 0) -> None:
+    if isinstance(divisor, Value):
+        return
+    is_zero = abs(divisor.double() if isinstance(divisor, Tensor) else divisor) <= rounds_to_zero
+    if is_zero.any() if isinstance(is_zero, Tensor) else is_zero:
+        raise RangeError("division by zero: fixed point has no infinity and no NaN")
 
 
 def _like(x: Value, whole: Value) -> Value:

@@ -30,6 +30,17 @@ def cat(parts: Sequence[Value | Tensor], dim: int = 0) -> Value:
     return primitives.concatenate(align(*kept), dim % kept[0].ndim)
 
 
+@rule(aten.stack.default)
+def stack(parts: Sequence[Value | Tensor], dim: int = 0) -> Value:
+    dim %= parts[0].ndim + 1
+    return primitives.concatenate(align(*(part[None].movedim(0, dim) for part in parts)), dim)
+
+
+@tensor_rule(aten.tril.default, aten.triu.default)
+def triangle(op: OpOverload, x: Tensor, diagonal: int = 0) -> Tensor:
+    return x * op(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)
+
+
 @rule(aten.constant_pad_nd.default)
 def constant_pad(x: Value, pad: Sequence[int], filler: Number = 0) -> Value:
     widths = list(zip(pad[-2::-2], pad[::-2], strict=True))

@@ -9,6 +9,7 @@ from torch import Tensor
 from hushtorch.ring.bilinear import Convolution, Matmul
 from hushtorch.ring.words import Shape
 from hushtorch.tensors.rules.table import aten, composite, rule
+from hushtorch.tensors.stand_ins import result_shape
 from hushtorch.tensors.values import late, primitives
 from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.values.products import product
@@ -57,7 +58,7 @@ def convolution(
 ) -> Value:
     options = (stride, padding, dilation, transposed, output_padding, groups)
     metas = (torch.empty(each.shape, device="meta") for each in (x, weight))
-    shape = aten.convolution(*metas, None, *options).shape
+    shape = result_shape(aten.convolution.default, *metas, None, *options)
     form = _form("image" if transposed else "output", shape, stride, padding, dilation, groups)
     result = product(form, weight, x)
     if bias is None:

@@ -8,16 +8,20 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.nn import functional
 
+from hushtorch.errors import RangeError
+from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.rules import reductions
 from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
 from hushtorch.tensors.values.arithmetic import (
     subtract,
 )
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import Operand, Value
+from hushtorch.tensors.values.value import Operand, Value, in_sight
 
 NONE, MEAN = range(2)  # torch's reductions
 _UNIT = 2.0**-20
+_SLACK = 1e-3
+"""Rounding can leave a probability a little outside its range."""
 
 
 @rule(aten.mse_loss.default)
@@ -40,6 +44,8 @@ def mse_loss_backward(grad: Operand, x: Operand, target: Operand, reduction: int
 def binary_cross_entropy(
     op: OpOverload, x: Tensor, target: Tensor, weight: Any = None, reduction: int = MEAN
 ) -> Tensor:
+    for each in x, target:
+        _require_within(each, -_SLACK, 1 + _SLACK, "probabilities and targets run from 0 to 1")
     x = _inside_zero_and_one(x)
     losses = (target - 1) * (1 - x).log() - target * x.log()
     return _reduce(losses if weight is None else losses * weight, reduction)
@@ -88,6 +94,7 @@ def multi_margin(
 ) -> Tensor:
     scores = torch.atleast_2d(x)
     classes, column = scores.shape[1], target.reshape(-1, 1)
+    _require_within(target, 0, classes - 1, f"class indices run from 0 to {classes - 1}")
     margins = (margin - scores.gather(1, column) + scores).relu() ** p
     losses = (margins * (column != torch.arange(classes))).sum(1) / classes
     losses = losses if weight is None else losses * weight[column[:, 0]]
@@ -98,6 +105,7 @@ def multi_margin(
 def multilabel_margin(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     scores, target = torch.atleast_2d(x), torch.atleast_2d(target)
     classes = scores.shape[1]
+    _require_within(target, -1, classes - 1, f"targets run from 0 to {classes - 1}, or are -1")
     is_listed = (target < 0).cumsum(1) == 0
     counts = ((target[..., None] == torch.arange(classes)) & is_listed[..., None]).sum(1)
     margins = (1 - scores[:, :, None] + scores[:, None, :]).relu()
@@ -156,6 +164,12 @@ def _padded_targets(targets: Tensor, lengths: Tensor, is_joined: bool) -> Tensor
         return targets[(lengths.cumsum(0) - lengths + places) * is_inside] * is_inside
     rows: Tensor = torch.atleast_2d(targets)
     return rows[:, :longest] * is_inside
+
+
+def _require_within(x: Tensor, lowest: float, highest: float, bounds: str) -> None:
+    content = x._read() if isinstance(x, EncodedTensor) else x
+    if (seen := in_sight(content)) is not None and ((seen < lowest) | (seen > highest)).any():
+        raise RangeError(f"a value is out of bounds: {bounds}")
 
 
 def _inside_zero_and_one(probability: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
@@ -82,7 +83,7 @@ def _matrices(
         return result[0]
 
     whole = apply(torch.ones(1, *shape, dtype=torch.float64))[0]
-    peak = [int(each) for each in torch.unravel_index(whole.abs().argmax(), whole.shape)]
+    peak = [int(each) for each in np.unravel_index(int(whole.abs().argmax()), whole.shape)]
     matrices = []
     for dim, length in enumerate(shape):
         along = [length if each == dim else 1 for each in range(len(shape))]

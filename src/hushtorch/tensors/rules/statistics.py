@@ -15,6 +15,7 @@ from hushtorch.tensors.functions.squares import MeanSquare
 from hushtorch.tensors.operands import Spec, to_operand, to_tensor
 from hushtorch.tensors.rules.reductions import Dims
 from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
+from hushtorch.tensors.stand_ins import result_shape
 from hushtorch.tensors.values.arithmetic import secret, subtract
 from hushtorch.tensors.values.layout import Layout, contiguous, positive_dims
 from hushtorch.tensors.values.value import Number, Value
@@ -64,7 +65,7 @@ def vector_norm(
 ) -> Tensor:
     x = x.to(dtype or x.dtype)
     if order == 2:
-        shape = torch.empty(x.shape, device="meta").sum(dim, keepdim).shape
+        shape = result_shape(op, x, order, dim, keepdim)
         return as_tensor_like(
             MeanSquare(value_of(x), positive_dims(dim, x.ndim), 1).root(), x, shape
         )

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from hushtorch.tensors import early_kernels
+from hushtorch.tensors import early_kernels, stand_ins
 from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.values.call import current_call
 
 aten = torch.ops.aten
 
@@ -58,6 +59,8 @@ def composite(*ops: OpOverload) -> Callable[[_Function], _Function]:
 
     def kernel(op: OpOverload, function: _Function, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, EncodedTensor) for each in args):
+            if not current_call.get().is_checked:
+                stand_ins.check_arguments(op, args, kwargs)
             return function(*args, **kwargs)
         with torch._C._ExcludeDispatchKeyGuard(early_kernels.keys()):
             return op(*args, **kwargs)

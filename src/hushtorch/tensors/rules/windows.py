@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.tensors.rules.table import aten, tensor_rule
+from hushtorch.tensors.stand_ins import result_shape
 
 Sizes = Sequence[int]
 Lines = list[Tensor]
@@ -92,9 +93,8 @@ def _regular_lines(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Lines:
-    meta = torch.empty(x.shape, device="meta")
     options = [[*each] * (3 // len(each)) for each in (kernel, stride or kernel, padding, dilation)]
-    output = aten.max_pool3d_with_indices(meta, *options, ceil_mode)[0].shape[-3:]
+    output = result_shape(aten.max_pool3d_with_indices.default, x, *options, ceil_mode)[-3:]
     lines = []
     for length, count, size, step, pad, gap in zip(x.shape[-3:], output, *options, strict=True):
         places = torch.arange(count)[:, None] * step - pad + torch.arange(size) * gap

@@ -19,6 +19,8 @@ class Call(NamedTuple):
     precision: int
     """The finest among its operands."""
     is_optimizer_step: bool = False
+    is_checked: bool = False
+    """Whether torch has accepted its arguments, so that the calls under it need no check."""
 
 
 def is_in_optimizer_step() -> bool:

@@ -1,6 +1,7 @@
 """Shapes, strides and offsets. Views are worked out here, and cost the workers nothing."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -48,6 +49,12 @@ class Layout(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def contiguous(shape: Shape) -> Layout:
     return Layout(shape, torch.empty(shape, device="meta").stride())
+
+
+def broadcast_count(shapes: Sequence[Sequence[int]]) -> int:
+    """How many elements the shapes would broadcast to. They need not fit each other."""
+    lengths = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return math.prod(map(max, lengths))
 
 
 def positive_dims(dims: int | Sequence[int] | None, rank: int) -> list[int]:

@@ -1,0 +1,213 @@
+"""Runs torch's own CPU kernel on stand-ins for the secrets, once for each op and form of call.
+
+That gives the results' shapes, strides and dtypes, and raises torch's errors for arguments that do
+not fit. No secret is read. Torch's meta kernels check less, and most of them import its compiler,
+which takes over a second. So they serve only where the CPU's cannot.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.errors import UnsupportedError
+from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import FixedTensor
+from hushtorch.tensors.operands import Spec
+from hushtorch.tensors.values.layout import Layout, broadcast_count, contiguous
+from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.aten.forms import leaves, map_leaves, map_tensors, tensors_in
+from hushtorch.workers.aten.guards import guarded
+from hushtorch.workers.devices import CPU, keeping_generators
+
+_FORMS_KEPT = 8192
+_MOST_ELEMENTS = 1 << 26
+"""The script may have far less memory than the holders."""
+_TAKE_ANY_FLOAT = frozenset(
+    {"add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow", "fill"}
+)
+"""An optimizer gives these new floats at every step, which must not count as new forms."""
+
+
+class _Outcome(NamedTuple):
+    specs: list[Spec | None] | None
+    """None if the CPU's kernel did not run on these dtypes."""
+    warning: str = ""
+
+
+_outcomes: dict[tuple[Any, ...], _Outcome] = {}
+
+
+def check_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+    """Raises what torch would raise whatever the secrets are."""
+    key = _form(op, args, kwargs)
+    outcome = _outcomes.get(key) or _remember(key, _try(op, args, kwargs))
+    if outcome.warning:
+        warnings.warn(outcome.warning, stacklevel=2)
+
+
+def result_specs(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Spec | None]:
+    """What torch would return."""
+    key = _form(op, args, kwargs)
+    outcome = _outcomes.get(key) or _remember(key, _try(op, args, kwargs))
+    if outcome.specs is None:
+        results = _call(op, _meta, args, kwargs)
+        outcome = _remember(key, outcome._replace(specs=_specs(results)))
+    assert outcome.specs is not None
+    return outcome.specs
+
+
+def result_shape(op: OpOverload, *args: Any) -> tuple[int, ...]:
+    """The shape of the first result."""
+    spec = result_specs(op, args, {})[0]
+    assert spec is not None
+    return spec.layout.shape
+
+
+def _form(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    floats_count = _floats_count(op)
+    options = (*kwargs, _describe(kwargs.values(), floats_count)) if kwargs else ()
+    return op, torch.get_default_dtype(), _describe(args, floats_count), options
+
+
+@functools.cache
+def _floats_count(op: OpOverload) -> bool:
+    return op.overloadpacket.__name__.removesuffix("_") not in _TAKE_ANY_FLOAT
+
+
+def _describe(items: Any, floats_count: bool) -> tuple[Any, ...]:
+    described: list[Any] = []
+    for item in items:
+        kind = type(item)
+        if isinstance(item, Tensor):
+            described.append((item.shape, item.stride(), item.dtype))
+        elif kind is list or kind is tuple:
+            described.append(_describe(item, floats_count))
+        elif kind is torch.Generator or (kind is float and not floats_count):
+            described.append(kind)
+        else:
+            described.append((kind, item))  # The type keeps 1, 1.0 and True apart.
+    return tuple(described)
+
+
+def _remember(key: tuple[Any, ...], outcome: _Outcome) -> _Outcome:
+    if len(_outcomes) >= _FORMS_KEPT:
+        _outcomes.pop(next(iter(_outcomes)), None)
+    _outcomes[key] = outcome
+    return outcome
+
+
+def _try(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> _Outcome:
+    tensors = list(tensors_in([*args, *kwargs.values()]))
+    if _element_count(op, tensors) > _MOST_ELEMENTS:
+        with contextlib.suppress(NotImplementedError):  # As where a shape depends on the values.
+            return _Outcome(_specs(_call(op, _meta, args, kwargs)))
+        return _Outcome(None)
+    try:
+        return _Outcome(_specs(_run(op, args, kwargs, lambda dtype: dtype)))
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        if _needs_secret_values(op, args):
+            return _Outcome(None)
+        # All dtypes are 64 bits on shares, so a call that only mixes them has a right answer.
+        for widen in (_widest, _as_float)[: 1 + tensors[0].is_floating_point()]:
+            with contextlib.suppress(Exception):
+                _run(op, args, kwargs, widen)
+                return _Outcome(
+                    None,
+                    f"{op.overloadpacket} works with these dtypes in fixed point, but would fail "
+                    f"on plain tensors: {error}. Convert the operands, as with float() or long().",
+                )
+        raise
+
+
+def _element_count(op: OpOverload, tensors: list[Tensor]) -> int:
+    count = sum(each.numel() for each in tensors)
+    if torch.Tag.pointwise in op.tags:  # The result may be far larger, by broadcasting.
+        count = max(count, broadcast_count([each.shape for each in tensors]))
+    return count
+
+
+def _run(
+    op: OpOverload, args: Any, kwargs: dict[str, Any], widen: Callable[[torch.dtype], torch.dtype]
+) -> Any:
+    """Zeros suit an index, and ones a divisor. Lengths and masks may need their public values."""
+
+    def attempt(filler: int, uses_public_values: bool = False) -> Any:
+        def stand_in(tensor: Tensor) -> Tensor:
+            dtype = widen(tensor.dtype)
+            if uses_public_values and (public := public_values(tensor)) is not None:
+                return public.to(CPU, dtype, copy=True)
+            made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=CPU)
+            return made.fill_(filler)
+
+        return _call(guarded(op), stand_in, args, kwargs)
+
+    with keeping_generators(CPU), warnings.catch_warnings(action="ignore"):
+        for filler in 0, 1:
+            with contextlib.suppress(Exception):
+                return attempt(filler)
+        return attempt(0, uses_public_values=True)
+
+
+def public_values(tensor: Tensor) -> Tensor | None:
+    """The values as a plain tensor, if the script has them."""
+    if isinstance(tensor, FixedTensor):
+        return tensor._decode(tensor.dtype)
+    if isinstance(tensor, EncodedTensor):
+        content = tensor._read()
+        return content if isinstance(content, Tensor) else None
+    return None if isinstance(tensor, WrapperTensor) else tensor.detach()
+
+
+def _needs_secret_values(op: OpOverload, args: Any) -> bool:
+    """No stand-in for a secret mask, or for secret lengths, need fit the other operands."""
+    for argument, given in zip(op._schema.arguments, args, strict=False):
+        for tensor in tensors_in([given]):
+            is_mask = argument.name == "indices" and tensor.dtype in (torch.bool, torch.uint8)
+            if (is_mask or argument.name.endswith("_lengths")) and public_values(tensor) is None:
+                return True
+    return False
+
+
+def _call(
+    kernel: Callable[..., Any], make: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    args, kwargs = map_tensors(make, [args, kwargs])
+    # The caller's own generator must not advance.
+    args, kwargs = map_leaves(
+        lambda item: None if isinstance(item, torch.Generator) else item, [args, kwargs]
+    )
+    with torch._C._DisableTorchDispatch(), torch.autocast("cpu", enabled=False):
+        return kernel(*args, **kwargs)
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    return Layout(tuple(tensor.shape), tensor.stride()).meta(tensor.dtype)
+
+
+def _widest(dtype: torch.dtype) -> torch.dtype:
+    if dtype is torch.bool or dtype.is_complex:
+        return dtype
+    return torch.float64 if dtype.is_floating_point else torch.int64
+
+
+def _as_float(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if _widest(dtype) is torch.int64 else _widest(dtype)
+
+
+def _specs(results: Any) -> list[Spec | None]:
+    return [_dense(each) if isinstance(each, Tensor) else None for each in leaves(results)]
+
+
+def _dense(result: Tensor) -> Spec:
+    if result.is_complex():
+        raise UnsupportedError("fixed point has no complex numbers: keep the two parts apart")
+    layout = Layout.of(result)
+    return Spec(layout if layout.fills(result.numel()) else contiguous(layout.shape), result.dtype)
