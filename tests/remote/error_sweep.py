@@ -34,13 +34,15 @@ def module_errors():
 
 @functools.cache
 def errors():
-    """Those with a tensor to hide, that fail on copies too. Others need operands to overlap."""
+    """Those with a tensor to hide. Left out is overlapping memory, where the answer is right."""
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         return [
             (name, function, arguments)
             for name, function, arguments in [*op_errors(), *module_errors()]
-            if tensors_in(arguments) and not gives_a_result(function, arguments, copied)
+            if tensors_in(arguments)
+            and not any(each is arguments[1].get("out") for each in tensors_in(arguments[0]))
+            and not gives_a_result(function, arguments, copied)
         ]
 
 

@@ -15,7 +15,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from hushtorch.errors import HushError, UnsupportedError
-from hushtorch.tensors import early_kernels, operands, stand_ins
+from hushtorch.tensors import early_kernels, operands, stand_ins, subscripts
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.rules import aliasing
@@ -27,6 +27,7 @@ from hushtorch.tensors.values.value import Value
 from hushtorch.workers.aten.forms import map_tensors, tensors_in
 
 early_kernels.CLASSES += [FixedTensor, SharedTensor]
+subscripts.give_subscripts(EncodedTensor, lambda index: isinstance(index, SharedTensor))
 
 
 class _Plan(NamedTuple):
@@ -38,6 +39,12 @@ class _Plan(NamedTuple):
 
 
 def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    if subscripts.origins and op._schema.is_mutable and not current_call.get().op_name:
+        return subscripts.write_through(lambda: _dispatch(op, args, kwargs), op, args, kwargs)
+    return _dispatch(op, args, kwargs)
+
+
+def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     outer = current_call.get()
     name = outer.op_name or _name(op)
     try:

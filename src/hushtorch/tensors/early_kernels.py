@@ -86,10 +86,27 @@ def _pad_by_position(
     return torch.cat([steps, steps.new_full((1, *steps.shape[1:]), filler)])[places], lengths
 
 
+def _write_without_gradient(name: str, target: Tensor, *args: Any) -> Any:
+    """Autograd would give an integer target a history, which it cannot replay on our views."""
+    if not (target.is_floating_point() or target.is_complex()):
+        args = tuple(each.detach() if isinstance(each, Tensor) else each for each in args)
+    packet, overload = name.split(".")
+    with torch._C._ExcludeDispatchKeyGuard(keys()):
+        return getattr(getattr(torch.ops.aten, packet), overload)(target, *args)
+
+
+_WRITES_OF_ANY_DTYPE = [
+    *(f"{name}_.Tensor" for name in ("eq", "ne", "lt", "le", "gt", "ge", "fill", "masked_fill")),
+    "index_fill_.int_Tensor",
+]
 KERNELS: dict[str, Callable[..., Any]] = {
     "aten::_has_compatible_shallow_copy_type": can_become,
     "aten::lstm.input": _lstm_from_plain_ops,
     "aten::_pad_packed_sequence": _pad_by_position,
+    **{
+        f"aten::{name}": functools.partial(_write_without_gradient, name)
+        for name in _WRITES_OF_ANY_DTYPE
+    },
 }
 """Registered when the first of our tensors is made."""
 CLASSES: list[Any] = []

@@ -46,6 +46,7 @@ def locate(op_name: str, tensors: list[EncodedTensor], is_checked: bool = False)
         precision = max(precision, storage.precision)
         if storage.backend is not CLEAR and storage.backend is not backend:
             if backend is not CLEAR and backend != storage.backend:
+                backend.refuse_namesake(storage.backend)
                 raise PlacementError(
                     f"the operands are on different holders: one {backend.describe()}, another "
                     f"{storage.backend.describe()}. Share both with the same holders, the same "

@@ -170,7 +170,8 @@ def _needs_secret_values(op: OpOverload, args: Any) -> bool:
     """No stand-in for a secret mask, or for secret lengths, need fit the other operands."""
     for argument, given in zip(op._schema.arguments, args, strict=False):
         for tensor in tensors_in([given]):
-            is_mask = argument.name == "indices" and tensor.dtype in (torch.bool, torch.uint8)
+            is_mask = argument.name == "indices" and isinstance(given, list)
+            is_mask &= tensor.dtype in (torch.bool, torch.uint8)
             if (is_mask or argument.name.endswith("_lengths")) and public_values(tensor) is None:
                 return True
     return False

@@ -11,7 +11,7 @@ from hushtorch.ring import encoding
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.tensors.functions.polynomials import WORKING, approximate, powers_of
 from hushtorch.tensors.functions.reduction import Normalised, Steps
-from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values import epsilons, logic, primitives
 from hushtorch.tensors.values.arithmetic import (
     add,
     gradient_bits,
@@ -71,7 +71,7 @@ def exp(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    require(x, lambda seen: seen > 0, "log needs values above zero. Add a small constant.")
+    require(x, lambda seen: seen > 0, f"log needs values above zero. {_advice(x)}")
     return Normalised(x).log(real_format(x))
 
 
@@ -84,7 +84,7 @@ def power(x: Value, exponent: Number) -> Value:
     if exponent > 0:
         require(x, lambda seen: seen >= 0, "a root or fractional power needs no value below zero.")
     else:
-        domain = "a negative power needs values above zero. Add a small constant."
+        domain = f"a negative power needs values above zero. {_advice(x)}"
         require(x, lambda seen: (seen > 0) | (seen == 0) & _masks_zero(), domain)
     format = real_format(x) if exponent > 0 else fine_format(x)
     root = Normalised(x).power(exponent - whole, format)
@@ -100,8 +100,10 @@ def reciprocal(x: Value, format: Format) -> Value:
 def divide(dividend: Operand, divisor: Value) -> Value:
     require(
         divisor,
-        lambda seen: (seen.abs() > _SMALLEST_DIVISOR) | (seen == 0) & _masks_zero(),
-        f"a secret divisor must be above {_SMALLEST_DIVISOR:.2g} in size. Add a small constant.",
+        lambda seen: (
+            (seen.abs() > _SMALLEST_DIVISOR) | (seen == 0) & _gives_zero(dividend, divisor)
+        ),
+        f"a secret divisor must be above {_SMALLEST_DIVISOR:.2g} in size. {_advice(divisor)}",
     )
     quotient = multiply(dividend, reciprocal(divisor, fine_format(divisor)))
     if not isinstance(dividend, Value):
@@ -120,6 +122,21 @@ def cosine(x: Value, shift_in_turns: float = 0) -> Value:
     for _ in range(2):
         result = add(-1, multiply(result, result), times=2)
     return rescale(result, real_format(x))
+
+
+def _advice(x: Value) -> str:
+    step = max(2.0 ** -real_format(x).precision, 2 * _SMALLEST_DIVISOR)
+    return f"Add a small constant, of {step:.1g} or more."
+
+
+def _gives_zero(dividend: Operand, divisor: Value) -> Tensor | bool:
+    """Where zero is the right quotient for a divisor of zero. See `epsilons.py`."""
+    if not epsilons.was_lost(divisor):
+        return _masks_zero()
+    if torch._C._current_autograd_node() is not None:
+        return True
+    seen = dividend.peek() if isinstance(dividend, Value) else dividend
+    return seen == 0
 
 
 def _masks_zero() -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from hushtorch.errors import PlacementError, UnsupportedError
-from hushtorch.tensors import early_kernels
+from hushtorch.tensors import early_kernels, subscripts
 from hushtorch.tensors.remote import bundles
 from hushtorch.tensors.remote.expansions import expansion_of
 from hushtorch.tensors.remote.pointer import RemoteTensor, is_direct, point_to
@@ -23,7 +23,7 @@ from hushtorch.tensors.remote.signatures import Signature, raise_apart, signatur
 from hushtorch.workers.aten import forms
 from hushtorch.workers.aten.allowed import is_composite
 from hushtorch.workers.aten.forms import Number, Operand, Scalar, map_leaves, tensors_in
-from hushtorch.workers.coordinator.site import Handle
+from hushtorch.workers.coordinator.site import Handle, Site
 
 _Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 _NUMBER_TYPES = frozenset([bool, int, float, complex])
@@ -41,6 +41,9 @@ def dispatch(
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
     try:
+        if subscripts.origins and op._schema.is_mutable:
+            write = functools.partial(_handler(op), args, kwargs or {})
+            return subscripts.write_through(write, op, args, kwargs or {})
         return _handler(op)(args, kwargs or {})
     except (PlacementError, UnsupportedError) as error:
         if not str(error).startswith("aten."):
@@ -51,8 +54,18 @@ def dispatch(
         raise
 
 
+def _is_hidden(index: Tensor) -> bool:
+    """The script reads any other index, so that `x[i]` is a true view."""
+    if not is_direct(index):
+        return isinstance(index, RemoteTensor)
+    site, handle_id = index._live_handle.site, index._live_handle.id
+    is_in_a_plan = type(site) is not Site
+    return is_in_a_plan or site.network.is_private(site.worker_id, handle_id)
+
+
 RemoteTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
 early_kernels.CLASSES.append(RemoteTensor)
+subscripts.give_subscripts(RemoteTensor, _is_hidden)
 
 
 @functools.cache

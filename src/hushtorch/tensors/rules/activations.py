@@ -31,7 +31,7 @@ rule(aten.erfc)(lambda x: add(1, step(x, torch.erf, width=1, low=-1), times=-1))
 rule(aten.silu)(lambda x: ramp(x, functional.silu, width=2))
 
 
-# Torch decomposes the next four too, but by code that imports its compiler, which is slow.
+# Torch decomposes the next six too, but by code that imports its compiler, which is slow.
 @tensor_rule(aten.sigmoid_backward.default)
 def sigmoid_backward(op: OpOverload, grad: Tensor, output: Tensor) -> Tensor:
     return grad * (output * (1 - output))
@@ -51,6 +51,20 @@ def hardtanh(x: Value, lowest: Number = -1, highest: Number = 1) -> Value:
 @rule(aten.leaky_relu.default)
 def leaky_relu(x: Value, slope: Number = 0.01) -> Value:
     return logic.where(logic.less(0, x), x, multiply(x, slope))
+
+
+@tensor_rule(aten.hardtanh_backward.default)
+def hardtanh_backward(
+    op: OpOverload, grad: Tensor, x: Tensor, lowest: Number, highest: Number
+) -> Tensor:
+    return grad * ((x > lowest) & (x < highest))
+
+
+@tensor_rule(aten.leaky_relu_backward.default)
+def leaky_relu_backward(
+    op: OpOverload, grad: Tensor, x: Tensor, slope: Number, is_result: bool
+) -> Tensor:
+    return torch.where(x > 0, grad, grad * slope)
 
 
 @rule(aten.gelu)

@@ -1,12 +1,14 @@
 """Comparisons, boolean logic and selection, ReLU among them."""
 
 import math
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import late, logic, primitives
+from hushtorch.tensors.values import epsilons, late, logic, primitives
 from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Number, Operand, Value
@@ -81,14 +83,17 @@ def bitwise_xor(left: Operand, right: Operand) -> Value:
 
 
 @rule(aten.masked_fill)
-def masked_fill(x: Operand, mask: Operand, filler: Operand) -> Value:
+def masked_fill(x: Value | Tensor, mask: Operand, filler: Operand) -> Value:
+    if not x.dtype.is_floating_point:
+        is_secret = isinstance(filler, Value)
+        filler = logic.cast(filler, x.dtype) if is_secret else _public_cast(filler, x.dtype)
     return logic.where(mask, filler, x)
 
 
 @rule(aten.clamp, aten.clamp_min)
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
     if min is not None and not (isinstance(min, float) and min == -math.inf):
-        x = logic.maximum(x, min)
+        x = epsilons.note_if_lost(logic.maximum(x, min), min)
     if max is not None and not (isinstance(max, float) and max == math.inf):
         x = logic.minimum(x, max)
     return secret(x)
@@ -115,6 +120,11 @@ def threshold_backward(grad: Operand, x: Operand, threshold: Number) -> Value:
     if threshold == 0 and (positive := x.note("positive")):
         return multiply(grad, primitives.reshape(positive, x.shape))
     return multiply(grad, logic.less(threshold, x))
+
+
+def _public_cast(public: Any, dtype: torch.dtype) -> Tensor:
+    """Unlike `to`, it refuses a number that does not fit."""
+    return torch.full((), public.item() if isinstance(public, Tensor) else public, dtype=dtype)
 
 
 def _truth(operand: Operand) -> Operand:

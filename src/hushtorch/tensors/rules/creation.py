@@ -67,6 +67,11 @@ def item(op: OpOverload, tensor: EncodedTensor) -> Any:
     if not isinstance(content := tensor._read(), Tensor):
         if (check := _torchs_own_check()) is not None:
             return check(content)
+        if not tensor.is_floating_point() and tensor.dtype is not torch.bool:
+            refuse_to_reveal(
+                "item(), int(), an `if`, a slice or a plain tensor's index (for which "
+                "table[i[None]][0] works)"
+            )
         refuse_to_reveal("item(), bool(), float() or an `if` on a shared tensor")
     return content.item()
 

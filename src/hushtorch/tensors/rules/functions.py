@@ -123,10 +123,11 @@ def _divide_with_remainder(dividend: Operand, divisor: Operand) -> tuple[Value, 
 
 
 def _refuse_public_zero(divisor: Operand, rounds_to_zero: float = 0) -> None:
-    if isinstance(divisor, Value):
-        return
-    is_zero = abs(divisor.double() if isinstance(divisor, Tensor) else divisor) <= rounds_to_zero
-    if is_zero.any() if isinstance(is_zero, Tensor) else is_zero:
+    if isinstance(divisor, Tensor):
+        is_zero = bool((divisor.double().abs() <= rounds_to_zero).any())
+    else:
+        is_zero = not isinstance(divisor, Value) and abs(divisor) <= rounds_to_zero
+    if is_zero:
         raise RangeError("division by zero: fixed point has no infinity and no NaN")
 
 

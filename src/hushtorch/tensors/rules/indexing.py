@@ -38,7 +38,8 @@ def stack(parts: Sequence[Value | Tensor], dim: int = 0) -> Value:
 
 @tensor_rule(aten.tril.default, aten.triu.default)
 def triangle(op: OpOverload, x: Tensor, diagonal: int = 0) -> Tensor:
-    return x * op(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)
+    is_kept: Tensor = op(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)
+    return x * is_kept
 
 
 @rule(aten.constant_pad_nd.default)
@@ -106,6 +107,13 @@ def put(
     op: OpOverload, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
 ) -> Tensor:
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+@tensor_rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(op: OpOverload, x: Tensor, dim: int, index: Tensor, filler: Any) -> Tensor:
+    filler = filler.to(x.dtype) if isinstance(filler, Tensor) else x.new_full((), filler)
+    filled: Tensor = aten.index_put(torch.atleast_1d(x).movedim(dim, 0), [index], filler)
+    return filled.movedim(0, dim).reshape(x.shape).contiguous()
 
 
 @rule(aten.index_add.default)

@@ -83,6 +83,16 @@ def poisson(
     return _reduce(losses, reduction)
 
 
+@composite(aten.cosine_embedding_loss.default)
+def cosine_embedding(
+    left: Tensor, right: Tensor, target: Tensor, margin: float = 0, reduction: int = MEAN
+) -> Tensor:
+    """Torch multiplies the squared norms, which overflows, and which is zero for a zero row."""
+    cosine = functional.cosine_similarity(left, right, dim=target.ndim)
+    losses = (1 - cosine) * (target == 1) + (cosine - margin).clamp(min=0) * (target == -1)
+    return _reduce(losses, reduction)
+
+
 @composite(aten.multi_margin_loss.default)
 def multi_margin(
     x: Tensor,

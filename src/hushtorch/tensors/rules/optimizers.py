@@ -16,7 +16,7 @@ from hushtorch.tensors.functions import elementary
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.rules.functions import div
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values import epsilons, primitives
 from hushtorch.tensors.values.arithmetic import (
     add,
     as_number,
@@ -63,7 +63,8 @@ def addcmul(base: Operand, left: Operand, right: Operand, value: Number = 1) -> 
 @rule(aten.sqrt)
 def sqrt(x: Value) -> Value:
     if not current_call.get().is_optimizer_step:
-        return elementary.power(x, 0.5)
+        root = elementary.power(x, 0.5)
+        return epsilons.noted(root) if epsilons.was_lost(x) else root
     raised = primitives.combine(x.backend, [(1, x)], 2, x.shape, x.format)
     # A centred moment can round to below zero, which gives zero here.
     return Normalised(raised).power(0.5, elementary.fine_format(x))

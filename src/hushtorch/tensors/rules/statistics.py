@@ -76,6 +76,19 @@ def vector_norm(
     return x.abs().pow(order).sum(dim, keepdim).pow(1 / order)
 
 
+@composite(aten.renorm.default)
+def renorm(x: Tensor, order: Number, dim: int, limit: Number) -> Tensor:
+    """Torch divides by every norm, even one of zero, and only then picks."""
+    others = [each for each in range(x.ndim) if each != dim % x.ndim]
+    norms: Tensor = torch.linalg.vector_norm(x, order, others, keepdim=True)
+    return x * (limit / norms.clamp(min=limit)) if limit else x * 0
+
+
+@composite(aten.renorm_.default)
+def renorm_(x: Tensor, *args: Any) -> Tensor:
+    return x.copy_(renorm(x.clone(), *args))
+
+
 @composite(aten.cdist.default)
 def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: object = None) -> Tensor:
     differences = left[..., :, None, :] - right[..., None, :, :]

@@ -1,0 +1,124 @@
+"""`x[i]` and `x[i] = v`, where i is one integer that the script may not read.
+
+Torch calls item() on an index with no dimensions, and takes a view. Here such an index gets one
+dimension, and the result is a copy. So that `x[i].zero_()` still changes x, a write to the copy is
+repeated on x.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hushtorch.errors import UnsupportedError
+from hushtorch.tensors.eager import eager
+from hushtorch.tensors.wrapper import WrapperTensor
+from hushtorch.workers.aten.allowed import out_names
+from hushtorch.workers.aten.forms import tensors_in
+
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+@dataclass
+class _Origin:
+    source: Tensor
+    indices: tuple[Tensor, ...]
+    version: int
+
+
+origins: dict[int, _Origin] = {}
+"""By the id of each live copy. It is nearly always empty, so other writes pay nothing."""
+
+
+def give_subscripts(cls: Any, is_hidden: Callable[[Any], bool]) -> None:
+    """Gives a tensor class its `[]`. `is_hidden` tells whether item() may not read an index."""
+
+    def get_item(x: Tensor, key: Any) -> Any:
+        if not (places := _hidden_places(key, is_hidden)):
+            return Tensor.__getitem__(x, key)
+        source, indices, rest = _split(x, key, places)
+        copy = source[indices].clone()  # Or the copy could be a view, and not its views' base.
+        origins[id(copy)] = _Origin(source, indices, _version(source))
+        weakref.finalize(copy, origins.pop, id(copy))
+        return copy[0][rest]
+
+    def set_item(x: Tensor, key: Any, value: Any) -> None:
+        if not (places := _hidden_places(key, is_hidden)):
+            return Tensor.__setitem__(x, key, value)
+        source, indices, rest = _split(x, key, places)
+        copy = source[indices]
+        copy[0][rest] = value
+        source[indices] = copy
+        return None
+
+    cls.__getitem__, cls.__setitem__ = eager(get_item), eager(set_item)
+
+
+def write_through(
+    write: Callable[[], Any], op: OpOverload, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Carries out an in-place or `out=` op, and repeats it on what its targets were copied from."""
+    if torch.Tag.inplace_view in op.tags:
+        return write()
+    targets = tensors_in([kwargs[name] for name in out_names(op)] or args[:1])
+    bases = [each if each._base is None else each._base for each in targets]
+    copies = [(each, origins[id(each)]) for each in bases if id(each) in origins]
+    for copy, origin in copies:
+        needs_grad = any(each.requires_grad for each in tensors_in([copy, *args]))
+        if (needs_grad and torch.is_grad_enabled()) or _version(origin.source) != origin.version:
+            raise UnsupportedError(
+                "at a hidden index i, x[i] is a copy. It cannot be changed in place if a gradient "
+                "is needed, or once x has changed. Assign to x, as in x[i] = x[i] + 1, or clone() "
+                "the copy to leave x alone."
+            )
+    result = write()
+    for copy, origin in copies:
+        with torch.no_grad():
+            torch.ops.aten.index_put_(origin.source, origin.indices, copy)
+        torch.autograd.graph.increment_version(origin.source)
+        origin.version = _version(origin.source)
+    return result
+
+
+def _hidden_places(key: Any, is_hidden: Callable[[Any], bool]) -> list[int]:
+    return [
+        place
+        for place, item in enumerate(key if type(key) is tuple else (key,))
+        if isinstance(item, WrapperTensor)
+        and not item.ndim
+        and item.dtype in _INTEGERS
+        and is_hidden(item)
+    ]
+
+
+def _split(x: Tensor, key: Any, places: list[int]) -> tuple[Tensor, tuple[Tensor, ...], Any]:
+    """A view with those indices' dimensions first, the indices, and the key for what they pick."""
+    items = key if type(key) is tuple else (key,)
+    counts = [_dims_taken(item) for item in items]
+    if sum(counts) > x.ndim:
+        raise IndexError(f"too many indices for tensor of dimension {x.ndim}")
+    spare = x.ndim - sum(counts)
+    counts = [spare if item is ... else count for item, count in zip(items, counts, strict=True)]
+    dims = [sum(counts[:place]) for place in places]
+    # A copy, as the index may change before a write is repeated.
+    indices = tuple(items[place].to(torch.int64, copy=True)[None] for place in places)
+    rest = tuple(item for place, item in enumerate(items) if place not in places)
+    return x.movedim(dims, [*range(len(dims))]), indices, rest
+
+
+def _dims_taken(item: Any) -> int:
+    if item is None or item is ... or isinstance(item, bool):
+        return 0
+    if isinstance(item, list | np.ndarray):
+        item = torch.as_tensor(item)
+    is_mask = isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+    return item.ndim if is_mask else 1
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
