@@ -77,6 +77,8 @@ def gives_a_result(function, arguments, hide, only_first=False):
 def missed_errors(hide):
     """The names of those that give a result, with all operands hidden or with the first alone."""
     with warnings.catch_warnings(action="ignore"):
+        # Mixed dtypes give the right answer on shares, with a warning. That counts as noticed.
+        warnings.filterwarnings("error", ".*would fail on plain tensors")
         return [
             name
             for name, function, arguments in errors()
