@@ -463,3 +463,14 @@ def test_a_sparse_tensor_is_shown_with_all_its_values(parties, clinics):
     with parties.answering() as asked:
         assert torch.equal(torch.stack([row.get()._values() for row in rows]), NORTH)
     assert [request.release.shapes for _, request in asked] == [[(2,)]] * 4
+
+
+def test_a_private_index_is_used_where_it_is(parties, clinics):
+    x = hosted(clinics).clone()
+    x[x[:, 0].argmin()] += 1
+    best = x[x[:, 1].argmax()]
+    expected = NORTH.clone()
+    expected[expected[:, 0].argmin()] += 1
+    with parties.answering() as asked:
+        assert torch.equal(best.get(), expected[expected[:, 1].argmax()])
+    assert len(asked) == 1
