@@ -260,4 +260,6 @@ def test_stock_models_have_no_code_to_read():
     transformer = nn.TransformerEncoderLayer(4, 2, activation="gelu")
     normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
     for model in transformer, normed, zoo.resnet18(), zoo.sent140_bag_of_words():
-        assert not UsersCode([nn.CrossEntropyLoss(torch.ones(3)), zoo.reddit_loss], model).exists
+        assert not UsersCode(model, is_model=True).exists
+    for loss in nn.CrossEntropyLoss(torch.ones(3)), zoo.reddit_loss:
+        assert not UsersCode(loss).exists

@@ -42,6 +42,7 @@ def test_text_tables_are_clients_and_a_readme_is_not(tmp_path):
         ("log.txt", "1 0.9 0\n2 0.7 1\n", "log.txt is not read as a client.*no header"),
         ("south.txt", TABLE.replace("dose", "bmi"), "not read as a client.*no column 'dose'"),
         ("south.txt", TABLE + "5,6,ill\n?,1,ill\n", "not read as a client.*row 5"),
+        ("south.txt", "who,age,dose,outcome\nann,1,2,ill\n", "not read as a client.*'ann'"),
         ("north.txt", TABLE, "not read as a client.*the same client"),
     ],
 )

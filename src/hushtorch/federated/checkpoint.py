@@ -78,7 +78,7 @@ class Checkpoint:
         with self._transaction("read") as database:
             is_old = self._version(database) == 1
             sqlite_files.require_intact(database, has_checksum=not is_old)
-            self._require_same_run(dict(database.execute("SELECT * FROM settings")))
+            self._require_same_run(dict(database.execute("SELECT name, value FROM settings")))
             _load_rounds(database, run)
             _load_tensors(database, run, "owner, name" if is_old else "owner, name, piece")
 
@@ -144,7 +144,8 @@ class Checkpoint:
 def _load_rounds(database: sqlite3.Connection, run: Server) -> None:
     """Format 1 has no checksum, so what its rows hold is checked here."""
     ids = {_storable(each): each for each in run.population.every_id()}
-    for number, released, encoded in database.execute("SELECT * FROM rounds ORDER BY number"):
+    query = "SELECT number, parts_released, record FROM rounds ORDER BY number"
+    for number, released, encoded in database.execute(query):
         if not isinstance(encoded, bytes) or not isinstance(released, int) or released < 0:
             raise sqlite3.DataError(f"round {number} is unreadable")
         record = msgspec.msgpack.decode(encoded, type=Record)
@@ -159,7 +160,8 @@ def _load_rounds(database: sqlite3.Connection, run: Server) -> None:
 
 def _load_tensors(database: sqlite3.Connection, run: Server, order: str) -> None:
     model: dict[str, Tensor] = {}
-    rows = database.execute(f"SELECT * FROM tensors ORDER BY {order}")
+    columns = "owner, name, dtype, shape, crc32, bytes"
+    rows = database.execute(f"SELECT {columns} FROM tensors ORDER BY {order}")
     for (owner, name), pieces in itertools.groupby(rows, lambda row: row[:2]):
         tensor = restored(pieces).to(run.model.weights.device)
         if owner in (_MODEL, _SERVER):

@@ -57,7 +57,7 @@ def stored_form(tensor: Tensor) -> Iterator[tuple[int, str, str, int, memoryview
 
 
 def restored(pieces: Iterable[Sequence[Any]]) -> Tensor:
-    """From rows that end in `PIECE_COLUMNS`, in the order of their pieces."""
+    """From rows that end in the dtype, shape, CRC and bytes, in the order of their pieces."""
     raw = bytearray()
     for *_, dtype, shape, crc32, part in pieces:  # noqa: B007 (each has the dtype and the shape)
         if not isinstance(part, bytes) or zlib.crc32(part) != crc32:

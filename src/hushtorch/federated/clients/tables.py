@@ -157,14 +157,12 @@ def _is_csv(path: Path) -> bool:
 
 
 def _looks_like_a_table(path: Path) -> bool:
-    """Whether at least half of its first rows are numbers, but for a label. Prose is not."""
+    """Whether at least half of its first rows are at least half numbers. Prose is not."""
     try:
         rows = [row.cells for row in islice(read_rows(path)[1], SAMPLE_ROWS)]
     except DataError:
         return False
-    numeric = sum(
-        sum(map(is_number, cells)) >= max(len(cells) - 1, 1) for cells in rows if cells[1:]
-    )
+    numeric = sum(2 * sum(map(is_number, cells)) >= len(cells) > 1 for cells in rows)
     return numeric > 0 and 2 * numeric >= len(rows)
 
 

@@ -3,7 +3,7 @@
 Under vmap, a model's `forward` is called once for many clients, and the clients' steps come in
 another order. Code that only computes its result from its arguments cannot tell. Code that counts,
 records, prints or draws can. A trial pass would miss the branches that it does not take, so this
-reads the bytecode of every function that the given objects can reach.
+reads the bytecode of every function that the given object can reach.
 
 It errs towards finding something, which costs only speed. It is no defence against hostile code.
 """
@@ -14,7 +14,7 @@ import dis
 import enum
 import functools
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,11 @@ class _Found(Exception):
 
 
 class UsersCode:
-    """All the code, outside torch, that calling some objects may run."""
+    """All the code, outside torch, that calling a model, a loss or a factory may run."""
 
-    def __init__(self, roots: Iterable[object], model: nn.Module | None = None) -> None:
-        """With a `model`, the code is to run under vmap, on that model's parameters and buffers."""
+    def __init__(self, root: object, is_model: bool = False, under_vmap: bool = True) -> None:
+        """`is_model` says that each client has a copy of the root's parameters and buffers."""
+        model = root if is_model and isinstance(root, nn.Module) else None
         self.exists = False
         """Whether there is any."""
         self.side_effect: str | None = None
@@ -61,13 +62,13 @@ class UsersCode:
         """From the start, the model's own tensors: writing to those is no side effect."""
         buffers = [] if model is None else model.named_buffers(remove_duplicate=False)
         self._buffer_names = {name.rpartition(".")[2] for name, _ in buffers}
-        self._refused = {*_WITH_EFFECTS.split(), *(_CHANGED_BY_VMAP.split() if own else ())}
+        self._refused = {*_WITH_EFFECTS.split(), *(_CHANGED_BY_VMAP.split() if under_vmap else ())}
         self._names = set(_CALLED_UNNAMED.split())
         self._namespaces: list[dict[str, Any]] = []
         self._mutable: str | None = None
         self._mutator: str | None = None
         try:
-            self._explore([("the function", root) for root in (model, *roots)])
+            self._explore([(f"a {type(root).__name__}", root)])
         except _Found as found:
             self.exists, self.side_effect = True, str(found)
 

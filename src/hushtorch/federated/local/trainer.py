@@ -188,9 +188,10 @@ class Trainer:
         self, optimizer: optim.Optimizer | None, accuracy: object, is_required: bool
     ) -> None:
         """Code that could tell is found by reading it, before any trial that it could count."""
-        passes, factory = UsersCode([self.loss], self.model.template), UsersCode([self.optimizer])
+        model, loss = UsersCode(self.model.template, is_model=True), UsersCode(self.loss)
+        factory, scorer = (UsersCode(each, under_vmap=False) for each in (self.optimizer, accuracy))
         obstacle = None if optimizer is None else obstacle_to_stacking(optimizer)
-        visible = passes.side_effect or factory.side_effect or UsersCode([accuracy]).side_effect
+        visible = model.side_effect or loss.side_effect or factory.side_effect or scorer.side_effect
         if _has_global_hooks():
             visible = "a hook is registered for all modules or all optimizers"
         if obstacle and type(optimizer) in _ELEMENTWISE:
@@ -209,8 +210,7 @@ class Trainer:
             )
         self.is_batched, self.has_own_factory = not obstacle and not visible, factory.exists
         # A user's `forward` could read the size of a padded batch. The loss never sees padding.
-        is_stock = self.is_batched and not UsersCode([], self.model.template).exists
-        self.can_pad = is_stock and self._treats_samples_alone()
+        self.can_pad = self.is_batched and not model.exists and self._treats_samples_alone()
 
     def _loss_draws(self) -> bool:
         """vmap refuses random ops, but a loss that it cannot run is called for each client."""
