@@ -51,6 +51,12 @@ def test_clipping_leaves_a_gradient_of_about_zero(conceal, bits, size):
     torch.testing.assert_close(plain(weight.grad), torch.full((3,), size * 1.0), rtol=0, atol=3e-6)
 
 
+def test_the_cosine_loss_takes_integers(hide):
+    operands = LEFT.long(), RIGHT.long(), torch.tensor([1, -1, 1, 1])
+    loss = functional.cosine_embedding_loss(*map(hide, operands))
+    torch.testing.assert_close(plain(loss), functional.cosine_embedding_loss(*operands))
+
+
 def test_other_divisions_by_zero_are_still_refused(hide):
     zeros = hide(torch.zeros(2))
     for dividend, divisor in (zeros + 1, zeros + 1e-8), (zeros, zeros):

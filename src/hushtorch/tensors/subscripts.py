@@ -86,6 +86,8 @@ def write_through(
 
 
 def _hidden_places(key: Any, is_hidden: Callable[[Any], bool]) -> list[int]:
+    if type(key) is int or type(key) is slice:  # Fast path: these are the commonest keys.
+        return []
     return [
         place
         for place, item in enumerate(key if type(key) is tuple else (key,))

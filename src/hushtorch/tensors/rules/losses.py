@@ -88,7 +88,7 @@ def cosine_embedding(
     left: Tensor, right: Tensor, target: Tensor, margin: float = 0, reduction: int = MEAN
 ) -> Tensor:
     """Torch multiplies the squared norms, which overflows, and which is zero for a zero row."""
-    cosine = functional.cosine_similarity(left, right, dim=target.ndim)
+    cosine = functional.cosine_similarity(left * 1.0, right, dim=target.ndim)
     losses = (1 - cosine) * (target == 1) + (cosine - margin).clamp(min=0) * (target == -1)
     return _reduce(losses, reduction)
 
