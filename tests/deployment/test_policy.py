@@ -89,7 +89,11 @@ WAYS_OUT = {
     "fixed point": lambda x: x.fix_precision().get(),
     "sending it home": lambda x: x.copy().move(sy.local_worker),
     "a number that torch reads": lambda x: torch.equal(x, x),
-    "an index that torch reads": lambda x: x[x.argmax() % 2],
+    "an index that torch reads": lambda x: x.narrow(0, x.argmax() % 2, 1),
+    "what a single index picks": lambda x: x[x.argmax() % 2].get(),
+    "a single index into public data": lambda x: (
+        torch.eye(2).send(x.location)[x.argmax() % 2].get()
+    ),
     "a masked shape": lambda x: x[x > 2].shape,
     "nonzero": lambda x: x.relu().nonzero().shape,
     "unique": lambda x: x.unique().shape,
