@@ -65,7 +65,7 @@ class Setup(_Body, frozen=True):
     seed: Count
 
 
-class Names(_Body, frozen=True):
+class Names(_Body, frozen=True, array_like=True):
     """A data set's columns and classes, in order. Either is empty if it has no names."""
 
     columns: tuple[str, ...] = ()
@@ -142,7 +142,7 @@ class Work(_Body, frozen=True):
     """The order to use. It is no part of the job, so another order makes no new question."""
 
 
-class Form(_Body, frozen=True):
+class Form(_Body, frozen=True, array_like=True):
     """How to read a row of numbers. The first `reported` parts are the job's own."""
 
     parts: list[Layout]
@@ -175,7 +175,7 @@ class Terms(_Body, frozen=True):
     at_least: int
 
 
-class Order(_Body, frozen=True):
+class Order(_Body, frozen=True, array_like=True):
     """How an owner arranged its samples for a job."""
 
     names: Names = Names()
