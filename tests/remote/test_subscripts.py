@@ -87,6 +87,14 @@ def test_nothing_is_revealed(share):
         table[best]
 
 
+def test_a_dropped_copy_keeps_no_shares_alive(trio, no_collector):
+    x = torch.ones(3).share(*trio[:2], crypto_provider=trio[2])
+    picked = x[x.argmax()]
+    assert trio[0].object_count()
+    del x, picked
+    assert trio[0].object_count() == 0
+
+
 def test_in_a_plan(ann):
     plan = sy.func2plan([(3,)])(lambda x: x[x.argmax()] * 2).send(ann)
     assert plan(torch.tensor([1.0, 7, 3]).send(ann)).get() == 14

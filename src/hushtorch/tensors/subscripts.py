@@ -5,6 +5,7 @@ dimension, and the result is a copy. So that `x[i].zero_()` still changes x, a w
 repeated on x.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class _Origin:
     source: Tensor
     indices: tuple[Tensor, ...]
     version: int
+    reference: object
+    """Removes this entry when the copy dies. See Note [Finalizers] in workers/weak.py."""
 
 
 origins: dict[int, _Origin] = {}
@@ -43,8 +46,8 @@ def give_subscripts(cls: Any, is_hidden: Callable[[Any], bool]) -> None:
             return Tensor.__getitem__(x, key)
         source, indices, rest = _split(x, key, places)
         copy = source[indices].clone()  # Or the copy could be a view, and not its views' base.
-        origins[id(copy)] = _Origin(source, indices, _version(source))
-        weakref.finalize(copy, origins.pop, id(copy))
+        reference = weakref.ref(copy, functools.partial(origins.pop, id(copy)))
+        origins[id(copy)] = _Origin(source, indices, _version(source), reference)
         return copy[0][rest]
 
     def set_item(x: Tensor, key: Any, value: Any) -> None:
