@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from hushtorch import federated as fl
 from hushtorch import zoo
 from hushtorch.federated.local.side_effects import UsersCode
+from hushtorch.tensors.optimizers import have_state_follow
 
 _draws = torch.Generator().manual_seed(0)
 CLIENTS = {
@@ -248,6 +249,11 @@ def test_global_hooks():
     assert shapes == {(5, 4)}
     with nn.modules.module.register_module_forward_hook(lambda m, x, y: y / len(y)):
         assert_as_in_the_loop(lambda _: {}, False)
+
+
+def test_our_own_step_hooks_are_no_obstacle(cluster):
+    have_state_follow()
+    assert_as_in_the_loop(lambda _: {"optimizer": optim.Adam}, True)
 
 
 def test_insisting_warns_and_trains_in_the_loop():

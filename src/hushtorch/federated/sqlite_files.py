@@ -7,7 +7,6 @@ A tensor's bytes are not in that sum, but their own CRC-32 is, and is checked wh
 
 import contextlib
 import sqlite3
-import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.workers.aten.specs import DTYPE_NAMES, DTYPES
+from hushtorch.workers.weak import WeakSet
 
 PIECE_COLUMNS = "piece INTEGER, dtype TEXT, shape TEXT, crc32 INTEGER, bytes BLOB"
 ERRORS = (sqlite3.Error, UnicodeDecodeError)
@@ -29,7 +29,7 @@ class Connection(sqlite3.Connection):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+        self._cursors: WeakSet[sqlite3.Cursor] = WeakSet()
 
     def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
         self._cursors.add(cursor := self.cursor())

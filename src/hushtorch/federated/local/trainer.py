@@ -49,7 +49,10 @@ def obstacle_to_stacking(optimizer: optim.Optimizer) -> str | None:
 def _has_global_hooks() -> bool:
     names = "forward_pre", "forward", "backward_pre", "backward"
     hooks = [getattr(nn.modules.module, f"_global_{name}_hooks") for name in names]
-    return any([*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks])
+    steps = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+    # Our own step hooks, for pointers and shares, do nothing to plain parameters.
+    homes = [getattr(getattr(each, "func", each), "__module__", None) or "" for each in steps]
+    return any(hooks) or any(not home.startswith("hushtorch.") for home in homes)
 
 
 def kind_of(x: Tensor, y: Tensor) -> object:
