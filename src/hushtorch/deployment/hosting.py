@@ -70,13 +70,13 @@ class HostedData:
         if self.config.kind == "weights":
             tags, named = sorted([*self.tags, WEIGHTS]), self._content.tensors.items()
             return [(_own_copy(tensor), Label(tags, name)) for name, tensor in named]
+        about, names = self.config.description, self.listing().names
         return [
-            (
-                _own_copy(part),
-                Label(sorted([*self.tags, f"#{split}", tag]), self.config.description),
-            )
+            (_own_copy(part), Label(sorted([*self.tags, f"#{split}", tag]), about, own))
             for split, batch in self._batches.items()
-            for tag, part in zip((INPUTS, LABELS), batch, strict=True)
+            for tag, part, own in zip(
+                (INPUTS, LABELS), batch, (names.columns, names.classes), strict=True
+            )
             if part is not None
         ]
 

@@ -1,5 +1,7 @@
 """Owners' columns and classes meet by name, whatever order each has them in."""
 
+import warnings
+
 import pytest
 import torch
 from hospitals import HOLDERS, OWNERS, SECURE, TRAIN, gap, simulate, train
@@ -54,6 +56,20 @@ def test_names_that_differ_are_refused(session):
 
 def test_a_plan_that_takes_no_labels_needs_no_common_classes(session):
     assert torch.equal(sy.aggregate("squares", session, data="respelled"), X.square().sum(0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("#inputs", "'c' is number 2 at 'north', and 0 at 'south'"),
+        ("#labels", "'well' is number 2"),
+    ],
+)
+def test_pointers_in_another_order_come_with_a_warning(session, kind, text):
+    with warnings.catch_warnings(action="error"):
+        assert all(session[owner].search("shuffled", kind) for owner in ("north", "east", "north"))
+    with pytest.warns(sy.DataWarning, match=text):
+        session["south"].search("shuffled", kind)
 
 
 def poll(session, data, columns, owners=OWNERS):

@@ -21,6 +21,7 @@ from hushtorch.cli.train.settings import Settings
 from hushtorch.deployment.connection import Cluster
 from hushtorch.errors import DataError, RangeWarning, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
+from hushtorch.tensors.remote.search import OTHER_ORDER
 from hushtorch.wording import difference, some_of
 from hushtorch.zoo.weights import Weights
 
@@ -32,9 +33,10 @@ class Owners:
         self._parts: dict[str, list[Part]] = {"train": [], "test": []}
         for owner, listing in sorted(cluster.catalogue(tag).items()):
             for split, parts in self._parts.items():
-                inputs, labels = (
-                    cluster[owner].search(tag, kind, f"#{split}") for kind in ("#inputs", "#labels")
-                )
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", OTHER_ORDER)  # They are matched by name.
+                    inputs = cluster[owner].search(tag, "#inputs", f"#{split}")
+                    labels = cluster[owner].search(tag, "#labels", f"#{split}")
                 if len(inputs) > 1:
                     raise DataError(f"{owner!r} hosts several sets as {tag!r}: name one of them")
                 known = labels[0] if labels and not settings.unlabelled else None

@@ -1,10 +1,12 @@
 """Finding tensors by their tags."""
 
+import warnings
+from collections.abc import Sequence
 from typing import TypeVar, cast
 
 from torch import nn
 
-from hushtorch.errors import DataError
+from hushtorch.errors import DataError, DataWarning
 from hushtorch.tensors.modules import convert_in_place, state_of
 from hushtorch.tensors.remote import identity, travel
 from hushtorch.tensors.remote.bundles import NestedPointer
@@ -14,6 +16,7 @@ from hushtorch.workers.wire.messages import WorkerId
 from hushtorch.workers.worker import Party, Worker, find_worker
 
 _Module = TypeVar("_Module", bound=nn.Module)
+OTHER_ORDER = "the owners have their columns or classes in different orders"
 
 
 def search(worker: Party, *tags: str) -> list[RemoteTensor]:
@@ -31,7 +34,24 @@ def search(worker: Party, *tags: str) -> list[RemoteTensor]:
         )
         vars(pointer).update(tags=set(entry.label.tags), description=entry.label.description)
         pointers.append(pointer)
+        _warn_of_other_order(worker, tags, entry.label.names)
     return pointers
+
+
+def _warn_of_other_order(worker: Worker, tags: Sequence[str], names: Sequence[str]) -> None:
+    """A pointer has no names, so a script that joins two owners' would add ages to incomes."""
+    for name, place in {name: place for place, name in enumerate(names)}.items():
+        key = frozenset(tags), name
+        other, other_place = worker._network.found_names.setdefault(key, (worker.id, place))
+        if other != worker.id and other_place != place:
+            warnings.warn(
+                f"{OTHER_ORDER}: {name!r} is number {other_place} at {other!r}, and {place} at "
+                f"{worker.id!r}. Reorder the tensors by `cluster.catalogue` before you combine "
+                "them, or give every config the same `columns` and `classes`.",
+                DataWarning,
+                stacklevel=4,
+            )
+            return
 
 
 def borrow(module: _Module, worker: Party, *tags: str) -> _Module:

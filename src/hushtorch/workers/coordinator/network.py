@@ -72,6 +72,8 @@ class Network(ABC):
         """The same for plain tensors, by worker."""
         self.stock: dict[Need, collections.deque[int]] = {}
         """The ids of the material that was dealt ahead, and is still unused."""
+        self.found_names: dict[tuple[frozenset[str], str], tuple[WorkerId, int]] = {}
+        """For each search's tags and each column or class that it found: where, and its place."""
         self.backlog = Backlog()
         self.veils = Register()
         own_node.post.on_failure = self.veils.distrust

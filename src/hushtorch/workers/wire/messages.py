@@ -57,6 +57,8 @@ class Traffic(msgspec.Struct, array_like=True):
 class Label(_Record, frozen=True):
     tags: list[str]
     description: str | None
+    names: tuple[str, ...] = ()
+    """For hosted samples: the inputs' columns, or the classes that the labels number."""
 
     @staticmethod
     def of(tensor: Tensor) -> "Label":
