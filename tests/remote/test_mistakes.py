@@ -30,6 +30,7 @@ MISTAKES = {
     "a float index to gather": lambda x: x.gather(1, x * 0),
     "a float index to write at": lambda x: x.index_add(0, x[:, 0] * 0, x),
     "a float word": lambda x: functional.embedding(x * 0, x),
+    "a bool word": lambda x: functional.embedding(x > 0, x),
     "a float label": lambda x: functional.nll_loss(x, x[:, 0] * 0),
     "an index past the end": lambda x: x[LABELS],
     "a negative index to select": lambda x: x.index_select(1, LABELS - 1),
