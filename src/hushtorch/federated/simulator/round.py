@@ -66,9 +66,7 @@ class SimulatedRound(Round):
             cohort = Cohort(self._task, members)
             reported = report(cohort, **sent)
             parts, written = self._parts(named(report, reported), cohort, members)
-            # The cohort's own sizes have the weights' dtype, which may round them.
-            sizes = cohort.start.new_tensor([each.size for each in members], dtype=torch.float64)
-            fits = tally.fits(parts, sizes) & is_real
+            fits = tally.fits(parts, cohort.sizes) & is_real
             places = [*map(attendance.place, itertools.compress(members, fits.tolist()))]
             if is_real:
                 read = sum(each.nbytes for each in sent.values())
@@ -80,7 +78,7 @@ class SimulatedRound(Round):
                 self._remembered.setdefault(name, {}).update(kept)
             if len(places) < len(members):
                 parts = {name: part[fits] for name, part in parts.items()}
-            tally.add(places, sizes[fits], parts)
+            tally.add(places, cohort.sizes[fits], parts)
         attendance.end_exchange()
         self._last = tally.close()
         return reported
