@@ -18,6 +18,7 @@ from hushtorch.tensors.rules import (  # noqa: F401
     pooling,
     reductions,
     resampling,
+    rounding,
     secret_indexing,
     sequences,
     softmax,

@@ -20,7 +20,7 @@ from hushtorch.tensors import moments
 from hushtorch.tensors.functions import elementary
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.moments import Kind
-from hushtorch.tensors.rules.functions import div
+from hushtorch.tensors.rules.functions import quotient
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import epsilons, primitives
 from hushtorch.tensors.values.arithmetic import (
@@ -82,7 +82,7 @@ def sqrt(x: Value) -> Value:
 @rule(aten.addcdiv)
 def addcdiv(base: Operand, dividend: Operand, divisor: Operand, value: Number = 1) -> Value:
     if not current_call.get().step or isinstance(divisor, Tensor):
-        return add(base, div(dividend, divisor), times=value)
+        return add(base, quotient(dividend, divisor), times=value)
     dividend, divisor = (moments.finest_moment(secret(each)) for each in (dividend, divisor))
     precision = real_format(divisor).precision
     inverse = elementary.reciprocal(divisor, Format(precision, precision + _ROOT_BITS))
