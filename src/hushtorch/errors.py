@@ -41,7 +41,7 @@ class WorkerError(HushError, RuntimeError):
 
 
 class RangeWarning(UserWarning):
-    """A value that fits in fixed point, but whose square does not."""
+    """A result that may be wrong, as when a secret argument was outside a function's domain."""
 
 
 class DataWarning(UserWarning):

@@ -94,10 +94,10 @@ def test_bad_input_is_one_line_before_anything_starts(hushtorch, table, flags, c
     assert not Path("results.json").exists()
 
 
-def test_large_values_bring_one_warning(hushtorch, table):
+def test_large_values_that_fit_bring_no_warning(hushtorch, table):
     table.write("large.csv", scale=2000)
     ran = hushtorch("infer --virtual --dataset large.csv --classes aster,iris,rose --batch-size 9")
-    assert ran.err.count("Warning") == 1
+    assert "Warning" not in ran.err
 
 
 def test_a_missing_extra_is_named(hushtorch, monkeypatch):

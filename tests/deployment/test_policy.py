@@ -319,10 +319,20 @@ def test_values_that_do_not_fit_give_an_error_and_no_wrong_number(parties, clini
     assert "NaN" in parties.log("north")
 
 
-def test_the_owner_is_warned_of_values_whose_squares_overflow(parties, clinics):
+def test_large_values_that_fit_bring_the_owner_no_warning(parties, clinics):
     with withheld(parties) as asked:
-        shared(clinics, hosted(clinics) * 1000).get()
-    assert "squares overflow" in asked[0][1].release.warnings[0]
+        shared(clinics, hosted(clinics) * 1e6).get()
+    assert not asked[0][1].release.warnings
+
+
+def test_an_overflow_before_sharing_is_an_error_once_approved(parties, clinics):
+    fixed = hosted(clinics).fix_precision()
+    sound, wrapped = (shared(clinics, fixed * factor) for factor in (2, 2**41))
+    with parties.answering() as asked:
+        assert torch.equal(sound.decrypt(), 2 * NORTH)
+        with pytest.raises(sy.WorkerError, match="failed on private data"):
+            wrapped.relu().sum().get()
+    assert "overflow: a result of aten.mul" in asked[1][1].release.warnings[0]
 
 
 def test_the_error_of_an_approved_op_quotes_no_value(parties, clinics):

@@ -110,8 +110,7 @@ def test_preprocessing_serves_there(share):
 
 
 def test_an_overflow_is_reported(share):
-    with pytest.warns(sy.RangeWarning):
-        x = share(torch.full((2, 2), 3000.0))
+    x = share(torch.full((2, 2), 3000.0))
     with pytest.raises(sy.RangeError, match="overflow"):
         x @ x
 

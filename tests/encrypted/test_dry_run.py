@@ -61,8 +61,7 @@ def test_each_layer_gets_its_own_costs_and_sizes():
 def test_one_run_finds_every_problem():
     model = nn.Sequential(nn.Linear(1, 1), nn.Tanh(), NoRule(), nn.Linear(1, 1))
     nn.init.constant_(model[0].weight, 2000)
-    with pytest.warns(sy.RangeWarning):
-        report = sy.dry_run(model, torch.full((2, 1), 5000.0))
+    report = sy.dry_run(model, torch.full((2, 1), 5000.0))
     assert not report.works
     assert [layer.name for layer in report.layers if layer.problem] == ["0", "2"]
     assert "0: aten.addmm: overflow" in str(report)

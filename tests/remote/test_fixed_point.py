@@ -36,8 +36,7 @@ def test_each_holder_gets_noise(trio):
 
 def test_integers_stay_exact_and_precision_is_kept(ann, ben, dee):
     big = torch.tensor([2**60 + 1, -3])
-    with pytest.warns(sy.RangeWarning):
-        assert torch.equal(big.send(dee).share(ann, ben).get().get(), big)
+    assert torch.equal(big.send(dee).share(ann, ben).get().get(), big)
     fine = torch.ones(1).send(dee).fix_precision(precision_bits=24).share(ann, ben).get()
     assert fine.precision_bits == 24
 
@@ -55,6 +54,27 @@ def test_arithmetic_before_get(ann, ben, dee):
     shared = function(fixed.share(ann, ben, crypto_provider=dee))
     assert shared.location == dee
     assert_close(shared.get().decrypt(), function(x), rtol=0, atol=2 * UNIT)
+
+
+@pytest.mark.parametrize(
+    "overflow",
+    [
+        lambda x: x + x,
+        lambda x: x * 4,
+        lambda x: x * 1.7,
+        lambda x: x * x,
+        lambda x: x.sum(),
+        lambda x: x.cumsum(0),
+        lambda x: x @ x,
+        lambda x: x @ torch.tensor([1.5, 2.0], dtype=torch.float64),
+        lambda x: x.index_add(0, torch.tensor([0, 0]), x),
+    ],
+)
+def test_an_overflow_at_the_owner_raises(ann, overflow):
+    x = torch.tensor([3.0, 3.0], dtype=torch.float64)
+    assert_close(overflow(x.send(ann).fix_precision()).get().float_precision(), overflow(x))
+    with pytest.raises(sy.RangeError, match="overflow"):
+        overflow((x * 2**40).send(ann).fix_precision()).get()
 
 
 def test_encoded_tensors_can_be_sent_and_moved(ann, ben, dee):
@@ -91,8 +111,7 @@ def test_bad_values_are_refused_without_being_shown(ann, ben):
     assert model.get().bias[0] == 7.7e15
     with pytest.raises(sy.RangeError, match="NaN"):
         torch.tensor([torch.nan]).send(ann).share(ann, ben)
-    with pytest.warns(sy.RangeWarning, match="a value on 'ann'"):
-        shared = torch.tensor([5000.0]).send(ann).share(ann, ben)
+    shared = torch.tensor([5000.0]).send(ann).share(ann, ben)
     with pytest.raises(sy.PlacementError, match="would reveal"):
         shared.float_precision()
 

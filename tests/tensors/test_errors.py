@@ -27,12 +27,9 @@ def test_what_cannot_be_encoded_is_refused(hide, bad, cause):
         hide(torch.tensor([1, bad]))
 
 
-def test_a_value_whose_square_would_overflow_gets_a_warning(hide):
-    hide(torch.tensor([2047.0]))
-    with pytest.warns(sy.RangeWarning, match=r"square would overflow.*4\.19e\+06") as caught:
-        hide(torch.tensor([-2048.0]))
-    assert len(caught) == 1
-    assert "/tests/" in caught[0].filename
+@pytest.mark.filterwarnings("error")
+def test_a_large_value_that_fits_gets_no_warning(hide):
+    assert plain(hide(torch.tensor([-(2.0**41)]))).item() == -(2.0**41)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import itertools
 import os
 from collections.abc import Generator, Iterator
 
-import torch
 from torch import Tensor
 
 from hushtorch.errors import HushError, WorkerError
@@ -14,16 +13,9 @@ from hushtorch.policy.enforcement import require_roles
 from hushtorch.policy.lineage import Lineage, PackedLabel
 from hushtorch.policy.release import DataIssue, Release
 from hushtorch.policy.store import GuardedStore
-from hushtorch.ring import encoding
 from hushtorch.runtime.transport.base import Transport
 from hushtorch.runtime.transport.frames import failure_of
 from hushtorch.runtime.transport.messages import COORDINATOR, Roles, Split, Transfer
-
-_LARGE = (
-    "some of the values that were shared are so large that their squares overflow. A result that "
-    "multiplies two of them is wrong. It is harmless for a table that `hushtorch train` "
-    "standardises, and for BatchNorm's variances and counts."
-)
 
 
 class LabelTransfer:
@@ -101,8 +93,5 @@ def _leaving(tensor: Tensor) -> Lineage | None:
 
 
 def _issues(encoded: Tensor) -> list[DataIssue]:
-    if (label := taint.label_of(encoded)) and label.faults:
-        return [DataIssue(label.faults[0], is_fault=True)]
-    is_ring = encoded.dtype is torch.int64 and not encoded.is_sparse
-    is_large = is_ring and encoding.magnitude(encoded) >= 2 ** (encoding.RANGE_BITS / 2)
-    return [DataIssue(_LARGE)] if is_large else []
+    label = taint.label_of(encoded)
+    return [DataIssue(label.faults[0], is_fault=True)] if label and label.faults else []

@@ -56,7 +56,8 @@ class Combine(LinearMap, frozen=True, tag="Combine"):
         return abs(self.constant) + sum(map(product_bound, map(abs, self.multiples), bounds))
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
-        return self._combine(torch.empty(self.shape, dtype=torch.float64), inputs, self.constant)
+        like = inputs[0] if inputs else torch.empty(())  # It may be a pointer.
+        return self._combine(like.new_empty(self.shape, dtype=torch.float64), inputs, self.constant)
 
     def _combine(self, out: Tensor, inputs: Sequence[Tensor], constant: int) -> Tensor:
         terms = list(zip(self.multiples, inputs, strict=True))

@@ -4,7 +4,6 @@ A tensor gives a new tensor. A module is changed in place, and returned. A point
 and the work is done by its worker.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hushtorch import protocols
-from hushtorch.errors import PlacementError, RangeWarning, UsageError
+from hushtorch.errors import PlacementError, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.runtime.coordinator.directory import Party
 from hushtorch.runtime.coordinator.group import Group
@@ -273,17 +272,8 @@ def _convert(target: Target, convert: Callable[[Tensor], Tensor]) -> Target:
     if not isinstance(target, nn.Module):
         return cast(Target, convert(require_tensor(target)))
 
-    variances = _ids_of(target, "running_var")
-
-    def convert_one(tensor: Tensor) -> Tensor:
-        if id(tensor) not in variances:
-            return convert(tensor)
-        # A running variance is never squared, so its size needs no warning.
-        with warnings.catch_warnings(action="ignore", category=RangeWarning):
-            return convert(tensor)
-
     def convert_all(tensors: list[Tensor]) -> list[Tensor]:
-        converted = [convert_one(tensor) for tensor in tensors]
+        converted = [convert(tensor) for tensor in tensors]
         confirm_all([each for each in converted if isinstance(each, RemoteTensor)])
         return converted
 
@@ -291,16 +281,12 @@ def _convert(target: Target, convert: Callable[[Tensor], Tensor]) -> Target:
     return target
 
 
-def _ids_of(target: Tensor | nn.Module, buffer_name: str) -> set[int]:
-    state = state_of(target) if isinstance(target, nn.Module) else {}
-    return {id(tensor) for name, tensor in state.items() if name.endswith(buffer_name)}
-
-
 def _share_all(
     target: Target, backend: SharedBackend, precision: int, requires_grad: bool
 ) -> Target:
     # How many batches BatchNorm has seen is no secret, and it needs to read that.
-    counters = _ids_of(target, "num_batches_tracked")
+    state = state_of(target) if isinstance(target, nn.Module) else {}
+    counters = {id(each) for name, each in state.items() if name.endswith("num_batches_tracked")}
 
     def convert(tensor: Tensor) -> Tensor:
         if id(tensor) not in counters or isinstance(tensor, RemoteTensor | SharedTensor):

@@ -25,7 +25,6 @@ from hushtorch.runtime.party.opening_cache import OpeningIndex
 from hushtorch.runtime.transport.messages import Ref
 from hushtorch.tensors.conversions import fix_precision, float_precision
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.fixed import largest_with_a_square
 from hushtorch.tensors.modules import tensors_of
 from hushtorch.tensors.values import lazy
 from hushtorch.tensors.values.backends import simulated_comparison
@@ -237,7 +236,7 @@ class _Run:
     def _stand_in(self, exact: Tensor) -> Any:
         if not exact.is_floating_point():
             return self._encode(exact)
-        safe = largest_with_a_square(Format(self._precision, self._precision)) / 2
+        safe = math.sqrt(limit(2 * self._precision)) / 2  # So that later products fit.
         return self._encode(exact.nan_to_num().clamp(-safe, safe).to(self._dtype))
 
     def _follow_backward(self, root: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hushtorch.errors import UnsupportedError, UsageError, warn_of_range
+from hushtorch.errors import UnsupportedError, UsageError
 from hushtorch.ring import encoding
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.storage import Storage
@@ -31,9 +31,6 @@ class FixedTensor(EncodedTensor):
         plain = tensor.detach().cpu()
         format = Format(precision, precision) if plain.is_floating_point() else EXACT
         value = arithmetic.encode(plain, format, CLEAR)
-        largest = math.ldexp(encoding.magnitude(FixedTensor._ring(value)), -format.scale)
-        if largest >= largest_with_a_square(format):
-            warn_square_overflows(f"a value of size {largest:.3g}", format)
         fixed = FixedTensor._over(Storage.of(value), value.layout, tensor.dtype)
         return with_grad_flag(fixed, tensor.requires_grad)
 
@@ -185,16 +182,3 @@ def require_encodable(tensor: Tensor) -> None:
             "only dense real tensors can be encoded: convert this one first, with "
             "view_as_real(), dequantize() or to_dense()"
         )
-
-
-def largest_with_a_square(format: Format) -> float:
-    """The largest value whose square still fits in the ring."""
-    return math.sqrt(encoding.limit(2 * format.scale))
-
-
-def warn_square_overflows(subject: str, format: Format) -> None:
-    warn_of_range(
-        f"{subject} fits, but its square would overflow: products must stay below "
-        f"{encoding.limit(2 * format.scale):.3g}, and real workers cannot notice when one does "
-        "not. Standardise the data, or pass fewer precision_bits to fix_precision."
-    )

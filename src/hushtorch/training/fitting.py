@@ -24,7 +24,7 @@ from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.loop import ABSURD_LOSS, EpochRecord, Loop, Loss
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource, digest
-from hushtorch.training.scaling import Standardised, dtype_of, large_values_allowed
+from hushtorch.training.scaling import Standardised, dtype_of
 from hushtorch.training.task import ClassWeight, LabelCheck, Task
 from hushtorch.workers import VirtualWorker
 from hushtorch.workers.cluster import ProcessWorker
@@ -160,8 +160,7 @@ def fit(
         if standardise is None or is_scaled:
             standardise = is_scaled or (isinstance(data, HostedDataset) and len(data.shape) == 1)
         sets = _training_sets(data, test, int(seed))
-        with large_values_allowed(standardise):
-            placement = _place(model, sets, data)
+        placement = _place(model, sets, data)
         if checkpoint is not None and not placement.holders:
             raise UsageError("a checkpoint is made of shares: share the model or the data")
         if reveal is None:
@@ -170,8 +169,7 @@ def fit(
         names = (source.classes, source.columns) if source else (None, sets[0].shape)
         description = digest(sets, *names)
 
-        with large_values_allowed(is_scaled):
-            whole = placement.put(copy.deepcopy(model))
+        whole = placement.put(copy.deepcopy(model))
         own = whole.model if isinstance(whole, Standardised) else whole
         kept_in_eval = [each for each in own.modules() if own.training and not each.training]
         stepper = new_optimizer(optimizer, own, lr, epoch=1)
@@ -257,7 +255,7 @@ def predict(
         raise UsageError("predict needs an nn.Module, and a tensor with a row for each sample")
     sets = [BatchSource.of_tensors(x, None)] if isinstance(x, Tensor) else _data_sets(x)
     is_scaled, outputs = isinstance(model, Standardised), []
-    with torch.no_grad(), large_values_allowed(is_scaled):
+    with torch.no_grad():
         placement = _place(model, sets, x)
         own = placement.put(copy.deepcopy(model)).eval()
         for each in sets:

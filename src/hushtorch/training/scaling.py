@@ -3,15 +3,13 @@
 Nobody can try hosted data in the clear, so this is made for any values below 2^41, about 2e12.
 """
 
-import contextlib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hushtorch.errors import RangeWarning, UsageError
+from hushtorch.errors import UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
@@ -66,9 +64,8 @@ def standardise(
             f"columns are standardised at {DEFAULT_PRECISION} bits: leave precision_bits out, or "
             "pass standardise=False"
         )
-    with large_values_allowed():
-        raw: list[Any] = [each.read() if part == "inputs" else each.targets for each in sets]
-        rows = torch.cat([placement.put(each.double()) for each in raw])
+    raw: list[Any] = [each.read() if part == "inputs" else each.targets for each in sets]
+    rows = torch.cat([placement.put(each.double()) for each in raw])
     scores, scaler = (scaler(rows), scaler) if scaler else standard_scores(rows, len(sets[0]))
     for each, own in zip(sets, scores.split([*map(len, sets)]), strict=True):
         setattr(each, part, own.to(each.dtype))
@@ -81,12 +78,6 @@ def standard_scores(rows: Tensor, count: int) -> tuple[Tensor, Scaler]:
     deviation, mean = torch.std_mean(shifted[:count], 0, correction=0)
     deviation = torch.where(deviation < _NARROWEST, 1.0, deviation)
     return (shifted - mean) / deviation, Scaler(rows[0] + mean * unit, deviation * unit)
-
-
-def large_values_allowed(allowed: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """Raw columns that are about to be standardised are never squared, so need no warning."""
-    quiet = warnings.catch_warnings(action="ignore", category=RangeWarning)
-    return quiet if allowed else contextlib.nullcontext()
 
 
 def _shrunk(width: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

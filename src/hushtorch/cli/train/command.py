@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import secrets
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -16,7 +15,7 @@ from hushtorch.cli.train.job import Job, prepare
 from hushtorch.cli.train.monitor import CostMonitor
 from hushtorch.cli.train.settings import TrainFlags
 from hushtorch.deployment.connection import Cluster, connect
-from hushtorch.errors import PrivacyError, RangeWarning, UsageError, WorkerError
+from hushtorch.errors import PrivacyError, UsageError, WorkerError
 from hushtorch.extras import require_extra
 from hushtorch.tensors.remote.movement import get
 from hushtorch.tensors.remote.search import borrow
@@ -25,7 +24,7 @@ from hushtorch.training.folding import fold
 from hushtorch.training.loop import Loop
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import digest
-from hushtorch.training.scaling import Scaler, large_values_allowed, standardise
+from hushtorch.training.scaling import Scaler, standardise
 from hushtorch.workers import VirtualWorker, Worker, local_cluster
 
 _LASTING = ("batch_size", "lr", "momentum", "optimizer", "seed", "precision_bits", "hosted")
@@ -37,7 +36,6 @@ def run(options: argparse.Namespace) -> None:
     flags = TrainFlags.of(options)
     with contextlib.ExitStack() as stack:
         cluster = _open_cluster(flags, stack) if flags.cluster else None
-        stack.enter_context(_one_range_warning(flags))
         job = prepare(flags, cluster)
         trial.try_model(job)
         report.print_plan(job)
@@ -52,8 +50,7 @@ def run(options: argparse.Namespace) -> None:
         else:
             placement.put(job.model)
         if job.hosted:
-            with large_values_allowed(job.standardises):
-                job.hosted._share(job.sets, placement)
+            job.hosted._share(job.sets, placement)
         scaler = standardise(job.sets, "inputs", placement) if job.standardises else None
         loop = _loop(job, placement)
         if flags.train:
@@ -184,27 +181,3 @@ def _naming_checkpoint(checkpoint: str | None) -> Iterator[None]:
         if checkpoint:
             error.args = (f"{error}\nTo go on, run it with --checkpoint {checkpoint} --resume.",)
         raise
-
-
-@contextlib.contextmanager
-def _one_range_warning(flags: TrainFlags) -> Iterator[None]:
-    """Replaces the warning that each batch of large values would bring by one, about flags."""
-    show_others = warnings.showwarning
-    advice = (
-        "If they are inputs, standardise them or lower --precision-bits."
-        if flags.train
-        else "That matters only if two are multiplied, which --fp-only checks for every item."
-    )
-
-    def show(message: Warning | str, category: type[Warning], *place: object) -> None:
-        if category is not RangeWarning:
-            return show_others(message, category, *place)  # type: ignore[arg-type]
-        warnings.simplefilter("ignore", RangeWarning)
-        return note(
-            "Warning: some inputs or weights are so large that their squares would overflow. "
-            + advice
-        )
-
-    with warnings.catch_warnings(action="always", category=RangeWarning):
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield

@@ -25,13 +25,15 @@ from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.values.arithmetic import rescale
 from hushtorch.tensors.values.backends import SharedBackend, WorkerBackend
+from hushtorch.tensors.values.checks import is_proven
+from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.layout import Layout, contiguous
 from hushtorch.tensors.values.value import EXACT, Format, Value
 
 
 @dataclass(frozen=True)
 class OwnerBackend(WorkerBackend[RemoteTensor]):
-    """What `FixedTensor` does locally, done through pointers."""
+    """What `FixedTensor` does locally, done through pointers. The owner checks for overflow."""
 
     owner: BaseWorker
 
@@ -45,8 +47,19 @@ class OwnerBackend(WorkerBackend[RemoteTensor]):
         public: Sequence[Tensor],
     ) -> list[RemoteTensor]:
         views = [layout.on(ring) for ring, layout in inputs]
-        rings = op.primitive.clear([*views, *map(self.store, public)])
-        return [each if isinstance(each, RemoteTensor) else self.store(each) for each in rings]
+        operands = [*views, *map(self.store, public)]
+        rings = [
+            each if isinstance(each, RemoteTensor) else self.store(each)
+            for each in op.primitive.clear(operands)
+        ]
+        if not views or is_proven.get() or (exact := op.primitive.unwrapped(operands)) is None:
+            return rings
+        problem = (
+            f"overflow: a result of {op.name} on {self.owner.id!r} does not fit in fixed point. "
+            "Scale the data down, or compute in floating point and call fix_precision afterwards."
+        )
+        checked = _required((exact.abs() <= RING_LIMIT).all(), problem, *rings)
+        return cast(list[RemoteTensor], checked)
 
     def peek(self, handle: RemoteTensor, layout: Layout) -> Tensor | None:
         if not isinstance(network := self.owner._network, VirtualNetwork):
@@ -65,7 +78,7 @@ class OwnerBackend(WorkerBackend[RemoteTensor]):
 
 
 def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
-    """Encodes on the worker. The script learns if values and squares fit, unless private."""
+    """Encodes on the worker. The script learns whether the values fit, unless private."""
     if isinstance(pointer, CompoundPointer):
         inner = pointer._inner_pointers
         return pointer._over([encode(each, precision) for each in inner]) if inner else pointer
@@ -73,23 +86,12 @@ def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
     format = Format(precision, precision) if pointer.is_floating_point() else EXACT
     plain = pointer.detach()
     wide = plain.double()
-    sizes = wide.abs()
-    limit, safe = encoding.limit(format.scale), fixed.largest_with_a_square(format)
+    limit = encoding.limit(format.scale)
     message = (
         f"cannot encode a tensor on {pointer._place}: it has NaN, infinity or a value beyond "
         f"the limit of {limit:.3g}. Replace or scale such values first, as with nan_to_num."
     )
-    if pointer.location._network.is_private(pointer.location.id, pointer._live_handle.id):
-        all_fit = (sizes < limit).all()
-        torch.ops.aten._assert_async.msg(all_fit, message)
-        # If the check failed, the results must fail with it. See Note [Hidden faults].
-        plain, wide = plain * all_fit, wide * all_fit
-    else:
-        fits, is_small = _fetch(torch.stack([(sizes < limit).all(), (sizes < safe).all()])).tolist()
-        if not fits:
-            raise RangeError(message)
-        if not is_small:
-            fixed.warn_square_overflows(f"a value on {pointer._place}", format)
+    plain, wide = _required((wide.abs() < limit).all(), message, plain, wide)
     scaled = wide.mul(2.0**format.scale).round_() if format.scale else plain
     ring = scaled.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
     return _nested_pointer(OwnerBackend(pointer.location), ring, pointer, format, pointer.location)
@@ -156,6 +158,19 @@ def is_with_owner(pointer: NestedPointer) -> bool:
     """Whether it is in fixed point on its own worker, and not yet shared."""
     inner = pointer._inner
     return isinstance(inner, SharedTensor) and isinstance(inner._backend, OwnerBackend)
+
+
+def _required(condition: Tensor, problem: str, *results: Tensor) -> Sequence[Tensor]:
+    """The results, if the condition holds. On private data, only the owner hears if it does not."""
+    assert isinstance(condition, RemoteTensor)
+    owner = condition.location
+    if owner._network.is_private(owner.id, condition._live_handle.id):
+        torch.ops.aten._assert_async.msg(condition, problem)
+        # If the check failed, the results must fail with it. See Note [Hidden faults].
+        return [each * condition for each in results]
+    if not _fetch(condition):
+        raise RangeError(problem)
+    return results
 
 
 def _value(pointer: NestedPointer) -> Value:

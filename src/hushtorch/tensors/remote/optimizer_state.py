@@ -1,7 +1,6 @@
 """Has an optimizer's state follow its parameters: to workers, into shares, and back."""
 
 import functools
-import warnings
 from typing import cast
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from hushtorch.errors import HushError, PlacementError, PrivacyError, RangeWarning
+from hushtorch.errors import HushError, PlacementError, PrivacyError
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.pointer import RemoteTensor, confirm_all, is_direct
@@ -109,12 +108,11 @@ def _encode(tensor: Tensor, parameter: EncodedTensor) -> Tensor:
     """At twice the precision. See Note [Optimizer steps]."""
     bits = parameter.precision_bits
     enlarged = tensor.double() * 2**bits
-    with warnings.catch_warnings(action="ignore", category=RangeWarning):
-        if isinstance(enlarged, RemoteTensor):
-            backend = cast(SharedBackend, parameter._live_storage.backend)
-            (encoded,) = transfer.fetch_all([at_owner.share(enlarged, backend, bits)])
-        else:
-            encoded = parameter._copy_here(enlarged)
+    if isinstance(enlarged, RemoteTensor):
+        backend = cast(SharedBackend, parameter._live_storage.backend)
+        (encoded,) = transfer.fetch_all([at_owner.share(enlarged, backend, bits)])
+    else:
+        encoded = parameter._copy_here(enlarged)
     return (encoded * 2.0**-bits).to(tensor.dtype)
 
 
