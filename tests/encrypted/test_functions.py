@@ -27,7 +27,7 @@ POSITIVE = by_decades(UNIT, 1e12)
 ANY = torch.cat([evenly(-1e6, 1e6), evenly(-1000, 1000), evenly(-25, 25), torch.arange(-24, 25)])
 FUNCTIONS = {
     # The input, and the rounds that the docs give.
-    "exp": (torch.exp, torch.cat([evenly(-1000, 0), evenly(-40, 29)]), 19),
+    "exp": (torch.exp, torch.cat([evenly(-1000, 0), evenly(-40, 29)]), 16),
     "reciprocal": (torch.reciprocal, torch.cat([POSITIVE, -POSITIVE]), 27),
     "log": (torch.log, POSITIVE, 20),
     "log1p": (torch.log1p, POSITIVE - 1, 20),

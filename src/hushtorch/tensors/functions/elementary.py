@@ -10,10 +10,15 @@ from hushtorch.errors import RangeError, warn_of_range
 from hushtorch.ring import encoding
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.tensors import moments
-from hushtorch.tensors.functions.polynomials import WORKING, approximate, powers_of
+from hushtorch.tensors.functions.polynomials import (
+    WORKING,
+    approximate,
+    bounded_function,
+    powers_of,
+)
 from hushtorch.tensors.functions.reduction import Normalised, Thresholds
 from hushtorch.tensors.moments import Kind
-from hushtorch.tensors.values import epsilons, logic, primitives
+from hushtorch.tensors.values import checks, epsilons, logic, primitives
 from hushtorch.tensors.values.arithmetic import (
     add,
     gradient_bits,
@@ -29,6 +34,8 @@ from hushtorch.torch_internals import current_autograd_node
 _SQUARINGS = 4
 _EXP_FLOOR = -32
 _EXP_STEP = 4
+_EXP_MARGIN = 1e-3
+"""Keeps the largest exponential a little below the limit, so that adding 1 to it is safe."""
 _FINE_SCALE = 40
 """For reciprocals, so that dividing by a million keeps six digits."""
 _SMALLEST_DIVISOR = 2.0 ** (_FINE_SCALE - encoding.RANGE_BITS)
@@ -51,27 +58,40 @@ def fine_format(x: Value) -> Format:
 
 def exp_of_negative(x: Value) -> Value:
     """exp(x) for any x <= 0, within 1e-7, as exp(x / 16) squared four times. 19 rounds."""
-    clamped = logic.maximum(plain(x), _EXP_FLOOR)
-    t = add(rescale(clamped, WORKING, -2 / _EXP_FLOOR), 1)
-    result = approximate(torch.exp, (_EXP_FLOOR / 2**_SQUARINGS, 0), powers_of(t))
-    for _ in range(_SQUARINGS):
-        result = multiply(result, result)
-    return result
-
-
-def exp(x: Value) -> Value:
-    """exp(top) from a table, for the next multiple of 4 above x, times exp((x - top) / 2)^2."""
     x = plain(x)
-    highest = math.log(encoding.limit(x.scale))
-    require(x, lambda seen: seen < highest, f"exp overflows from {highest:.1f}. Clamp it first.")
-    lowest = _EXP_STEP * math.floor(-(x.scale + 2) * math.log(2) / _EXP_STEP)
-    tops = range(lowest + _EXP_STEP, math.ceil(highest) + _EXP_STEP, _EXP_STEP)
-    x = logic.maximum(x, lowest)
-    intervals = Thresholds(x, [top << x.scale for top in tops[:-1]])
-    below_top = add(x, intervals.pick(tops)[0], times=-1)
-    t = add(rescale(below_top, WORKING, 2 / _EXP_STEP), 1)
-    root = approximate(torch.exp, (-_EXP_STEP / 2, 0), powers_of(t))
-    return intervals.scale(multiply(root, root), [math.exp(top) for top in tops], x.format)
+    with checks.proven():
+        t = add(rescale(logic.maximum(x, _EXP_FLOOR), WORKING, -2 / _EXP_FLOOR), 1)
+        result = approximate(torch.exp, (_EXP_FLOOR / 2**_SQUARINGS, 0), powers_of(t))
+        for _ in range(_SQUARINGS):
+            result = multiply(result, result)
+    return bounded_function(result, 1)
+
+
+def exp(x: Value, format: Format | None = None, name: str = "exp") -> Value:
+    """exp(top) from a table, for the next multiple of 4 above x, times exp((x - top) / 2)^2.
+
+    Above its domain it gives the largest result that it has. 16 rounds.
+    """
+    format = format or real_format(x)
+    x = rescale(x, Format(real_format(x).precision, min(x.scale, _FINE_SCALE))) if x.scale else x
+    highest = math.log(encoding.limit(format.scale)) - _EXP_MARGIN
+    lowest = _EXP_STEP * math.floor(-(format.scale + 2) * math.log(2) / _EXP_STEP)
+    bottoms = range(lowest, math.ceil(highest), _EXP_STEP)
+    tops = [bottom + _EXP_STEP for bottom in bottoms]
+    edges = [bottom << x.scale for bottom in bottoms] + [math.ceil(math.ldexp(highest, x.scale))]
+    with checks.proven():
+        intervals = Thresholds(x, edges)
+        picked = intervals.pick([0, *[1] * len(tops), 0], [0, *tops, 0])
+        below_top = add(primitives.ring_product(Elementwise(), x, picked[0]), picked[1], times=-1)
+        t = add(rescale(below_top, WORKING, 2 / _EXP_STEP), 1)
+        root = approximate(torch.exp, (-_EXP_STEP / 2, 0), powers_of(t))
+        factors = [0, *map(math.exp, tops), math.exp(highest)]
+        result = intervals.scale(multiply(root, root), factors, format)
+    bounded_function(result, math.exp(min(x.bound, highest)))
+    if x.bound < highest:
+        return result
+    problem = f"{name} overflows from {highest:.1f}. Clamp it first."
+    return checks.flag(result, intervals.reached(-1), f"a value is outside the domain: {problem}")
 
 
 def log(x: Value) -> Value:
@@ -138,10 +158,11 @@ def _warn_if_rounded(x: Value, is_radicand: bool = False) -> None:
         )
 
 
+@checks.proven()
 def reciprocal(x: Value, format: Format, at_zero: float = 0) -> Value:
     magnitude, sign = logic.magnitude_and_sign(x)
     inverse = Normalised(magnitude).power(-1, format, at_zero)
-    return primitives.ring_product(Elementwise(), inverse, sign)
+    return checks.bounded(primitives.ring_product(Elementwise(), inverse, sign), inverse.bound)
 
 
 def divide(dividend: Operand, divisor: Value) -> Value:
@@ -181,11 +202,12 @@ def divide(dividend: Operand, divisor: Value) -> Value:
 def cosine(x: Value, shift_in_turns: float = 0) -> Value:
     """Drops whole turns, takes the cosine of a quarter of the rest, and doubles the angle twice."""
     turns = add(rescale(x, WORKING, 1 / math.tau), shift_in_turns)
-    rest = add(turns, rescale(turns, EXACT), times=-1)
-    result = approximate(torch.cos, (-math.pi / 2, math.pi / 2), powers_of(rest))
-    for _ in range(2):
-        result = add(-1, multiply(result, result), times=2)
-    return rescale(result, real_format(x))
+    with checks.proven():
+        rest = add(turns, rescale(turns, EXACT), times=-1)
+        result = approximate(torch.cos, (-math.pi / 2, math.pi / 2), powers_of(rest))
+        for _ in range(2):
+            result = add(-1, multiply(result, result), times=2)
+        return bounded_function(rescale(result, real_format(x)), 1)
 
 
 def _advice(x: Value) -> str:

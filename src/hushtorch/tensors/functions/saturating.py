@@ -10,9 +10,16 @@ import torch
 
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.tensors.functions.elementary import plain
-from hushtorch.tensors.functions.polynomials import DEGREE, WORKING, Function, fit, powers_of
+from hushtorch.tensors.functions.polynomials import (
+    DEGREE,
+    WORKING,
+    Function,
+    bounded_function,
+    fit,
+    powers_of,
+)
 from hushtorch.tensors.functions.reduction import Thresholds
-from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values import checks, primitives
 from hushtorch.tensors.values.arithmetic import add, rescale
 from hushtorch.tensors.values.value import Value
 
@@ -22,23 +29,27 @@ _NEGLIGIBLE = 1.5e-7
 def step(x: Value, function: Function, width: int, low: float = 0) -> Value:
     """A function that rises from `low` to 1, and is symmetric about its value at zero."""
     x = plain(x)
-    magnitude, _, positive = _fold(x)
     middle = (1 + low) / 2
-    distance = add(middle - low, _tail(magnitude, function, width, low), times=-1)
-    sign = add(-1, positive, times=2)
-    return rescale(add(primitives.ring_product(Elementwise(), distance, sign), middle), x.format)
+    with checks.proven():
+        magnitude, _, positive = _fold(x)
+        distance = add(middle - low, _tail(magnitude, function, width, low), times=-1)
+        signed = primitives.ring_product(Elementwise(), distance, add(-1, positive, times=2))
+        result = rescale(add(signed, middle), x.format)
+    return bounded_function(result, 1 + _overshoot(function, low))
 
 
 def ramp(x: Value, function: Function, width: int) -> Value:
     """A function for which f(x) - f(-x) = x, and which tends to zero on the left."""
     x = plain(x)
-    magnitude, rectified, _ = _fold(x)
-    return add(rectified, rescale(_tail(magnitude, function, width, 0), x.format))
+    with checks.proven():
+        magnitude, rectified, _ = _fold(x)
+        tail = rescale(_tail(magnitude, function, width, 0), x.format)
+        return add(rectified, bounded_function(tail, 1))
 
 
 def _fold(x: Value) -> tuple[Value, Value, Value]:
     rectified, positive = primitives.larger(primitives.constant(x.backend, 0, x.format), x)
-    return add(add(rectified, rectified), x, times=-1), rectified, positive
+    return add(rectified, add(rectified, x, times=-1)), rectified, positive
 
 
 def _tail(magnitude: Value, function: Function, width: int, low: float) -> Value:
@@ -65,6 +76,13 @@ def _coefficients(function: Function, width: int, low: float) -> list[list[int]]
         pieces.append([constant - low, *rest])
     pieces.append([0.0] * (DEGREE + 1))
     return [[round(c * 2**WORKING.scale) for c in each] for each in zip(*pieces, strict=True)]
+
+
+@functools.cache
+def _overshoot(function: Function, low: float) -> float:
+    """How far a step goes past its ends, as the slope of GELU does."""
+    left = function(torch.linspace(-8, 0, 8001, dtype=torch.float64))
+    return max(0.0, low - left.min().item())
 
 
 def _at(function: Function, point: float) -> float:

@@ -12,7 +12,7 @@ from hushtorch.tensors.functions import elementary
 from hushtorch.tensors.functions.saturating import ramp, step
 from hushtorch.tensors.rules.comparison import clamp
 from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
-from hushtorch.tensors.values import logic
+from hushtorch.tensors.values import checks, logic
 from hushtorch.tensors.values.arithmetic import add, real_format, rescale, secret
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Number, Operand, Value
@@ -50,7 +50,11 @@ def hardtanh(x: Value, lowest: Number = -1, highest: Number = 1) -> Value:
 
 @rule(aten.leaky_relu.default)
 def leaky_relu(x: Value, slope: Number = 0.01) -> Value:
-    return logic.where(logic.less(0, x), x, multiply(x, slope))
+    scaled = multiply(x, slope)
+    if not 0 <= slope <= 1:
+        return logic.where(logic.less(0, x), x, scaled)
+    with checks.proven():  # Both have the same sign, so their difference fits.
+        return checks.bounded(logic.where(logic.less(0, x), x, scaled), x.bound + 2.0**-x.scale)
 
 
 @tensor_rule(aten.hardtanh_backward.default)
@@ -105,7 +109,9 @@ def log_sigmoid_backward(op: OpOverload, grad: Tensor, x: Tensor, buffer: Tensor
 @rule(aten.elu)
 def elu(x: Value, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Value:
     rectified = logic.maximum(x, 0)
-    below = _exp_below_zero(add(x, rectified, times=-1), input_scale)
+    with checks.proven():
+        negative = add(x, rectified, times=-1)
+    below = _exp_below_zero(negative, input_scale)
     return add(multiply(rectified, scale), add(below, -1), times=alpha * scale)
 
 

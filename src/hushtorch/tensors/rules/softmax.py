@@ -7,12 +7,12 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.tensors.functions import elementary
-from hushtorch.tensors.functions.polynomials import WORKING
+from hushtorch.tensors.functions.polynomials import WORKING, bounded_function
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.rules import reductions
 from hushtorch.tensors.rules.activations import softplus
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values import checks, logic, primitives
 from hushtorch.tensors.values.arithmetic import (
     add,
     minus_infinity,
@@ -43,9 +43,11 @@ class _Softmax:
             _total_along(self._exps, dim), WORKING.scale - 1, WORKING.scale + classes.bit_length()
         )
 
+    @checks.proven()
     def probabilities(self) -> Value:
         inverse = self._total.power(-1, WORKING)
-        return rescale(primitives.ring_product(Elementwise(), self._exps, inverse), self._format)
+        shares = primitives.ring_product(Elementwise(), self._exps, inverse)
+        return bounded_function(rescale(shares, self._format), 1)
 
     def logs(self) -> Value:
         return subtract(self._shifted, self.log_of_total())
