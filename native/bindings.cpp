@@ -23,6 +23,7 @@ namespace {
 using Input = nb::ndarray<const std::int64_t, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<std::int64_t, nb::c_contig, nb::device::cpu>;
 using Halves = nb::ndarray<const std::int32_t, nb::c_contig, nb::device::cpu>;
+using Residues = nb::ndarray<std::int32_t, nb::c_contig, nb::device::cpu>;
 // An axis is its length, then its stride in the left operand, the right one and the result.
 using Axes = std::vector<std::array<size_t, 4>>;
 enum Operand { kLeft = 1, kRight, kOut };
@@ -188,6 +189,30 @@ void descend_level(Output nodes, Input permuted, Input points, size_t bit, Input
                         bit % 64, words(corrections, 2 * count), words(left_exits, count), count);
 }
 
+void multiply_add(Output total, Input left, Input right) {
+  const size_t size = total.size() / 2 * 2;
+  active->multiply_add(words(total, size), words(left, size), words(right, size), size / 2);
+}
+
+void reduce(Input values, Residues out) {
+  active->reduce(words(values, out.size()), out.data(), out.size());
+}
+
+void add_residues(Residues total, Halves term, bool subtracts) {
+  require(total.size() == term.size());
+  active->add_residues(total.data(), term.data(), subtracts, total.size());
+}
+
+void lift(Input opened, Residues tops, bool is_first) {
+  active->lift(words(opened, tops.size()), tops.data(), is_first, tops.size());
+}
+
+void weigh(Halves values, Halves weights, Residues out, size_t inner) {
+  const size_t length = weights.size();
+  require(inner && length && out.size() % inner == 0 && values.size() / length == out.size());
+  active->weigh(values.data(), weights.data(), out.data(), out.size() / inner, length, inner);
+}
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const auto& set : supported()) names.push_back(set.name);
@@ -226,4 +251,9 @@ NB_MODULE(_native, module) {
   module.def("complement", complement, in, out, in, unlocked);
   module.def("correct_level", correct_level, in, in, in, in, out, unlocked);
   module.def("descend_level", descend_level, out, in, in, in, in, out, unlocked);
+  module.def("multiply_add", multiply_add, out, in, in, unlocked);
+  module.def("reduce", reduce, in, out, unlocked);
+  module.def("add_residues", add_residues, out, in, in, unlocked);
+  module.def("lift", lift, in, out, in, unlocked);
+  module.def("weigh", weigh, in, in, out, in, unlocked);
 }

@@ -2,6 +2,7 @@
 // from the standard library, or the linker could hand AVX code to a processor without it.
 #include "compare.hpp"
 #include "contract.hpp"
+#include "field.hpp"
 #include "point_function.hpp"
 
 namespace hush {
@@ -25,10 +26,19 @@ void round_shares(const word* opened, const Top* tops, word fraction, bool is_fi
   }
 }
 
+void multiply_add(word* total, const word* left, const word* right, size_t count) {
+  const auto wide = [](const word* at) { return static_cast<unsigned __int128>(at[1]) << 64 | at[0]; };
+  for (size_t i = 0; i < 2 * count; i += 2) {
+    const auto sum = wide(total + i) + wide(left + i) * wide(right + i);
+    total[i] = static_cast<word>(sum), total[i + 1] = static_cast<word>(sum >> 64);
+  }
+}
+
 }  // namespace
 
 const Kernels HUSH_KERNELS = {
     contract,      scale_down,   round_shares<word>, round_shares<half>, digit_tables,  look_up,
-    gate_products, merge_digits, top_bits,           complement,         correct_level, descend_level};
+    gate_products, merge_digits, top_bits,           complement,         correct_level, descend_level,
+    multiply_add,  reduce,       add_residues,       lift,               weigh};
 
 }  // namespace hush

@@ -1,4 +1,4 @@
-// What each instruction set's build of kernels.cpp provides. All arithmetic is mod 2^64.
+// What each instruction set's build of kernels.cpp provides. Words are mod 2^64.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,7 @@ namespace hush {
 using std::size_t;
 using word = std::uint64_t;
 using half = std::uint32_t;
+using residue = std::int32_t;
 
 // A matrix whose element (i, j) lies at data[rows[i] + columns[j]].
 template <class Element>
@@ -51,6 +52,14 @@ struct Kernels {
                         word* corrections, size_t count);
   void (*descend_level)(word* nodes, const word* permuted, const word* points, size_t bit,
                         const word* corrections, word* left_exits, size_t count);
+  // A wide number is its low word and then its high word.
+  void (*multiply_add)(word* total, const word* left, const word* right, size_t count);
+  void (*reduce)(const word* values, residue* out, size_t count);
+  void (*add_residues)(residue* total, const residue* term, bool subtracts, size_t count);
+  void (*lift)(const word* opened, residue* tops, bool is_first, size_t count);
+  // out[outer, inner] is the sum of values[outer, length, inner] times weights[length].
+  void (*weigh)(const residue* values, const residue* weights, residue* out, size_t outer,
+                size_t length, size_t inner);
 };
 
 extern const Kernels portable, avx2, avx512;

@@ -34,7 +34,7 @@ from hushtorch.tensors.dry_run import dry_run
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.pointer import RemoteTensor
 from hushtorch.tensors.preprocessing import preprocess
-from hushtorch.tensors.releases import request, reveal_to
+from hushtorch.tensors.releases import check, request, reveal_to
 from hushtorch.tensors.remote.identity import describe, tag
 from hushtorch.tensors.remote.movement import get, get_, move, send, send_
 from hushtorch.tensors.remote.plans import Plan, PlanPointer, func2plan
@@ -78,6 +78,7 @@ __all__ = [
     "WorkerError",
     "aggregate",
     "borrow",
+    "check",
     "connect",
     "cross_entropy",
     "decrypt",

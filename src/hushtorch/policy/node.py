@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
+import torch
 from torch import Tensor
 
 from hushtorch.errors import HushError, PrivacyError, WorkerError
@@ -21,9 +22,10 @@ from hushtorch.policy.lineage import (
     digest,
 )
 from hushtorch.policy.store import GuardedStore
-from hushtorch.protocols import Put, Reveal, Take
+from hushtorch.protocols import Blind, CheckedMap, Primitive, Put, Reveal, Take
+from hushtorch.protocols.alarm import Alarm
+from hushtorch.protocols.primitive import Planned
 from hushtorch.ring import words
-from hushtorch.runtime.op import Op
 from hushtorch.runtime.party.node import NO_OWNER, Node
 from hushtorch.runtime.transport import messages
 from hushtorch.runtime.transport.base import Transport
@@ -31,6 +33,11 @@ from hushtorch.runtime.transport.messages import COORDINATOR, Ref, ReleaseSpec, 
 
 log = logging.getLogger("hushtorch")
 _DIVERGED = "the holders did not all compute this in the same way, so it stays hidden"
+_OVERFLOW = "a result that was revealed to this worker came of an overflow"
+_OUT_OF_BOUNDS = (
+    "a result that was revealed to this worker came of an argument or an index that was out of "
+    "bounds, and may be wrong"
+)
 
 
 class GuardedNode(Node):
@@ -43,6 +50,8 @@ class GuardedNode(Node):
         self.on_arrival: Callable[[Tensor, Lineage], None] = lambda revealed, lineage: None
         """Called with each value that is revealed to this worker."""
         self._labels: dict[int, TaintLabel] = {}
+        self._alarm = Alarm()
+        """That of the last value that was revealed to this worker."""
 
     def execute(self, command: messages.Command, payload: Sequence[Tensor]) -> Iterator[None]:
         match command:
@@ -119,16 +128,26 @@ class GuardedNode(Node):
         if {ref.id for ref in command.inputs} & {*command.outputs}:
             raise WorkerError("a result may not take the id of an operand")
         self._drop_shares(command.outputs)
-        detail, primitive = _digest_of_op(command, payload), command.primitive.tag()
         # The ids tell cached openings apart, as one step may have opened two shares.
         openings = command.openings, [ref.id for ref in command.inputs]
         fingerprints = [each.fingerprint for each in parents]
+        layouts = [*map(_layout, command.inputs)]
+        detail = _digest_of_op(command.primitive, layouts, payload)
         fingerprint = digest(command.step, command.group, openings, roles, detail, fingerprints)
+        planned = command.primitive.planned(command.shapes)
+        if not planned:
+            self._require_whole(*command.inputs)
+        is_owned = any(each and each.sources for each in lineages)
         for place, output in enumerate(command.outputs):
-            lineage = None
-            if any(each and each.sources for each in lineages):
-                lineage = derive(primitive, detail + bytes([place]), lineages, command.name)
+            lineage = _derive(command, planned, payload, lineages, place) if is_owned else None
             self._labels[output] = TaintLabel(lineage, digest(fingerprint, place))
+            if isinstance(command.primitive, Blind):  # It tells no more than was approved.
+                self._labels[output].grants = parents[0].grants
+
+    def _require_whole(self, ref: Ref) -> None:
+        """An op that no plan records could otherwise pick other elements than the plan's."""
+        if _layout(ref) != ((self.shares[ref.id].numel(),), (1,), 0):
+            raise WorkerError("a check is of a whole share")
 
     def _split(self, command: messages.Split) -> Iterator[None]:
         is_holder = self.id in command.roles.holders
@@ -168,8 +187,23 @@ class GuardedNode(Node):
         if is_mine and (revealed := self.store.tensors.get(command.outputs[0])) is not None:
             received = Lineage.of(DataSource(self.name, RECEIVED), None)
             lineage = packed.lineage.received_by(self.name) if packed.lineage else received
-            taint.set_label(revealed, lineage)
-            self.on_arrival(revealed, lineage)
+            self._take_in(revealed, lineage)
+            is_private = packed.lineage is not None and packed.lineage.is_private
+            # The alarm was released to this worker alone.
+            super().note_alarm(command.to, Alarm() if is_private else self._alarm)  # type: ignore[attr-defined]
+
+    def note_alarm(self, to: messages.Recipient, alarm: Alarm) -> None:
+        self._alarm = alarm
+
+    def _take_in(self, revealed: Tensor, lineage: Lineage) -> None:
+        """An overflow is a fault of the value. See Note [Hidden faults] in store.py."""
+        taint.set_label(revealed, lineage, [_OVERFLOW] if self._alarm.is_error else [])
+        if self._alarm.is_error:
+            log.error("%s, so it is not in the inbox", _OVERFLOW)
+            return
+        if self._alarm.is_warning:
+            log.warning(_OUT_OF_BOUNDS)
+        self.on_arrival(revealed, lineage)
 
     def _label_for_reveal(self, command: Run) -> PackedLabel:
         found = [self._labels.get(ref.id) for ref in command.inputs]
@@ -200,14 +234,31 @@ def _layout(ref: Ref) -> object:
     return ref.shape, ref.strides, ref.offset
 
 
-def _digest_of_op(op: Op[Ref], payload: Sequence[Tensor]) -> bytes:
+def _derive(
+    command: Run,
+    planned: Sequence[Planned],
+    payload: Sequence[Tensor],
+    lineages: Sequence[Lineage | None],
+    place: int,
+) -> Lineage | None:
+    """The lineage of one result. Checks for overflow are left out, so plans hold with them."""
+    layouts = [*map(_layout, command.inputs)]
+    for primitive, shape in planned:
+        if shape is not None:
+            layouts, payload = [(shape, torch.empty(shape, device="meta").stride(), 0)], ()
+        detail = _digest_of_op(primitive, layouts, payload) + bytes([place])
+        lineages = [derive(primitive.tag(), detail, lineages, command.name)]
+    return lineages[0]
+
+
+def _digest_of_op(primitive: Primitive, layouts: list[object], payload: Sequence[Tensor]) -> bytes:
     """What a plan pins of an op: its primitive, its operands' layouts and any public indices.
 
     Other public operands are left out, so they count as free inputs of the plan.
     """
     positions = []
-    if isinstance(op.primitive, Take | Put):
+    if isinstance(primitive.map if isinstance(primitive, CheckedMap) else primitive, Take | Put):
         if len(payload) != 1:  # With a share in their place, the errors would tell its values.
             raise WorkerError("positions must be public")
         positions = [words.as_bytes(words.buffer(payload[0]))]
-    return digest(op.primitive, [*map(_layout, op.inputs)], positions)
+    return digest(primitive, layouts, positions)

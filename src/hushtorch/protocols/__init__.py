@@ -7,7 +7,9 @@ import functools
 import operator
 from typing import TYPE_CHECKING, TypeAlias
 
+from hushtorch.protocols.alarm_checks import Blind, Flag, InRange
 from hushtorch.protocols.b2a import B2A
+from hushtorch.protocols.checked import CheckedMap, CheckedMultiply
 from hushtorch.protocols.compare import Compare, comparison, comparisons
 from hushtorch.protocols.fss import FssCompare
 from hushtorch.protocols.linear import Combine, Concatenate, Place, PublicProduct, Put, Sum, Take
@@ -17,6 +19,7 @@ from hushtorch.protocols.registry import PRIMITIVES, register
 from hushtorch.protocols.sharing import Refresh, Reveal, Share
 from hushtorch.protocols.tree import TreeCompare
 from hushtorch.protocols.truncate import Truncate
+from hushtorch.protocols.wide_multiply import WideMultiply
 
 # The type of a message's field that holds a primitive. It is the union of the classes that the
 # imports above registered, so a worker decodes those and no others.
@@ -28,11 +31,16 @@ else:
 __all__ = [
     "B2A",
     "PRIMITIVES",
+    "Blind",
+    "CheckedMap",
+    "CheckedMultiply",
     "Combine",
     "Compare",
     "Concatenate",
     "Cost",
+    "Flag",
     "FssCompare",
+    "InRange",
     "Multiply",
     "Operation",
     "Place",
@@ -46,6 +54,7 @@ __all__ = [
     "Take",
     "TreeCompare",
     "Truncate",
+    "WideMultiply",
     "comparison",
     "comparisons",
     "register",

@@ -8,6 +8,7 @@ gets the next remainder, which spreads the load. Both sides must draw in the sam
 follow the one list that `Primitive.correlations` gives.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
@@ -16,7 +17,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from hushtorch.ring import words
+from hushtorch.ring import field, words
 from hushtorch.ring.prg import PRG
 from hushtorch.ring.words import PIECE, Shape, pieces
 
@@ -78,6 +79,24 @@ class Derived(Correlation[Tensor]):
         return math.prod(self.shape)
 
 
+class Residues(Correlation[Tensor]):
+    """As `Derived`, but in the field. See Note [Checksums]."""
+
+    shape: Shape
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def deal(self, dealer: "Dealer") -> None:
+        dealer.share_in_field(self.compute())
+
+    def receive(self, source: "DealerSource") -> Tensor:
+        return source.share_in_field(self.shape)
+
+    def words_sent(self) -> int:
+        return field.packed_size(math.prod(self.shape))
+
+
 class CorrelationSource:
     """Where a holder gets its correlated randomness. A new source needs only `take`."""
 
@@ -114,6 +133,15 @@ class DealerSource(CorrelationSource):
         is_sent = _next_recipient(self._sent, shape) == self.index
         return self.from_dealer(shape) if is_sent else self.prg.draw(shape)
 
+    def mask_in_field(self, shape: Shape) -> Tensor:
+        return field.draw(self.prg, shape)
+
+    def share_in_field(self, shape: Shape) -> Tensor:
+        packed = (field.packed_size(math.prod(shape)),)
+        if _next_recipient(self._sent, packed) == self.index:
+            return field.unpack(self.from_dealer(packed), shape)
+        return self.mask_in_field(shape)
+
     # These two draw a large tensor in pieces that stay in the processor's cache.
 
     def masked(self, mask: Mask, share: Tensor) -> Tensor:
@@ -149,6 +177,15 @@ class Dealer:
         self.send(
             index, merge_draws(value, [*self.prgs[:index], *self.prgs[index + 1 :]], subtract)
         )
+
+    def mask_in_field(self, shape: Shape) -> Tensor:
+        return functools.reduce(field.add_, (field.draw(prg, shape) for prg in self.prgs))
+
+    def share_in_field(self, residues: Tensor) -> None:
+        index = _next_recipient(self._sent, (field.packed_size(residues.numel()),))
+        for prg in [*self.prgs[:index], *self.prgs[index + 1 :]]:
+            field.add_(residues, field.draw(prg, residues.shape), subtracts=True)
+        self.send(index, field.pack(residues))
 
 
 def _next_recipient(sent: list[int], shape: Shape) -> int:

@@ -1,13 +1,14 @@
 """What a holder has at hand while it runs a protocol, and how it talks to the other holders."""
 
+import dataclasses
 import math
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from hushtorch.protocols.alarm import Alarm
 from hushtorch.protocols.dealing import (
     Correlation,
     CorrelationSource,
@@ -17,6 +18,7 @@ from hushtorch.protocols.dealing import (
     merge_draws,
 )
 from hushtorch.protocols.openings import OpenedOperand
+from hushtorch.ring import field
 from hushtorch.ring.prg import PRG
 from hushtorch.ring.words import Shape
 
@@ -26,6 +28,18 @@ class Opening(NamedTuple):
 
     shares: list[Tensor]
     xor: bool = False
+    in_field: int = 0
+    """How many of the last shares are packed residues, which add up in the field."""
+
+    def merge(self, theirs: Sequence[Tensor], totals: Sequence[Tensor]) -> list[Tensor]:
+        """Merges the totals so far into another holder's shares, in place."""
+        in_ring = len(totals) - self.in_field
+        for place, (own, total) in enumerate(zip(theirs, totals, strict=True)):
+            if place >= in_ring:
+                field.add_(own.view(torch.int32), total.view(torch.int32))
+            else:
+                (own.bitwise_xor_ if self.xor else own.add_)(total)
+        return [*theirs]
 
 
 Rounds: TypeAlias = Generator[Opening | None, list[Tensor], list[Tensor]]
@@ -35,7 +49,7 @@ It yields None to pause for the dealer's next chunk.
 """
 
 
-@dataclass
+@dataclasses.dataclass
 class Holder:
     source: CorrelationSource
     correlations: Iterator[Correlation[Any]]
@@ -45,6 +59,8 @@ class Holder:
     """One in common with each other holder, in the holders' order."""
     operands: Sequence[OpenedOperand] = ()
     """Its cached openings, if the primitive uses them."""
+    alarms: list[Alarm] = dataclasses.field(default_factory=list)
+    """Its shares of the operands' alarms. A check appends its own. See Note [Alarms]."""
 
     @property
     def is_first(self) -> bool:
@@ -76,6 +92,12 @@ class Holder:
         share = torch.zeros(shape, dtype=torch.int64)
         merge_draws(share, self.pairwise[: self.index], Tensor.sub_)
         return merge_draws(share, self.pairwise[self.index :], Tensor.add_)
+
+    def zero_in_field(self, shape: Shape) -> Tensor:
+        share = torch.zeros(shape, dtype=torch.int32)
+        for place, prg in enumerate(self.pairwise):
+            field.add_(share, field.draw(prg, shape), subtracts=place < self.index)
+        return share
 
 
 def _require_size(correlation: Mask | Derived, share: Tensor) -> None:

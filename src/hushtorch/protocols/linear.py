@@ -16,7 +16,7 @@ from torch import Tensor
 from hushtorch.protocols.holder import Holder, Rounds
 from hushtorch.protocols.primitive import Primitive, product_bound
 from hushtorch.protocols.registry import register
-from hushtorch.ring import words
+from hushtorch.ring import field, probes, words
 from hushtorch.ring.bilinear import Bilinear
 from hushtorch.ring.words import Shape
 
@@ -35,6 +35,13 @@ class LinearMap(Primitive, frozen=True):
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [self.apply(inputs).contiguous()]
+
+    def residual(
+        self, operands: Sequence[Tensor], public: Sequence[Tensor], result: Tensor, is_first: bool
+    ) -> int:
+        """From shares in the field, a share of a checksum that is zero if the result is right."""
+        expected = self.apply([*(each.long() for each in operands), *public], is_first)
+        return probes.checksum(field.reduce(expected.reshape(result.shape) - result))
 
 
 @register
@@ -58,6 +65,14 @@ class Combine(LinearMap, frozen=True, tag="Combine"):
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         like = inputs[0] if inputs else torch.empty(())  # It may be a pointer.
         return self._combine(like.new_empty(self.shape, dtype=torch.float64), inputs, self.constant)
+
+    def residual(
+        self, operands: Sequence[Tensor], public: Sequence[Tensor], result: Tensor, is_first: bool
+    ) -> int:
+        total = field.centred(self.constant * is_first) - result.long()
+        for multiple, each in zip(self.multiples, operands, strict=True):
+            total += field.reduce(each.long() * field.centred(multiple))
+        return probes.checksum(field.reduce(total))
 
     def _combine(self, out: Tensor, inputs: Sequence[Tensor], constant: int) -> Tensor:
         terms = list(zip(self.multiples, inputs, strict=True))
@@ -148,6 +163,10 @@ def _may_overlap(shape: Shape, strides: Shape) -> bool:
 class Take(LinearMap, frozen=True, tag="Take"):
     """The elements at public flat positions."""
 
+    @property
+    def public_operands(self) -> int:
+        return 1
+
     def apply(self, inputs: Sequence[Tensor], is_first: bool = True) -> Tensor:
         values, positions = inputs
         return values.take(positions)
@@ -161,6 +180,10 @@ class Put(LinearMap, frozen=True, tag="Put"):
     """The first input, with the second written or added at public flat positions."""
 
     adds: bool
+
+    @property
+    def public_operands(self) -> int:
+        return 1
 
     def apply(self, inputs: Sequence[Tensor], is_first: bool = True) -> Tensor:
         base, source, positions = inputs
@@ -190,6 +213,10 @@ class PublicProduct(LinearMap, frozen=True, tag="PublicProduct"):
     form: Bilinear
     public_on_left: bool
 
+    @property
+    def public_operands(self) -> int:
+        return 1
+
     def apply(self, inputs: Sequence[Tensor], is_first: bool = True) -> Tensor:
         shared, public = inputs
         return self.form(public, shared) if self.public_on_left else self.form(shared, public)
@@ -200,3 +227,10 @@ class PublicProduct(LinearMap, frozen=True, tag="PublicProduct"):
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
         return self.apply([each.double() for each in inputs])
+
+    def residual(
+        self, operands: Sequence[Tensor], public: Sequence[Tensor], result: Tensor, is_first: bool
+    ) -> int:
+        left, right = [*operands, *map(field.reduce, public)][:: -1 if self.public_on_left else 1]
+        probe = probes.probe_of(self.form, left.shape, right.shape)
+        return field.dot(*probe.operands(left, right)) - probe.result(result)

@@ -17,14 +17,14 @@ is just as uniform. The dealer knows r, and makes the truncation pair from it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from hushtorch.protocols.dealing import Correlation, Dealer, Derived, Mask
 from hushtorch.protocols.holder import Holder, Opening, Rounds
-from hushtorch.protocols.openings import CachedOpening, OpenedOperand
+from hushtorch.protocols.openings import CachedOpening, OpenedOperand, unopened
 from hushtorch.protocols.primitive import Primitive, product_bound
 from hushtorch.protocols.registry import register
 from hushtorch.protocols.truncate import Truncate
@@ -39,6 +39,27 @@ class OperandMask(Mask, kw_only=True):
 
     def deal(self, dealer: Dealer) -> None:
         self.opening.values = dealer.mask(self.shape)
+
+
+def operand_masks(operands: Sequence[OpenedOperand]) -> list[OperandMask]:
+    """What `open_operands` consumes."""
+    return [OperandMask((opening.length,), opening=opening) for opening in unopened(operands)]
+
+
+def operands_of(holder: Holder, inputs: Sequence[Tensor]) -> Sequence[OpenedOperand]:
+    return holder.operands or [OpenedOperand.once(share.shape) for share in inputs]
+
+
+def open_operands(
+    holder: Holder, inputs: Sequence[Tensor], operands: Sequence[OpenedOperand]
+) -> Generator[Opening, list[Tensor], list[CachedOpening]]:
+    """Opens those that are not open yet, in one round, and returns their openings."""
+    shares = {each.opening: each.covered(x) for each, x in zip(operands, inputs, strict=True)}
+    if new := unopened(operands):
+        opened = yield Opening([holder.masked(shares[opening]) for opening in new])
+        for opening, values in zip(new, opened, strict=True):
+            opening.values = values.view(-1)
+    return new
 
 
 class BeaverTriple(Derived):
@@ -77,39 +98,37 @@ class Multiply(Primitive, frozen=True, tag="Multiply"):
         self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()
     ) -> list[Correlation[Any]]:
         operands, shape = operands or [*map(OpenedOperand.once, shapes)], self.form.shape(*shapes)
-        masks = {
-            opening: OperandMask((opening.length,), opening=opening)
-            for opening, _shape, _strides in operands
-            if opening.values is None
-        }
+        masks = operand_masks(operands)
         if self.factor is None:
-            return [*masks.values(), BeaverTriple(shape, self.form, operands)]
+            return [*masks, BeaverTriple(shape, self.form, operands)]
         r = ProductMask(shape, form=self.form, operands=operands)
-        return [*masks.values(), r, Truncate(self.factor).pair_for(r)]
+        return [*masks, r, Truncate(self.factor).pair_for(r)]
 
     def online(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
+        operands = operands_of(holder, inputs)
+        yield from open_operands(holder, inputs, operands)
+        product = self.local_product(holder, inputs, operands)
+        if self.factor is None:
+            return [product]
+        (opened,) = yield Opening([product])
+        return [Truncate(self.factor).finish(holder, opened)]
+
+    def local_product(
+        self, holder: Holder, inputs: Sequence[Tensor], operands: Sequence[OpenedOperand]
+    ) -> Tensor:
+        """A share of x*y, or with a factor, of x*y + r."""
         x, y = inputs
-        operands = holder.operands or [OpenedOperand.once(share.shape) for share in inputs]
-        unopened = {
-            operand.opening: operand.covered(share)
-            for operand, share in zip(operands, inputs, strict=True)
-            if operand.opening.values is None
-        }
-        if unopened:
-            opened = yield Opening([*map(holder.masked, unopened.values())])
-            for opening, values in zip(unopened, opened, strict=True):
-                opening.values = values.view(-1)
         e, f = operands[0].values, operands[1].values
         if holder.is_first:
             x, y = (x - e, y) if x.numel() < y.numel() else (x, y - f)
         if self.factor is None:
             product = self.form(x, f)
             self.form.accumulate(product, e, y)
-            return [holder.add_to(BeaverTriple, product)]  # Last, so the dealer works meanwhile.
+            return holder.add_to(BeaverTriple, product)  # Last, so the dealer works meanwhile.
         masked = holder.take(ProductMask)
         self.form.accumulate(masked, x, f)
         self.form.accumulate(masked, e, y)
-        return (yield from Truncate(self.factor).from_masked(holder, masked))
+        return masked
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         product = [self.form(*inputs)]

@@ -11,6 +11,7 @@ transposes and broadcasts.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ class CachedOpening:
     length: int
     values: Tensor | None = None
     """The opened value x + a on a holder, or the mask a on the dealer. None until first use."""
+    residues: Tensor | None = None
+    """The same in the field, if a checked product opened it. See Note [Checksums]."""
 
 
 class OpenedOperand(NamedTuple):
@@ -45,9 +48,23 @@ class OpenedOperand(NamedTuple):
     @property
     def values(self) -> Tensor:
         assert self.opening.values is not None
+        return self._view(self.opening.values)
+
+    @property
+    def residues(self) -> Tensor:
+        if self.opening.residues is None:
+            raise ValueError("a checked product cannot reuse an unchecked one's opening")
+        return self._view(self.opening.residues)
+
+    def _view(self, flat: Tensor) -> Tensor:
         if self.strides is None:
-            return self.opening.values.view(self.shape)
-        return self.opening.values.as_strided(self.shape, self.strides)
+            return flat.view(self.shape)
+        return flat.as_strided(self.shape, self.strides)
+
+
+def unopened(operands: Sequence[OpenedOperand]) -> list[CachedOpening]:
+    """Each once."""
+    return [*dict.fromkeys(each.opening for each in operands if each.opening.values is None)]
 
 
 def run_length(shape: Shape, strides: Shape) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hushtorch.protocols.dealing import Correlation
 from hushtorch.protocols.holder import Holder, Rounds
-from hushtorch.protocols.openings import OpenedOperand
+from hushtorch.protocols.openings import OpenedOperand, unopened
 from hushtorch.ring.words import Shape
 
 
@@ -24,6 +24,14 @@ class Cost(NamedTuple):
 
     def then(self, later: "Cost") -> "Cost":
         return Cost(*map(operator.add, self, later))
+
+
+class Planned(NamedTuple):
+    """One op as an approved plan records it."""
+
+    primitive: "Primitive"
+    operand: Shape | None = None
+    """Set if its operand is the result of the one before, which has this shape."""
 
 
 class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -51,6 +59,27 @@ class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
     def results(self) -> int:
         """How many tensors it gives."""
         return 1
+
+    @property
+    def public_operands(self) -> int:
+        """How many public tensors follow its shares. One with a dealer must check their shapes."""
+        return 0
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether it sets the alarm on an overflow. See Note [Alarms]."""
+        return False
+
+    def planned(self, shapes: Sequence[Shape]) -> Sequence[Planned]:
+        """The ops that it stands for in an approved plan: those that give the same value in range.
+
+        With none, it must give a whole share back as it is.
+        """
+        return [Planned(self)]
+
+    def dealt_for(self, shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        """The shapes on which its correlations depend."""
+        return tuple(shapes)
 
     def correlations(
         self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()
@@ -81,13 +110,14 @@ class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
         """The ring elements that it opens in each round, for shares of these shapes."""
         return []
 
-    def cost(self, shapes: Sequence[Shape], opened: int | None = None) -> Cost:
-        """Where some openings are cached, `opened` counts the operands' elements that are not."""
+    def cost(self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()) -> Cost:
+        """Those of the `operands` whose openings have values cost nothing to open."""
         rounds = self.words_opened(shapes)
         if self.caches_openings:
-            first = rounds[0] if opened is None else opened
+            saved = sum(math.prod(each.shape) for each in operands)
+            first = rounds[0] - saved + sum(opening.length for opening in unopened(operands))
             rounds[:1] = [first] if first else []
-        sent = sum(correlation.words_sent() for correlation in self.correlations(shapes))
+        sent = sum(each.words_sent() for each in self.correlations(shapes, operands))
         return Cost(len(rounds), 8 * sum(rounds), 8 * sent)
 
 

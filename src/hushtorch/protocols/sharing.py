@@ -10,14 +10,18 @@ Bytes   `Share`: 8 an element to the first holder, and a key to each other one. 
 Range   any ring element.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from hushtorch.errors import PrivacyError
+from hushtorch.protocols.alarm import Alarm, BlindedAlarm, alarm_of
 from hushtorch.protocols.holder import Holder, Rounds
 from hushtorch.protocols.primitive import Primitive
 from hushtorch.protocols.registry import register
+from hushtorch.ring import field
 from hushtorch.ring.prg import PRG, new_key
 from hushtorch.ring.words import Shape
 
@@ -77,5 +81,32 @@ class Refresh(_FromSeeds, frozen=True, tag="Refresh"):
 class Reveal(Refresh, frozen=True, tag="Reveal"):
     """A refresh whose shares go to the recipient: the only shares that ever leave a holder.
 
+    The value's alarm, if it has one, is refreshed too, and goes with them.
     Unrefreshed, a product's shares would give its inputs away to whoever knows the dealer's masks.
     """
+
+    def online(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
+        shares = yield from super().online(holder, inputs)
+        if not all(isinstance(each, BlindedAlarm) for each in holder.alarms):
+            raise PrivacyError("an alarm must be blinded before it is revealed")
+        holder.alarms[:] = [
+            each.plus(holder.zero_in_field((len(each),)).tolist()) for each in holder.alarms
+        ]
+        return shares
+
+
+def to_send(share: Tensor) -> list[Tensor]:
+    """What `Reveal` gave, for the recipient: the share, and that of its alarm if it has one."""
+    alarm = alarm_of(share)
+    return [share, field.pack(torch.tensor(alarm, dtype=torch.int32))] if alarm else [share]
+
+
+def shapes_sent(shape: Shape, has_alarm: bool) -> list[Shape]:
+    return [shape, (field.packed_size(len(Alarm._fields)),)] if has_alarm else [shape]
+
+
+def reconstruct(sent: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Alarm]:
+    """The value and its alarm, from what each holder sent. It overwrites the first one's share."""
+    shares, *alarms = zip(*sent, strict=True)
+    parts = (field.unpack(each, (len(Alarm._fields),)).tolist() for row in alarms for each in row)
+    return functools.reduce(Tensor.add_, shares), functools.reduce(Alarm.plus, parts, Alarm())

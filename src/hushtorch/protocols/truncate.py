@@ -89,15 +89,14 @@ class Truncate(Primitive, frozen=True, tag="Truncate"):
 
     def online(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         (x,) = inputs
-        (y,) = yield from self.from_masked(holder, holder.masked(x))
-        whole = self._split_factor()[0]
+        (opened,) = yield Opening([holder.masked(x)])
+        y, whole = self.finish(holder, opened), self._split_factor()[0]
         return [y.add_(x, alpha=whole) if whole else y]
 
-    def from_masked(self, holder: Holder, masked: Tensor) -> Rounds:
-        """From a share of x + r to a share of x times the factor's fractional part."""
-        (opened,) = yield Opening([masked])
+    def finish(self, holder: Holder, opened: Tensor) -> Tensor:
+        """From x + r to a share of x times the factor's fractional part."""
         scaled, tops = holder.take(TruncationPair)
-        return [round_shares(opened, tops, self._split_factor()[1], holder.is_first, scaled)]
+        return round_shares(opened, tops, self._split_factor()[1], holder.is_first, scaled)
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         # Rounds to the nearest, so that a dry run repeats exactly.

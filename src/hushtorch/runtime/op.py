@@ -12,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from hushtorch.protocols import Operation
+from hushtorch.protocols import Operation, Primitive
 from hushtorch.ring.words import Shape
 
 
@@ -35,3 +35,8 @@ class Op(msgspec.Struct, Generic[_Operand], frozen=True, array_like=True):
     @property
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(each.shape for each in self.inputs)
+
+    @property
+    def dealing(self) -> tuple[Primitive, tuple[Shape, ...]]:
+        """All that its correlated randomness depends on."""
+        return self.primitive, self.primitive.dealt_for(self.shapes)

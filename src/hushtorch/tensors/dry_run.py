@@ -262,7 +262,8 @@ class _Run:
         if op.primitive.caches_openings:  # Holders would not open an operand twice.
             ids = [self._ids.setdefault(each.buffer, next_number()) for each in op.inputs]
             refs = [Ref(id, *each.layout) for id, each in zip(ids, op.inputs, strict=True)]
-            cost = op.primitive.cost(op.shapes, self._openings.count_opened(refs, next_number()))
+            operands = self._openings.simulate(Op(op.name, op.primitive, refs), next_number())
+            cost = op.primitive.cost(op.shapes, operands)
         else:
             cost = op.primitive.cost(op.shapes)
         layer.rounds += cost.rounds

@@ -1,4 +1,6 @@
-"""Asking owners about several secrets at once, and revealing a secret to one worker."""
+"""Asking owners about several secrets at once, and revealing to one worker, or only the alarm."""
+
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -6,6 +8,9 @@ from hushtorch.errors import PlacementError
 from hushtorch.runtime.coordinator.directory import Party
 from hushtorch.tensors.modules import require_tensor, with_gradients
 from hushtorch.tensors.shared import NOT_SHARED, SharedTensor, seek_consent
+from hushtorch.tensors.values import checks, primitives
+from hushtorch.tensors.values.backends import SharedBackend
+from hushtorch.tensors.values.value import Value
 
 
 def request(*secrets: Tensor | nn.Module) -> None:
@@ -20,11 +25,45 @@ def request(*secrets: Tensor | nn.Module) -> None:
         PrivacyError: An owner does not approve.
         UsageError: An argument is neither a tensor nor a module.
     """
+    seek_consent(_tensors_in(secrets))
+
+
+def check(*secrets: Tensor | nn.Module) -> None:
+    """Raises or warns as revealing these would, and reveals nothing but that.
+
+    That is still a fact about the data, so its owners must approve, as for any release.
+
+    Args:
+        *secrets: Tensors and modules. A module's buffers and gradients are included.
+
+    Raises:
+        RangeError: One of them came of an overflow.
+        PrivacyError: An owner does not approve.
+        UsageError: An argument is neither a tensor nor a module.
+
+    Examples:
+        >>> sy.check(sy.share(torch.tensor([2.0, 3.0]), alice, bob).square())
+    """
+    by_backend: dict[SharedBackend, list[Value]] = {}
+    for tensor in _tensors_in(secrets):
+        if isinstance(tensor, SharedTensor) and isinstance(tensor._backend, SharedBackend):
+            value = tensor._read()
+            if (
+                isinstance(value, Value)
+                and (value := checks.fit_to_reveal(value)).buffer.handle.causes
+            ):
+                by_backend.setdefault(tensor._backend, []).append(value.whole_buffer[:0])
+    for backend, empties in by_backend.items():
+        nothing = checks.blinded(primitives.concatenate(empties, 0))
+        backend.reveal(nothing.buffer.handle, nothing.layout)
+
+
+def _tensors_in(secrets: Sequence[Tensor | nn.Module]) -> list[Tensor]:
     parts = [
         with_gradients(each) if isinstance(each, nn.Module) else [require_tensor(each)]
         for each in secrets
     ]
-    seek_consent(tensor for tensors in parts for tensor in tensors)
+    return [tensor for tensors in parts for tensor in tensors]
 
 
 def reveal_to(secret: Tensor, worker: Party) -> Tensor:

@@ -18,7 +18,7 @@ from hushtorch.tensors.handlers import HANDLERS
 from hushtorch.tensors.modules import convert_in_place
 from hushtorch.tensors.pointer import point_to
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values import checks, primitives
 from hushtorch.tensors.values.arithmetic import encode, rescale
 from hushtorch.tensors.values.backends import CLEAR, SharedBackend, WorkerBackend
 from hushtorch.tensors.values.layout import contiguous
@@ -85,6 +85,7 @@ class SharedTensor(EncodedTensor):
         Raises:
             PlacementError: The shares were already freed.
             PrivacyError: An owner of the data does not approve.
+            RangeError: It came of an overflow.
         """
         if inplace:
             return HANDLERS["get_"](self)
@@ -104,6 +105,7 @@ class SharedTensor(EncodedTensor):
 
         Raises:
             PrivacyError: An owner of the data does not approve.
+            RangeError: It came of an overflow.
             UsageError: The protocol is unknown.
         """
         require_sharing_protocol(protocol)
@@ -132,15 +134,17 @@ class SharedTensor(EncodedTensor):
         Raises:
             PlacementError: It is in fixed point on its owner, and not yet shared.
             PrivacyError: An owner of the data does not approve.
+            RangeError: It came of an overflow.
         """
         if not isinstance(self._backend, SharedBackend):
             raise PlacementError(NOT_SHARED)
         worker = find_worker(worker)
         if worker.id == COORDINATOR:
             return point_to(*worker._proxy.store(worker, [self.decrypt()]))
-        value = self._read_encoded()
-        ref = value.buffer.handle.ref(value.layout)
-        return point_to(self._backend.group.reveal_to(worker, ref, value.scale, self.dtype))
+        value = checks.blinded(checks.fit_to_reveal(self._read_encoded()))
+        shares, group = value.buffer.handle, self._backend.group
+        ref = shares.ref(value.layout)
+        return point_to(group.reveal_to(worker, ref, value.scale, self.dtype, shares.causes))
 
     def refresh(self) -> Self:
         """Replaces the shares with fresh ones of the same value.
@@ -150,8 +154,7 @@ class SharedTensor(EncodedTensor):
         """
         storage = self._live_storage
         if isinstance(storage.content, Value):
-            whole = storage.content.with_layout(contiguous((storage.content.buffer.size,)))
-            storage.content = primitives.refresh(whole)
+            storage.content = primitives.refresh(storage.content.whole_buffer)
         storage.share_constant()
         return self
 
@@ -167,7 +170,8 @@ class SharedTensor(EncodedTensor):
         return with_grad_flag(fixed, self.requires_grad and self.is_leaf)
 
     def _ring_of(self, value: Value) -> Tensor:
-        shown = self._backend.reveal(_handle_to_reveal(value), value.layout)
+        leaving = checks.blinded(_to_reveal(value))
+        shown = self._backend.reveal(leaving.buffer.handle, value.layout)
         pending = value.buffer.notes.get(primitives.PendingB2A.NOTE)
         return top_bit(shown) ^ int(pending.is_flipped) if pending else shown
 
@@ -200,15 +204,15 @@ def seek_consent(secrets: Iterable[Tensor]) -> None:
         if isinstance(tensor, SharedTensor) and isinstance(tensor._backend, SharedBackend):
             value = tensor._read()
             if isinstance(value, Value):
-                ref = _handle_to_reveal(value).ref(value.layout)
+                ref = _to_reveal(value).buffer.handle.ref(value.layout)
                 refs.setdefault(tensor._backend.group, []).append(ref)
     for group, its_refs in refs.items():
         group.seek_consent(its_refs)
 
 
-def _handle_to_reveal(value: Value) -> Any:
+def _to_reveal(value: Value) -> Value:
     pending = value.buffer.notes.get(primitives.PendingB2A.NOTE)
-    return (pending.value if pending else value).buffer.handle
+    return pending.value if pending else checks.fit_to_reveal(value)
 
 
 def refuse_to_reveal(action: str) -> NoReturn:

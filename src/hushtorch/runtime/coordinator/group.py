@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import UsageError
+from hushtorch.protocols import sharing
 from hushtorch.protocols.sharing import Reveal, Share
 from hushtorch.ring import native
 from hushtorch.runtime.aten.specs import DTYPE_NAMES, Spec
+from hushtorch.runtime.coordinator.alarms import NO_CAUSES, Causes, report
 from hushtorch.runtime.coordinator.directory import Party, find_worker
 from hushtorch.runtime.coordinator.network import Network, next_number, schedule_optimizer_steps
 from hushtorch.runtime.coordinator.placement import placement_error
@@ -102,26 +104,36 @@ class Group:
         if not current_trace():
             self.network.confirm(self.roles, [object_id])
 
-    def reveal(self, ref: Ref) -> Tensor:
+    def reveal(self, ref: Ref, causes: Causes = NO_CAUSES) -> Tensor:
+        """If the value has an alarm, that must be blinded, and `causes` says what can set it."""
         if current_trace():
             return torch.zeros(ref.shape, dtype=torch.int64)
-        holders, transport = self.roles.holders, self.network.transport
+        holders, shapes = self.roles.holders, sharing.shapes_sent(ref.shape, bool(causes))
         with self.network.lock:
             self.seek_consent([ref])
             step = self._start(Op("get", Reveal(), [ref]), [], [()] * len(holders))
             self.network.push()
-            total, *others = (transport.tensors(holder, step, [ref.shape])[0] for holder in holders)
-        for share in others:
-            total += share
+            sent = [self.network.transport.tensors(holder, step, shapes) for holder in holders]
+        total, alarm = sharing.reconstruct(sent)
+        report(causes, alarm.is_error, alarm.is_warning)
         return total
 
-    def reveal_to(self, worker: BaseWorker, ref: Ref, scale: int, dtype: torch.dtype) -> Handle:
+    def reveal_to(
+        self,
+        worker: BaseWorker,
+        ref: Ref,
+        scale: int,
+        dtype: torch.dtype,
+        causes: Causes = NO_CAUSES,
+    ) -> Handle:
         """The holders' shares go straight to the worker, which decodes their sum."""
         refuse_while_tracing("reveal_to()")
         self.require_reach(worker)
         holders = self.roles.holders
         handle = Handle(worker, Spec.of(torch.empty(ref.shape, dtype=dtype, device="meta")))
-        to = messages.Recipient(worker.id, holders, scale, DTYPE_NAMES[dtype])
+        bits = Handle(worker, Spec.of(torch.empty(2, dtype=torch.bool))) if causes else None
+        name, bits_id = DTYPE_NAMES[dtype], bits.id if bits else None
+        to = messages.Recipient(worker.id, holders, scale, name, bits_id)
         with self.network.lock:
             self.seek_consent([ref], worker.id)
             group_id = self.network.group_id(self.roles)
@@ -130,6 +142,8 @@ class Group:
             )
             self.network.deliver(command, dict.fromkeys([*holders, worker.id], ()))
             worker._proxy.confirm([handle])
+        if bits:
+            report(causes, *worker._proxy.fetch([bits])[0].tolist())
         return handle
 
     def seek_consent(self, refs: list[Ref], recipient: WorkerId = COORDINATOR) -> None:

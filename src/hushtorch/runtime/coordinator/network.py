@@ -216,7 +216,7 @@ class Network(ABC):
     def _command(self, launch: Launch) -> Run:
         op, step, group = launch.op, next_number(), self.group_id(launch.roles)
         caches = op.primitive.caches_openings and launch.needs_dealer
-        openings = self.openings.assign(op.inputs, group, step) if caches else ()
+        openings = self.openings.assign(op, group, step) if caches else ()
         return Run(
             op.name,
             op.primitive,
@@ -242,12 +242,12 @@ class Network(ABC):
                 self._garbage += [(roles, output) for _, output in dealt]
                 raise
             for op, output in dealt:
-                key = roles, op.primitive, op.shapes
+                key = roles, *op.dealing
                 self.dealt_ahead.setdefault(key, collections.deque()).append(output)
 
     def take_preprocessed(self, roles: Roles, op: Op[Ref]) -> int | None:
         """The id of something that was dealt ahead for an op like this one. It is given once."""
-        if not (unused := self.dealt_ahead.get(key := (roles, op.primitive, op.shapes))):
+        if not (unused := self.dealt_ahead.get(key := (roles, *op.dealing))):
             return None
         if len(unused) == 1:
             del self.dealt_ahead[key]

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from hushtorch.errors import WorkerError
-from hushtorch.protocols.sharing import expand, split
+from hushtorch.protocols import sharing
+from hushtorch.protocols.alarm import Alarm
+from hushtorch.protocols.sharing import expand, shapes_sent, split, to_send
 from hushtorch.ring import encoding
 from hushtorch.ring.prg import KEY_SHAPE
 from hushtorch.runtime.aten.specs import DTYPES
@@ -48,17 +50,19 @@ def share_input(node: PartyState, command: Split) -> Iterator[None]:
         store.failures[command.output] = store.explain("share", error)
 
 
-def reconstruct(node: PartyState, command: RevealTo, to: Recipient) -> None:
+def reconstruct(node: PartyState, command: RevealTo, to: Recipient) -> Alarm:
     """The recipient of a reveal adds the shares up. If it is a holder, it has one of them."""
     store, (ref,), (output,) = node.store, command.inputs, command.outputs
-    own = node.shares.pop(output, None)
+    own, shapes = node.shares.pop(output, None), shapes_sent(ref.shape, to.alarm is not None)
     try:
         if output in store.failures:
             raise WorkerError(store.failures[output])
-        total = torch.zeros(ref.shape, dtype=torch.int64) if own is None else own
-        for holder in to.holders:
-            if holder != node.id:
-                total += node.transport.tensors(holder, command.step, [ref.shape])[0]
+        others = [holder for holder in to.holders if holder != node.id]
+        sent = [node.transport.tensors(holder, command.step, shapes) for holder in others]
+        total, alarm = sharing.reconstruct(sent if own is None else [*sent, to_send(own)])
+        total = total.zero_() if alarm.is_error else total
         store.tensors[output] = encoding.decode(total, to.scale, DTYPES[to.dtype]).to(store.device)
     except Exception as error:
         store.failures[output] = store.explain("reveal_to", error)
+        return Alarm()
+    return alarm

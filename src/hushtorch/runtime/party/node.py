@@ -6,9 +6,11 @@ about to receive, which is all that lockstep in one thread needs.
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from hushtorch.errors import HushError, PrivacyError, WorkerError
+from hushtorch.protocols.alarm import Alarm
 from hushtorch.protocols.sharing import Reveal
 from hushtorch.ring.prg import KEY_SHAPE, PRG, new_key
 from hushtorch.runtime.party import input_output, plain_commands
@@ -134,7 +136,12 @@ class Node:
             yield from self._runner.run(command, ())
         yield
         if self.id == command.to.id:
-            input_output.reconstruct(self, command, command.to)
+            self.note_alarm(command.to, input_output.reconstruct(self, command, command.to))
+
+    def note_alarm(self, to: messages.Recipient, alarm: Alarm) -> None:
+        """Is given the alarm of a value that was revealed to this worker."""
+        if to.alarm is not None:
+            self.store.tensors[to.alarm] = torch.tensor([alarm.is_error, alarm.is_warning])
 
     def _has(self, object_id: int) -> bool:
         return object_id in self.shares or object_id in self.preprocessed

@@ -3,14 +3,15 @@
 See Note [Cached openings] for why it is safe to use one again.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hushtorch.errors import WorkerError
 from hushtorch.protocols.openings import CachedOpening, OpenedOperand, run_length
+from hushtorch.runtime.op import Op
 from hushtorch.runtime.transport.messages import Deal, Ref, Run
 
 
@@ -63,11 +64,17 @@ class OpeningCache:
         raise WorkerError("an earlier op that opened an operand has failed: run this one again")
 
 
+class _Indexed(NamedTuple):
+    id: _OpeningId
+    is_lifted: bool
+    """Whether a checked product opened it. Another checked one can reuse only such an opening."""
+
+
 class OpeningIndex:
     """The coordinator's record of the parties' caches, from which it tells them what to reuse."""
 
     def __init__(self) -> None:
-        self.by_share: dict[int, _OpeningId | None] = {}
+        self.by_share: dict[int, _Indexed | None] = {}
         """Has a key for each share that the dealer may keep a mask of."""
         self.generation = 0
 
@@ -76,23 +83,28 @@ class OpeningIndex:
         self.by_share = dict.fromkeys(self.by_share)
         self.generation += 1
 
-    def assign(self, inputs: Sequence[Ref], group: int, step: int) -> tuple[int, ...]:
+    def assign(self, op: Op[Ref], group: int, step: int) -> tuple[int, ...]:
         """For each operand of this step, the step that opens it, or 0 if nothing is to be kept."""
-        steps, in_use = [], set()
-        for ref in inputs:
+        steps, in_use, lifts = [], set(), op.primitive.is_checked
+        for ref in op.inputs:
             span, kept = _span(ref), self.by_share.get(ref.id)
-            if kept is None or (kept.group, kept.span) != (group, span):
+            if not kept or (kept.id.group, kept.id.span) != (group, span) or lifts > kept.is_lifted:
                 kept = None
                 if span[1] and ref.id not in in_use:
-                    kept = self.by_share[ref.id] = _OpeningId(group, step, span)
+                    kept = self.by_share[ref.id] = _Indexed(_OpeningId(group, step, span), lifts)
             if kept:
                 in_use.add(ref.id)
-            steps.append(kept.step if kept else 0)
+            steps.append(kept.id.step if kept else 0)
         return tuple(steps)
 
-    def count_opened(self, inputs: Sequence[Ref], step: int) -> int:
-        """Assigns this step's openings, and returns how many elements it would open."""
-        pairs = [*zip(inputs, self.assign(inputs, 0, step), strict=True)]
-        cached = {ref.id: _span(ref)[1] for ref, opened_at in pairs if opened_at == step}
-        once = [math.prod(ref.shape) for ref, opened_at in pairs if not opened_at]
-        return sum([*cached.values(), *once])
+    def simulate(self, op: Op[Ref], step: int) -> list[OpenedOperand]:
+        """Assigns this step's openings, and returns its operands as a holder would find them."""
+        operands, found = [], dict[int, CachedOpening]()
+        for ref, opened_at in zip(op.inputs, self.assign(op, 0, step), strict=True):
+            if not opened_at:
+                operands.append(OpenedOperand.once(ref.shape))
+                continue
+            values = None if opened_at == step else torch.empty(0)
+            found.setdefault(ref.id, CachedOpening(_span(ref)[1], values))
+            operands.append(OpenedOperand(found[ref.id], ref.shape, ref.strides))
+        return operands

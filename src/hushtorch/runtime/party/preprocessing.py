@@ -32,8 +32,7 @@ class Preprocessed:
     def suits(self, run: Run) -> bool:
         """Whether it fits this run. The group matters: a holder of another may know its masks."""
         deal = self.dealt_for
-        is_alike = (deal.group, deal.primitive) == (run.group, run.primitive)
-        return is_alike and deal.shapes == run.shapes
+        return (deal.group, deal.dealing) == (run.group, run.dealing)
 
     def next_part(self, shape: Shape) -> Tensor:
         if not self.parts or self.parts[0].shape != shape:

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from hushtorch.errors import HushError, WorkerError
 from hushtorch.protocols import Reveal
+from hushtorch.protocols.alarm import Alarm, alarm_of, combined, with_alarm
 from hushtorch.protocols.dealing import CorrelationSource, Dealer, DealerSource
 from hushtorch.protocols.holder import Holder, Opening
+from hushtorch.protocols.sharing import to_send
 from hushtorch.ring.prg import PRG
 from hushtorch.runtime.devices import CPU
 from hushtorch.runtime.party import staging
@@ -138,16 +140,19 @@ class Runner:
         self, command: Run, roles: Roles, prgs: dict[WorkerId, PRG], payload: Sequence[Tensor]
     ) -> Pausing[None]:
         node, primitive, step = self._node, command.primitive, command.step
-        if primitive.needs_dealer and payload:
+        if primitive.needs_dealer and len(payload) != primitive.public_operands:
             # The dealer does not see their shapes, so the holders would draw other masks than it.
-            raise WorkerError(f"{primitive.tag()} takes only shares, and no public operands")
+            raise WorkerError(
+                f"{primitive.tag()} takes {primitive.public_operands or 'no'} public operands"
+            )
         source = self._source(command, roles, prgs[roles.dealer])
         index = roles.holders.index(self._id)
         peers = roles.holders[:index] + roles.holders[index + 1 :]
         inputs = [*map(node.view, command.inputs), *payload]
         operands = node.openings.operands(command)
         needed = primitive.correlations(command.shapes, operands) if primitive.needs_dealer else []
-        holder = Holder(source, iter(needed), index, [*map(prgs.__getitem__, peers)], operands)
+        pairwise, alarms = [*map(prgs.__getitem__, peers)], self._alarms_of(command)
+        holder = Holder(source, iter(needed), index, pairwise, operands, alarms)
         if node.store.device == CPU:
             rounds = primitive.online(holder, inputs)
         else:
@@ -163,14 +168,24 @@ class Runner:
                 opening = rounds.send((yield from self._open(opening, peers, step)))
         except StopIteration as finished:
             results: list[Tensor] = finished.value
+        if alarms:
+            alarm = combined(alarms, step)
+            results = [with_alarm(each, alarm) for each in results]
         if not isinstance(primitive, Reveal):
             node.shares.update(zip(command.outputs, results, strict=True))
         elif (to := messages.recipient_of(command)) == self._id and isinstance(command, RevealTo):
             node.shares[command.outputs[0]] = results[0]
-        elif to == messages.COORDINATOR:
-            node.traffic.coordinator_bytes += self._transport.send(to, Frame(Data(step), results))
         else:
-            node.traffic.bytes += self._transport.send(to, Frame(Data(step), results))
+            size = self._transport.send(to, Frame(Data(step), to_send(results[0])))
+            if to == messages.COORDINATOR:
+                node.traffic.coordinator_bytes += size
+            else:
+                node.traffic.bytes += size
+
+    def _alarms_of(self, command: Run) -> list[Alarm]:
+        """Each once. Which operands have the same one follows from the commands alone."""
+        found = (alarm_of(self._node.shares[ref.id]) for ref in command.inputs)
+        return [*{id(each): each for each in found if each}.values()]
 
     def _open(
         self, opening: Opening, peers: Sequence[WorkerId], step: int
@@ -182,10 +197,9 @@ class Runner:
             self._node.traffic.bytes += self._transport.send(peer, frame)
         self._transport.flush()
         yield
-        merge = Tensor.bitwise_xor_ if opening.xor else Tensor.add_
         for peer in peers:
             received = self._transport.tensors(peer, step, [total.shape for total in totals])
-            totals = [merge(theirs, total) for theirs, total in zip(received, totals, strict=True)]
+            totals = opening.merge(received, totals)
         return totals
 
     def _abandon(self, command: Run, group: Membership | None, error: BaseException) -> None:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from hushtorch.errors import DataError
 from hushtorch.outputs import open_private
+from hushtorch.protocols.alarm import Alarm
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.saves.messages import SaveId
 from hushtorch.runtime.transport.messages import WorkerId
@@ -32,7 +33,7 @@ _DIGEST_BYTES, _CHUNK_BYTES = 32, 1 << 20
 _DAMAGED = "is truncated or damaged. Put it back from that holder's backup."
 
 
-class SaveHeader(msgspec.Struct, frozen=True):
+class SaveHeader(msgspec.Struct, frozen=True, omit_defaults=True):
     save_id: SaveId = msgspec.field(name="stamp")
     holder: WorkerId
     holders: tuple[WorkerId, ...]
@@ -40,6 +41,8 @@ class SaveHeader(msgspec.Struct, frozen=True):
     shapes: list[Shape]
     labels: list[bytes] = msgspec.field(name="marks")
     """Each share's taint label. Without it, a loaded share would count as no owner's data."""
+    alarms: dict[int, Alarm] = {}
+    """This holder's part of each alarm, by the index of its share."""
 
     def file_bytes(self) -> int:
         return _START.size + len(msgspec.msgpack.encode(self)) + self.share_bytes() + _DIGEST_BYTES

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from torch import Tensor
 
 from hushtorch.errors import DataError, WorkerError
+from hushtorch.protocols.alarm import Alarm, alarm_of, with_alarm
 from hushtorch.runtime.party.node import Node
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.saves import file, messages
@@ -80,9 +81,11 @@ class Saves(Service):
             case messages.Restore():
                 with self._opened(folder, action.save_id) as (header, opened):
                     saved = zip(action.ids, header.shapes, header.labels, strict=True)
-                    for new_id, shape, label in saved:
+                    for place, (new_id, shape, label) in enumerate(saved):
                         share = file.read_share(opened, shape).to(self._node.store.device)
-                        self._node.restore(new_id, share, label)
+                        self._node.restore(
+                            new_id, with_alarm(share, header.alarms.get(place)), label
+                        )
         return None
 
     def _write(self, action: messages.Write, folder: Path) -> None:
@@ -90,8 +93,10 @@ class Saves(Service):
         shares = [node.view(ref) for ref in action.shares]
         shapes = [ref.shape for ref in action.shares]
         labels = [node.label_to_save(ref) for ref in action.shares]
+        found = enumerate(alarm_of(node.shares[ref.id]) for ref in action.shares)
+        alarms = {place: Alarm(*alarm) for place, alarm in found if alarm}
         header = file.SaveHeader(
-            action.save_id, node.id, action.holders, action.manifest, shapes, labels
+            action.save_id, node.id, action.holders, action.manifest, shapes, labels, alarms
         )
         for leftover in _files(folder, _UNFINISHED).values():
             leftover.unlink()

@@ -81,6 +81,8 @@ class Recipient(_Record, frozen=True):
     holders: tuple[WorkerId, ...]
     scale: int
     dtype: str
+    alarm: int | None = None
+    """If the value has an alarm, the id under which to keep its two bits for the coordinator."""
 
 
 class ReleaseSpec(_Record, frozen=True):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hushtorch.errors import PlacementError, RangeError
 from hushtorch.ring import encoding
+from hushtorch.runtime.coordinator.alarms import Cause
 from hushtorch.runtime.coordinator.worker_proxy import BaseWorker
 from hushtorch.runtime.op import Op
 from hushtorch.runtime.virtual import VirtualNetwork
@@ -25,7 +26,7 @@ from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.values.arithmetic import rescale
 from hushtorch.tensors.values.backends import SharedBackend, WorkerBackend
-from hushtorch.tensors.values.checks import is_proven
+from hushtorch.tensors.values.call import is_proven
 from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.layout import Layout, contiguous
 from hushtorch.tensors.values.value import EXACT, Format, Value
@@ -45,6 +46,7 @@ class OwnerBackend(WorkerBackend[RemoteTensor]):
         op: Op[Any],
         inputs: Sequence[tuple[RemoteTensor, Layout]],
         public: Sequence[Tensor],
+        cause: Cause | None = None,
     ) -> list[RemoteTensor]:
         views = [layout.on(ring) for ring, layout in inputs]
         operands = [*views, *map(self.store, public)]

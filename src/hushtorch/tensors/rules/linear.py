@@ -10,7 +10,7 @@ from hushtorch.ring.bilinear import Convolution, Matmul
 from hushtorch.ring.words import Shape
 from hushtorch.tensors.rules.table import aten, composite, rule
 from hushtorch.tensors.stand_ins import result_shape
-from hushtorch.tensors.values import lazy, primitives
+from hushtorch.tensors.values import primitives
 from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.values.products import product
 from hushtorch.tensors.values.value import Number, Value
@@ -63,8 +63,7 @@ def convolution(
     result = product(form, weight, x)
     if bias is None:
         return result
-    bias = bias[(..., *[None] * (x.ndim - 2))]
-    return (isinstance(bias, Value) and lazy.with_bias(result, bias)) or add(result, bias)
+    return add(result, bias[(..., *[None] * (x.ndim - 2))])
 
 
 @rule(aten.convolution_backward.default)

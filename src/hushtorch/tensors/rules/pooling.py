@@ -11,7 +11,7 @@ from hushtorch.ring.words import Shape
 from hushtorch.tensors.rules.reductions import shrink
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import lazy, logic, primitives, tournament
-from hushtorch.tensors.values.arithmetic import as_number, rescale, secret
+from hushtorch.tensors.values.arithmetic import as_number, secret
 from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.layout import Layout, contiguous
 from hushtorch.tensors.values.products import multiply
@@ -100,18 +100,17 @@ def max_pool(
     windows = Windows(x.shape, kernel, stride, padding, dilation, ceil_mode)
     unrectified = lazy.take_unrectified(x)
     if unrectified is None and (torch.is_grad_enabled() or not windows.overlap):
-        best, bracket = windows.maximum(lazy.take_untruncated(x))
-        return rescale(best, x.format), bracket.winner(best, windows.positions)
+        best, bracket = windows.maximum(x)
+        return best, bracket.winner(best, windows.positions)
 
     def indices() -> Value:
         best, bracket = windows.maximum(x)
         return bracket.winner(best, windows.positions)
 
     # With no backward pass, the maxima can be found in ways that lose track of their places.
-    best = lazy.take_untruncated(unrectified or x)
+    best = unrectified or x
     for each in windows.by_dimension() if windows.overlap else [windows]:
         best = each.maximum(best)[0]
-    best = rescale(best, x.format)
     best = primitives.rectify(best)[0] if unrectified else best
     return best, lazy.deferred(indices, x.backend, best.shape, EXACT)
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from hushtorch import protocols
 from hushtorch.errors import DataError, UsageError
+from hushtorch.runtime.coordinator.alarms import NO_CAUSES
 from hushtorch.runtime.coordinator.directory import Party
 from hushtorch.runtime.coordinator.group import Group
 from hushtorch.runtime.coordinator.network import next_number
@@ -56,7 +57,8 @@ def save(obj: object, name: str, *, folder: Folder = None) -> None:
             "nothing in this is shared, so no holder has anything to save. Share it first, or "
             "use torch.save. On a pointer to something shared, call get() first."
         )
-    described = manifest.encode(root, backend.group.roles.dealer, backend.comparison.name)
+    dealer, comparison = backend.group.roles.dealer, backend.comparison.name
+    described = manifest.encode(root, dealer, comparison, packer.causes, packer.bounds)
     _client(backend.group, name, folder).put(described, [*packer.refs])
 
 
@@ -120,10 +122,13 @@ def load(
         )
     backend = SharedBackend(group, comparison)
     # Made first, so that after an error they free whatever some holders did read.
-    shares = [Shares(next_number(), group.network, group.roles) for _ in summary.shapes]
+    shares = [
+        Shares(next_number(), group.network, group.roles, saved.causes.get(place, NO_CAUSES))
+        for place in range(len(summary.shapes))
+    ]
     client.restore(save_id, [each.id for each in shares])
     install_step_hooks()
-    return Unpacker(backend, shares, summary.shapes).unpack(saved.root, into)
+    return Unpacker(backend, shares, summary.shapes, saved.bounds).unpack(saved.root, into)
 
 
 def has_save(name: str, *, workers: Sequence[Party], folder: Folder = None) -> bool:

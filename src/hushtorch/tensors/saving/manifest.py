@@ -10,6 +10,7 @@ from torch import Tensor
 from hushtorch.errors import DataError, UsageError
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten.specs import DTYPES, Spec
+from hushtorch.runtime.coordinator.alarms import Causes
 from hushtorch.runtime.transport.messages import WorkerId
 
 MOST_BYTES = 1 << 23
@@ -71,21 +72,32 @@ Item: TypeAlias = _Scalar | Plain | Secret | ListItem | DictItem | ModuleState |
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     version: Literal[1, 2]
-    """2 only if `other_comparison` is set, so that a reader that would ignore it refuses."""
+    """2 only if a field with a default is set, so that a reader that would ignore it refuses."""
     root: Item
     dealer: WorkerId
     compares_by_fss: bool
     other_comparison: str | None = None
     """The name of a comparison protocol that is neither "tree" nor "fss"."""
+    causes: dict[int, Causes] = {}
+    """By the index of a share that has an alarm, the checks that can have set it."""
+    bounds: dict[int, float] = {}
+    """By the index of a share that is not yet known to be in range, its public bound."""
 
     @property
     def comparison(self) -> str:
         return self.other_comparison or ("fss" if self.compares_by_fss else "tree")
 
 
-def encode(root: Item, dealer: WorkerId, comparison: str) -> bytes:
+def encode(
+    root: Item,
+    dealer: WorkerId,
+    comparison: str,
+    causes: dict[int, Causes],
+    bounds: dict[int, float],
+) -> bytes:
     other = None if comparison in ("tree", "fss") else comparison
-    manifest = Manifest(2 if other else 1, root, dealer, comparison == "fss", other)
+    version: Literal[1, 2] = 2 if other or causes or bounds else 1
+    manifest = Manifest(version, root, dealer, comparison == "fss", other, causes, bounds)
     try:
         encoded = msgspec.msgpack.encode(manifest)
     except (OverflowError, UnicodeError, TypeError) as error:

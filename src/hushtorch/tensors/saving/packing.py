@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hushtorch.errors import UsageError
 from hushtorch.runtime.aten.specs import DTYPE_NAMES
+from hushtorch.runtime.coordinator.alarms import Causes
 from hushtorch.runtime.transport.messages import Ref
 from hushtorch.tensors import moments
 from hushtorch.tensors.optimizers import parameters_of
@@ -17,6 +18,7 @@ from hushtorch.tensors.saving import manifest
 from hushtorch.tensors.saving.manifest import DictItem, Item, ListItem, Plain, Secret
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.values.backends import SharedBackend
+from hushtorch.tensors.values.value import RING_LIMIT
 from hushtorch.tensors.wrapper import WrapperTensor
 
 _MOST_DEPTH = 32
@@ -26,6 +28,8 @@ class Packer:
     def __init__(self) -> None:
         self.refs: dict[Ref, int] = {}
         """The shares to save, each with its index."""
+        self.causes: dict[int, Causes] = {}
+        self.bounds: dict[int, float] = {}
         self._values: list[object] = []
         """Keeps the shares from being freed before the holders have written them."""
 
@@ -79,6 +83,10 @@ class Packer:
             ref = value.buffer.handle.ref(value.layout)
             self._values.append(value)
             content = self.refs.setdefault(ref, len(self.refs))
+            if value.buffer.handle.causes:
+                self.causes[content] = value.buffer.handle.causes
+            if value.buffer.bound > RING_LIMIT:
+                self.bounds[content] = value.buffer.bound
             precision, scale = value.format
         is_leaf_with_grad = shared.is_leaf and shared.requires_grad
         return Secret(content, DTYPE_NAMES[shared.dtype], precision, scale, is_leaf_with_grad)

@@ -94,6 +94,7 @@ class Unpacker:
     backend: SharedBackend
     shares: Sequence[Shares]
     shapes: Sequence[Shape]
+    bounds: Mapping[int, float]
 
     def unpack(self, item: Item, into: Any = None) -> Any:
         match item:
@@ -131,4 +132,5 @@ class Unpacker:
             return SharedTensor._over(storage, Layout.of(constant), dtype)
         place, format = secret.content, Format(secret.precision, secret.scale)
         value = Value.stored(self.backend, self.shares[place], self.shapes[place], format, dtype)
+        value.buffer.bound = self.bounds.get(place, value.buffer.bound)
         return SharedTensor._over(Storage.of(moments.note_loaded(value)), value.layout, dtype)

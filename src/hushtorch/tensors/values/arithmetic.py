@@ -115,7 +115,7 @@ def encode(tensor: Tensor, format: Format, backend: Backend[Any]) -> Value:
 
 def encode_public(tensor: Tensor, format: Format) -> Value:
     value = encode(tensor, format, CLEAR)
-    value.buffer.is_public = True
+    value.buffer.is_public, value.buffer.bound = True, encoding.magnitude(value.buffer.handle)
     return value
 
 

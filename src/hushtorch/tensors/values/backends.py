@@ -13,6 +13,7 @@ from hushtorch.protocols import TreeCompare
 from hushtorch.protocols.compare import Compare
 from hushtorch.protocols.sharing import split
 from hushtorch.runtime.coordinator import worker_proxy
+from hushtorch.runtime.coordinator.alarms import NO_CAUSES, Cause, Causes
 from hushtorch.runtime.coordinator.group import Group
 from hushtorch.runtime.coordinator.network import Network
 from hushtorch.runtime.op import Op
@@ -34,8 +35,13 @@ class Backend(ABC, Generic[Handle]):
 
     @abstractmethod
     def run(
-        self, op: Op[Any], inputs: Sequence[tuple[Handle, Layout]], public: Sequence[Tensor]
-    ) -> list[Handle]: ...
+        self,
+        op: Op[Any],
+        inputs: Sequence[tuple[Handle, Layout]],
+        public: Sequence[Tensor],
+        cause: Cause | None = None,
+    ) -> list[Handle]:
+        """If the op can set the alarm, `cause` is what to say then."""
 
     @abstractmethod
     def peek(self, handle: Handle, layout: Layout) -> Tensor | None:
@@ -71,7 +77,11 @@ class ClearBackend(Backend[Tensor]):
         return ring.clone() if ring.storage_offset() else ring.contiguous()
 
     def run(
-        self, op: Op[Any], inputs: Sequence[tuple[Tensor, Layout]], public: Sequence[Tensor]
+        self,
+        op: Op[Any],
+        inputs: Sequence[tuple[Tensor, Layout]],
+        public: Sequence[Tensor],
+        cause: Cause | None = None,
     ) -> list[Tensor]:
         return op.primitive.clear([*(layout.on(handle) for handle, layout in inputs), *public])
 
@@ -93,6 +103,8 @@ class Shares:
     id: int
     network: Network
     roles: Roles
+    causes: Causes = NO_CAUSES
+    """The checks that can have set its alarm. With none, it has no alarm."""
     _on_drop: Callable[[], None] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -121,16 +133,24 @@ class SharedBackend(WorkerBackend[Shares]):
         return self._own(self.group.distribute_from(ring))
 
     def run(
-        self, op: Op[Any], inputs: Sequence[tuple[Shares, Layout]], public: Sequence[Tensor]
+        self,
+        op: Op[Any],
+        inputs: Sequence[tuple[Shares, Layout]],
+        public: Sequence[Tensor],
+        cause: Cause | None = None,
     ) -> list[Shares]:
         refs = [Ref(shares.id, *layout) for shares, layout in inputs]
-        return list(map(self._own, self.group.run(Op(op.name, op.primitive, refs), public)))
+        causes = frozenset([cause]) if cause else NO_CAUSES
+        for shares, _ in inputs:
+            causes = shares.causes if causes <= shares.causes else causes | shares.causes
+        ids = self.group.run(Op(op.name, op.primitive, refs), public)
+        return [self._own(each, causes) for each in ids]
 
     def peek(self, handle: Shares, layout: Layout) -> Tensor | None:
         return self.group.peek(Ref(handle.id, *layout))
 
     def reveal(self, handle: Shares, layout: Layout) -> Tensor:
-        return self.group.reveal(handle.ref(layout))
+        return self.group.reveal(handle.ref(layout), handle.causes)
 
     def confirm(self, handle: Shares) -> None:
         self.group.confirm(handle.id)
@@ -143,5 +163,5 @@ class SharedBackend(WorkerBackend[Shares]):
         protocol = f' with protocol "{self.comparison.name}"'
         return f"held by {self.group}" + protocol * (self.comparison is not TreeCompare)
 
-    def _own(self, object_id: int) -> Shares:
-        return Shares(object_id, self.group.network, self.group.roles)
+    def _own(self, object_id: int, causes: Causes = NO_CAUSES) -> Shares:
+        return Shares(object_id, self.group.network, self.group.roles, causes)

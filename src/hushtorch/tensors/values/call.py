@@ -38,3 +38,5 @@ def is_in_backward() -> bool:
 
 _NO_CALL = AtenCall("", CLEAR, 0)
 current_call: ContextVar[AtenCall] = ContextVar("current_call", default=_NO_CALL)
+is_proven: ContextVar[bool] = ContextVar("is_proven", default=False)
+"""Set inside `checks.proven`."""

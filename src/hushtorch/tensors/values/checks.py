@@ -1,20 +1,24 @@
-"""What a rule can say about its values: that they fit, or that they must."""
+"""What a rule can say about its values: that they fit, or that they must. See Note [Bounds]."""
 
 import contextlib
 import math
 from collections.abc import Iterator
-from contextvars import ContextVar
 
+from hushtorch import protocols
 from hushtorch.errors import RangeError
-from hushtorch.tensors.values.value import Value
-
-is_proven: ContextVar[bool] = ContextVar("is_proven", default=False)
+from hushtorch.protocols.alarm_checks import SURELY_IN_RANGE
+from hushtorch.runtime.coordinator.alarms import Cause
+from hushtorch.tensors.values import bounds, primitives
+from hushtorch.tensors.values.backends import SharedBackend
+from hushtorch.tensors.values.call import current_call, is_proven
+from hushtorch.tensors.values.launching import in_range, launch, op_of
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
 
 
 @contextlib.contextmanager
-def proven() -> Iterator[None]:
+def proven(holds: bool = True) -> Iterator[None]:
     """For ops whose every result fits the ring by construction. They run narrow and unchecked."""
-    token = is_proven.set(True)
+    token = is_proven.set(holds)
     try:
         yield
     finally:
@@ -31,11 +35,43 @@ def flag(value: Value, violations: Value, problem: str, is_error: bool = False) 
     """The value, with an alarm that is set unless all the violations, whole counts, are zero."""
     if (seen := violations.peek()) is not None and seen.any():
         raise RangeError(problem)
-    return value
+    whole, cause = value.whole_buffer, Cause(current_call.get().op_name, problem, is_error)
+    op = op_of(protocols.Flag(is_error), whole, violations)
+    return _in_place_of(value, launch(value.backend, op, whole.shape, EXACT, cause=cause))
 
 
 def require_below(value: Value, limit: float, problem: str) -> Value:
-    """The value, with that bound, and with an alarm that is set if it does not keep to it."""
+    """The value, with an alarm that is set if it is past the limit. It may pass up to 7% more."""
+    if value.bound <= limit:
+        return value
+    multiple = math.floor(SURELY_IN_RANGE / math.ldexp(limit, value.scale))
     if (seen := value.peek()) is not None and (seen.abs() > limit).any():
         raise RangeError(problem)
-    return bounded(value.alias(), limit)
+    own = primitives.compact(in_range(value))
+    with proven(False):
+        scaled = primitives.combine(own.backend, [(multiple, own)], 0, own.shape, EXACT)
+        nothing = in_range(scaled).whole_buffer[:0]
+    result = _in_place_of(own, primitives.concatenate([own.whole_buffer, nothing], 0))
+    return bounded(result, math.ldexp(RING_LIMIT / multiple, -value.scale))
+
+
+def fit_to_reveal(value: Value) -> Value:
+    """The value, with a check of its range if it may have wrapped around."""
+    return in_range(value) if value.ring_bound > 2 * bounds.IN_RANGE else value
+
+
+def blinded(value: Value) -> Value:
+    """The value with an alarm that may be revealed."""
+    if not isinstance(value.backend, SharedBackend) or not value.buffer.handle.causes:
+        return value
+    whole = value.whole_buffer
+    op = op_of(protocols.Blind(), whole)
+    return _in_place_of(value, launch(value.backend, op, whole.shape, EXACT))
+
+
+def _in_place_of(value: Value, same: Value) -> Value:
+    """The view of `value`, on a buffer with the same ring values and another alarm.
+
+    Its notes stay behind, as the values in them do not have that alarm.
+    """
+    return Value(same.buffer, value.layout, value.format, value.dtype)

@@ -1,4 +1,4 @@
-"""Runs an op on its back end. Where the values can be seen, its range is checked first."""
+"""Runs an op on its back end, in a safe form. Where the values can be seen, it raises at once."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,15 @@ from torch import Tensor
 from hushtorch import protocols
 from hushtorch.errors import RangeError
 from hushtorch.ring import encoding
+from hushtorch.runtime.coordinator.alarms import Cause
 from hushtorch.runtime.op import Op
+from hushtorch.tensors.values import bounds
 from hushtorch.tensors.values.backends import Backend
-from hushtorch.tensors.values.call import current_call
-from hushtorch.tensors.values.value import Format, Value
+from hushtorch.tensors.values.call import current_call, is_proven
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Format, Value
 
-RING_LIMIT = 1 << encoding.RANGE_BITS
+__all__ = ["RING_LIMIT"]
+_IN_RANGE = "in range"
 
 
 class Observer(Protocol):
@@ -41,9 +44,10 @@ def launch(
     format: Format,
     dtype: torch.dtype | None = None,
     public: Sequence[Tensor] = (),
+    cause: Cause | None = None,
 ) -> Value:
     """The op's last result, which for most ops is the only one."""
-    return launch_all(backend, op, shape, format, dtype, public)[-1]
+    return launch_all(backend, op, shape, format, dtype, public, cause)[-1]
 
 
 def launch_all(
@@ -53,36 +57,58 @@ def launch_all(
     format: Format,
     dtype: torch.dtype | None = None,
     public: Sequence[Tensor] = (),
+    cause: Cause | None = None,
 ) -> list[Value]:
+    if not (is_public := _is_public(op)):
+        op = bounds.safe_form(_with_checked_operands(op, public), public, tuple(shape))
     views = [(value.buffer.handle, value.layout) for value in op.inputs]
-    is_public, bound = _is_public(op), bound_of(op, public)
     if (listening := observer.get()) and not is_public:
         listening.note_op(op)
     check_range(backend, op, format, public)
-    results = [
-        Value.stored(backend, h, shape, format, dtype) for h in backend.run(op, views, public)
-    ]
-    for result in results:
-        result.buffer.is_public, result.buffer.bound = is_public, bound
+    bound = min(bounds.bound_of(op, public), RING_LIMIT if is_proven.get() else math.inf)
+    cause = cause or (Cause(op.name) if op.primitive.is_checked else None)
+    handles = backend.run(op, views, public, cause)
+    results = [Value.stored(backend, each, shape, format, dtype) for each in handles]
+    for buffer in (each.buffer for each in results):
+        buffer.is_public, buffer.bound, buffer.op_name = is_public, bound, op.name
     return results
 
 
-def bound_of(op: Op[Value], public: Sequence[Tensor] = ()) -> float:
-    """A public bound on the op's results, as ring values. Public tensors are not searched."""
-    bounds = [value.buffer.bound for value in op.inputs] + [math.inf] * len(public)
-    return op.primitive.bound(bounds, [*op.shapes, *(each.shape for each in public)])
+def in_range(value: Value) -> Value:
+    """The same value, with an alarm that is set if it is out of range. A buffer is checked once."""
+    if value.ring_bound <= bounds.IN_RANGE:
+        return value
+    whole = value.whole_buffer.read_as(EXACT)
+    op = Op(value.buffer.op_name, protocols.InRange(), [whole])
+    checked = whole.remember(_IN_RANGE, (), lambda: launch(value.backend, op, whole.shape, EXACT))
+    return Value(checked.buffer, value.layout, value.format, value.dtype)
+
+
+def _with_checked_operands(op: Op[Value], public: Sequence[Tensor]) -> Op[Value]:
+    """Uses the checks that were made already, and makes those that the op cannot do without."""
+    is_check = isinstance(op.primitive, protocols.InRange | protocols.Blind | protocols.B2A)
+    if is_check or all(each.ring_bound <= bounds.IN_RANGE for each in op.inputs):
+        return op
+    known = [in_range(each) if _IN_RANGE in each.buffer.notes else each for each in op.inputs]
+    op = Op(op.name, op.primitive, known)
+    if bounds.needs_operands_in_range(op, public):
+        return Op(op.name, op.primitive, [*map(in_range, known)])
+    return op
 
 
 def check_range(
     backend: Backend[Any], op: Op[Value], format: Format, public: Sequence[Tensor] = ()
 ) -> None:
-    """Raises if the op would overflow. On real workers nothing can be seen, so it never does."""
+    """Raises if the op would overflow. On real workers nothing can be seen, and the alarm tells."""
     rings = [backend.peek(value.buffer.handle, value.layout) for value in op.inputs]
     seen = [ring for ring in rings if ring is not None]
     if not seen or (exact := op.primitive.unwrapped([*seen, *public])) is None:
         return
-    if isinstance(op.primitive, protocols.Multiply):  # It must fit before it is truncated.
-        format = product_format(*op.inputs)
+    match op.primitive:  # A product must fit before it is truncated.
+        case protocols.Multiply():
+            format = product_format(*op.inputs)
+        case protocols.CheckedMap(factor=float(factor)):
+            format = format._replace(scale=format.scale - round(math.log2(factor)))
     largest = encoding.magnitude(exact)
     if (listening := observer.get()) and not _is_public(op):
         listening.note_range(largest, format)

@@ -1,5 +1,6 @@
 """The primitives, on values. Each is one command, and none chooses a scale."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from hushtorch import protocols
 from hushtorch.errors import RangeError
-from hushtorch.ring.bilinear import Bilinear
+from hushtorch.protocols.checksum import LARGEST_LIFTED
+from hushtorch.ring.bilinear import Bilinear, Elementwise
 from hushtorch.ring.words import Shape, broadcast_shape
+from hushtorch.tensors.values import bounds
 from hushtorch.tensors.values.backends import CLEAR, Backend
+from hushtorch.tensors.values.call import is_proven
 from hushtorch.tensors.values.launching import (
-    RING_LIMIT,
+    in_range,
     launch,
     launch_all,
     op_of,
@@ -21,7 +25,7 @@ from hushtorch.tensors.values.launching import (
     require_fit,
 )
 from hushtorch.tensors.values.layout import Layout, contiguous
-from hushtorch.tensors.values.value import EXACT, Format, Value
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Format, Value
 
 
 @dataclass
@@ -36,7 +40,14 @@ class PendingB2A:
 def store(
     backend: Backend[Any], ring: Tensor, format: Format, dtype: torch.dtype | None = None
 ) -> Value:
-    return Value.stored(backend, backend.store(ring), ring.shape, format, dtype)
+    value = Value.stored(backend, backend.store(ring), ring.shape, format, dtype)
+    if dtype is not None and not dtype.is_floating_point:  # The dtype is public.
+        value.buffer.bound = min(RING_LIMIT, math.ldexp(_largest(dtype), format.scale))
+    return value
+
+
+def _largest(dtype: torch.dtype) -> int:
+    return 1 if dtype is torch.bool else torch.iinfo(dtype).max + 1
 
 
 def constant(backend: Backend[Any], ring_value: int, format: Format, shape: Shape = ()) -> Value:
@@ -139,24 +150,55 @@ def ring_product(form: Bilinear, left: Value, right: Value) -> Value:
     shape, format = form.shape(left.shape, right.shape), product_format(left, right)
     if left.buffer.is_public == right.buffer.is_public:
         return launch(left.backend, op_of(protocols.Multiply(form), left, right), shape, format)
-    public, shared = (left, right) if left.buffer.is_public else (right, left)
-    operation = protocols.PublicProduct(form, public_on_left=public is left)
-    ring = CLEAR.peek(public.buffer.handle, public.layout)
+    operation, shared, ring = _with_public(form, left, right)
     return launch(shared.backend, op_of(operation, shared), shape, format, public=[ring])
 
 
 def rounded_product(
     form: Bilinear, left: Value, right: Value, factor: float, format: Format
 ) -> Value:
-    """The product and its truncation as one `Multiply`, which saves dealing a*b."""
-    if left.buffer.is_public or right.buffer.is_public or not 0 <= factor < 1:
-        return truncate(ring_product(form, left, right), factor, format)
-    op = op_of(protocols.Multiply(form, factor), left, right)
-    return launch(left.backend, op, form.shape(left.shape, right.shape), format)
+    """The product and its truncation as one op, where that saves dealing a*b or an opening."""
+    shape, is_fraction = form.shape(left.shape, right.shape), 0 < factor < 1
+    if is_fraction and not (left.buffer.is_public or right.buffer.is_public):
+        return launch(
+            left.backend, op_of(protocols.Multiply(form, factor), left, right), shape, format
+        )
+    if is_fraction and left.buffer.is_public != right.buffer.is_public and not is_proven.get():
+        operation, shared, ring = _with_public(form, left, right)
+        if math.prod(shape) and bounds.bound_of(op_of(operation, shared), [ring]) > RING_LIMIT:
+            op = op_of(protocols.CheckedMap(operation, shape, factor), shared)
+            return launch(shared.backend, op, shape, format, public=[ring])
+    return truncate(ring_product(form, left, right), factor, format)
+
+
+def wide_product(left: Value, right: Value, format: Format) -> Value:
+    """Elementwise, in a coarser format than the exact product's. At most one operand is public."""
+    shape, bits = broadcast_shape(left.shape, right.shape), left.scale + right.scale - format.scale
+    left, right = in_range(left), in_range(right)
+    checks = math.ldexp(left.ring_bound * right.ring_bound, -bits) + 1 > LARGEST_LIFTED
+    if not (left.buffer.is_public or right.buffer.is_public):
+        op = op_of(protocols.WideMultiply(bits, checks), left, right)
+        return launch(left.backend, op, shape, format)
+    product, shared, ring = _with_public(Elementwise(), left, right)
+    operation = protocols.WideMultiply(bits, checks, tuple(ring.shape), product.public_on_left)
+    return launch(shared.backend, op_of(operation, shared), shape, format, public=[ring])
+
+
+def _with_public(
+    form: Bilinear, left: Value, right: Value
+) -> tuple[protocols.PublicProduct, Value, Tensor]:
+    """The product, its shared operand, and the ring values of its public one."""
+    public, shared = (left, right) if left.buffer.is_public else (right, left)
+    ring = CLEAR.peek(public.buffer.handle, public.layout)
+    return protocols.PublicProduct(form, public_on_left=public is left), shared, ring
 
 
 def truncate(value: Value, factor: float, format: Format) -> Value:
     """The ring values times a real factor, rounded."""
+    may_overflow = min(value.ring_bound, bounds.IN_RANGE) * abs(factor) + 2 > LARGEST_LIFTED
+    if may_overflow and not is_proven.get():  # Only a sum has a checked form.
+        terms = [(math.trunc(factor), value), (1, truncate(value, math.fmod(factor, 1), format))]
+        return combine(value.backend, terms, 0, value.shape, format)
     return launch(value.backend, op_of(protocols.Truncate(factor), value), value.shape, format)
 
 
@@ -190,6 +232,7 @@ def larger(left: Value, right: Value) -> tuple[Value, Value]:
     backend, shape = left.backend, broadcast_shape(left.shape, right.shape)
     op = op_of(backend.comparison("max"), left, right)
     bit, maximum = launch_all(backend, op, shape, left.format)
+    bit.buffer.bound = 1.0
     return maximum, bit.read_as(EXACT, torch.bool)
 
 
@@ -202,5 +245,5 @@ def _before_b2a(pending: PendingB2A, b2a: Callable[[], Value]) -> Value:
     """A bit that costs the round of `b2a` only once something computes with it."""
     backend, shape = pending.value.backend, pending.value.shape
     bit = Value.deferred(backend, lambda: b2a().buffer.handle, shape, EXACT, torch.bool)
-    bit.buffer.notes[PendingB2A.NOTE] = pending
+    bit.buffer.notes[PendingB2A.NOTE], bit.buffer.bound = pending, 1.0
     return bit

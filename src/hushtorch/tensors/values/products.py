@@ -1,8 +1,10 @@
 """Products in fixed point, which keep their range whatever extra bits the operands carry.
 
-A product's scale is the sum of its operands'. Where extra bits would push that past the budget
-(see Note [Scales] in arithmetic.py), an operand is split into a coarse part and a small remainder,
-and each is multiplied apart. That costs a second product, and loses neither range nor digits.
+A product's scale is the sum of its operands'. An elementwise product that may not fit the ring at
+that scale is taken in a wider one. A dot product stays in the ring. Where extra bits would push its
+scale past the budget (see Note [Scales] in arithmetic.py), an operand is split into a coarse part
+and a small remainder, and each is multiplied apart. That costs a second product, and loses neither
+range nor digits.
 """
 
 import math
@@ -10,12 +12,14 @@ import math
 import torch
 from torch import Tensor
 
+from hushtorch.protocols.wide_multiply import MOST_BITS
 from hushtorch.ring import encoding
 from hushtorch.ring.bilinear import Bilinear, Elementwise
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors.values import arithmetic, lazy, primitives
+from hushtorch.tensors.values import arithmetic, checks, lazy, primitives
 from hushtorch.tensors.values.arithmetic import MINOR_BITS, rescale
-from hushtorch.tensors.values.value import EXACT, Format, Operand, Value, shape_of
+from hushtorch.tensors.values.call import is_proven
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Format, Operand, Value, shape_of
 
 
 def multiply(left: Operand, right: Operand) -> Value:
@@ -29,7 +33,10 @@ def multiply(left: Operand, right: Operand) -> Value:
     return product(Elementwise(), left, right).expand(shape)
 
 
-def product(form: Bilinear, left: Value | Tensor, right: Value | Tensor) -> Value:
+def product(
+    form: Bilinear, left: Value | Tensor, right: Value | Tensor, is_narrow: bool = False
+) -> Value:
+    """With `is_narrow`, an elementwise product has only the range of a dot product."""
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         left = arithmetic.secret(left)
     (a, a_extra), (b, b_extra) = _as_factor(left, right, form), _as_factor(right, left, form)
@@ -41,6 +48,13 @@ def product(form: Bilinear, left: Value | Tensor, right: Value | Tensor) -> Valu
     budget = (a.format.precision or precision) + (b.format.precision or precision)
     budget += arithmetic.gradient_bits()
     format = Format(precision, min(precision + a_extra + b_extra, a.scale + b.scale, budget))
+
+    if isinstance(form, Elementwise):
+        if a.ring_bound * b.ring_bound <= RING_LIMIT:
+            return _rounded(form, a, b, format)
+        can_be_wide = 0 < a.scale + b.scale - format.scale <= MOST_BITS and all(a.shape + b.shape)
+        if can_be_wide and not (is_narrow or is_proven.get()):
+            return primitives.wide_product(a, b, format)
 
     # The operand with fewer extra bits gives them up first, which keeps both remainders small.
     excess = max(0, a.scale + b.scale - budget)
@@ -74,7 +88,9 @@ def split(value: Value, bits: int) -> tuple[Value, Value | None]:
         if bits <= MINOR_BITS:
             return coarse, None
         terms = [(1, value), (-(1 << bits), coarse)]
-        return coarse, primitives.combine(value.backend, terms, 0, value.shape, value.format)
+        with checks.proven():
+            rest = primitives.combine(value.backend, terms, 0, value.shape, value.format)
+        return coarse, checks.bounded(rest, 2.0**-coarse.scale)
 
     return value.remember("split", bits, cut)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from hushtorch.ring.encoding import decode
+from hushtorch.ring.encoding import RANGE_BITS, decode
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.coordinator.trace import save_if_tracing, traces
 from hushtorch.runtime.op import Op
@@ -31,6 +31,7 @@ class Format(NamedTuple):
 
 
 EXACT = Format(0, 0)
+RING_LIMIT = 1 << RANGE_BITS
 _Kept = TypeVar("_Kept")
 
 
@@ -40,8 +41,10 @@ class Buffer:
     def __init__(self, backend: Backend[Any], size: int, compute: Callable[[], object]) -> None:
         self.backend = backend
         self.size = size
-        self.bound = math.inf
-        """No ring value is larger in size. It follows from the program alone, so it is public."""
+        self.bound = float(RING_LIMIT)
+        """No value is larger in size, unless its alarm is set. See Note [Bounds]."""
+        self.op_name = "an op before a save"
+        """The ATen op that made it, which is to blame if it is out of range."""
         self.is_public = False
         """Whether it is a public operand, encoded here. Products with one need no protocol."""
         self.notes: dict[str, Any] = {}
@@ -109,8 +112,17 @@ class Value:
 
     @property
     def bound(self) -> float:
-        """A public bound on the size of its numbers. Infinite if the program proves none."""
-        return math.ldexp(self.buffer.bound, -self.scale)
+        """A public bound on the size of its numbers."""
+        return math.ldexp(self.ring_bound, -self.scale)
+
+    @property
+    def ring_bound(self) -> float:
+        return 1.0 if self.dtype is torch.bool and not self.scale else self.buffer.bound
+
+    @property
+    def whole_buffer(self) -> "Value":
+        """All of its buffer, flat."""
+        return self.with_layout(contiguous((self.buffer.size,)))
 
     @property
     def is_whole_buffer(self) -> bool:
