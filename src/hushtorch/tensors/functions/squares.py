@@ -1,17 +1,18 @@
 """Sums of squares that are too wide for the ring: variances and norms of raw data.
 
-At 20 bits, a square overflows from 2,048, and a variance of 1e-5 has one digit. So each ring value
-is cut into hi * 2^20 + lo, and the three sums hi*hi, hi*lo and lo*lo are kept apart. They are put
-together twice: finely for a small total, and coarsely for a large one. A secret bit picks one.
+At 20 bits, a dot product overflows from 4e6, and a variance of 1e-5 has one digit. So each ring
+value is cut into hi * 2^20 + lo, and the three sums hi*hi, hi*lo and lo*lo are kept apart. They are
+put together twice: finely for a small total, and coarsely for a large one. A secret bit picks one.
 """
 
 import math
 from collections.abc import Sequence
 
-from hushtorch.ring.bilinear import Elementwise
+from hushtorch.ring.bilinear import Elementwise, Matmul
+from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.tensors.functions.elementary import plain
 from hushtorch.tensors.functions.reduction import Normalised
-from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values import checks, logic, primitives
 from hushtorch.tensors.values.arithmetic import add, real_format, rescale, weighted_sum
 from hushtorch.tensors.values.value import EXACT, Format, Value
 
@@ -33,21 +34,26 @@ class MeanSquare:
         self._format, self._count = real_format(x), count
         ring = plain(x).read_as(EXACT)
         hi = primitives.truncate(ring, 2.0**-_CUT, EXACT)
-        lo = add(ring, hi, times=-(1 << _CUT))
-        self._sums = [
-            _chunk_totals(primitives.ring_product(Elementwise(), *pair), dims)
-            for pair in [(hi, hi), (hi, lo), (lo, lo)]
-        ]
+        with checks.proven():
+            lo = checks.bounded(add(ring, hi, times=-(1 << _CUT)), 1 << _CUT)
+        hi, lo = _as_rows(hi, dims), _as_rows(lo, dims)
+        shape = [1 if dim in dims else length for dim, length in enumerate(x.shape)]
+        self._sums = [_chunk_dots(hi, hi, shape)]
+        with checks.proven():  # By Cauchy and Schwarz, these fit if that one does.
+            self._sums += _chunk_dots(hi, lo, shape), _chunk_dots(lo, lo, shape)
         self._coarse = self._combine(self._sums, 2.0**-_CUT)
 
     def value(self) -> Value:
         return rescale(self._coarse, self._format, 2.0 ** (_CUT - 2 * self._format.scale))
 
+    @checks.proven()
     def root(self) -> Value:
         is_large, normalised = self._normalise(0)
         factor = add(1, is_large, times=(1 << _CUT // 2) - 1)
-        return primitives.ring_product(Elementwise(), normalised.power(0.5, self._format), factor)
+        root = primitives.ring_product(Elementwise(), normalised.power(0.5, self._format), factor)
+        return checks.bounded(root, 2.0 ** ((RANGE_BITS + _CUT) / 2 - self._format.scale) * 1.01)
 
+    @checks.proven()
     def inverse_root(self, epsilon: float) -> Value:
         """1 / sqrt(it + epsilon), with 20 extra bits."""
         is_large, normalised = self._normalise(epsilon)
@@ -74,6 +80,7 @@ class MeanSquare:
         )
 
 
+@checks.proven()
 def inverse_root(x: Value, epsilon: float) -> Value:
     """1 / sqrt(x + epsilon), for an x of any size and an epsilon finer than its precision."""
     x = plain(x)
@@ -105,13 +112,30 @@ def _chunk_totals(x: Value, dims: Sequence[int]) -> Value:
     count = math.prod(x.shape[dim] for dim in dims)
     if count <= _CHUNK:
         return primitives.total(x, dims, keepdim=True)[None]
-    kept = [dim for dim in range(x.ndim) if dim not in dims]
-    rows = primitives.reshape(x.permute([*kept, *dims]), (math.prod(x.shape) // count, count))
+    rows = _as_rows(x, dims)
     totals = [
         primitives.total(rows[None, :, at : at + _CHUNK], [2]) for at in range(0, count, _CHUNK)
     ]
     shape = [1 if dim in dims else length for dim, length in enumerate(x.shape)]
     return primitives.reshape(primitives.concatenate(totals, 0), (len(totals), *shape))
+
+
+def _chunk_dots(left: Value, right: Value, shape: Sequence[int]) -> Value:
+    """The same for the products of two `_as_rows`. A dot product is cheaper to check than a sum."""
+    parts = [slice(at, at + _CHUNK) for at in range(0, max(1, left.shape[1]), _CHUNK)]
+    dots = [
+        primitives.ring_product(Matmul(), left[:, None, part], right[:, part, None])
+        for part in parts
+    ]
+    joined = dots[0] if len(dots) == 1 else primitives.concatenate(dots, 0)
+    return primitives.reshape(joined, (len(dots), *shape))
+
+
+def _as_rows(x: Value, dims: Sequence[int]) -> Value:
+    """A matrix, with all of `dims` along each row."""
+    kept = [dim for dim in range(x.ndim) if dim not in dims]
+    sizes = [math.prod(x.shape[dim] for dim in each) for each in (kept, dims)]
+    return primitives.reshape(x.permute([*kept, *dims]), sizes)
 
 
 def _scaled_total(chunks: Value, format: Format, factor: float) -> Value:

@@ -1,6 +1,5 @@
 """The normalisation layers. They are right for raw inputs up to 1e6."""
 
-import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -9,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hushtorch.ring import encoding
+from hushtorch.ring.bilinear import Elementwise
 from hushtorch.tensors.functions import squares
 from hushtorch.tensors.operands import to_operand
 from hushtorch.tensors.rules.statistics import Spread, as_tensor_like, value_of
 from hushtorch.tensors.rules.table import aten, composite, tensor_rule
-from hushtorch.tensors.values.arithmetic import rescale, with_extra_bits
-from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values import checks
+from hushtorch.tensors.values.launching import in_range
+from hushtorch.tensors.values.products import multiply, product
 from hushtorch.tensors.values.value import Value
 from hushtorch.torch_internals import OpOverload
 
@@ -70,10 +72,13 @@ def batch_norm_backward(
     dims = [0, *range(2, x.ndim)]
     mean, inverse, weight = (_by_channel(each, x) for each in (mean, inverse, weight))
     standard = _times_inverse(x - mean, inverse)
-    for_weight, for_bias = (grad * standard).sum(dims, keepdim=True), grad.sum(dims, keepdim=True)
+    for_weight, for_bias = (
+        _times(grad, standard).sum(dims, keepdim=True),
+        grad.sum(dims, keepdim=True),
+    )
     if training and wanted[0]:
         count = x.numel() // x.shape[1]
-        grad = grad - for_bias / count - standard * (for_weight / count)
+        grad = grad - for_bias / count - _times(standard, for_weight / count)
     for_x = _times_inverse(_affine(grad, weight, None), inverse) if wanted[0] else None
     return _only(wanted, for_x, for_weight.flatten(), for_bias.flatten())
 
@@ -100,7 +105,7 @@ def layer_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     standard = _times_inverse(x - mean, inverse)
     for_x = _through(_affine(grad, weight, None), standard, inverse, _last(x, len(shape)))
-    return _only(wanted, for_x, (grad * standard).sum_to_size(shape), grad.sum_to_size(shape))
+    return _only(wanted, for_x, _times(grad, standard).sum_to_size(shape), grad.sum_to_size(shape))
 
 
 @tensor_rule(aten.native_group_norm.default)
@@ -123,7 +128,7 @@ def group_norm_backward(
     standard = _times_inverse(x.reshape(shape) - mean[..., None], inverse[..., None])
     weighted = _affine(grad, _by_channel(weight, x), None).reshape(shape)
     for_x = _through(weighted, standard, inverse[..., None], [2]).view(x.shape)
-    return _only(wanted, for_x, (grad * standard.view(x.shape)).sum(dims), grad.sum(dims))
+    return _only(wanted, for_x, _times(grad, standard.view(x.shape)).sum(dims), grad.sum(dims))
 
 
 @composite(aten.rms_norm.default)
@@ -143,7 +148,10 @@ def _standardise(x: Tensor, dims: Sequence[int], epsilon: float) -> list[Tensor]
     spread = Spread(value_of(x), dims, correction=0)
     statistics = spread.mean, spread.variance.inverse_root(epsilon), spread.variance.value()
     mean, inverse, variance = (as_tensor_like(each, x) for each in statistics)
-    return [_times_inverse(as_tensor_like(spread.deviations, x), inverse), mean, inverse, variance]
+    with checks.proven():  # A standard score is below the root of the count.
+        standard = _times_inverse(as_tensor_like(spread.deviations, x), inverse)
+    checks.bounded(value_of(standard), 2 * math.sqrt(math.prod(x.shape[dim] for dim in dims)))
+    return [standard, mean, inverse, variance]
 
 
 def _batch_norm_in_eval(
@@ -156,37 +164,40 @@ def _batch_norm_in_eval(
     else:
         root = spread.remember("inverse", epsilon, lambda: squares.inverse_root(spread, epsilon))
         inverse = as_tensor_like(root, x)
+    deviations = x - _by_channel(mean, x)
+    # The product with the factor sets the alarm long before these are out of range.
+    checks.bounded(value_of(deviations), encoding.limit(value_of(deviations).scale))
     factor = to_operand(inverse)
     gain = None if weight is None else to_operand(weight)
     if isinstance(factor, Value) and isinstance(gain, Value):
         key = weakref.ref(gain.buffer), gain.layout, gain.format
-        product = factor.remember("gain", key, functools.partial(multiply, factor, gain))
-        scaled = _times_inverse(
-            x - _by_channel(mean, x), _by_channel(as_tensor_like(product, x), x)
-        )
+        both = factor.remember("gain", key, lambda: in_range(multiply(factor, gain)))
+        scaled = _times_inverse(deviations, _by_channel(as_tensor_like(both, x), x))
     else:
-        standard = _times_inverse(x - _by_channel(mean, x), _by_channel(inverse, x))
+        standard = _times_inverse(deviations, _by_channel(inverse, x))
         scaled = _affine(standard, _by_channel(weight, x), None)
     return _affine(scaled, None, _by_channel(bias, x)), mean.view(-1), inverse
 
 
 def _times_inverse(x: Tensor, inverse: Tensor) -> Tensor:
-    """The inverse's extra bits are dropped afterwards, as they would slow down later products."""
-    factor = value_of(x)
-    product = multiply(factor, to_operand(inverse))
-    wanted = factor.format.extra_bits
-    format = with_extra_bits(product.format.precision, min(wanted, product.format.extra_bits))
-    return as_tensor_like(rescale(product, format), x)
+    """The inverse's extra bits are dropped, as they would slow down later products."""
+    return _times(x, inverse, value_of(x).format.extra_bits)
+
+
+def _times(left: Tensor, right: Tensor, most_extra_bits: int = encoding.RANGE_BITS) -> Tensor:
+    """These layers' products are small, so they need not pay for a wide one."""
+    result = product(Elementwise(), to_operand(left), to_operand(right), True, most_extra_bits)
+    return as_tensor_like(result, left)
 
 
 def _through(grad: Tensor, standard: Tensor, inverse: Tensor, dims: list[int]) -> Tensor:
     """From the standard scores' gradient to the input's."""
-    along = standard * (grad * standard).mean(dims, keepdim=True)
+    along = _times(standard, _times(grad, standard).mean(dims, keepdim=True))
     return _times_inverse(grad - grad.mean(dims, keepdim=True) - along, inverse)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else x * weight.to(x.dtype)
+    x = x if weight is None else _times(x, weight.to(x.dtype))
     return x if bias is None else x + bias.to(x.dtype)
 
 

@@ -20,6 +20,7 @@ from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Format, Value
 
 __all__ = ["RING_LIMIT"]
 _IN_RANGE = "in range"
+_BROADCAST = 256
 
 
 class Observer(Protocol):
@@ -60,7 +61,7 @@ def launch_all(
     cause: Cause | None = None,
 ) -> list[Value]:
     if not (is_public := _is_public(op)):
-        op = bounds.safe_form(_with_checked_operands(op, public), public, tuple(shape))
+        op = bounds.safe_form(_with_checked_operands(op, public, shape), public, tuple(shape))
     views = [(value.buffer.handle, value.layout) for value in op.inputs]
     if (listening := observer.get()) and not is_public:
         listening.note_op(op)
@@ -84,12 +85,21 @@ def in_range(value: Value) -> Value:
     return Value(checked.buffer, value.layout, value.format, value.dtype)
 
 
-def _with_checked_operands(op: Op[Value], public: Sequence[Tensor]) -> Op[Value]:
-    """Uses the checks that were made already, and makes those that the op cannot do without."""
+def _with_checked_operands(
+    op: Op[Value], public: Sequence[Tensor], shape: Sequence[int]
+) -> Op[Value]:
+    """Uses the checks that were made already, and makes those that the op cannot do without.
+
+    It also checks a bias or the like, which costs far less than checking the result would.
+    """
     is_check = isinstance(op.primitive, protocols.InRange | protocols.Blind | protocols.B2A)
     if is_check or all(each.ring_bound <= bounds.IN_RANGE for each in op.inputs):
         return op
-    known = [in_range(each) if _IN_RANGE in each.buffer.notes else each for each in op.inputs]
+    small = math.prod(shape) / _BROADCAST
+    known = [
+        in_range(each) if _IN_RANGE in each.buffer.notes or each.buffer.size < small else each
+        for each in op.inputs
+    ]
     op = Op(op.name, op.primitive, known)
     if bounds.needs_operands_in_range(op, public):
         return Op(op.name, op.primitive, [*map(in_range, known)])

@@ -34,9 +34,13 @@ def multiply(left: Operand, right: Operand) -> Value:
 
 
 def product(
-    form: Bilinear, left: Value | Tensor, right: Value | Tensor, is_narrow: bool = False
+    form: Bilinear,
+    left: Value | Tensor,
+    right: Value | Tensor,
+    is_narrow: bool = False,
+    most_extra_bits: int = encoding.RANGE_BITS,
 ) -> Value:
-    """With `is_narrow`, an elementwise product has only the range of a dot product."""
+    """A narrow elementwise product is cheaper, and has only the range of a dot product."""
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         left = arithmetic.secret(left)
     (a, a_extra), (b, b_extra) = _as_factor(left, right, form), _as_factor(right, left, form)
@@ -47,7 +51,8 @@ def product(
     precision = max(a.format.precision, b.format.precision)
     budget = (a.format.precision or precision) + (b.format.precision or precision)
     budget += arithmetic.gradient_bits()
-    format = Format(precision, min(precision + a_extra + b_extra, a.scale + b.scale, budget))
+    extra_bits = min(a_extra + b_extra, most_extra_bits)
+    format = Format(precision, min(precision + extra_bits, a.scale + b.scale, budget))
 
     if isinstance(form, Elementwise):
         if a.ring_bound * b.ring_bound <= RING_LIMIT:
