@@ -33,6 +33,12 @@ def counting_reveals():
         yield reveals
 
 
+def values_in(reveals):
+    """How many shares of values these frames have. A frame's second tensor is its alarm."""
+    assert all(len(frame.tensors) <= 2 for frame in reveals)
+    return sum(frame.tensors[0].numel() for frame in reveals)
+
+
 def slow_but(cases, *quick):
     """A test's parameters, of which `make test` runs only the quick ones."""
     return [

@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
-from support import counting_reveals
+from support import counting_reveals, values_in
 from torch import nn
 
 from hushtorch import zoo
@@ -96,7 +96,7 @@ def test_only_what_is_shown_is_revealed(hushtorch, models):
     def revealed(flags):
         with counting_reveals() as frames:
             hushtorch(f"train --virtual --batch-size 8 --epochs 1 --log-interval 3 {flags}")
-        return sum(each.numel() for frame in frames for each in frame.tensors) // 2
+        return values_in(frames) // 2
 
     sums = 2 + 1  # Of five batches' losses, and of two test batches' right answers.
     assert revealed("") == sums

@@ -191,7 +191,8 @@ def test_rows_are_held_out_where_no_owner_has_a_test_file(hushtorch):
 
 def test_a_divergence_that_nobody_could_see_writes_no_model(hushtorch):
     ran = hushtorch(f"{TRAIN} --no-standardise --save risk.pt", status=1)
-    assert "diverged or overflowed" in ran.err and not Path("risk.pt").exists()
+    assert "stopped at the results: overflow" in ran.err and "Lower --lr" in ran.err
+    assert ran.asked == ["north", "south"] and not Path("risk.pt").exists()
 
 
 def test_the_scripts_own_data_needs_no_approval_and_hosted_weights_need_one(hushtorch, parties):

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from support import counting_reveals, plain, quietly, sharer
+from support import counting_reveals, plain, quietly, sharer, values_in
 from torch import nn
 from torch.nn import functional
 from torch.optim import SGD, Adam
@@ -247,23 +247,52 @@ def test_a_loaded_table_is_trained_on_with_a_fraction_held_out(share, tmp_path):
         fit(model, table, test=sy.data.load(tmp_path / "t.csv", classes=["c", "b", "a"]).train)
 
 
-def test_a_loss_in_raw_units_brings_a_warning_on_shares(share):
-    with pytest.warns(sy.RangeWarning, match="standardise=True"):
-        fit(nn.Linear(4, 1), (share(X), 30 * AMOUNTS), lr=0.01)
-    secret = fit(nn.Linear(4, 1), (share(X), 30 * AMOUNTS), lr=0.01, reveal=False)
-    with pytest.warns(sy.RangeWarning, match="standardise=True"):
-        secret.reveal()
+@pytest.fixture
+def on_processes(cluster):
+    ann, ben, _, dee = cluster
+    return lambda tensor: sy.share(tensor, ann, ben, crypto_provider=dee)
 
 
-def test_only_each_epochs_sums_are_revealed_and_with_reveal_false_nothing(share):
+def test_a_large_loss_that_fits_is_right_and_brings_no_warning(on_processes):
+    model, y = nn.Linear(4, 1), 30 * AMOUNTS[:, None]
+    result = fit(model, (on_processes(X), y), lr=0.01)
+    _, losses = plain_loop(model, y, functional.mse_loss, lr=0.01)
+    assert [each.loss for each in result.history] == pytest.approx(losses, rel=1e-5)
+
+
+@pytest.mark.parametrize("reveal", [True, False])
+def test_sgd_that_diverges_on_processes_stops_with_advice(on_processes, reveal):
+    seen, data = [], (on_processes(X), AMOUNTS)
+    with pytest.raises(sy.RangeError, match=r"(?s)in epoch 1: overflow.*Lower lr.*standardise"):
+        fit(nn.Linear(4, 1), data, lr=50, batch_size=4, reveal=reveal, on_epoch=seen.append)
+    assert not seen
+
+
+@pytest.mark.parametrize("every", [None, 1])
+def test_an_overflow_leaves_the_last_good_checkpoint(on_processes, every):
+    """The step that overflows comes after its batch's loss, so no loss shows it."""
+    model, y, name = nn.Linear(4, 1), 100 * AMOUNTS[:, None], f"diverging-{every}"
+    data, size = (on_processes(X), y), 16 if every else 30
+    options = {"batch_size": size, "checkpoint": name, "checkpoint_every": every, "resume": True}
+    try:
+        with pytest.raises(sy.RangeError, match="in epoch 2: overflow"):
+            fit(model, data, lr=lambda epoch: 0.1 if epoch == 1 else 1e12, **options)
+        resumed = fit(model, data, lr=lambda epoch: 0.1, **options)
+    finally:
+        sy.delete_save(name, workers=data[0].holders)
+    expected, _ = plain_loop(model, y, functional.mse_loss, batch_size=size)
+    torch.testing.assert_close(weights(resumed.model), expected.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_only_each_epochs_sums_are_revealed_and_with_reveal_false_only_the_alarm(share):
     model, data = nn.Linear(4, 3), (share(X), share(LABELS))
     with counting_reveals() as frames:
         shown = fit(model, data, test=data)
     # Two holders' shares of three sums an epoch, and of whether the labels fit.
-    assert sum(each.numel() for frame in frames for each in frame.tensors) == 2 * (2 * 3 + 1)
+    assert values_in(frames) == 2 * (2 * 3 + 1)
     with counting_reveals() as frames:
         secret = fit(model, data, test=data, reveal=False)
-    assert frames == [] and secret.history[-1] == (2, None, None, None)
+    assert values_in(frames) == 0 and secret.history[-1] == (2, None, None, None)
     (weight,) = secret.reveal(secret.model.weight)
     assert secret.history[-1] == pytest.approx(shown.history[-1], abs=1e-4)
     torch.testing.assert_close(weight, plain(shown.model.weight).float(), atol=1e-4, rtol=0)
@@ -274,7 +303,7 @@ def test_a_checkpoint_within_an_epoch_reveals_no_loss(share, tmp_path, monkeypat
     model, data = nn.Linear(4, 3), (share(X), share(LABELS))
     with counting_reveals() as frames:
         result = fit(model, data, epochs=1, batch_size=8, checkpoint="run", checkpoint_every=1)
-    assert sum(each.numel() for frame in frames for each in frame.tensors) == 2 * (1 + 1)
+    assert values_in(frames) == 2 * (1 + 1)
     assert_same(result, *plain_loop(model, LABELS, functional.cross_entropy, SGD, 0.1, 1, 8))
 
 

@@ -11,7 +11,7 @@ from hushtorch.runtime.coordinator.network import next_number
 from hushtorch.runtime.coordinator.rpc import RpcClient
 from hushtorch.runtime.transport import messages
 from hushtorch.runtime.transport.link import Link
-from hushtorch.runtime.transport.messages import COORDINATOR, ReleaseSpec, Roles, WorkerId
+from hushtorch.runtime.transport.messages import ReleaseSpec, Roles, WorkerId
 
 log = logging.getLogger("hushtorch")
 
@@ -46,9 +46,8 @@ class GuardedNetwork(LinkedNetwork):
             if owners:
                 self._await_approval(ApprovalRequest(spec, custodians, owners))
 
-    def is_private(self, custodian: WorkerId, tensor_id: int) -> bool:
-        (reply,) = self._query_owners([custodian], ReleaseSpec(COORDINATOR, tensors=[tensor_id]))
-        return reply.is_private
+    def has_private(self, custodians: Sequence[WorkerId], spec: ReleaseSpec) -> bool:
+        return any(reply.is_private for reply in self._query_owners(custodians, spec))
 
     def await_split(self, command: messages.Split) -> None:
         self.transport.answer(command.owner, command.step)

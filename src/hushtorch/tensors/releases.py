@@ -44,8 +44,17 @@ def check(*secrets: Tensor | nn.Module) -> None:
     Examples:
         >>> sy.check(sy.share(torch.tensor([2.0, 3.0]), alice, bob).square())
     """
+    _check(_tensors_in(secrets), skips_private=False)
+
+
+def check_unless_private(*secrets: Tensor | nn.Module) -> None:
+    """As `check`, but it does nothing where an owner would have to approve."""
+    _check(_tensors_in(secrets), skips_private=True)
+
+
+def _check(tensors: Sequence[Tensor], skips_private: bool) -> None:
     by_backend: dict[SharedBackend, list[Value]] = {}
-    for tensor in _tensors_in(secrets):
+    for tensor in tensors:
         if isinstance(tensor, SharedTensor) and isinstance(tensor._backend, SharedBackend):
             value = tensor._read()
             if (
@@ -54,8 +63,10 @@ def check(*secrets: Tensor | nn.Module) -> None:
             ):
                 by_backend.setdefault(tensor._backend, []).append(value.whole_buffer[:0])
     for backend, empties in by_backend.items():
-        nothing = checks.blinded(primitives.concatenate(empties, 0))
-        backend.reveal(nothing.buffer.handle, nothing.layout)
+        nothing = primitives.concatenate(empties, 0)
+        ref = nothing.buffer.handle.ref(nothing.layout)
+        if not (skips_private and backend.group.is_private(ref)):
+            backend.reveal(checks.blinded(nothing).buffer.handle, nothing.layout)
 
 
 def _tensors_in(secrets: Sequence[Tensor | nn.Module]) -> list[Tensor]:

@@ -5,7 +5,6 @@ import copy
 import functools
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -15,13 +14,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushtorch.data import Examples
-from hushtorch.errors import DataError, HushError, RangeWarning, UsageError
+from hushtorch.errors import DataError, HushError, UsageError
 from hushtorch.ranges import require_between, require_count, require_fraction
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.training import scaling
 from hushtorch.training.checkpoint import Checkpointer, LoopState
 from hushtorch.training.hosted import HostedDataset
-from hushtorch.training.loop import ABSURD_LOSS, EpochRecord, Loop, Loss
+from hushtorch.training.loop import EpochRecord, Loop, Loss
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource, digest
 from hushtorch.training.scaling import Standardised, dtype_of
@@ -65,9 +64,7 @@ class FitResult:
         """
         self._labels.passes, *shown = self._loop.reveal(self._labels.passes, *secrets)
         self._labels.require()
-        was_secret, self.history = self.history[0].loss is None, self._loop.history()
-        if was_secret:
-            _warn_of_large_loss(self._loop, self.history[0])
+        self.history = self._loop.history()
         return shown
 
     def __repr__(self) -> str:
@@ -207,7 +204,6 @@ def fit(
             shuffles=shuffle,
             measures_test_loss=True,
             first_loss=0 if loss is None and (standardise or task.classify) else None,
-            may_be_negative=loss is not None,
             kept_in_eval=kept_in_eval,
             advice="Lower lr." if standardise else _ADVICE,
         )
@@ -220,7 +216,6 @@ def fit(
 
         with _refusing_gradients(model, loss):
             for record in loop.train(stepper, epochs, checkpointer, set_rates):
-                _warn_of_large_loss(loop, record)
                 if on_epoch:
                     on_epoch(record)
     return FitResult(whole.eval(), loop.history(), loop, task.labels)
@@ -364,16 +359,6 @@ def _require_alike(train: BatchSource, test: BatchSource) -> None:
             "the test set's classes or columns are not the training set's, in the same order. "
             "Load it with classes= and columns=, or both with sy.data.load(file, test=)."
         )
-
-
-def _warn_of_large_loss(loop: Loop, record: EpochRecord) -> None:
-    if record.epoch == 1 and loop.placement.holders and abs(record.loss or 0) > ABSURD_LOSS:
-        text = (
-            f"the loss is {record.loss:.3g}, so large that it or its gradients may have "
-            "overflowed, which real workers cannot notice. Pass standardise=True, or scale the "
-            "data."
-        )
-        warnings.warn(text, RangeWarning, stacklevel=3)
 
 
 @contextlib.contextmanager

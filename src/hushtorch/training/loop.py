@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushtorch.errors import RangeError
-from hushtorch.tensors.releases import request
-from hushtorch.torch_internals import BatchNormBase
+from hushtorch.tensors.releases import check_unless_private, request
+from hushtorch.torch_internals import BatchNormBase, tree_leaves
 from hushtorch.training.checkpoint import Checkpointer, LoopState, Total
 from hushtorch.training.placement import Placement, reveal
 
-ABSURD_LOSS, _ABSURD_GROWTH = 1000, 100
+_ABSURD_LOSS, _ABSURD_GROWTH = 1000, 100
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
@@ -58,7 +58,7 @@ class Monitor:
 
 @dataclass(kw_only=True)
 class Loop:
-    """Trains and tests a model that is at `placement`. It reveals only sums of scores."""
+    """Trains and tests a model at `placement`. It reveals only sums of scores, and the alarm."""
 
     model: nn.Module
     placement: Placement = field(default_factory=Placement)
@@ -80,8 +80,6 @@ class Loop:
     measures_test_loss: bool = False
     first_loss: float | None = None
     """A sample's loss before training, or 0 if that is surely small. By default the first seen."""
-    may_be_negative: bool = False
-    """Whether the loss is one that can go below zero."""
     kept_in_eval: Sequence[nn.Module] = ()
     """Layers that stay in eval mode, such as a frozen batch norm."""
     advice: str = "Lower the learning rate."
@@ -188,7 +186,9 @@ class Loop:
                 self.training.report("loss", state.loss)
                 is_due = every and state.batches % every == 0 and state.batches < len(batches)
                 if checkpointer and is_due:
+                    self._require_no_overflow(optimizer)
                     checkpointer.write(state)
+        self._require_no_overflow(optimizer)
         state.losses.append(self._checked(state.loss, len(order)))
         state.order, state.batches, state.loss = generator.get_state(), 0, 0.0
 
@@ -244,16 +244,17 @@ class Loop:
         total = torch.stack(scalars).sum()
         return float(reveal(total)) if self.reveals else total
 
+    def _require_no_overflow(self, optimizer: Optimizer) -> None:
+        """Comes before each checkpoint, so that a bad one does not replace a good one."""
+        kept = tree_leaves([self.state.loss, *optimizer.state.values()])
+        check_unless_private(self.model, *(each for each in kept if isinstance(each, Tensor)))
+
     def _require_sane(self, loss: float) -> None:
-        """An absurd loss is the only sign of an overflow that real workers give."""
+        """Training can diverge long before it overflows, and floating point has no alarm."""
         first = self.first_loss = loss if self.first_loss is None else self.first_loss
-        most = max(ABSURD_LOSS, _ABSURD_GROWTH * abs(first))
-        least = -most if self.may_be_negative else -1  # Rounding can go just below zero.
-        if not least < loss < most:
+        if not abs(loss) < max(_ABSURD_LOSS, _ABSURD_GROWTH * abs(first)):
             change = f"went from {first:.3g} to" if first and first != loss else "is"
-            raise RangeError(
-                f"the loss {change} {loss:.3g}, so training has diverged or overflowed"
-            )
+            raise RangeError(f"the loss {change} {loss:.3g}, so training has diverged")
 
     @contextlib.contextmanager
     def _advising(self, when: str) -> Iterator[None]:

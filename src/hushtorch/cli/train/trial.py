@@ -1,4 +1,4 @@
-"""Tries the model on a few items in the clear, as real workers could not see an overflow."""
+"""Tries the model on a few items in the clear, to find an overflow before any worker starts."""
 
 import copy
 import math

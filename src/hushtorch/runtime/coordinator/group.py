@@ -150,6 +150,9 @@ class Group:
         if not current_trace():
             self.network.seek_consent(self.roles.holders, ReleaseSpec(recipient, shares=refs))
 
+    def is_private(self, ref: Ref) -> bool:
+        return self.network.has_private(self.roles.holders, ReleaseSpec(COORDINATOR, shares=[ref]))
+
     def peek(self, ref: Ref) -> Tensor | None:
         """The whole value, if the holders are virtual. Only checks use it, and no protocol."""
         return None if current_trace() else self.network.peek(self.roles, ref)

@@ -118,6 +118,10 @@ class Network(ABC):
         return
 
     def is_private(self, custodian: WorkerId, tensor_id: int) -> bool:
+        return self.has_private([custodian], messages.ReleaseSpec(COORDINATOR, tensors=[tensor_id]))
+
+    def has_private(self, custodians: Sequence[WorkerId], spec: messages.ReleaseSpec) -> bool:
+        """Whether any of it came of private data. No owner is asked."""
         return False
 
     def await_split(self, command: messages.Split) -> None:

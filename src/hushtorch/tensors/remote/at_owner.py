@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import PlacementError, RangeError
+from hushtorch.protocols import Flag
 from hushtorch.ring import encoding
-from hushtorch.runtime.coordinator.alarms import Cause
+from hushtorch.runtime.coordinator.alarms import Cause, report
 from hushtorch.runtime.coordinator.worker_proxy import BaseWorker
 from hushtorch.runtime.op import Op
 from hushtorch.runtime.virtual import VirtualNetwork
@@ -54,6 +55,8 @@ class OwnerBackend(WorkerBackend[RemoteTensor]):
             each if isinstance(each, RemoteTensor) else self.store(each)
             for each in op.primitive.clear(operands)
         ]
+        if cause and isinstance(op.primitive, Flag):
+            return _flagged(rings, views[1], cause)
         if not views or is_proven.get() or (exact := op.primitive.unwrapped(operands)) is None:
             return rings
         problem = (
@@ -162,17 +165,30 @@ def is_with_owner(pointer: NestedPointer) -> bool:
     return isinstance(inner, SharedTensor) and isinstance(inner._backend, OwnerBackend)
 
 
+def _flagged(rings: list[RemoteTensor], violations: Tensor, cause: Cause) -> list[RemoteTensor]:
+    """An owner keeps no alarm, so it reports at once. Of private data it reports only errors."""
+    is_clean = (violations == 0).all()
+    if cause.is_error:
+        return cast(list[RemoteTensor], _required(is_clean, cause.problem, *rings))
+    if not _is_private(is_clean):
+        report(frozenset([cause]), is_error=False, is_warning=not _fetch(is_clean))
+    return rings
+
+
 def _required(condition: Tensor, problem: str, *results: Tensor) -> Sequence[Tensor]:
     """The results, if the condition holds. On private data, only the owner hears if it does not."""
-    assert isinstance(condition, RemoteTensor)
-    owner = condition.location
-    if owner._network.is_private(owner.id, condition._live_handle.id):
+    if _is_private(condition):
         torch.ops.aten._assert_async.msg(condition, problem)
         # If the check failed, the results must fail with it. See Note [Hidden faults].
         return [each * condition for each in results]
     if not _fetch(condition):
         raise RangeError(problem)
     return results
+
+
+def _is_private(pointer: Tensor) -> bool:
+    assert isinstance(pointer, RemoteTensor)
+    return pointer.location._network.is_private(pointer.location.id, pointer._live_handle.id)
 
 
 def _value(pointer: NestedPointer) -> Value:
