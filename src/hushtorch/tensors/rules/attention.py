@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hushtorch.ring import encoding
+from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.rules.table import aten, composite, tensor_rule
 from hushtorch.torch_internals import OpOverload
 
@@ -28,13 +30,23 @@ def attention(
     scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if attn_mask is None:
-        weights = scores.softmax(-1)
-    elif attn_mask.dtype is torch.bool:
-        weights = aten._safe_softmax(scores.masked_fill(~attn_mask, -math.inf), -1)
-    else:
-        weights = aten._safe_softmax(scores + attn_mask, -1)
+    weights = scores.softmax(-1) if attn_mask is None else _masked_softmax(scores, attn_mask)
     return functional.dropout(weights, dropout_p) @ value
+
+
+def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """As in torch, a row that is all -inf gives zeros, and one that is all finfo.min is uniform."""
+    is_boolean = mask.dtype is torch.bool
+    masked = scores.masked_fill(~mask, -math.inf) if is_boolean else scores + mask
+    if isinstance(mask, EncodedTensor) or not mask.numel():
+        weights: Tensor = aten._safe_softmax(masked, -1)
+        return weights
+    largest = mask.amax(-1, keepdim=True)
+    if is_boolean:
+        return masked.softmax(-1) * largest
+    if (is_absorbed := largest <= -encoding.limit(0)).any():  # A float sum would lose the scores.
+        masked = masked - masked.detach() * is_absorbed
+    return masked.softmax(-1) * (largest > -math.inf)
 
 
 @tensor_rule(aten._native_multi_head_attention.default)

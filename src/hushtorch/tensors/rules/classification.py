@@ -11,19 +11,21 @@ from hushtorch.tensors.functions import elementary
 from hushtorch.tensors.rules import reductions
 from hushtorch.tensors.rules.losses import MEAN, NONE
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values import checks, logic, lookup, primitives
 from hushtorch.tensors.values.arithmetic import (
     encode_public,
     negate,
     real_format,
     rescale,
     secret,
+    weighted_sum,
 )
 from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Value, visible
 
 Input = Value | Tensor
+_ALL_IGNORED = "every target is ignored, so the mean loss is NaN"
 
 
 @rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
@@ -74,7 +76,7 @@ def _picks(
     dim = _class_dim(x)
     classes, count = x.shape[dim], math.prod(target.shape)
     _check_targets(target, classes, ignore_index, reduction)
-    target = secret(target)
+    is_secret, target = isinstance(target, Value), secret(target)
     along_classes = (..., *[None] * (x.ndim - 1 - dim))
     labels = torch.arange(classes)
     # No legal value equals this label, so an ignored target picks nothing.
@@ -82,21 +84,36 @@ def _picks(
     candidates = primitives.store(target.backend, labels, target.format)[along_classes]
     column = target.view(lambda meta: meta.unsqueeze(dim) if x.ndim > 1 else meta.view(1))
     picks = primitives.compare("equal", column, candidates)
+    with checks.proven():
+        total_weight = hits = checks.bounded(reductions.total(picks), count)
+    if is_secret:
+        with checks.proven():
+            ignored = reductions.total(logic.equal(target, ignore_index))
+            misses = weighted_sum((1, count), (-1, hits), (-1, ignored))
+        picks = checks.flag(picks, misses, _out_of_bounds(classes))
     if weight is not None:
         picks = multiply(picks, weight[along_classes])
-    total_weight = reductions.total(picks)
+        total_weight = reductions.total(picks)
     if reduction != MEAN:
         return picks, total_weight, 1
 
     format = real_format(x if isinstance(x, Value) else picks)
-    if weight is None:  # The total is one of so few integers that a table is quickest.
-        totals = torch.arange(1, count + 1)
-        table = encode_public(count / totals.double(), format)
-        looked_up = primitives.ring_product(Elementwise(), logic.equal(total_weight, totals), table)
-        ratio = reductions.total(looked_up)
-    else:
+    if weight is not None:
         ratio = rescale(elementary.divide(1, total_weight), format, count)
-    return multiply(picks, ratio), total_weight, count
+        return multiply(picks, ratio), total_weight, count
+    with checks.proven():  # The total is one of so few integers that a table is quickest.
+        totals = torch.arange(count + 1)
+        is_total = lookup.matches(hits, totals)
+        table = encode_public(count / totals[1:].double(), format)
+        ratio = reductions.total(primitives.ring_product(Elementwise(), is_total[1:], table))
+    weights = multiply(picks, checks.bounded(ratio, count))
+    if is_secret:
+        weights = checks.flag(weights, is_total[:1], _ALL_IGNORED)
+    return weights, total_weight, count
+
+
+def _out_of_bounds(classes: int) -> str:
+    return f"a target is out of bounds: class indices run from 0 to {classes - 1}"
 
 
 def _check_targets(target: Input, classes: int, ignore_index: int, reduction: int) -> None:
@@ -106,6 +123,6 @@ def _check_targets(target: Input, classes: int, ignore_index: int, reduction: in
         return
     counted = seen[seen.long() != ignore_index]
     if ((counted < 0) | (counted >= classes)).any():
-        raise RangeError(f"a target is out of bounds: class indices run from 0 to {classes - 1}")
+        raise RangeError(_out_of_bounds(classes))
     if reduction == MEAN and not counted.numel():
-        raise RangeError("every target is ignored, so the mean loss is NaN")
+        raise RangeError(_ALL_IGNORED)

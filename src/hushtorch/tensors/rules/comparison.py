@@ -9,14 +9,14 @@ from torch import Tensor
 from hushtorch.errors import UnsupportedError
 from hushtorch.tensors import moments
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import epsilons, lazy, logic, primitives
+from hushtorch.tensors.values import epsilons, lazy, logic, masks, primitives
 from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Number, Operand, Value
 
-rule(aten.eq)(logic.equal)
+rule(aten.eq)(masks.equal)
 rule(aten.minimum)(logic.minimum)
-rule(aten.where.self)(logic.where)
+rule(aten.where.self)(masks.where)
 
 
 @rule(aten.lt)
@@ -25,7 +25,7 @@ def less(left: Operand, right: Operand) -> Value:
         left = moments.with_its_sign(left)
     elif isinstance(right, Value) and isinstance(left, Number) and not left:
         right = moments.with_its_sign(right)
-    return logic.less(left, right)
+    return masks.less(left, right)
 
 
 rule(aten.gt)(lambda left, right: less(right, left))
@@ -35,7 +35,7 @@ rule(aten.ge)(lambda left, right: logic.invert(less(left, right)))
 
 @rule(aten.ne)
 def unequal(left: Operand, right: Operand) -> Value:
-    return logic.invert(logic.equal(left, right))
+    return logic.invert(masks.equal(left, right))
 
 
 @rule(aten.logical_not)
@@ -85,7 +85,7 @@ def masked_fill(x: Value | Tensor, mask: Operand, filler: Operand) -> Value:
     if not x.dtype.is_floating_point:
         is_secret = isinstance(filler, Value)
         filler = logic.cast(filler, x.dtype) if is_secret else _public_cast(filler, x.dtype)
-    return logic.where(mask, filler, x)
+    return masks.where(mask, filler, x)
 
 
 @rule(aten.maximum)

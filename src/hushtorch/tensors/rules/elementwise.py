@@ -2,7 +2,7 @@
 
 from hushtorch.tensors import moments
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import arithmetic, epsilons, logic
+from hushtorch.tensors.values import arithmetic, epsilons, logic, masks
 from hushtorch.tensors.values.value import Number, Operand, Value
 
 
@@ -13,6 +13,8 @@ def neg(x: Value) -> Value:
 
 @rule(aten.mul)
 def mul(left: Operand, right: Operand) -> Value:
+    if mask := masks.as_additive(left, right):
+        return mask
     product = moments.multiply(left, right)
     # A multiple keeps the note that an epsilon rounded to zero. See values/epsilons.py.
     is_scaled = isinstance(right, Number) and right != 0

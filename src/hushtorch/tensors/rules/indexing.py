@@ -14,11 +14,12 @@ from torch import Tensor
 from hushtorch.errors import UnsupportedError
 from hushtorch.runtime.aten.templates import leaves
 from hushtorch.tensors import moments
+from hushtorch.tensors.operands import to_operand
 from hushtorch.tensors.rules import secret_indexing
 from hushtorch.tensors.rules.secret_indexing import Advanced
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
 from hushtorch.tensors.values import logic, primitives
-from hushtorch.tensors.values.arithmetic import align, secret, share_plain, weighted_sum
+from hushtorch.tensors.values.arithmetic import align, masked, secret, share_plain, weighted_sum
 from hushtorch.tensors.values.layout import contiguous
 from hushtorch.tensors.values.value import Number, Operand, Value, shape_of
 from hushtorch.torch_internals import OpOverload
@@ -41,7 +42,8 @@ def stack(parts: Sequence[Value | Tensor], dim: int = 0) -> Value:
 @tensor_rule(aten.tril.default, aten.triu.default)
 def triangle(op: OpOverload, x: Tensor, diagonal: int = 0) -> Tensor:
     is_kept: Tensor = op(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)
-    return x * is_kept
+    # A public constant may be a mask, and -inf times zero is NaN.
+    return x.masked_fill(~is_kept, 0) if isinstance(to_operand(x), Tensor) else x * is_kept
 
 
 @rule(aten.constant_pad_nd.default)
@@ -51,7 +53,7 @@ def constant_pad(x: Value, pad: Sequence[int], filler: Number = 0) -> Value:
     kept = (slice(max(0, -w[0]), n + min(0, w[1])) for w, n in zip(widths, lengths, strict=True))
     x, _ = align(x[(..., *kept)], filler)
     borders = [(max(0, before), max(0, after)) for before, after in widths]
-    return primitives.padded(x, borders, ring_fill=round(filler * 2**x.scale))
+    return primitives.padded(x, borders, ring_fill=round(masked(filler) * 2**x.scale))
 
 
 def _take(x: Any, index: Value) -> Value:
@@ -95,7 +97,7 @@ def index_put(x: Value | Tensor, indices: Any, source: Operand, accumulate: bool
         return result.read_as(result.format, x.dtype)
     if _has_secret([indices]):
         result = Advanced(x.shape, indices).write(x, secret(share_plain(source)), accumulate)
-        return result.read_as(result.format, x.dtype)
+        return logic.cast(result, x.dtype) if accumulate else result.read_as(result.format, x.dtype)
     return _put(x, _positions(shape_of(x), aten.index.Tensor, indices), source, accumulate)
 
 
@@ -165,8 +167,8 @@ def _put(x: Value | Tensor, positions: Tensor, source: Operand, adds: bool) -> V
     if source.ndim > positions.ndim:  # Torch allows leading dimensions of length 1.
         source = primitives.reshape(source, source.shape[source.ndim - positions.ndim :])
     result = primitives.put(base, positions, source, adds)
-    if x.dtype is torch.bool and adds:
-        return logic.cast(result, torch.bool)
+    if adds:
+        return logic.cast(result, x.dtype)
     return result.read_as(result.format, x.dtype)
 
 

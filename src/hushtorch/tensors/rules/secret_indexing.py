@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.tensors.rules.table import aten, tensor_rule
-from hushtorch.tensors.values import logic, lookup, primitives
+from hushtorch.tensors.rules.table import aten, composite, tensor_rule
+from hushtorch.tensors.values import checks, logic, lookup, primitives
 from hushtorch.tensors.values.arithmetic import add, align, secret, weighted_sum
 from hushtorch.tensors.values.layout import Layout, contiguous
 from hushtorch.tensors.values.value import Operand, Value
@@ -72,14 +72,15 @@ class Advanced:
         self._order = dims + [dim for dim in range(len(shape)) if dim not in dims]
         self._permuted = tuple(shape[dim] for dim in self._order)
         self._merged = (math.prod(self._permuted[: len(dims)]), *self._permuted[len(dims) :])
-        terms = [
-            (
-                math.prod(self._permuted[place + 1 : len(dims)]),
-                _not_negative(indices[dim], shape[dim]),
-            )
-            for place, dim in enumerate(dims)
-        ]
-        self._index = weighted_sum(*terms)
+        with checks.proven():  # Or else an index is out of bounds, which sets its own alarm.
+            terms = [
+                (
+                    math.prod(self._permuted[place + 1 : len(dims)]),
+                    _not_negative(indices[dim], shape[dim], is_merged=len(dims) > 1),
+                )
+                for place, dim in enumerate(dims)
+            ]
+            self._index = weighted_sum(*terms)
         # As in NumPy, the index's dimensions come first, unless those it indexes are neighbours.
         before = dims[0] if dims == [*range(dims[0], dims[-1] + 1)] else 0
         count, rest = self._index.ndim, len(self._merged) - 1
@@ -106,6 +107,14 @@ class Advanced:
 
     def _merge(self, x: Table) -> Table:
         return _reshape(x.permute(self._order), self._merged)
+
+
+@composite(aten.one_hot.default)
+def one_hot(index: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own compares with each class, and so would not notice an index out of bounds."""
+    if num_classes == -1:
+        num_classes = int(index.max()) + 1
+    return index.new_zeros(*index.shape, num_classes).scatter(-1, index[..., None], 1)
 
 
 @tensor_rule(aten.embedding.default)
@@ -144,10 +153,12 @@ def _occurrences(indices: Tensor, count: int) -> Tensor:
     return indices.new_zeros(count).index_add(0, indices, torch.ones_like(indices))
 
 
-def _not_negative(index: Table, length: int) -> Table:
+def _not_negative(index: Table, length: int, is_merged: bool) -> Table:
     if isinstance(index, Tensor):
         return torch.arange(length)[index]
-    lookup.require_within(index, length, lowest=-length)
+    # A merged index can be within bounds although a part of it is not.
+    if is_merged and (violations := logic.outside(index, -length, length - 1)) is not None:
+        index = checks.flag(index, violations, lookup.out_of_bounds(length))
     return add(index, logic.less(index, 0), times=length)
 
 

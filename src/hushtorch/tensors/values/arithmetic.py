@@ -31,7 +31,8 @@ from hushtorch.tensors.values.value import EXACT, Format, Number, Operand, Value
 MINOR_BITS = 4
 """So few extra bits are not worth having: they are not granted, and a product may drop them."""
 _GRADIENT_BITS = 8
-_MASKED_BELOW = -1e30
+_ALWAYS_A_MASK = -9.9e29
+"""Just above -1e30, however a float rounds that."""
 
 Term = tuple[Number, Operand]
 
@@ -79,7 +80,7 @@ def rescale(value: Value, format: Format, factor: Number = 1) -> Value:
 
 def align(*operands: Operand, precision: int | None = None) -> list[Value]:
     """The operands on one back end and in one format: that of their sum."""
-    simple = [_simplify((1, operand)) for operand in operands]
+    simple = [_simplify((1, operand), is_added=False) for operand in operands]
     format, backend = _format_of_sum(simple, precision), _backend_of(operands)
     aligned = []
     for original, (_, operand) in zip(operands, simple, strict=True):
@@ -105,7 +106,7 @@ def share_plain(operand: Operand) -> Operand:
     if not isinstance(operand, Tensor):
         return operand
     precision = default_precision() if operand.is_floating_point() else 0
-    return encode(operand, Format(precision, precision), current_call.get().backend)
+    return encode(masked(operand), Format(precision, precision), current_call.get().backend)
 
 
 def encode(tensor: Tensor, format: Format, backend: Backend[Any]) -> Value:
@@ -175,17 +176,31 @@ def minus_infinity(precision: int) -> float:
     return -encoding.limit(precision) / 2**12
 
 
-def masked(public: Any) -> Any:
-    """With that stand-in for -inf, and for the lowest float, which masks also use."""
-    if isinstance(public, Tensor) and public.is_floating_point():
-        wide = public.double()
-        is_masked, stand_in = wide < _MASKED_BELOW, minus_infinity(default_precision())
-        return wide.masked_fill(is_masked, stand_in) if is_masked.any() else public
-    is_masked_number = isinstance(public, float) and public < _MASKED_BELOW
-    return minus_infinity(default_precision()) if is_masked_number else public
+def masked(public: Any, is_added: bool = False) -> Any:
+    """With that stand-in for -inf, and for the numbers below the range that masks use instead.
+
+    Data that is too large must still be refused. So above -1e30, those must be one constant, or
+    multiples of it where masks were added up, and not a single number that is added to everything.
+    """
+    lowest, stand_in = (
+        -encoding.limit(current_call.get().precision),
+        minus_infinity(default_precision()),
+    )
+    if isinstance(public, float):
+        return stand_in if public <= (_ALWAYS_A_MASK if is_added else lowest) else public
+    if not (isinstance(public, Tensor) and public.is_floating_point()):
+        return public
+    wide = public.double()
+    if not (is_masked := wide <= lowest).any():
+        return public
+    if len(finite := wide[is_masked & (wide > _ALWAYS_A_MASK)]):
+        multiples = finite / finite.max()
+        if (multiples - multiples.round()).abs().max() > 1e-5:
+            return public
+    return wide.masked_fill(is_masked, stand_in)
 
 
-def _simplify(term: Term) -> Term:
+def _simplify(term: Term, is_added: bool = True) -> Term:
     """Folds the factor into a public operand."""
     factor, operand = term[0], as_number(term[1])
     if isinstance(operand, Value):
@@ -193,7 +208,8 @@ def _simplify(term: Term) -> Term:
     if isinstance(operand, Tensor) and factor != 1:
         exact = isinstance(factor, int) and not operand.is_floating_point()
         operand = operand.long() if exact else operand.double()
-    return 1, masked(operand if factor == 1 else operand * factor)
+    is_added = is_added and not shape_of(term[1])
+    return 1, masked(operand if factor == 1 else operand * factor, is_added)
 
 
 def _format_of_sum(terms: Sequence[Term], precision: int | None = None) -> Format:

@@ -4,19 +4,20 @@ import math
 from fractions import Fraction
 
 import torch
+from torch import Tensor
 
 from hushtorch.errors import RangeError
+from hushtorch.ring import encoding
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors.values import primitives, rounding
+from hushtorch.tensors.values import checks, primitives, rounding
 from hushtorch.tensors.values.arithmetic import (
     add,
     align,
     as_number,
-    minus_infinity,
-    real_format,
     rescale,
     secret,
     subtract,
+    weighted_sum,
 )
 from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
@@ -33,13 +34,11 @@ def less(left: Operand, right: Operand) -> Value:
     elif isinstance(right, Value) and isinstance(left, Number):
         left = _ring_constant(math.floor(_threshold(left, right)), right)
     else:
-        left, right = align(left, right)
+        left, right = _align_limits(left, right, -1, 1)
     return primitives.compare("less", left, right).expand(shape)
 
 
 def equal(left: Operand, right: Operand) -> Value:
-    if isinstance(left, Value) and isinstance(right, float) and right == -math.inf:
-        return less(left, minus_infinity(real_format(left).precision) / 2)
     if isinstance(left, Value) and isinstance(right, Number):
         threshold = _threshold(right, left)
         right = _ring_constant(int(threshold) if threshold.denominator == 1 else RING_LIMIT, left)
@@ -56,36 +55,44 @@ def invert(bit: Operand) -> Value:
 
 def as_bit(value: Value) -> Value:
     """For a value that is known to be 0 or 1."""
-    return value.read_as(EXACT, torch.bool)
+    bit = value.read_as(EXACT, torch.bool)
+    return checks.bounded(bit, 1) if bit.is_whole_buffer else bit
 
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
     chosen, otherwise = align(if_true, if_false)
-    difference = multiply(condition, subtract(chosen, otherwise))
-    return add(otherwise, difference)
+    with checks.proven():  # The difference may wrap around, and then the sum wraps back.
+        result = add(otherwise, multiply(condition, subtract(chosen, otherwise)))
+    return checks.bounded(result, max(chosen.bound, otherwise.bound))
 
 
 def maximum(left: Operand, right: Operand) -> Value:
-    return primitives.larger(*align(left, right))[0]
+    return primitives.larger(*_align_limits(left, right, -1))[0]
 
 
 def minimum(left: Operand, right: Operand) -> Value:
-    a, b = align(left, right)
-    largest = primitives.larger(a, b)[0]
-    return primitives.combine(
-        a.backend, [(1, a), (1, b), (-1, largest)], 0, largest.shape, a.format
-    )
+    a, b = _align_limits(left, right, 1)
+    return smaller(a, b, primitives.larger(a, b)[0])
+
+
+@checks.proven()
+def smaller(left: Value, right: Value, larger: Value) -> Value:
+    """The one that is not `larger`. No rounds."""
+    terms = [(1, left), (1, right), (-1, larger)]
+    result = primitives.combine(left.backend, terms, 0, larger.shape, left.format)
+    return checks.bounded(result, max(left.bound, right.bound))
 
 
 def sign(value: Value) -> Value:
     return subtract(less(0, value), less(value, 0))
 
 
+@checks.proven()
 def magnitude_and_sign(value: Value) -> tuple[Value, Value]:
     """|value|, and 1 or -1. Zero counts as positive."""
     negated = rescale(value, value.format, -1)
     magnitude, negative = primitives.larger(value, negated)
-    return magnitude, add(1, negative, times=-2)
+    return magnitude, checks.bounded(add(1, negative, times=-2), 1)
 
 
 def cast(operand: Operand, dtype: torch.dtype) -> Value:
@@ -95,12 +102,56 @@ def cast(operand: Operand, dtype: torch.dtype) -> Value:
         return invert(equal(value, 0))
     if not dtype.is_floating_point and value.scale:
         magnitude, signs = magnitude_and_sign(value)
-        value = multiply(rounding.floor(magnitude), signs)
-    if dtype in _NARROW_INTEGERS and (seen := value.peek()) is not None:
-        bounds = torch.iinfo(dtype)
-        if ((seen < bounds.min) | (seen > bounds.max)).any():  # Shares do not wrap as torch would.
-            raise RangeError(f"overflow: a result does not fit {dtype}. Convert with long() first.")
+        with checks.proven():
+            value = checks.bounded(multiply(rounding.floor(magnitude), signs), value.bound)
+    if dtype in _NARROW_INTEGERS:
+        value = _require_fit(value, dtype)
     return value.read_as(value.format, dtype)
+
+
+def outside(value: Value, lowest: int, highest: int) -> Value | None:
+    """Where whole numbers are out of this range, or None if their bound shows that none is."""
+    tests = [less(value, lowest)] if -value.bound < lowest else []
+    tests += [less(highest, value)] if value.bound > highest else []
+    return weighted_sum(*((1, each) for each in tests)) if tests else None
+
+
+def _require_fit(value: Value, dtype: torch.dtype) -> Value:
+    """Shares do not wrap around as torch would. A value of a narrow dtype was checked already."""
+    limits = torch.iinfo(dtype)
+    if value.dtype is torch.bool:
+        return value
+    if value.dtype in _NARROW_INTEGERS:
+        own = torch.iinfo(value.dtype)
+        if limits.min <= own.min and own.max <= limits.max:
+            return value
+    if (violations := outside(value, limits.min, limits.max)) is None:
+        return value
+    problem = f"overflow: a result does not fit {dtype}. Convert with long() first."
+    checked = checks.flag(value, violations, problem, is_error=True)
+    return checks.bounded(checked.alias(), max(-limits.min, limits.max))
+
+
+def _align_limits(left: Operand, right: Operand, *signs: int) -> list[Value]:
+    """`align`, where a public operand beyond the range on these sides is the ring's last value."""
+    value, public = (left, right) if isinstance(left, Value) else (right, left)
+    is_real = (
+        public.is_floating_point() if isinstance(public, Tensor) else isinstance(public, float)
+    )
+    if not isinstance(value, Value) or isinstance(public, Value) or not is_real:
+        return align(left, right)
+    limit = encoding.limit(value.format.precision)
+    if isinstance(public, Number) and -limit < public < limit:  # Fast path.
+        return align(left, right)
+    numbers = torch.as_tensor(public, dtype=torch.float64)
+    beyond = sum((sign * (sign * numbers >= limit) for sign in signs), torch.tensor(0))
+    if not beyond.any():
+        return align(left, right)
+    inside = public.masked_fill(beyond != 0, 0) if isinstance(public, Tensor) else 0
+    value, constant = align(value, inside)
+    with checks.proven():
+        constant = add(constant.read_as(EXACT), beyond * (RING_LIMIT - 1)).read_as(value.format)
+    return [value, constant] if isinstance(left, Value) else [constant, value]
 
 
 def _threshold(number: Number, value: Value) -> Fraction:

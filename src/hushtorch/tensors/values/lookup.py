@@ -3,32 +3,44 @@
 Tables are [batch, length, width], and indices [batch, count]. The cost grows with length * count.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from hushtorch.errors import RangeError
 from hushtorch.ring.bilinear import Matmul
-from hushtorch.tensors.values import logic, primitives
-from hushtorch.tensors.values.arithmetic import add, align
+from hushtorch.tensors.values import checks, logic, primitives
+from hushtorch.tensors.values.arithmetic import add, align, public_magnitude, subtract
 from hushtorch.tensors.values.products import multiply, product
 from hushtorch.tensors.values.value import EXACT, Value
 
 
-def require_within(index: Value, length: int, lowest: int = 0) -> None:
-    if (seen := index.peek()) is not None and ((seen < lowest) | (seen >= length)).any():
-        raise RangeError(f"an index is out of bounds: they run from {lowest} to {length - 1}")
+def out_of_bounds(length: int) -> str:
+    return f"an index is out of bounds for a dimension of size {length}. Clamp it first."
+
+
+def matches(index: Value, candidates: Tensor) -> Value:
+    """[..., candidates]: whether the index is each of them."""
+    stored = primitives.store(index.backend, candidates, EXACT)
+    return primitives.compare("equal", index[..., None], stored)
 
 
 def one_hot(index: Value, length: int) -> Value:
-    """[..., length]. All zero for an index that is out of bounds, which real workers cannot see."""
-    require_within(index, length)
-    places = primitives.store(index.backend, torch.arange(length), EXACT)
-    return primitives.compare("equal", index[..., None], places)
+    """[..., length]. An index that is out of bounds has no hit, which sets the alarm."""
+    hits = matches(index, torch.arange(length))
+    with checks.proven():
+        misses = subtract(math.prod(index.shape), primitives.total(hits, range(hits.ndim)))
+    return checks.flag(hits, misses, out_of_bounds(length))
 
 
 def read(table: Value | Tensor, index: Value) -> Value:
     """[batch, count, width]"""
-    return _pick(one_hot(index, table.shape[1]), table)
+    hits = one_hot(index, table.shape[1])
+    with checks.proven():
+        rows = _pick(hits, table)
+    return checks.bounded(
+        rows, table.bound if isinstance(table, Value) else public_magnitude(table) + 1
+    )
 
 
 def write(table: Value | Tensor, index: Value, rows: Value, adds: bool) -> Value:
@@ -37,10 +49,12 @@ def write(table: Value | Tensor, index: Value, rows: Value, adds: bool) -> Value
     hits = one_hot(index, table.shape[1])
     if adds:
         return add(table, _pick(hits.movedim(1, 2), rows))
-    if index.shape[1] > 1:
-        hits = multiply(hits, _is_last(hits))
-    untouched = logic.invert(primitives.total(hits, [1]))[..., None]
-    return add(multiply(table, untouched), _pick(hits.movedim(1, 2), rows))
+    with checks.proven():
+        if index.shape[1] > 1:
+            hits = multiply(hits, _is_last(hits))
+        untouched = logic.invert(primitives.total(hits, [1]))[..., None]
+        written = add(multiply(table, untouched), _pick(hits.movedim(1, 2), rows))
+    return checks.bounded(written, max(table.bound, rows.bound))
 
 
 def _pick(selection: Value, rows: Value | Tensor) -> Value:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values import checks, primitives
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import EXACT, Value
 
@@ -21,6 +21,7 @@ class Bracket:
     candidates: int
     right_won: list[Value]
 
+    @checks.proven()
     def route(self, value: Value) -> Value:
         """[candidates, ...]: the value where the winner is, zero elsewhere. A round a level."""
         shares = value[None]
@@ -34,12 +35,13 @@ class Bracket:
             shares = primitives.reshape(pairs, (2 * matches, *value.shape))
             if bye.shape[0]:
                 shares = primitives.concatenate([shares, bye], 0)
-        return shares
+        return checks.bounded(shares, value.bound) if self.right_won else shares
 
     def winner(self, best: Value, labels: Callable[[], Tensor]) -> Value:
         """The winner's label, out of [candidates, ...]. It is computed only if it is read."""
         backend, shape = best.backend, best.shape
 
+        @checks.proven()
         def compute() -> object:
             one_hot = self.route(primitives.constant(backend, 1, EXACT, shape))
             label = primitives.total(multiply(one_hot, labels()), [0])

@@ -1,0 +1,148 @@
+"""Masks, however they are written, and the order of values of any size."""
+
+import math
+
+import pytest
+import torch
+from support import check, plain, quietly, reals
+from torch.nn import functional
+
+import hushtorch as sy
+
+LOWEST = [torch.finfo(each).min for each in (torch.float16, torch.float32, torch.float64)]
+FINITE = [-1e4, -1e9, -9e15, -1e20, -1e30, *LOWEST]
+KEEP = torch.tensor([[1, 0, 1, 1, 0, 1], [0, 0, 1, 1, 1, 0], [1, 1, 1, 1, 1, 1]]).bool()
+
+
+def written(x, keep, c):
+    """The scores, masked in one way after another."""
+    added = torch.zeros_like(x).masked_fill(~keep, c)
+    yield x.masked_fill(~keep, c)
+    yield torch.where(keep, x, torch.full_like(x, c)) / 0.05
+    yield torch.where(keep, x, c) / math.sqrt(512)
+    yield (x + added + added) / 0.7
+    y = x.clone()
+    y[~keep] = c
+    yield y
+    yield x + torch.full_like(x, c).triu(3)
+    yield functional.pad(x[:, :4], (1, 1), value=c)
+    if math.isfinite(c):
+        ones = x.detach() * 0 + keep if c == -9e15 else keep.double()  # A whole number can hold it.
+        yield x + (1 - ones) * c
+        yield x * keep + c * (ones - 1).abs()
+    if math.isfinite(c) and c != -9e15:
+        yield x - (~keep).double() * -c
+        yield x + (keep.long() - 1).double() * -c
+
+
+@pytest.mark.parametrize("c", [-math.inf, *FINITE])
+@pytest.mark.parametrize("is_secret", [False, True])
+@quietly
+def test_every_way_to_write_a_mask(share, c, is_secret):
+    def results(x, keep=KEEP):
+        scores = torch.stack(list(written(x, keep, c)))
+        logs = scores.log_softmax(-1)[..., 2:3]
+        values, indices = scores.sort(-1, descending=True)
+        smooth = torch.cat(
+            [scores.softmax(-1), logs, scores.logsumexp(-1, True), values[..., :3]], -1
+        )
+        return smooth, *scores.max(-1), scores.argmax(-1), indices[..., :3], *scores.topk(2)
+
+    # A temperature of 0.05 multiplies the gradient's errors by 20, and 11 masks add to it.
+    check(results, share, reals(3, 6), *[KEEP] * is_secret, units=4, grad_units=200)
+
+
+@pytest.mark.parametrize("c", [-math.inf, -1e9, -1e30, LOWEST[1]])
+@pytest.mark.parametrize("is_secret", [False, True])
+@quietly
+def test_attention(share, c, is_secret):
+    def attend(query, key, keep=KEEP):
+        mask = torch.where(keep, 0.0, c).double()
+        both = [functional.scaled_dot_product_attention(query, key, key, m) for m in (mask, keep)]
+        return torch.stack(both)
+
+    check(attend, share, reals(3, 4), reals(6, 4), *[KEEP] * is_secret, units=16, grad_units=64)
+
+
+@pytest.mark.parametrize("c", [-math.inf, -1e9, LOWEST[1]])
+def test_attention_to_a_row_that_is_all_masked(hide, c):
+    mask = torch.tensor([[c, c, c], [0, c, 0]], dtype=torch.float64)
+    attend = lambda q, k: functional.scaled_dot_product_attention(q, k, k, mask)  # noqa: E731
+    check(attend, hide, reals(2, 4), reals(3, 4), units=16, grad_units=64)
+
+
+@pytest.mark.parametrize("c", [-math.inf, -1e30, LOWEST[1]])
+def test_a_filled_element_equals_its_constant(hide, c):
+    def tests(x):
+        x = x.masked_fill(~KEEP, c)
+        return x == c, x != c, x > c, x <= c
+
+    check(tests, hide, reals(3, 6), units=0)
+
+
+@quietly
+def test_infinity_masks_a_minimum(hide):
+    check(lambda x: x.masked_fill(~KEEP, math.inf).min(1), hide, reals(3, 6, spread=1e8), units=0)
+    with pytest.raises(sy.RangeError, match="stands in"):
+        hide(torch.full((3, 6), 1e10)).masked_fill(~KEEP, math.inf)
+
+
+@quietly
+def test_limits_beyond_the_range_change_nothing(hide):
+    limits = torch.tensor([-math.inf, -1e20, 0.5, 1e30, math.inf], dtype=torch.float64)
+
+    def limited(x):
+        low, high = limits.clamp(max=0.5), limits.clamp(min=0.5)
+        return x.clamp(-1e30, 1e20), x.maximum(low), x.minimum(high), x < limits, x > limits
+
+    check(limited, hide, reals(8, 5, spread=1e11), units=0)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: x * -1e30,
+        lambda x: x * -1e15,
+        lambda x: x - 1e20,
+        lambda x: x + torch.tensor([-1e20, -1.5e20]),
+    ],
+)
+def test_a_huge_constant_that_is_no_mask_is_an_error(hide, misuse):
+    with pytest.raises(sy.RangeError):
+        misuse(hide(torch.tensor([1.0, 0.3])))
+
+
+def test_a_huge_factor_gives_the_true_product_where_it_fits(hide):
+    x = torch.tensor([2.0**-20, -(2.0**-10)], dtype=torch.float64)
+    assert torch.equal(plain(hide(x) * -1e13), x * -1e13)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 33])
+@pytest.mark.parametrize("descending", [False, True])
+@quietly
+def test_sorting_is_stable_for_any_values(hide, count, descending):
+    choices = torch.tensor([1 - 2**62, -(2**61), -1, 0, 2**40, 2**62 - 2, 2**62 - 1])
+    whole = choices[torch.randint(len(choices), (count, 4))]
+    for x in whole, (whole // 2**10).clamp(min=1 - 2**52).double() / 2**10, (whole > 0).long():
+        expected = x.sort(dim=0, descending=descending, stable=True)
+        for hidden in [hide(x)] + [hide(x).sign().relu()] * bool(x.max() == 1 and x.min() == 0):
+            for ours, theirs in zip(hidden.sort(0, descending), expected, strict=True):
+                assert torch.equal(plain(ours), theirs)
+        for k in {1, min(3, count), count}:
+            for ours, theirs in zip(hide(x).topk(k, 0, descending), expected, strict=True):
+                assert torch.equal(plain(ours), theirs[:k])
+
+
+@quietly
+def test_the_top_of_masked_logits(ann, ben, dee):
+    x, is_masked = reals(4096, spread=10), torch.rand(4096) < 0.5
+    logits, mask = (each.share(ann, ben, crypto_provider=dee) for each in (x, is_masked))
+    expected = x.masked_fill(is_masked, -math.inf)
+    for scores in logits.masked_fill(mask, -math.inf), logits + mask.double() * LOWEST[1]:
+        for ours, theirs in zip(scores.topk(2), expected.topk(2), strict=True):
+            assert torch.equal(plain(ours), theirs)
+        order = plain(scores[:64].argsort(descending=True))
+        assert torch.equal(expected[order], expected[:64].sort(descending=True).values)
+        torch.testing.assert_close(
+            plain((scores / 0.1).softmax(0)), (expected / 0.1).softmax(0), rtol=0, atol=3e-6
+        )
