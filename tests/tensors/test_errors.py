@@ -41,7 +41,7 @@ def test_a_large_value_that_fits_gets_no_warning(hide):
         ("mm", lambda x: x @ x),
         ("mm", lambda x: x @ torch.tensor([[99.5, 1], [1, 1]])),
         ("convolution", lambda x: functional.conv2d(x[None], x[None, None])),
-        ("mse_loss", lambda x: functional.mse_loss(x, -x)),
+        ("mse_loss", lambda x: functional.mse_loss(x * 100, -x)),
         ("mul", lambda x: x * 10**9),
         ("mul", lambda x: x * 1e30),
         ("add", lambda x: x * (8 * 10**7) + x * (8 * 10**7)),

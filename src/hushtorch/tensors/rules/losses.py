@@ -9,33 +9,14 @@ from torch.nn import functional
 
 from hushtorch.errors import RangeError
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.rules import reductions
-from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
-from hushtorch.tensors.values.arithmetic import subtract
-from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import Operand, Value, visible
+from hushtorch.tensors.rules.table import aten, composite, tensor_rule
+from hushtorch.tensors.values.value import visible
 from hushtorch.torch_internals import OpOverload
 
 NONE, MEAN = range(2)  # torch's reductions
 _UNIT = 2.0**-20
 _SLACK = 1e-3
 """Rounding can leave a probability a little outside its range."""
-
-
-@rule(aten.mse_loss.default)
-def mse_loss(x: Operand, target: Operand, reduction: int = MEAN) -> Value:
-    error = subtract(x, target)
-    squares = multiply(error, error)
-    if reduction == NONE:
-        return squares
-    return reductions.mean(squares) if reduction == MEAN else reductions.total(squares)
-
-
-@rule(aten.mse_loss_backward.default)
-def mse_loss_backward(grad: Operand, x: Operand, target: Operand, reduction: int) -> Value:
-    error = subtract(x, target)
-    count = math.prod(error.shape) if reduction == MEAN else 1
-    return multiply(multiply(error, grad), 2 / count)
 
 
 @tensor_rule(aten.binary_cross_entropy.default)

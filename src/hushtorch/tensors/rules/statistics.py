@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from hushtorch.tensors.stand_ins import result_shape
 from hushtorch.tensors.values.arithmetic import secret, subtract
 from hushtorch.tensors.values.layout import Layout, contiguous, positive_dims
 from hushtorch.tensors.values.value import Number, Value
-from hushtorch.torch_internals import OpOverload
+from hushtorch.torch_internals import SPARE_KEYS, OpOverload, exclude_dispatch_keys
 
 
 class Spread:
@@ -73,7 +73,66 @@ def vector_norm(
         return (x != 0).sum(dim, keepdim).to(x.dtype)
     if math.isinf(order):
         return (torch.amax if order > 0 else torch.amin)(x.abs(), dim or (), keepdim)
-    return x.abs().pow(order).sum(dim, keepdim).pow(1 / order)
+    sizes = x.abs()
+    if not _is_scaled(order):
+        return sizes.pow(order).sum(dim, keepdim).pow(1 / order)
+    # In units of the element that counts most, the powers are at most 1 and their sum at least 1.
+    unit = (torch.amax if order > 0 else torch.amin)(sizes, dim or (), True)
+    is_zero = unit == 0
+    powers = _ratio(sizes + is_zero, unit + is_zero, order).pow(abs(order))
+    root = powers.sum(dim, True).pow(1 / abs(order))
+    return (unit * root if order > 0 else unit / root).view(
+        result_shape(op, x, order, dim, keepdim)
+    )
+
+
+@composite(aten.linalg_vector_norm.default)
+def differentiable_norm(
+    x: Tensor, order: Number = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    op = aten.linalg_vector_norm.default
+    if _is_scaled(order) and x.requires_grad and torch.is_grad_enabled():
+        norm: Tensor = _ScaledNorm.apply(x.to(dtype or x.dtype), order, dim)  # type: ignore[no-untyped-call]
+        return norm.view(result_shape(op, x, order, dim, keepdim))
+    with exclude_dispatch_keys(SPARE_KEYS):
+        return cast(Tensor, op(x, order, dim, keepdim, dtype=dtype))
+
+
+@composite(aten.norm.Scalar, aten.norm.ScalarOpt_dim)
+def norm(x: Tensor, order: Number | None = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return differentiable_norm(x, 2 if order is None else order, dim or None, keepdim)
+
+
+@composite(aten.dist.default)
+def dist(left: Tensor, right: Tensor, order: Number = 2) -> Tensor:
+    return differentiable_norm(left - right, order)
+
+
+class _ScaledNorm(torch.autograd.Function):
+    """Torch's gradient divides one power by another, and either may be out of range."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Number, dim: Any) -> Tensor:
+        norm = differentiable_norm(x, order, dim, keepdim=True)
+        ctx.save_for_backward(x, norm)
+        ctx.order = order
+        return norm
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (x, norm), order = ctx.saved_tensors, ctx.order
+        signs, is_zero = x.sign(), norm == 0
+        slopes = _ratio(x * signs + is_zero, norm + is_zero, order).pow(abs(order - 1))
+        return slopes * (signs * ~is_zero) * grads[0], None, None
+
+
+def _is_scaled(order: Number) -> bool:
+    """Whether the elements' powers could overflow or vanish. The 2-norm has its own wide form."""
+    return order != 2 and math.isfinite(order) and not 0 <= order <= 1
+
+
+def _ratio(sizes: Tensor, unit: Tensor, order: Number) -> Tensor:
+    return sizes / unit if order > 0 else unit / sizes
 
 
 @composite(aten.renorm.default)
