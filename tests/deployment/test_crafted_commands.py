@@ -7,7 +7,16 @@ from clinics import NORTH, clinics, hosted, parties, shared, withheld
 
 import hushtorch as sy
 from hushtorch.policy.release import CONSENT, ApprovalRequest
-from hushtorch.protocols import Combine, Multiply, Refresh, Reveal, Take, TreeCompare, Truncate
+from hushtorch.protocols import (
+    Combine,
+    InRange,
+    Multiply,
+    Refresh,
+    Reveal,
+    Take,
+    TreeCompare,
+    Truncate,
+)
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.runtime.aten.specs import Spec, unpack_all
 from hushtorch.runtime.aten.templates import CallTemplate, Items, Operand
@@ -386,3 +395,11 @@ def test_a_dealer_with_another_command_knows_no_mask(clinics, network):
         network.deliver(command, {party: ()})
     result = msgspec.structs.replace(ref_of(secret), id=output)
     assert secret._backend.group.reveal(result).abs().min() > 2**32
+
+
+def test_a_check_cannot_pick_a_row_that_a_plan_would_not_show(clinics):
+    x = shared(clinics, hosted(clinics))
+    group, row = x._backend.group, ref_of(x[1])
+    (picked,) = group.run(Op("op", InRange(), [row]), ())
+    with pytest.raises(sy.WorkerError, match="of a whole share"):
+        group.confirm(picked)

@@ -407,6 +407,33 @@ def test_what_the_script_shared_and_revealed_to_a_worker_is_that_workers(parties
         pointer.get()
 
 
+def overflowed(clinics):
+    x = shared(clinics, hosted(clinics))
+    return (x * 1000).t() @ (x * 1000)
+
+
+def test_the_alarm_leaves_only_with_an_approved_release(parties, clinics):
+    wrong = overflowed(clinics)
+    for ask in wrong.decrypt, lambda: sy.check(wrong):
+        with withheld(parties):
+            ask()
+        with parties.answering() as asked, pytest.raises(sy.RangeError, match="overflow"):
+            ask()
+        assert not asked[0][1].release.warnings
+    assert asked[0][1].release.shapes == [(0,)]
+
+
+def test_the_alarm_goes_to_the_recipient_of_a_release_alone(parties, clinics):
+    inbox = parties.root / "other" / "inbox"
+    before = [*inbox.glob("*")]
+    with parties.answering("north"), parties.logging("other", "came of an overflow"):
+        pointer = overflowed(clinics).reveal_to(clinics["other"])
+    assert [*inbox.glob("*")] == before
+    with parties.answering() as asked, pytest.raises(sy.WorkerError, match="has no value"):
+        pointer.get()
+    assert any("overflow" in " ".join(each.release.warnings) for _, each in asked)
+
+
 def test_an_owner_gets_its_own_result_unasked(parties, clinics):
     pointer = shared(clinics, hosted(clinics)).sum().reveal_to(clinics["north"])
     assert parties.releases("north")[-1]["event"] == "released to its owner"

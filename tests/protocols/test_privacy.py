@@ -14,10 +14,11 @@ from support import plain
 from torch import nn
 
 import hushtorch as sy
-from hushtorch.protocols import FssCompare, Multiply, TreeCompare
+from hushtorch.protocols import FssCompare, Multiply, TreeCompare, WideMultiply
 from hushtorch.protocols.dealing import Dealer, DealerSource, Derived, Mask
 from hushtorch.protocols.holder import Holder
-from hushtorch.protocols.sharing import Reveal
+from hushtorch.protocols.openings import unopened
+from hushtorch.protocols.sharing import Reveal, reconstruct
 from hushtorch.ring import prg
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.runtime.coordinator.network import next_number
@@ -44,12 +45,35 @@ class Wiretap:
         return self.received[party] + [value for value, _ in self.opened]
 
 
+def noting_dropped_bits(primitive, holder, inputs, online=WideMultiply.online):
+    """Its last opening starts with the bits that it drops, which are fewer than a word."""
+    rounds = online(primitive, holder, inputs)
+    is_open = holder.operands and not primitive.public_operands and not unopened(holder.operands)
+    opening = next(rounds)
+    if not is_open:
+        opening = rounds.send((yield opening))
+    assert not (opening.shares[0] >> primitive.bits).any()
+    opening.shares[0].bits = primitive.bits
+    try:
+        rounds.send((yield opening))
+    except StopIteration as finished:
+        return finished.value
+
+
+def as_words(tensor, share=None):
+    """A copy, with noise above the bits that are sent."""
+    bits = getattr(tensor if share is None else share, "bits", 64)
+    if bits == 64:
+        return tensor.clone()
+    return tensor + (prg.PRG(prg.new_key()).draw(tensor.shape) << bits)
+
+
 @contextlib.contextmanager
 def wiretap():
     tap, send, execute, open_ = Wiretap(), MemoryTransport.send, Node.execute, Runner._open
 
     def tapped_send(transport, peer, frame):
-        tap.received[peer] += [tensor.clone() for tensor in frame.tensors]
+        tap.received[peer] += map(as_words, frame.tensors)
         return send(transport, peer, frame)
 
     def tapped_execute(node, command, public):
@@ -61,13 +85,15 @@ def wiretap():
     def tapped_open(runner, opening, peers, step):
         values = yield from open_(runner, opening, peers, step)
         if runner._id == "holder0":
-            tap.opened += [(value.clone(), opening.xor) for value in values]
+            pairs = zip(values, opening.shares, strict=True)
+            tap.opened += [(as_words(value, share), opening.xor) for value, share in pairs]
         return values
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(MemoryTransport, "send", tapped_send)
         patch.setattr(Node, "execute", tapped_execute)
         patch.setattr(Runner, "_open", tapped_open)
+        patch.setattr(WideMultiply, "online", noting_dropped_bits)
         yield tap
 
 
@@ -297,7 +323,7 @@ def dealing_coordinators_guess(secret):
     That holder's share is then c + x1*f + e*y1, of which only e = x + a is unknown to it.
     """
     holders = [sy.VirtualWorker(id=f"holder{i}") for i in range(2)]
-    x, zero = secret.share(*holders), torch.zeros_like(secret).share(*holders)
+    x, zero = secret.share(*holders), torch.zeros_like(secret, dtype=torch.bool).share(*holders)
     x1, y1 = [*holders[1]._objects.values()][-2:]
     drawn, draw = collections.defaultdict(list), prg.PRG.draw
 
@@ -372,20 +398,24 @@ def test_weights_loaded_into_a_shared_model_are_shared(share):
 
 def unmasked_by_coalitions(holders):
     """Each opening, less the masks that all the holders but one have drawn for it."""
-    drawn, mask, open_, openings = [], DealerSource.mask, Runner._open, []
+    drawn, open_, openings = [], Runner._open, []
     masks_by_step = collections.defaultdict(dict)
 
-    def recorded(holder, shape):
-        drawn.append(mask(holder, shape))
+    def recorded(source, shape, mask=DealerSource.mask):
+        drawn.append(mask(source, shape))
         return drawn[-1].clone()
 
     def tapped_open(runner, opening, peers, step):
-        masks_by_step[step][runner._id] = drawn[-len(opening.shares) :]
+        # A wide product's dropped bits have no mask of their own. Another test has them.
+        masked = [each for each in opening.shares if not hasattr(each, "bits")]
+        in_ring = len(masked) - opening.in_field
+        masks_by_step[step][runner._id] = drawn[len(drawn) - in_ring :]
         values = yield from open_(runner, opening, peers, step)
         if runner._id == "holder0":
             masks = masks_by_step[step].values()
-            for place, value in enumerate(values):
-                openings.append((value.clone(), opening.xor, [each[place] for each in masks]))
+            for place, value in enumerate(values[len(values) - len(masked) :][:in_ring]):
+                own = [each[place].view(value.shape) for each in masks]
+                openings.append((value.clone(), opening.xor, own))
         return values
 
     with pytest.MonkeyPatch.context() as patch:
@@ -512,7 +542,7 @@ def rounded_together(share, monkeypatch):
         patch.setattr(virtual_network.scheduler, "is_on", True)
         results = [(x * x).relu() for x in xs]
         sy.synchronize()
-    assert sent.rounds == 6
+    assert sent.rounds == 8
     return tap, results
 
 
@@ -524,3 +554,50 @@ def test_primitives_that_share_rounds_share_no_masks(share, monkeypatch):
     key = prg.new_key()
     monkeypatch.setattr(prg.PRG, "fork_for", lambda generator, purpose: prg.PRG(key))
     assert has_reused_mask(rounded_together(share, monkeypatch)[0])
+
+
+def checked_ops(secret):
+    """Taps each checked form. With a large secret, all of them overflow."""
+    holders = [sy.VirtualWorker(id=f"holder{i}") for i in range(3)]
+    x, y = (torch.full((50, 50), secret).share(*holders, **BY_DEALER) for _ in range(2))
+    public = torch.arange(2500.0).view(50, 50) + 0.5
+    with wiretap() as tap:
+        for result in x * y, x * public, x @ y, x @ public, x.sum(0), x + y + x + y, x.long() * 9:
+            result.relu().log1p()
+    return tap
+
+
+def test_an_overflow_looks_like_any_other_value_to_every_party(monkeypatch):
+    monkeypatch.setattr("hushtorch.runtime.coordinator.group.Group.peek", lambda group, ref: None)
+    zeros, large = checked_ops(0.0), checked_ops(4e12)
+    assert zeros.received[DEALER] == large.received[DEALER] == large.received["me"] == []
+    for party in "holder0", "holder1", "holder2", DEALER:
+        assert public_part(zeros.commands[party]) == public_part(large.commands[party])
+        assert not are_distinguishable(zeros.view(party), large.view(party))
+    assert looks_uniform([value for value, _ in large.opened]) and not has_reused_mask(large)
+
+
+def test_a_revealed_alarm_is_zero_or_uniform(share, monkeypatch):
+    """Unblinded, it would be the same each time, and would tell by how much a result wrapped."""
+    monkeypatch.setattr("hushtorch.runtime.coordinator.group.Group.peek", lambda group, ref: None)
+    x = share(torch.tensor([2**32]))
+    fits, wraps, alarms = x * 4, x * x, []
+    for _ in range(200):
+        with wiretap() as tap, pytest.raises(sy.RangeError):
+            wraps.decrypt()
+        alarms.append(reconstruct([tap.received["me"][:2], tap.received["me"][2:]])[1])
+    assert not any(each.is_warning for each in alarms)
+    errors = np.array([each[:2] for each in alarms], np.int32)
+    assert len(np.unique(errors)) > 390
+    assert stats.chisquare(np.bincount(errors.view(np.uint8).ravel() // 16)).pvalue > FALSE_ALARM
+    with wiretap() as tap:
+        fits.decrypt()
+    first, second = tap.received["me"][:2], tap.received["me"][2:]
+    assert first[1].all() and reconstruct([first, second])[1] == (0, 0, 0, 0)
+
+
+def test_holders_refuse_to_reveal_an_alarm_that_is_not_blinded(share, monkeypatch):
+    monkeypatch.setattr("hushtorch.tensors.values.checks.blinded", lambda value: value)
+    x = share(torch.ones(2, 2))
+    with pytest.raises(sy.PrivacyError, match="must be blinded"):
+        (x @ x).decrypt()

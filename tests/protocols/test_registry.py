@@ -13,6 +13,8 @@ import torch
 from support import ring_values
 
 from hushtorch import protocols as p
+from hushtorch.protocols.alarm import Alarm
+from hushtorch.protocols.alarm_checks import SURELY_IN_RANGE
 from hushtorch.protocols.dealing import CorrelationSource, Dealer, DealerSource, Mask
 from hushtorch.protocols.holder import Holder
 from hushtorch.protocols.multiply import BeaverTriple
@@ -55,6 +57,25 @@ CASES = [
     *(Case(p.Multiply(form, factor), [a, b]) for form, a, b in FORMS for factor in (None, 2**-9)),
     *(Case(p.Truncate(factor), [(33,)]) for factor in (2**-20, 1 / 3, -0.9, 2.5)),
     Case(p.B2A(), [(70,)]),
+    *(Case(p.CheckedMultiply(form, f), [a, b]) for form, a, b in FORMS for f in (None, 2**-9)),
+    *(Case(p.WideMultiply(bits, bits > 9), [(7, 1), (5,)]) for bits in (1, 9, 20)),
+    Case(p.WideMultiply(9, True, (5,)), [(7, 1)], (torch.arange(5) * 1001,)),
+    Case(p.CheckedMap(p.Combine((2, 3), (3, -5), -7), (2, 3)), [(2, 3), (3,)]),
+    Case(p.CheckedMap(p.Sum((0, 2)), (3,)), [(2, 3, 4)]),
+    Case(p.CheckedMap(p.Put(True), (5,)), [(5,), (4,)], (POSITIONS,)),
+    Case(p.CheckedMap(p.Place((1, 1), 0, True), (9,)), [(9,), (4, 3)]),
+    *(
+        Case(
+            p.CheckedMap(p.PublicProduct(form, True), form.shape(a, b), f),
+            [b],
+            (torch.full(a, -3),),
+        )
+        for form, a, b in FORMS
+        for f in (None, 2**-9)
+    ),
+    Case(p.InRange(), [(33,)]),
+    Case(p.Flag(True), [(33,), (5,)]),
+    Case(p.Blind(), [(33,)]),
     *(
         Case(cls(relation), [(70, 1), (3,)])
         for cls in dict.fromkeys(p.comparisons().values())
@@ -82,17 +103,22 @@ def from_a_dealer(primitive, shapes, holders):
     return [DealerSource(PRG(keys[i]), receivers[i], i, holders) for i in range(holders)], mail
 
 
-def run(primitive, inputs, public=(), holders=2, make_sources=from_a_dealer):
-    """Shares the inputs and runs the primitive. Returns its results, and the cost as counted."""
+def run(primitive, inputs, public=(), holders=2, make_sources=from_a_dealer, alarms=None):
+    """Shares the inputs and runs the primitive. Returns its results, and the cost as counted.
+
+    The holders' shares of an alarm go into `alarms`.
+    """
+    alarms = [] if alarms is None else alarms
     shapes = [tuple(x.shape) for x in inputs]
     sources, mail = make_sources(primitive, shapes, holders)
     dealer_bytes = sum(part.nbytes for parts in mail for part in parts)
     keys = {frozenset(pair): new_key() for pair in itertools.combinations(range(holders), 2)}
     pending = [iter(primitive.correlations(shapes)) for _ in range(holders)]
+    own = [[] for _ in range(holders)]
 
     def start(index, shares):
         pairwise = [PRG(key) for pair, key in keys.items() if index in pair]
-        holder = Holder(sources[index], pending[index], index, pairwise)
+        holder = Holder(sources[index], pending[index], index, pairwise, (), own[index])
         return primitive.online(holder, [*shares, *public])
 
     def split(x):
@@ -112,11 +138,11 @@ def run(primitive, inputs, public=(), holders=2, make_sources=from_a_dealer):
                 results.append(finished.value)
         opened = None
         if any(openings):
-            merge = torch.bitwise_xor if openings[0].xor else torch.add
-            columns = zip(*(each.shares for each in openings), strict=True)
-            opened = [functools.reduce(merge, column) for column in columns]
+            copies = ([x.clone() for x in each.shares] for each in openings)
+            opened = functools.reduce(openings[0].merge, copies)
             rounds, opened_bytes = rounds + 1, opened_bytes + sum(x.nbytes for x in opened)
     assert len(results) == holders and not any(mail) and not any(map(list, pending))
+    alarms += itertools.chain(*own)
     return [*map(sum, zip(*results, strict=True))], p.Cost(rounds, opened_bytes, dealer_bytes)
 
 
@@ -131,6 +157,10 @@ def inputs_for(case, bits):
 
 def largest(tensor):
     return max(abs(number) for number in tensor.flatten().tolist())
+
+
+def total(alarms):
+    return functools.reduce(Alarm.plus, alarms, Alarm())
 
 
 def bound_of(case, bounds):
@@ -152,7 +182,7 @@ def test_the_result_is_the_clear_one_and_the_cost_is_the_declared_one(case):
         results, cost = run(primitive, inputs, public, holders)
         assert cost == primitive.cost(shapes)
         assert len(results) == primitive.results
-        rounds_at_random = getattr(primitive, "factor", None) is not None
+        rounds_at_random = bool(getattr(primitive, "factor", 0) or getattr(primitive, "bits", 0))
         for got, expected in zip(results, primitive.clear([*inputs, *public]), strict=True):
             assert got.shape == expected.shape
             assert largest(got - expected) <= rounds_at_random
@@ -165,10 +195,60 @@ def test_results_stay_within_the_bound(case):
         random = inputs_for(case, bits)
         extreme = [torch.full_like(x, -largest(x)) for x in random]
         for inputs in random, extreme:
-            results, _ = run(case.primitive, inputs, case.public)
+            results, _ = run(case.primitive, inputs, case.public, alarms=(alarms := []))
+            if total(alarms).is_error:  # A check's bound holds only if it passes.
+                continue
             results += case.primitive.clear([*inputs, *case.public])
             bound = bound_of(case, map(largest, inputs))
             assert max(map(largest, results)) <= bound * (1 + 2**-50)
+
+
+CHECKS = [c for c in CASES if c.primitive.is_checked and not isinstance(c.primitive, p.InRange)]
+
+
+@pytest.mark.parametrize("case", CHECKS, ids=name_of)
+def test_a_check_passes_all_that_fits_and_nothing_that_wraps(case):
+    """The inputs grow until the result is past the limit. Float64 says when."""
+    outcomes = set()
+    for bits in range(2, 63, 3):
+        inputs = [torch.randint(2 ** (bits - 1), 2**bits, shape) for shape in case.shapes]
+        inputs[-1] *= -1 if isinstance(getattr(case.primitive, "map", 0), p.Combine) else 1
+        size = case.primitive.unwrapped([*inputs, *case.public]).abs().max()
+        run(case.primitive, inputs, case.public, 2 + bits % 2, alarms=(alarms := []))
+        if size < 2**62 or size > 3 * 2**62:
+            assert total(alarms).is_error == (size > 2**62)
+            outcomes.add(bool(size > 2**62))
+    assert outcomes == {False, True} or (case.public and outcomes == {False})
+
+
+@pytest.mark.parametrize("holders", [2, 3])
+@pytest.mark.parametrize("bits", [1, 20, 33, 56])
+def test_a_wide_product_is_within_a_unit_over_the_whole_range(bits, holders):
+    sizes = torch.randint(bits, 63, (300,))
+    x, y = ring_values(300) >> 64 - sizes, ring_values(300) >> (sizes + 2 - bits).clamp(2, 63)
+    x[:4], y[:4] = torch.tensor([2**62 - 1, 1 - 2**62, 0, 3 << bits]), torch.tensor([1, 1, 5, -7])
+    (got,), _ = run(p.WideMultiply(bits, True), [x, y], (), holders, alarms=(alarms := []))
+    for z, a, b in zip(got.tolist(), x.tolist(), y.tolist(), strict=True):
+        assert abs((z << bits) - a * b) < 1 << bits
+    assert not total(alarms).is_error
+
+
+def test_a_wide_product_rounds_without_bias():
+    x = torch.full((40_000,), 1 << 18)
+    (got,), _ = run(p.WideMultiply(20, False), [x, torch.full_like(x, -3)], holders=3)
+    assert abs(got.double().mean() + 0.75) < 0.015
+
+
+def test_the_range_check_has_no_false_alarm_and_no_miss():
+    def fails(values):
+        run(p.InRange(), [values], alarms=(alarms := []))
+        return total(alarms).is_error
+
+    inside = torch.tensor([SURELY_IN_RANGE, -SURELY_IN_RANGE, 0, 1, -1]).repeat(2000)
+    assert not fails(inside)
+    for outside in [2**62, -(2**62), 2**63 - 1, -(2**63), 3 << 61] * 20:
+        for count in 1, 2:
+            assert fails(torch.cat([inside[:9], torch.full((count,), outside)]))
 
 
 @each_case

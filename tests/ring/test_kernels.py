@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ring_values
 
-from hushtorch.ring import _native, bits, contraction, point_function, scaling
-from hushtorch.ring.bilinear import Convolution, Matmul
+from hushtorch.ring import _native, bits, contraction, field, point_function, probes, scaling, wide
+from hushtorch.ring.bilinear import Convolution, Elementwise, Matmul
+from hushtorch.ring.prg import PRG, new_key
 
 COUNTS = [0, 1, 63, 64, 65, 1000]
 
@@ -146,3 +147,123 @@ def test_kernels_refuse_buffers_of_the_wrong_size():
         _native.contract(small, small, small, [], [(5, 1, 0, 1)], [], [])
     with pytest.raises(ValueError, match="sizes"):
         _native.contract(small, small, small, [], [(3, 2**63, 0, 1)], [], [])
+
+
+EDGES = [
+    0,
+    1,
+    -1,
+    2**62,
+    -(2**62),
+    -(2**62) - 1,
+    2**63 - 1,
+    -(2**63),
+    2**31 - 3,
+    2**31 - 2,
+    -(2**31),
+]
+
+
+def with_edges(count):
+    return torch.cat([torch.tensor(EDGES), ring_values(count)])
+
+
+def residues(*shape):
+    return field.reduce(ring_values(*shape))
+
+
+@pytest.mark.parametrize("reduce", [field.reduce, field.reduce_twin])
+def test_residues_are_those_of_python(reduce):
+    values = with_edges(1000)
+    assert reduce(values).tolist() == [*map(field.centred, values.tolist())]
+
+
+@pytest.mark.parametrize("add", [field.add_, field.add_twin])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_adding_residues(add, sign):
+    left, right = field.reduce(with_edges(1000)), field.reduce(with_edges(1000))
+    pairs = zip(left.tolist(), right.tolist(), strict=True)
+    assert [field.centred(a + sign * b) for a, b in pairs] == add(left, right, sign < 0).tolist()
+
+
+@pytest.mark.parametrize("lift", [field.lift, field.lift_twin])
+def test_lifted_shares_add_up_to_the_integer(lift):
+    masks = with_edges(300)[:, None]
+    x = torch.cat([torch.tensor([0, 2**62 - 1, -(2**62)]), ring_values(20) >> 1])
+    others = residues(len(masks), len(x))
+    firsts = field.add_((masks < 0).int().repeat(1, len(x)), others, subtracts=True)
+    total = lift(x + masks, firsts, True).long() + lift(x + masks, others, False)
+    assert (field.reduce(total - field.reduce(masks)) == field.reduce(x)).all()
+
+
+@pytest.mark.parametrize("weigh", [field.weigh, field.weigh_twin])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2000), (2, 5, 1100), (4, 0, 2)])
+def test_weighted_sums_of_residues(weigh, shape):
+    largest = torch.full(shape, 2**31 - 3, dtype=torch.int32)
+    for values in residues(*shape), residues(*shape).mT, largest:
+        for dim, length in enumerate(values.shape):
+            for weights in residues(length), torch.full((length,), 3 - 2**31, dtype=torch.int32):
+                exact = np.tensordot(values.numpy().astype(object), weights.tolist(), (dim, 0))
+                got = weigh(values, dim, weights).squeeze(dim).flatten().tolist()
+                assert got == [field.centred(int(each)) for each in exact.ravel()]
+
+
+def test_residues_that_are_out_of_the_field_are_drawn_again(monkeypatch):
+    draws = [torch.tensor([[2**31 - 1, 7], [-(2**31), 9]]), torch.tensor([[1, 2], [3, 4]])]
+    monkeypatch.setattr(PRG, "draw", lambda prg, shape: field.pack(draws.pop(0).int()))
+    assert field.draw(PRG(new_key()), (4,)).tolist() == [1, 7, 3, 9]
+
+
+@pytest.mark.parametrize("multiply_add", [wide.multiply_add_, wide.multiply_add_twin])
+def test_wide_products_are_those_of_python(multiply_add):
+    def numbers(words):
+        return [(low % 2**64 + (high << 64)) % 2**128 for low, high in words.tolist()]
+
+    total, left, right = (wide.of(with_edges(200), with_edges(200).flip(0)) for _ in range(3))
+    triples = zip(*map(numbers, [total, left, right]), strict=True)
+    assert [(t + a * b) % 2**128 for t, a, b in triples] == numbers(
+        multiply_add(total, left, right)
+    )
+
+
+def assert_probe_holds(form, left, right):
+    """It accepts the product, and refuses it if any one element is off."""
+    probe, result = probes.probe_of(form, left.shape, right.shape), form(left, right)
+    vectors = probe.operands(field.reduce(left), field.reduce(right))
+    assert vectors.shape == (2, probe.length)
+    assert field.dot(*vectors) == probe.result(field.reduce(result))
+    result.view(-1)[torch.randint(result.numel(), ())] += 1
+    assert field.dot(*vectors) != probe.result(field.reduce(result))
+
+
+@given(convolutions())
+def test_the_probes_of_a_convolution_and_of_its_gradients(case):
+    shapes, (stride, padding, dilation, groups) = case
+    geometry = stride, padding, dilation
+    image, weight = (torch.randint(-(2**25), 2**25, shape) for shape in shapes)
+    output = torch.convolution(
+        image.double(), weight.double(), None, *geometry, False, [0] * len(stride), groups
+    )
+    grad = torch.randint(-(2**25), 2**25, output.shape)
+    for computes, left, right, like in [
+        ("output", weight, image, output),
+        ("image", weight, grad, image),
+        ("weight", grad, image, weight),
+    ]:
+        assert_probe_holds(Convolution(computes, tuple(like.shape), *geometry, groups), left, right)
+
+
+@pytest.mark.parametrize(
+    ("form", "left", "right"),
+    [
+        (Matmul(), (1, 9), (9, 1)),
+        (Matmul(), (4, 9), (9, 5)),
+        (Matmul(), (3, 4, 1), (3, 1, 5)),
+        (Elementwise(), (), ()),
+        (Elementwise(), (40_000,), (40_000,)),
+        (Elementwise(), (2, 3, 1), (3, 4)),
+        (Elementwise(), (), (3, 4)),
+    ],
+)
+def test_the_probes_of_other_products(form, left, right):
+    assert_probe_holds(form, *(torch.randint(-(2**25), 2**25, each) for each in (left, right)))

@@ -35,9 +35,9 @@ def test_a_large_value_that_fits_gets_no_warning(hide):
 @pytest.mark.parametrize(
     ("name", "overflow"),
     [
-        ("mul", lambda x: x * x),
-        ("mul_", lambda x: x.mul_(x)),
-        ("pow", lambda x: x**2),
+        ("mul", lambda x: x * x * x),
+        ("mul_", lambda x: x.mul_(x * x)),
+        ("pow", lambda x: x**3),
         ("mm", lambda x: x @ x),
         ("mm", lambda x: x @ torch.tensor([[99.5, 1], [1, 1]])),
         ("convolution", lambda x: functional.conv2d(x[None], x[None, None])),
@@ -58,7 +58,7 @@ def test_an_overflow_names_the_op(hide, name, overflow):
 def test_an_overflow_in_backward_names_the_op(hide):
     x = hide(torch.full((2,), 2000.0)).requires_grad_()
     with pytest.raises(sy.RangeError, match=r"aten\.mul: overflow"):
-        ((x * x).sum() * 1000.5).backward(hide(torch.tensor(1000.0)))
+        ((x * x).sum() * 1000.5).backward(hide(torch.tensor(1e7)))
 
 
 @pytest.mark.parametrize(
