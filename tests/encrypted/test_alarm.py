@@ -159,6 +159,20 @@ def test_other_values_and_the_cluster_are_unaffected(share):
     assert bad.copy_(good).get().float_precision().item() == 9000
 
 
+def test_a_layer_leaves_its_input_to_be_checked(share):
+    x = share([[4e12]])
+    functional.batch_norm(total := x + x + x, torch.zeros(1).double(), torch.ones(1).double())
+    with overflows():
+        total.decrypt()
+
+
+def test_an_input_too_near_the_limit_to_be_checked_gets_a_warning(share):
+    with pytest.warns(sy.RangeWarning, match="near the limit"):
+        x = share([4.39e12])
+    with overflows():
+        (x + x + 3e10).decrypt()
+
+
 def test_the_alarm_outlasts_a_save(share, wrong, cluster, tmp_path):
     x = share([[2.0, 4e12]])
     saved = {"wrong": wrong, "right": x[:, :1] @ x[:, :1], "unchecked": x + x + x}

@@ -8,6 +8,7 @@ import math
 import re
 from typing import NamedTuple
 
+import msgspec
 import pytest
 import torch
 from support import ring_values
@@ -231,6 +232,16 @@ def test_a_wide_product_is_within_a_unit_over_the_whole_range(bits, holders):
     for z, a, b in zip(got.tolist(), x.tolist(), y.tolist(), strict=True):
         assert abs((z << bits) - a * b) < 1 << bits
     assert not total(alarms).is_error
+
+
+def test_a_checked_map_can_do_nothing_but_what_its_plan_says():
+    """The result's shape is not in the plan, and a whole factor would be dropped."""
+    spread = p.CheckedMap(p.Combine((2, 3), (1,)), (3, 2, 1))
+    run(spread, [torch.tensor([[5], [6]])], alarms=(alarms := []))
+    assert not total(alarms).is_error
+    with pytest.raises(msgspec.ValidationError):
+        encoded = msgspec.msgpack.encode(p.CheckedMap(p.Sum((0,)), (1,), 2.5))
+        msgspec.msgpack.decode(encoded, type=p.Operation)
 
 
 def test_a_wide_product_rounds_without_bias():

@@ -15,8 +15,9 @@ Range   any operands within +-2^62.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from torch import Tensor
 
 from hushtorch.protocols import checksum
@@ -91,8 +92,8 @@ class CheckedMap(Primitive, frozen=True, tag="CheckedMap"):
     map: Combine | Sum | Place | Put | PublicProduct
     shape: Shape
     """Of the result. The dealer does not see the public operands, on which it can depend."""
-    factor: float | None = None
-    """If set, the result is then truncated by it, from the same opening. From 0 up to 1."""
+    factor: Annotated[float, msgspec.Meta(ge=0, lt=1)] | None = None
+    """If set, the result is then truncated by it, from the same opening."""
 
     @property
     def is_checked(self) -> bool:

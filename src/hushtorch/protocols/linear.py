@@ -69,7 +69,7 @@ class Combine(LinearMap, frozen=True, tag="Combine"):
     def residual(
         self, operands: Sequence[Tensor], public: Sequence[Tensor], result: Tensor, is_first: bool
     ) -> int:
-        total = field.centred(self.constant * is_first) - result.long()
+        total = field.centred(self.constant * is_first) - result.long().view(self.shape)
         for multiple, each in zip(self.multiples, operands, strict=True):
             total += field.reduce(each.long() * field.centred(multiple))
         return probes.checksum(field.reduce(total))

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hushtorch.errors import RangeError
+from hushtorch.errors import RangeError, warn_of_range
 
 RANGE_BITS = 62
 """Legal ring values lie strictly within +-2^62. Truncation needs one spare bit, and the
@@ -13,6 +13,7 @@ difference of two legal values, which a comparison takes, still has the right si
 
 DEFAULT_PRECISION = 20
 MAX_PRECISION = 40
+_NEAR_THE_LIMIT = 1 - 2**-7
 
 
 def limit(scale: int) -> float:
@@ -52,7 +53,12 @@ def encode(values: Tensor, scale: int) -> Tensor:
         require_in_range(magnitude(integers), scale)
         return (integers << scale).contiguous()
     reals = values.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
-    require_in_range(magnitude(reals), scale)
+    require_in_range(largest := magnitude(reals), scale)
+    if largest > limit(scale) * _NEAR_THE_LIMIT:
+        warn_of_range(
+            f"a value of size {largest:.4g} is so near the limit of {limit(scale):.4g} that "
+            "adding to it could overflow unnoticed. Scale the data down."
+        )
     return reals.mul_(2.0**scale).round_().long()
 
 

@@ -164,9 +164,9 @@ def _batch_norm_in_eval(
     else:
         root = spread.remember("inverse", epsilon, lambda: squares.inverse_root(spread, epsilon))
         inverse = as_tensor_like(root, x)
-    deviations = x - _by_channel(mean, x)
+    centred = value_of(x - _by_channel(mean, x)).alias()
     # The product with the factor sets the alarm long before these are out of range.
-    checks.bounded(value_of(deviations), encoding.limit(value_of(deviations).scale))
+    deviations = as_tensor_like(checks.bounded(centred, encoding.limit(centred.scale)), x)
     factor = to_operand(inverse)
     gain = None if weight is None else to_operand(weight)
     if isinstance(factor, Value) and isinstance(gain, Value):

@@ -25,7 +25,10 @@ from hushtorch.tensors.values.call import is_proven
 from hushtorch.tensors.values.value import RING_LIMIT, Value
 
 IN_RANGE = RING_LIMIT * (1 + 2**-8)
-"""The slack lets a bias or a thousand updates be added to an input before it needs a check."""
+"""The slack lets a bias or a thousand updates be added to an input before it needs a check.
+
+Only an input that is as near to the limit can then overflow unchecked, and encoding warns of one.
+"""
 
 
 def bound_of(op: Op[Value], public: Sequence[Tensor] = ()) -> float:
@@ -42,7 +45,7 @@ def needs_operands_in_range(op: Op[Value], public: Sequence[Tensor]) -> bool:
     if is_proven.get():
         return True
     if isinstance(primitive, protocols.Compare):  # It takes only their difference.
-        return sum(value.ring_bound for value in op.inputs) > 2 * IN_RANGE
+        return sum(value.ring_bound for value in op.inputs) > 2 * RING_LIMIT
     is_exact = isinstance(primitive, LinearMap | protocols.Refresh | protocols.Flag) or (
         isinstance(primitive, protocols.Multiply) and primitive.factor is None
     )

@@ -8,7 +8,7 @@ from hushtorch import protocols
 from hushtorch.errors import RangeError
 from hushtorch.protocols.alarm_checks import SURELY_IN_RANGE
 from hushtorch.runtime.coordinator.alarms import Cause
-from hushtorch.tensors.values import bounds, primitives
+from hushtorch.tensors.values import primitives
 from hushtorch.tensors.values.backends import SharedBackend
 from hushtorch.tensors.values.call import current_call, is_proven
 from hushtorch.tensors.values.launching import in_range, launch, op_of
@@ -57,7 +57,7 @@ def require_below(value: Value, limit: float, problem: str) -> Value:
 
 def fit_to_reveal(value: Value) -> Value:
     """The value, with a check of its range if it may have wrapped around."""
-    return in_range(value) if value.ring_bound > 2 * bounds.IN_RANGE else value
+    return in_range(value) if value.ring_bound > 2 * RING_LIMIT else value
 
 
 def blinded(value: Value) -> Value:
