@@ -27,13 +27,13 @@ POSITIVE = by_decades(UNIT, 1e12)
 ANY = torch.cat([evenly(-1e6, 1e6), evenly(-1000, 1000), evenly(-25, 25), torch.arange(-24, 25)])
 FUNCTIONS = {
     # The input, and the rounds that the docs give.
-    "exp": (torch.exp, torch.cat([evenly(-1000, 0), evenly(-40, 29)]), 16),
-    "reciprocal": (torch.reciprocal, torch.cat([POSITIVE, -POSITIVE]), 27),
+    "exp": (torch.exp, torch.cat([evenly(-1000, 0), evenly(-40, 29)]), 17),
+    "reciprocal": (torch.reciprocal, torch.cat([POSITIVE, -POSITIVE]), 28),
     "log": (torch.log, POSITIVE, 20),
     "log1p": (torch.log1p, POSITIVE - 1, 20),
-    "sqrt": (torch.sqrt, POSITIVE - UNIT, 22),
-    "rsqrt": (torch.rsqrt, POSITIVE, 22),
-    "pow": (lambda x: x**1.3, by_decades(1e-3, 1e3), 24),
+    "sqrt": (torch.sqrt, POSITIVE - UNIT, 23),
+    "rsqrt": (torch.rsqrt, POSITIVE, 23),
+    "pow": (lambda x: x**1.3, by_decades(1e-3, 1e3), 25),
     "sigmoid": (torch.sigmoid, ANY, 19),
     "tanh": (torch.tanh, ANY, 19),
     "erf": (torch.erf, ANY, 19),
@@ -41,13 +41,13 @@ FUNCTIONS = {
     "gelu-tanh": (lambda x: functional.gelu(x, approximate="tanh"), ANY, 18),
     "silu": (functional.silu, ANY, 18),
     "softplus": (functional.softplus, ANY, 18),
-    "sin": (torch.sin, ANY, 14),
-    "cos": (torch.cos, ANY, 14),
+    "sin": (torch.sin, ANY, 17),
+    "cos": (torch.cos, ANY, 17),
 }
 LOGITS = torch.cat([evenly(-1000, 1000)[1:], evenly(-5, 5)[1:]]).view(2, 1000)
-FUNCTIONS["softmax"] = (lambda x: x.softmax(1), LOGITS, 83)
-FUNCTIONS["log_softmax"] = (lambda x: x.log_softmax(1), LOGITS, 79)
-FUNCTIONS["logsumexp"] = (lambda x: x.logsumexp(1), LOGITS, 79)
+FUNCTIONS["softmax"] = (lambda x: x.softmax(1), LOGITS, 85)
+FUNCTIONS["log_softmax"] = (lambda x: x.log_softmax(1), LOGITS, 80)
+FUNCTIONS["logsumexp"] = (lambda x: x.logsumexp(1), LOGITS, 80)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -96,7 +96,7 @@ def test_other_precisions(function, bits):
         (torch.rsqrt, 0),
         (torch.reciprocal, 0),
         (lambda x: x**1.5, -1),
-        (lambda x: x**x, -1),
+        (lambda x: x**x, -0.5),
     ],
 )
 def test_a_value_outside_the_domain_raises(hide, function, value):

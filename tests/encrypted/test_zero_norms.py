@@ -59,6 +59,6 @@ def test_the_cosine_loss_takes_integers(hide):
 
 def test_other_divisions_by_zero_are_still_refused(hide):
     zeros = hide(torch.zeros(2))
-    for dividend, divisor in (zeros + 1, zeros + 1e-8), (zeros, zeros):
-        with pytest.raises(sy.RangeError, match=r"secret divisor.*of 1e-06 or more"):
-            dividend / divisor
+    for dividend in zeros + 1, zeros, 1:
+        with pytest.raises(sy.RangeError, match=r"secret divisor is zero.*such as 1e-8"):
+            dividend / zeros

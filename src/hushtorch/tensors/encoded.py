@@ -11,7 +11,7 @@ from hushtorch.tensors.handlers import HANDLERS
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.values.backends import WorkerBackend
 from hushtorch.tensors.values.layout import Layout
-from hushtorch.tensors.values.value import Value
+from hushtorch.tensors.values.value import Number, Value
 from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.torch_internals import WRAPPER_OPTIONS, OpOverload, make_wrapper_subclass
 
@@ -34,6 +34,12 @@ class EncodedTensor(WrapperTensor):
         cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return HANDLERS["encoded_op"](op, args, kwargs or {})
+
+    def __rtruediv__(self, dividend: Any) -> Tensor:
+        """Torch would multiply by the reciprocal, which for a large divisor has few digits."""
+        return (
+            torch.div(dividend, self) if isinstance(dividend, Tensor | Number) else NotImplemented
+        )
 
     @classmethod
     def _over(cls, storage: Storage, layout: Layout, dtype: torch.dtype) -> Self:

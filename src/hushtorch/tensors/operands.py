@@ -15,7 +15,7 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values import logic, primitives, residuals
 from hushtorch.tensors.values.backends import CLEAR, Backend
 from hushtorch.tensors.values.call import AtenCall, current_call, is_in_backward
 from hushtorch.tensors.values.layout import Layout, contiguous
@@ -93,6 +93,7 @@ def to_tensor(value: Operand, spec: ResultSpec | None) -> EncodedTensor:
     dense = primitives.lay_out(value, spec.layout)
     if dense.buffer is not value.buffer:
         moments.carry_over(value, dense)
+        residuals.carry_over(value, dense)
     return _wrap(Storage.of(dense), spec)
 
 

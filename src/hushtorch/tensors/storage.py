@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors import moments
-from hushtorch.tensors.values import arithmetic, logic, primitives
+from hushtorch.tensors.values import arithmetic, logic, primitives, residuals
 from hushtorch.tensors.values.backends import Backend
 from hushtorch.tensors.values.call import AtenCall, OptimizerStep, is_in_backward
 from hushtorch.tensors.values.layout import Layout, contiguous
@@ -74,6 +74,7 @@ class Storage:
             content = primitives.lay_out(value.expand(layout.shape), layout)
             if content.buffer is not value.buffer:
                 moments.carry_over(value, content)
+                residuals.carry_over(value, content)
         else:
             before = self.read(contiguous((size,)), dtype)
             before, value = arithmetic.align(before, source, precision=kept)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from hushtorch.protocols.alarm_checks import SURELY_IN_RANGE
 from hushtorch.ring.encoding import limit
 from hushtorch.tensors.moments.record import (
     FINE_SQUARES,
@@ -32,7 +33,7 @@ from hushtorch.tensors.moments.record import (
 from hushtorch.tensors.values import arithmetic, primitives
 from hushtorch.tensors.values.arithmetic import Term, as_number
 from hushtorch.tensors.values.call import current_call
-from hushtorch.tensors.values.value import Format, Number, Operand, Value
+from hushtorch.tensors.values.value import RING_LIMIT, Format, Number, Operand, Value
 
 _SMALL_CONSTANT = 2.0**-10
 """Beside a larger constant, a square's lost digits do not change the root."""
@@ -200,7 +201,9 @@ def _sum_of_squares(
             weights[bound] = weights.get(bound, 0) + factor * weight
     if total_bound(weights) > limit(like.scale):  # The ordinary result has to fit too.
         weights = {Bound(limit(like.scale)): 1}
-    format = format_for(total_bound(weights), precision)
+    # A check may refuse values just below the limit. No gradient comes near it, but data may.
+    margin = 1 if current_call.get().on_gradients else RING_LIMIT / SURELY_IN_RANGE
+    format = format_for(total_bound(weights) * margin, precision)
     compute = functools.partial(add_up, moments, constant or 0, format)
     moment = derived(kind, compute, like, format, moments, weights)
     is_lost = kind is not Kind.SQUARES and (is_weighted or current_call.get().on_gradients)

@@ -23,6 +23,7 @@ from hushtorch.tensors.rules import (  # noqa: F401
     rounding,
     secret_indexing,
     sequences,
+    sigmoid,
     softmax,
     statistics,
     windows,

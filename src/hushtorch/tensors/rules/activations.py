@@ -24,19 +24,13 @@ _GELU_SLOPES = {
     for kind in _GELUS
 }
 
-rule(aten.sigmoid)(lambda x: step(x, torch.sigmoid, width=2))
 rule(aten.tanh)(lambda x: step(x, torch.tanh, width=1, low=-1))
 rule(aten.erf)(lambda x: step(x, torch.erf, width=1, low=-1))
 rule(aten.erfc)(lambda x: add(1, step(x, torch.erf, width=1, low=-1), times=-1))
 rule(aten.silu)(lambda x: ramp(x, functional.silu, width=2))
 
 
-# Torch decomposes the next six too, but by code that imports its compiler, which is slow.
-@tensor_rule(aten.sigmoid_backward.default)
-def sigmoid_backward(op: OpOverload, grad: Tensor, output: Tensor) -> Tensor:
-    return grad * (output * (1 - output))
-
-
+# Torch decomposes the next five too, but by code that imports its compiler, which is slow.
 @tensor_rule(aten.tanh_backward.default)
 def tanh_backward(op: OpOverload, grad: Tensor, output: Tensor) -> Tensor:
     return grad * (1 - output * output)

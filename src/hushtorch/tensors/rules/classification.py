@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hushtorch.errors import RangeError
 from hushtorch.ring.bilinear import Elementwise
-from hushtorch.tensors.functions import elementary
+from hushtorch.tensors.functions import division
 from hushtorch.tensors.rules import reductions
 from hushtorch.tensors.rules.losses import MEAN, NONE
 from hushtorch.tensors.rules.table import aten, rule
@@ -99,7 +99,7 @@ def _picks(
 
     format = real_format(x if isinstance(x, Value) else picks)
     if weight is not None:
-        ratio = rescale(elementary.divide(1, total_weight), format, count)
+        ratio = rescale(division.divide(1, total_weight), format, count)
         return multiply(picks, ratio), total_weight, count
     with checks.proven():  # The total is one of so few integers that a table is quickest.
         totals = torch.arange(count + 1)

@@ -9,13 +9,12 @@ from torch import Tensor
 from hushtorch.errors import UnsupportedError
 from hushtorch.tensors import moments
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import epsilons, lazy, logic, masks, primitives
+from hushtorch.tensors.values import lazy, logic, masks, primitives, residuals
 from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Number, Operand, Value
 
 rule(aten.eq)(masks.equal)
-rule(aten.minimum)(logic.minimum)
 rule(aten.where.self)(masks.where)
 
 
@@ -25,7 +24,7 @@ def less(left: Operand, right: Operand) -> Value:
         left = moments.with_its_sign(left)
     elif isinstance(right, Value) and isinstance(left, Number) and not left:
         right = moments.with_its_sign(right)
-    return masks.less(left, right)
+    return residuals.less(left, right) or masks.less(left, right)
 
 
 rule(aten.gt)(lambda left, right: less(right, left))
@@ -91,16 +90,20 @@ def masked_fill(x: Value | Tensor, mask: Operand, filler: Operand) -> Value:
 @rule(aten.maximum)
 def maximum(left: Operand, right: Operand) -> Value:
     largest = moments.note_maximum(logic.maximum(left, right), left, right)
-    has_epsilon = epsilons.was_lost(left) or epsilons.was_lost(right)
-    return epsilons.noted(largest) if has_epsilon else largest
+    return residuals.note_maximum(largest, left, right)
+
+
+@rule(aten.minimum)
+def minimum(left: Operand, right: Operand) -> Value:
+    return residuals.note_minimum(logic.minimum(left, right), left, right)
 
 
 @rule(aten.clamp, aten.clamp_min)
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
     if min is not None and not (isinstance(min, float) and min == -math.inf):
-        x = epsilons.note_if_lost(maximum(x, min), min)
+        x = maximum(x, min)
     if max is not None and not (isinstance(max, float) and max == math.inf):
-        x = logic.minimum(x, max)
+        x = minimum(x, max)
     return secret(x)
 
 

@@ -1,35 +1,46 @@
 """Arithmetic, with broadcasting."""
 
 from hushtorch.tensors import moments
+from hushtorch.tensors.functions import division
+from hushtorch.tensors.functions.elementary import is_gradient_of
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import arithmetic, epsilons, logic, masks
+from hushtorch.tensors.values import arithmetic, logic, masks, residuals
 from hushtorch.tensors.values.value import Number, Operand, Value
 
 
 @rule(aten.neg)
 def neg(x: Value) -> Value:
-    return moments.note_sum(arithmetic.negate(x), (-1, x))
+    return _noted_sum((-1, x))
 
 
 @rule(aten.mul)
 def mul(left: Operand, right: Operand) -> Value:
     if mask := masks.as_additive(left, right):
         return mask
+    if reordered := division.times_gradient(left, right):
+        return reordered
+    if isinstance(left, Value) and isinstance(right, Value):
+        views = [(each.layout, each.format) for each in (left, right)]
+        if left.buffer is not right.buffer or views[0] != views[1]:
+            return moments.multiply(left, right)
+        if is_gradient_of("Reciprocal"):
+            return division.squared_reciprocal(left)
+        return residuals.note_square(moments.multiply(left, right), left)
     product = moments.multiply(left, right)
-    # A multiple keeps the note that an epsilon rounded to zero. See values/epsilons.py.
-    is_scaled = isinstance(right, Number) and right != 0
-    return epsilons.noted(product) if is_scaled and epsilons.was_lost(left) else product
+    value, factor = (left, right) if isinstance(left, Value) else (right, left)
+    if residuals.of(value) and isinstance(factor := arithmetic.as_number(factor), Number):
+        return residuals.note_sum(product, (factor, value))
+    return product
 
 
 @rule(aten.add)
 def add(left: Operand, right: Operand, alpha: Number = 1) -> Value:
-    total = moments.note_sum(arithmetic.add(left, right, alpha), (1, left), (alpha, right))
-    return epsilons.note_if_lost(total, right) if alpha == 1 else total
+    return _noted_sum((1, left), (alpha, right))
 
 
 @rule(aten.sub)
 def sub(left: Operand, right: Operand, alpha: Number = 1) -> Value:
-    return moments.note_sum(arithmetic.add(left, right, -alpha), (1, left), (-alpha, right))
+    return _noted_sum((1, left), (-alpha, right))
 
 
 @rule(aten.rsub)
@@ -50,3 +61,7 @@ def signbit(x: Value) -> Value:
 @rule(aten.sign, aten.sgn)
 def sign(x: Value) -> Value:
     return logic.sign(moments.with_its_sign(x))
+
+
+def _noted_sum(*terms: arithmetic.Term) -> Value:
+    return residuals.note_sum(moments.note_sum(arithmetic.weighted_sum(*terms), *terms), *terms)

@@ -2,13 +2,14 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from hushtorch.errors import RangeError
-from hushtorch.tensors import moments
-from hushtorch.tensors.functions import elementary
+from hushtorch.ring.words import broadcast_shape
+from hushtorch.tensors.functions import powers
+from hushtorch.tensors.functions.division import divide
 from hushtorch.tensors.functions.elementary import cosine, exp, log
+from hushtorch.tensors.rules import elementwise
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import logic
 from hushtorch.tensors.values.arithmetic import (
@@ -19,7 +20,7 @@ from hushtorch.tensors.values.arithmetic import (
     weighted_sum,
 )
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import Number, Operand, Value
+from hushtorch.tensors.values.value import Number, Operand, Value, shape_of
 
 rule(aten.exp)(exp)
 rule(aten.exp2)(lambda x: exp(multiply(x, math.log(2))))
@@ -29,22 +30,21 @@ rule(aten.cosh)(lambda x: weighted_sum((0.5, exp(x)), (0.5, exp(negate(x)))))
 rule(aten.log)(log)
 rule(aten.log2)(lambda x: multiply(log(x), 1 / math.log(2)))
 rule(aten.log10)(lambda x: multiply(log(x), 1 / math.log(10)))
-rule(aten.log1p)(lambda x: log(add(x, 1)))
-rule(aten.rsqrt)(lambda x: elementary.power(x, -0.5))
-rule(aten.reciprocal)(lambda x: elementary.divide(1, x))
+rule(aten.log1p)(lambda x: log(elementwise.add(x, 1)))
+rule(aten.rsqrt)(lambda x: powers.power(x, -0.5))
+rule(aten.reciprocal)(lambda x: divide(1, x))
 rule(aten.cos)(cosine)
 rule(aten.sin)(lambda x: cosine(x, shift_in_turns=-0.25))
-rule(aten.tan)(lambda x: elementary.divide(cosine(x, shift_in_turns=-0.25), cosine(x)))
+rule(aten.tan)(lambda x: divide(cosine(x, shift_in_turns=-0.25), cosine(x)))
 
 
 @rule(aten.pow)
 def power(base: Operand, exponent: Operand) -> Value:
+    shape = broadcast_shape(shape_of(base), shape_of(exponent))
     base, exponent = as_number(base), as_number(exponent)
     if isinstance(exponent, Number):
-        return elementary.power(secret(base), exponent)
-    if isinstance(base, Value):
-        return exp(multiply(log(base), exponent))
-    return exp(multiply(torch.as_tensor(base, dtype=torch.float64).log(), exponent))
+        return powers.power(secret(base), exponent).expand(shape)
+    return powers.elementwise_power(base, exponent).expand(shape)
 
 
 @rule(aten.xlogy)
@@ -56,10 +56,10 @@ def x_log_y(x: Operand, y: Operand) -> Value:
 @rule(aten.div)
 def quotient(dividend: Operand, divisor: Operand) -> Value:
     if isinstance(divisor, Value):
-        return elementary.divide(dividend, divisor)
+        return divide(dividend, divisor)
     refuse_public_zero(divisor)
     inverse = 1 / (divisor.double() if isinstance(divisor, Tensor) else divisor)
-    return moments.multiply(dividend, inverse)
+    return elementwise.mul(dividend, inverse)
 
 
 def refuse_public_zero(divisor: Operand, rounds_to_zero: float = 0) -> None:

@@ -9,40 +9,10 @@ from torch.nn import functional
 
 from hushtorch.errors import RangeError
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.rules.table import aten, composite, tensor_rule
+from hushtorch.tensors.rules.table import aten, composite
 from hushtorch.tensors.values.value import visible
-from hushtorch.torch_internals import OpOverload
 
 NONE, MEAN = range(2)  # torch's reductions
-_UNIT = 2.0**-20
-_SLACK = 1e-3
-"""Rounding can leave a probability a little outside its range."""
-
-
-@tensor_rule(aten.binary_cross_entropy.default)
-def binary_cross_entropy(
-    op: OpOverload, x: Tensor, target: Tensor, weight: Any = None, reduction: int = MEAN
-) -> Tensor:
-    for each in x, target:
-        _require_within(each, -_SLACK, 1 + _SLACK, "probabilities and targets run from 0 to 1")
-    x = _inside_zero_and_one(x)
-    losses = (target - 1) * (1 - x).log() - target * x.log()
-    return _reduce(losses if weight is None else losses * weight, reduction)
-
-
-@tensor_rule(aten.binary_cross_entropy_backward.default)
-def binary_cross_entropy_backward(
-    op: OpOverload,
-    grad: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Any = None,
-    reduction: int = MEAN,
-) -> Tensor:
-    x = _inside_zero_and_one(x)
-    grad = grad / x.numel() if reduction == MEAN else grad
-    grad = grad if weight is None else grad * weight
-    return grad * (1 - target) / (1 - x) - grad * target / x
 
 
 @composite(aten.soft_margin_loss.default)
@@ -54,7 +24,7 @@ def soft_margin(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
 def poisson(
     x: Tensor, target: Tensor, is_log: bool, full: bool, epsilon: float, reduction: int
 ) -> Tensor:
-    losses = x.exp() - target * x if is_log else x - target * (x + max(epsilon, _UNIT)).log()
+    losses = x.exp() - target * x if is_log else x - target * (x + epsilon).log()
     if full:
         count = target.clamp(min=1)
         stirling = (count + 0.5) * count.log() - count + 0.5 * math.log(math.tau)
@@ -159,11 +129,6 @@ def _require_within(x: Tensor, lowest: float, highest: float, bounds: str) -> No
     content = x._read() if isinstance(x, EncodedTensor) else x
     if (seen := visible(content)) is not None and ((seen < lowest) | (seen > highest)).any():
         raise RangeError(f"a value is out of bounds: {bounds}")
-
-
-def _inside_zero_and_one(probability: Tensor) -> Tensor:
-    """A sigmoid rounds to exactly 0 or 1 from logits of about 14, where the loss levels off."""
-    return probability.clamp(_UNIT, 1 - _UNIT)
 
 
 def _reduce(losses: Tensor, reduction: int) -> Tensor:

@@ -17,12 +17,12 @@ from hushtorch.ring.bilinear import Elementwise
 from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors import moments
-from hushtorch.tensors.functions import elementary
+from hushtorch.tensors.functions import elementary, powers
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.moments import Kind
 from hushtorch.tensors.rules.functions import quotient
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import epsilons, primitives
+from hushtorch.tensors.values import primitives
 from hushtorch.tensors.values.arithmetic import (
     add,
     as_number,
@@ -72,8 +72,7 @@ def addcmul(base: Operand, left: Operand, right: Operand, value: Number = 1) -> 
 def sqrt(x: Value) -> Value:
     is_state = x.format.extra_bits and moments.kind_of(x) in (None, Kind.STORED)
     if not (current_call.get().step and is_state):
-        root = elementary.power(x, 0.5)
-        return epsilons.noted(root) if epsilons.was_lost(x) else root
+        return powers.power(x, 0.5)
     raised = primitives.combine(x.backend, [(1, x)], 2, x.shape, x.format)
     # A centred moment can round to below zero, which gives zero here.
     return Normalised(raised).power(0.5, elementary.fine_format(x))
@@ -85,7 +84,7 @@ def addcdiv(base: Operand, dividend: Operand, divisor: Operand, value: Number = 
         return add(base, quotient(dividend, divisor), times=value)
     dividend, divisor = (moments.finest_moment(secret(each)) for each in (dividend, divisor))
     precision = real_format(divisor).precision
-    inverse = elementary.reciprocal(divisor, Format(precision, precision + _ROOT_BITS))
+    inverse = Normalised(divisor, is_signed=True).power(-1, Format(precision, precision + 1))
     scale = RANGE_BITS - _RATIO_BITS - inverse.scale
     ratio = primitives.ring_product(
         Elementwise(), rescale(dividend, Format(precision, scale)), inverse

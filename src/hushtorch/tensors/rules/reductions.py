@@ -10,7 +10,7 @@ from hushtorch.errors import RangeError
 from hushtorch.tensors import moments
 from hushtorch.tensors.functions import squares
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import logic, primitives, tournament
+from hushtorch.tensors.values import logic, primitives, residuals, tournament
 from hushtorch.tensors.values.arithmetic import add, align, real_format, rescale
 from hushtorch.tensors.values.layout import positive_dims
 from hushtorch.tensors.values.products import multiply
@@ -28,7 +28,9 @@ def total(
 
 @rule(aten.sum)
 def noted_total(x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return moments.note_total(total(x, dim, keepdim, dtype), x, positive_dims(dim, x.ndim))
+    dims = positive_dims(dim, x.ndim)
+    result = moments.note_total(total(x, dim, keepdim, dtype), x, dims)
+    return residuals.note_total(result, x, dims)
 
 
 @rule(aten.mean)
@@ -38,7 +40,8 @@ def mean(x: Value, dim: Dims = None, keepdim: bool = False, dtype: object = None
     if not count:
         raise RangeError("the mean of no elements is NaN, which fixed point cannot hold")
     result = squares.mean(x, dims, x.format if x.scale else real_format(x), count)
-    return moments.note_total(result, x, dims, 1 / count)
+    result = moments.note_total(result, x, dims, 1 / count)
+    return residuals.note_total(result, x, dims, is_mean=True)
 
 
 def shrink(summed: Value, count: float) -> Value:
