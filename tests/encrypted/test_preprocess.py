@@ -32,10 +32,10 @@ def dealt_during(work):
 
 def test_what_is_dealt_is_used_once_and_then_dealing_is_live(share, ann, ben):
     values = reals(5000)
-    x = share(values)
+    x, y = share(values), share(values)
 
     def step():
-        return (x * x - 1).relu()
+        return (x * y - 1).relu()
 
     def checked_step():
         assert_matches(step(), (values * values - 1).relu())
@@ -116,6 +116,24 @@ def test_the_online_phase_outlives_the_dealer(protocol):
         assert torch.equal(model(x).argmax(1).get(), expected)
         with pytest.raises(sy.WorkerError, match="'dealer' is gone"):
             model(x).get()
+
+
+def test_trained_weights_can_be_revealed_after_the_dealer_has_gone():
+    plain_model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    with sy.local_cluster("a", "b", "dealer") as (a, b, dealer):
+        model, rows = (
+            sy.share(t, a, b, crypto_provider=dealer) for t in (copy.deepcopy(plain_model), x)
+        )
+
+        def step(model=model, rows=rows):
+            model(rows).sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+        sy.preprocess(step)
+        os.kill(dealer.pid, signal.SIGKILL)
+        step()
+        step(plain_model, x)
+        torch.testing.assert_close(model.decrypt().weight, plain_model.weight, atol=1e-5, rtol=0)
 
 
 def test_three_holders_with_the_script_as_dealer(cluster):

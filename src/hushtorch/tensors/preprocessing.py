@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable
+from typing import cast
 
 from hushtorch.errors import UsageError
 from hushtorch.ranges import require_count
@@ -10,8 +11,11 @@ from hushtorch.runtime.coordinator.trace import Trace, tracing
 from hushtorch.runtime.coordinator.traffic import finish_deferred
 from hushtorch.runtime.op import Op
 from hushtorch.runtime.transport.messages import Ref
+from hushtorch.tensors.reachable import reachable_from
 from hushtorch.tensors.rollback import UndoLog
 from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.values.backends import Shares
+from hushtorch.tensors.values.value import Value
 from hushtorch.torch_internals import tree_leaves
 
 _BOOKKEEPING_BYTES = 2048  # What a holder spends on one op's preprocessing, however small.
@@ -74,4 +78,14 @@ def _trace(step: Callable[[], object], times: int, max_bytes: int) -> dict[Group
                     f"{max_bytes / 1e6:,.1f} MB. Deal for fewer steps or a smaller batch, or raise "
                     "max_bytes if the holders have the memory."
                 )
+        # Revealing an alarm takes the dealer, who may be gone when the weights are revealed.
+        for each in reachable_from(step) if times else ():
+            if issubclass(type(each), SharedTensor) and _has_alarm(cast(SharedTensor, each)):
+                cast(SharedTensor, each)._reveal()
     return ops
+
+
+def _has_alarm(tensor: SharedTensor) -> bool:
+    content = tensor._storage and tensor._storage.content
+    shares = vars(content.buffer).get("handle") if isinstance(content, Value) else None
+    return isinstance(shares, Shares) and bool(shares.causes)
