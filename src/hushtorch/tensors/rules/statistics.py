@@ -74,7 +74,7 @@ def vector_norm(
     if math.isinf(order):
         return (torch.amax if order > 0 else torch.amin)(x.abs(), dim or (), keepdim)
     sizes = x.abs()
-    if not _is_scaled(order):
+    if not _is_scaled(order) or not x.numel():
         return sizes.pow(order).sum(dim, keepdim).pow(1 / order)
     # In units of the element that counts most, the powers are at most 1 and their sum at least 1.
     unit = (torch.amax if order > 0 else torch.amin)(sizes, dim or (), True)

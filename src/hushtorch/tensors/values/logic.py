@@ -23,7 +23,7 @@ from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import EXACT, Number, Operand, Value, shape_of
 
-_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 
 
 def less(left: Operand, right: Operand) -> Value:

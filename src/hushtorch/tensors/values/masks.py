@@ -42,7 +42,7 @@ def as_additive(left: Operand, right: Operand) -> Value | None:
         return None
     format, shape = real_format(x), broadcast_shape(x.shape, shape_of(other))
     stand_in = math.copysign(minus_infinity(format.precision), factor)
-    if x.dtype is torch.bool:
+    if x.dtype is torch.bool or (not x.scale and x.bound <= max(_ENTRIES)):
         return rescale(x, format, stand_in).expand(shape)
     entries = torch.tensor(_ENTRIES)
     with checks.proven():
