@@ -34,22 +34,22 @@ def pairs(count):
 
 @pytest.mark.parametrize("divide", DIVISIONS.values(), ids=DIVISIONS)
 @quietly
-def test_division_by_a_number(hide, divide):
+def test_division_by_a_number(share, divide):
     for d in 1, -1, 2, 7, -10, 2**20, 2**30 - 1, 10**9 + 7, -(3**30), 2**58 - 1, 2**61, -TOP:
         x = of_every_size(200)
         x = torch.cat([x, x - x.fmod(d), torch.tensor([0, -1, TOP, -TOP, 123456789, 10**8])])
-        assert torch.equal(plain(divide(hide(x), d)), divide(x, d)), d
+        assert torch.equal(plain(divide(share(x), d)), divide(x, d)), d
 
 
 @pytest.mark.parametrize("divide", DIVISIONS.values(), ids=DIVISIONS)
 @quietly
-def test_division_by_a_tensor(hide, divide):
+def test_division_by_a_tensor(share, divide):
     x, d = pairs(1000)
-    assert torch.equal(plain(divide(hide(x), hide(d))), divide(x, d))
+    assert torch.equal(plain(divide(share(x), share(d))), divide(x, d))
     x, d = x[d.abs() < 2**58], d[d.abs() < 2**58]
-    assert torch.equal(plain(divide(hide(x), d)), divide(x, d))
+    assert torch.equal(plain(divide(share(x), d)), divide(x, d))
     x, d = x[:3, None], d[:4]
-    for left, right in (hide(x), d), (x, hide(d)), (hide(x[0, 0]), d), (hide(x), hide(d[0])):
+    for left, right in (share(x), d), (x, share(d)), (share(x[0, 0]), d), (share(x), share(d[0])):
         expected = divide(
             *(each if type(each) is torch.Tensor else plain(each) for each in (left, right))
         )
@@ -58,41 +58,41 @@ def test_division_by_a_tensor(hide, divide):
 
 @pytest.mark.parametrize("divide", DIVISIONS.values(), ids=DIVISIONS)
 @quietly
-def test_division_of_floats(hide, divide):
+def test_division_of_floats(share, divide):
     x = torch.cat([reals(50, spread=spread) for spread in (1, 1e3, 1e6, 1e10)])
     x = torch.cat([x, torch.arange(-8.0, 9)])
     secret, public = reals(len(x), spread=100), torch.linspace(0.11, 3, len(x), dtype=x.dtype)
     for ours, d in [(d, d) for d in (0.1, -0.25, 7, 6.283, 1e9 + 0.1, public)] + [
-        (hide(secret), secret)
+        (share(secret), secret)
     ]:
         expected = divide(x, d)
         if divide is DIVISIONS["trunc"]:  # Torch rounds the quotient first: 1 / 0.1 gives 10.
             expected = ((x - x.fmod(d)) / d).round()
-        torch.testing.assert_close(plain(divide(hide(x), ours)), expected, rtol=0, atol=2**-19)
+        torch.testing.assert_close(plain(divide(share(x), ours)), expected, rtol=0, atol=2**-19)
 
 
 @pytest.mark.parametrize("shift", [operator.rshift, torch.bitwise_right_shift])
 @quietly
-def test_shifts_to_the_right(hide, shift):
+def test_shifts_to_the_right(share, shift):
     x, counts = of_every_size(140), torch.arange(-2, 68).repeat(2)
     for count in 0, 1, 31, 61, 62, 63, 64, counts, counts.clamp(0, 40):
-        assert torch.equal(plain(shift(hide(x), count)), shift(x, count))
-    assert torch.equal(plain(shift(hide(x), hide(counts))), shift(x, counts))
-    assert torch.equal(plain(shift(x, hide(counts))), shift(x, counts))
+        assert torch.equal(plain(shift(share(x), count)), shift(x, count))
+    assert torch.equal(plain(shift(share(x), share(counts))), shift(x, counts))
+    assert torch.equal(plain(shift(x, share(counts))), shift(x, counts))
 
 
 @pytest.mark.parametrize("shift", [operator.lshift, torch.bitwise_left_shift])
 @quietly
-def test_shifts_to_the_left(hide, shift):
+def test_shifts_to_the_left(share, shift):
     counts = torch.arange(-2, 68)
     x = (of_every_size(70).abs() >> counts.clamp(0, 63)) * (counts % 2 * 2 - 1)
-    for left, right in (hide(x), counts), (hide(x), hide(counts)), (x, hide(counts)):
+    for left, right in (share(x), counts), (share(x), share(counts)), (x, share(counts)):
         assert torch.equal(plain(shift(left, right)), shift(x, counts))
     with pytest.raises(sy.RangeError, match="overflow"):
-        shift(hide(torch.tensor(1)), 63)
+        shift(share(torch.tensor(1)), 63)
 
 
-def test_every_spelling(share):
+def test_every_spelling(hide):
     def spellings(x, d):
         y = x.clone()
         y <<= 20
@@ -103,7 +103,7 @@ def test_every_spelling(share):
         return y, 100 // d, 100 % d, 1 << d, 999 >> d, x.int() // 3, x.int() % d, (x > 0) % 2
 
     x, d = torch.tensor([-1000, 0, 1234]), torch.tensor([3, 5, 7])
-    for ours, theirs in zip(spellings(share(x), share(d)), spellings(x, d), strict=True):
+    for ours, theirs in zip(spellings(hide(x), hide(d)), spellings(x, d), strict=True):
         torch.testing.assert_close(plain(ours), theirs, rtol=0, atol=0)
 
 

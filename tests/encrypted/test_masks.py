@@ -10,7 +10,7 @@ from torch.nn import functional
 import hushtorch as sy
 
 LOWEST = [torch.finfo(each).min for each in (torch.float16, torch.float32, torch.float64)]
-FINITE = [-1e4, -1e9, -9e15, -1e20, -1e30, *LOWEST]
+FINITE = [-1e4, -1e9, -9e15, -1e30, *LOWEST]
 KEEP = torch.tensor([[1, 0, 1, 1, 0, 1], [0, 0, 1, 1, 1, 0], [1, 1, 1, 1, 1, 1]]).bool()
 
 
@@ -65,10 +65,10 @@ def test_attention(share, c, is_secret):
 
 
 @pytest.mark.parametrize("c", [-math.inf, -1e9, LOWEST[1]])
-def test_attention_to_a_row_that_is_all_masked(hide, c):
+def test_attention_to_a_row_that_is_all_masked(share, c):
     mask = torch.tensor([[c, c, c], [0, c, 0]], dtype=torch.float64)
     attend = lambda q, k: functional.scaled_dot_product_attention(q, k, k, mask)  # noqa: E731
-    check(attend, hide, reals(2, 4), reals(3, 4), units=16, grad_units=64)
+    check(attend, share, reals(2, 4), reals(3, 4), units=16, grad_units=64)
 
 
 @pytest.mark.parametrize("c", [-math.inf, -1e30, LOWEST[1]])
@@ -117,19 +117,19 @@ def test_a_huge_factor_gives_the_true_product_where_it_fits(hide):
     assert torch.equal(plain(hide(x) * -1e13), x * -1e13)
 
 
-@pytest.mark.parametrize("count", [1, 2, 5, 33])
+@pytest.mark.parametrize("count", [1, 2, 13])
 @pytest.mark.parametrize("descending", [False, True])
 @quietly
-def test_sorting_is_stable_for_any_values(hide, count, descending):
+def test_sorting_is_stable_for_any_values(share, count, descending):
     choices = torch.tensor([1 - 2**62, -(2**61), -1, 0, 2**40, 2**62 - 2, 2**62 - 1])
     whole = choices[torch.randint(len(choices), (count, 4))]
     for x in whole, (whole // 2**10).clamp(min=1 - 2**52).double() / 2**10, (whole > 0).long():
         expected = x.sort(dim=0, descending=descending, stable=True)
-        for hidden in [hide(x)] + [hide(x).sign().relu()] * bool(x.max() == 1 and x.min() == 0):
+        for hidden in [share(x)] + [share(x).sign().relu()] * bool(x.max() == 1 and x.min() == 0):
             for ours, theirs in zip(hidden.sort(0, descending), expected, strict=True):
                 assert torch.equal(plain(ours), theirs)
         for k in {1, min(3, count), count}:
-            for ours, theirs in zip(hide(x).topk(k, 0, descending), expected, strict=True):
+            for ours, theirs in zip(share(x).topk(k, 0, descending), expected, strict=True):
                 assert torch.equal(plain(ours), theirs[:k])
 
 

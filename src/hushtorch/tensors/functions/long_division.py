@@ -23,9 +23,8 @@ from hushtorch.tensors.values.arithmetic import (
     subtract,
     weighted_sum,
 )
-from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import EXACT, Format, Value
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Format, Value
 
 _INVERSE_BITS = 61
 _LIMB = 30
@@ -52,8 +51,8 @@ def divide(x: Value, divisor: Value | Tensor, toward_zero: bool) -> tuple[Value,
         quotient, rest = _by_public(ring, divisor * 2**x.scale, toward_zero)
     else:
         quotient, rest = _by_secret(ring, divisor.read_as(EXACT), toward_zero)
-        largest = divisor.buffer.bound
-    quotient = checks.bounded(quotient, x.buffer.bound + 1)
+        largest = divisor.ring_bound
+    quotient = checks.bounded(quotient, x.ring_bound + 1)
     return quotient, checks.bounded(rest, largest + 1).read_as(x.format)
 
 

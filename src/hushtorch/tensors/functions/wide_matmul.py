@@ -15,11 +15,9 @@ from hushtorch.tensors.values.arithmetic import (
     gradient_bits,
     real_format,
     rescale,
-    weighted_sum,
     with_extra_bits,
 )
-from hushtorch.tensors.values.launching import RING_LIMIT
-from hushtorch.tensors.values.value import EXACT, Value
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
 
 _CUT = 20
 _CHUNK = 1 << 19
@@ -36,7 +34,7 @@ def scaled_dots(left: Value, right: Value, factor: float) -> Value:
     extra_bits = min(gradient_bits(), extra_bits_after(factor))
     factor = math.ldexp(factor, extra_bits - format.scale)
     format = with_extra_bits(format.precision, extra_bits)
-    if left.buffer.bound * right.buffer.bound * length < RING_LIMIT:
+    if left.ring_bound * right.ring_bound * length < RING_LIMIT:
         return primitives.rounded_product(Matmul(), left, right.movedim(0, 1), factor, format)
 
     terms = []
@@ -46,9 +44,12 @@ def scaled_dots(left: Value, right: Value, factor: float) -> Value:
         dots = primitives.ring_product(Matmul(), rows, columns.movedim(0, 1))
         blocks = primitives.reshape(dots, (2, left.shape[0], 2, right.shape[0]))
         for i, j in itertools.product(range(2), repeat=2):
-            block = blocks[i, :, j].read_as(format)
-            terms.append((1, rescale(block, format, math.ldexp(factor, cut * (i + j)))))
-    return weighted_sum(*terms)
+            fraction, whole = math.modf(math.ldexp(factor, cut * (i + j)))
+            if whole:
+                terms.append((int(whole), blocks[i, :, j]))
+            if fraction:
+                terms.append((1, primitives.truncate(blocks[i, :, j], fraction, EXACT)))
+    return primitives.combine(left.backend, terms, 0, (left.shape[0], right.shape[0]), format)
 
 
 @checks.proven()

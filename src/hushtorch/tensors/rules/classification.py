@@ -13,6 +13,7 @@ from hushtorch.tensors.rules.losses import MEAN, NONE
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import checks, logic, lookup, primitives
 from hushtorch.tensors.values.arithmetic import (
+    add,
     encode_public,
     negate,
     real_format,
@@ -20,9 +21,8 @@ from hushtorch.tensors.values.arithmetic import (
     secret,
     weighted_sum,
 )
-from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import Value, visible
+from hushtorch.tensors.values.value import RING_LIMIT, Value, visible
 
 Input = Value | Tensor
 _ALL_IGNORED = "every target is ignored, so the mean loss is NaN"
@@ -86,30 +86,29 @@ def _picks(
     picks = primitives.compare("equal", column, candidates)
     with checks.proven():
         total_weight = hits = checks.bounded(reductions.total(picks), count)
-    if is_secret:
-        with checks.proven():
+        if is_secret:
             ignored = reductions.total(logic.equal(target, ignore_index))
             misses = weighted_sum((1, count), (-1, hits), (-1, ignored))
-        picks = checks.flag(picks, misses, _out_of_bounds(classes))
+    problem = _out_of_bounds(classes)
     if weight is not None:
         picks = multiply(picks, weight[along_classes])
         total_weight = reductions.total(picks)
-    if reduction != MEAN:
-        return picks, total_weight, 1
-
     format = real_format(x if isinstance(x, Value) else picks)
-    if weight is not None:
-        ratio = rescale(division.divide(1, total_weight), format, count)
-        return multiply(picks, ratio), total_weight, count
-    with checks.proven():  # The total is one of so few integers that a table is quickest.
-        totals = torch.arange(count + 1)
-        is_total = lookup.matches(hits, totals)
-        table = encode_public(count / totals[1:].double(), format)
-        ratio = reductions.total(primitives.ring_product(Elementwise(), is_total[1:], table))
-    weights = multiply(picks, checks.bounded(ratio, count))
+    if reduction == MEAN and weight is not None:
+        picks = multiply(picks, rescale(division.divide(1, total_weight), format, count))
+    elif reduction == MEAN:
+        with checks.proven():  # The total is one of so few integers that a table is quickest.
+            totals = torch.arange(count + 1)
+            is_total = lookup.matches(hits, totals)
+            table = encode_public(count / totals[1:].double(), format)
+            ratio = reductions.total(primitives.ring_product(Elementwise(), is_total[1:], table))
+        picks = multiply(picks, checks.bounded(ratio, count))
+        if is_secret:  # One alarm for both saves a round.
+            misses = add(checks.bounded(misses, count), is_total[0])
+            problem = f"{problem}. Or {_ALL_IGNORED}"
     if is_secret:
-        weights = checks.flag(weights, is_total[:1], _ALL_IGNORED)
-    return weights, total_weight, count
+        picks = checks.flag(picks, misses, problem)
+    return picks, total_weight, count if reduction == MEAN else 1
 
 
 def _out_of_bounds(classes: int) -> str:

@@ -10,7 +10,7 @@ from hushtorch.errors import RangeError
 from hushtorch.tensors import moments
 from hushtorch.tensors.functions import squares
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import logic, primitives, residuals, tournament
+from hushtorch.tensors.values import checks, logic, primitives, residuals, tournament
 from hushtorch.tensors.values.arithmetic import add, align, real_format, rescale
 from hushtorch.tensors.values.layout import positive_dims
 from hushtorch.tensors.values.products import multiply
@@ -106,7 +106,8 @@ def max_and_index(x: Value, dim: Dims, keepdim: bool = False) -> tuple[Value, Va
     if not (count := candidates.shape[0]):
         raise RangeError("no elements have no maximum or minimum")
     best, bracket = tournament.maximum(candidates)
-    return best, bracket.winner(best, lambda: torch.arange(count).view(-1, *[1] * best.ndim))
+    index = bracket.winner(best, lambda: torch.arange(count).view(-1, *[1] * best.ndim))
+    return best, checks.bounded(index, count)
 
 
 @rule(aten.min.dim)

@@ -19,9 +19,8 @@ from hushtorch.tensors.values.arithmetic import (
     subtract,
     weighted_sum,
 )
-from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import EXACT, Number, Operand, Value, shape_of
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Number, Operand, Value, shape_of
 
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 

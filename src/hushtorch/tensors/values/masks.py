@@ -20,9 +20,8 @@ from hushtorch.tensors.values.arithmetic import (
     weighted_sum,
 )
 from hushtorch.tensors.values.call import current_call
-from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import EXACT, Operand, Value, shape_of
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Operand, Value, shape_of
 
 _ENTRIES = (-2, -1, 1, 2)
 """What `1 - mask`, `mask - 1` and a sum of two masks hold, besides zero."""

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from hushtorch.tensors.values import checks, logic, primitives, rounding, tournament
 from hushtorch.tensors.values.arithmetic import add, align, subtract, weighted_sum
-from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import EXACT, Value
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
 
 Indices = Callable[[], Value]
 """Computes them, which is often not needed."""
@@ -27,7 +26,7 @@ Indices = Callable[[], Value]
 def sort(x: Value, descending: bool) -> tuple[Value, Indices]:
     count, sign = x.shape[0], -1 if descending else 1
     keys = weighted_sum((sign, x.read_as(EXACT)))
-    if (x.buffer.bound + 1) * 2.0 ** count.bit_length() < RING_LIMIT:
+    if (x.ring_bound + 1) * 2.0 ** count.bit_length() < RING_LIMIT:
         ordered, indices = _sort_pairs(keys, _order(x))
         return _restore(ordered, sign, x), lambda: indices
     ordered, swaps = _sort_keys(keys)
