@@ -23,6 +23,7 @@ USES = {
     "one_hot": (lambda x, i: functional.one_hot(i, 5), 4, [5, -1]),
     "cross_entropy": (lambda x, i: functional.cross_entropy(x[:2], i), 3, [4, -1]),
     "ignored label": (lambda x, i: functional.nll_loss(x[:2], i, ignore_index=9), 9, [-100]),
+    "multilabel": (lambda x, i: functional.multilabel_margin_loss(x[0, :2], i), 1, [2, -2]),
     "multi_margin": (lambda x, i: functional.multi_margin_loss(x[:2], i), 3, [4]),
 }
 

@@ -40,7 +40,7 @@ def test_covariances(share, function):
     compare(function, share, people(500))
 
 
-@pytest.mark.parametrize("are_secret", [False])
+@pytest.mark.parametrize("are_secret", [False, True])
 @quietly
 def test_weighted_covariances(share, are_secret):
     x, counts, weights = people(200)[:2], torch.randint(5, (200,)), reals(200).abs()

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import RangeError
-from hushtorch.tensors import operands
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.functions.wide_matmul import scaled_dots
 from hushtorch.tensors.rules.statistics import as_tensor_like, value_of
-from hushtorch.tensors.rules.table import aten, composite
-from hushtorch.tensors.values.call import current_call
+from hushtorch.tensors.rules.table import aten, composite, on_values
 
 
 @composite(aten.cov.default)
@@ -58,12 +56,8 @@ class _ScaledDots(torch.autograd.Function):
     def forward(ctx: Any, left: Tensor, right: Tensor, factor: float) -> Tensor:
         ctx.save_for_backward(left, right)
         ctx.factor = factor
-        tensors = list(operands.encoded_among([left, right]))
-        token = current_call.set(operands.locate(str(aten.cov), tensors))
-        try:
+        with on_values(aten.cov.default, left, right):
             return as_tensor_like(scaled_dots(value_of(left), value_of(right), factor), left)
-        finally:
-            current_call.reset(token)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -66,7 +66,8 @@ def multilabel_margin(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tenso
     classes = scores.shape[1]
     _require_within(target, -1, classes - 1, f"targets run from 0 to {classes - 1}, or are -1")
     is_listed = (target < 0).cumsum(1) == 0
-    counts = ((target[..., None] == torch.arange(classes)) & is_listed[..., None]).sum(1)
+    hits = functional.one_hot(target + 1, classes + 1)[..., 1:]  # This checks secret targets.
+    counts = (hits * is_listed[..., None]).sum(1)
     margins = (1 - scores[:, :, None] + scores[:, None, :]).relu()
     losses = (margins * (counts[:, :, None] * (counts == 0)[:, None, :])).sum((1, 2)) / classes
     return _reduce(losses.view(x.shape[:-1]), reduction)

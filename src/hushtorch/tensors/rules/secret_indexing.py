@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.tensors.rules.table import aten, composite, tensor_rule
+from hushtorch.tensors.operands import to_operand, to_tensor
+from hushtorch.tensors.rules.table import aten, composite, on_values, tensor_rule
 from hushtorch.tensors.values import checks, logic, lookup, primitives
 from hushtorch.tensors.values.arithmetic import add, align, secret, weighted_sum
 from hushtorch.tensors.values.layout import Layout, contiguous
@@ -114,7 +115,9 @@ def one_hot(index: Tensor, num_classes: int = -1) -> Tensor:
     """Torch's own compares with each class, and so would not notice an index out of bounds."""
     if num_classes == -1:
         num_classes = int(index.max()) + 1
-    return index.new_zeros(*index.shape, num_classes).scatter(-1, index[..., None], 1)
+    with on_values(aten.one_hot.default, index):
+        hits = lookup.one_hot(secret(to_operand(index)), num_classes)
+        return to_tensor(logic.cast(hits, torch.int64), None)
 
 
 @tensor_rule(aten.embedding.default)

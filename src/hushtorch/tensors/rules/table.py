@@ -1,12 +1,15 @@
 """The table of rules, which `FixedTensor` and `SharedTensor` both use."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from hushtorch.tensors import early_kernels, stand_ins
+from hushtorch.errors import HushError
+from hushtorch.tensors import early_kernels, operands, stand_ins
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.values.call import current_call
 from hushtorch.torch_internals import SPARE_KEYS, OpOverload, exclude_dispatch_keys
@@ -70,6 +73,21 @@ def composite(*ops: OpOverload) -> Callable[[_Function], _Function]:
         return function
 
     return register
+
+
+@contextlib.contextmanager
+def on_values(op: OpOverload, *tensors: Tensor) -> Iterator[None]:
+    """Lets a composite work on values, as a rule does: it makes this op the current call."""
+    token = current_call.set(
+        operands.locate(str(op.overloadpacket), [*operands.encoded_among(tensors)])
+    )
+    try:
+        yield
+    except HushError as error:
+        error.args = (f"{op.overloadpacket}: {error}",)
+        raise
+    finally:
+        current_call.reset(token)
 
 
 def find(table: dict[object, _Entry], op: OpOverload) -> _Entry | None:
