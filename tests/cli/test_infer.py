@@ -43,8 +43,8 @@ def test_the_costs_are_those_of_the_same_ops_by_hand(hushtorch, expected, models
     costs = hushtorch("infer --virtual --load w.safetensors --batch-size 25").json["inference"]
     model, inputs, labels = map(share, [models.mlp(), table.inputs[:50], table.labels[:50]])
     with sy.traffic() as sent, torch.no_grad():
-        for x, y in zip(inputs.split(25), labels.split(25), strict=True):
-            model(x).argmax(1).eq(y).sum().get()
+        batches = zip(inputs.split(25), labels.split(25), strict=True)
+        sum(model(x).argmax(1).eq(y).sum() for x, y in batches).get()
     assert costs["rounds_per_batch"] == sent.rounds / 2
     assert costs["holder_bytes_per_item"] == pytest.approx(sent.bytes / 50, rel=0.02)
     assert costs["dealer_bytes_per_item"] == pytest.approx(sent.dealer_bytes / 50, rel=0.02)

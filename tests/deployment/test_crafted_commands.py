@@ -199,7 +199,7 @@ def test_a_cached_opening_serves_only_the_share_that_it_was_opened_for(clinics, 
     secret * secret
     ours, theirs = ref_of(public), ref_of(secret)
     opened_at, group = (
-        network.openings.by_share[theirs.id].step,
+        network.openings.by_share[theirs.id].id.step,
         network.group_id(Roles(HOLDERS, "dealer")),
     )
     _, copy = run(network, Combine(ours.shape, (1,)), dict.fromkeys(HOLDERS, ours))
@@ -221,7 +221,7 @@ def test_preprocessing_is_never_dealt_from_a_cached_opening(clinics, network):
     secret, roles = shared(clinics, hosted(clinics)), Roles(HOLDERS, "dealer")
     secret * secret
     ref, preprocessed = ref_of(secret), next_number()
-    openings, group = (network.openings.by_share[ref.id].step,) * 2, network.group_id(roles)
+    openings, group = (network.openings.by_share[ref.id].id.step,) * 2, network.group_id(roles)
     work = "op", Multiply(Elementwise()), [ref] * 2, next_number(), group
     network.deliver(
         messages.Deal(*work, [preprocessed], None, openings),

@@ -16,6 +16,7 @@ from torch import nn
 
 import hushtorch as sy
 from hushtorch import protocols
+from hushtorch.runtime.coordinator.alarms import Cause
 from hushtorch.runtime.saves import SERVICE, Saves
 from hushtorch.tensors.saving import manifest
 
@@ -147,13 +148,15 @@ def test_a_save_names_any_registered_comparison():
     assert "renamed" not in repr(shared.weight)
 
 
-def test_only_a_third_comparison_needs_a_second_version_of_the_manifest():
+def test_only_what_a_reader_must_not_ignore_needs_a_second_version_of_the_manifest():
     for name in ("tree", "fss"):
         first = {"version": 1, "root": 7, "dealer": "me", "compares_by_fss": name == "fss"}
-        assert manifest.encode(7, "me", name) == msgspec.msgpack.encode(first)
+        assert manifest.encode(7, "me", name, {}, {}) == msgspec.msgpack.encode(first)
         assert manifest.decode(msgspec.msgpack.encode(first), "run").comparison == name
-    second = msgspec.msgpack.decode(manifest.encode(7, "me", "other"))
+    second = msgspec.msgpack.decode(manifest.encode(7, "me", "other", {}, {}))
     assert second["version"] == 2
+    for more in ({0: frozenset([Cause("aten.mm")])}, {}), ({}, {0: 2.0**63}):
+        assert manifest.decode(manifest.encode(7, "me", "tree", *more), "run").version == 2
     with pytest.raises(sy.DataError, match="newer hushtorch"):
         manifest.decode(msgspec.msgpack.encode(second | {"version": 3}), "run")
 

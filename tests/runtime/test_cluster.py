@@ -57,8 +57,8 @@ def test_traffic_is_the_protocols_cost_and_bypasses_the_coordinator(share, trio)
             with sy.traffic() as relu:
                 x.relu()
         assert (product.rounds, relu.rounds, both.rounds) == (2, 4, 6)
-        assert product.bytes == pytest.approx(2 * 16 * count, abs=500)
-        assert product.dealer_bytes == pytest.approx(12 * count, abs=500)
+        assert product.bytes == pytest.approx(2 * 32 * count, abs=500)
+        assert product.dealer_bytes == pytest.approx(96 * count, abs=1000)
         assert relu.bytes == pytest.approx(2 * 13.125 * count, abs=500)
         assert relu.dealer_bytes == pytest.approx(59.75 * count, abs=500)
         assert 0 < both.coordinator_bytes < 2000

@@ -45,7 +45,7 @@ def traffic() -> Iterator[Traffic]:
         >>> with sy.traffic() as sent:
         ...     square = x * x
         >>> sent.rounds
-        1
+        2
     """
     synchronize()
     meter = Traffic()
