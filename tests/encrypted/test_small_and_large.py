@@ -174,6 +174,22 @@ def test_constants_whose_gradients_would_not_fit(conceal, function):
     compare(conceal, function, NEAR_THE_ENDS, gradients=False, rtol=1e-5)
 
 
+@pytest.mark.parametrize("size", [1e-4, 1, 1e5])
+def test_a_root_mean_square_of_any_size(conceal, size):
+    x = spread(size / 2, size, 8)
+    compare(conceal, lambda x: (x * x).mean().sqrt(), x, rtol=1e-3)
+
+
+@pytest.mark.parametrize("function", [lambda p: p.logit(1e-8), torch.special.entr, torch.sinc])
+def test_functions_that_torch_masks_stay_in_their_domain(conceal, function):
+    compare(conceal, function, on_grid(0, 0.25, 0.5, 1), gradients=False)
+
+
+@pytest.mark.parametrize("function", [torch.logaddexp, torch.logaddexp2])
+def test_logaddexp_of_distant_values(conceal, function):
+    compare(conceal, function, on_grid(-1000, 0.5, 80), on_grid(3, 1, -2), atol=1e-5)
+
+
 LOSSES = {
     "BCELoss": nn.BCELoss(reduction="none"),
     "weighted": lambda p, y: functional.binary_cross_entropy(
@@ -236,7 +252,7 @@ def test_llamas_gradients(on_processes):
 
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
-    exact, tokens = LlamaForCausalLM(config).double(), torch.randint(50, (2, 6))
+    exact, tokens = LlamaForCausalLM(config).double(), torch.randint(50, (3, 8))
     model, hidden = on_processes(exact.copy()), on_processes(tokens)
     exact(tokens, labels=tokens).loss.backward()
     model(hidden, labels=hidden).loss.backward()

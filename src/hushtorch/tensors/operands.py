@@ -65,12 +65,15 @@ def locate(op_name: str, tensors: list[EncodedTensor], is_checked: bool = False)
                     storage.backend.describe(),
                 )
             backend = storage.backend
+    has_gradient = on_gradients
     if torch.is_grad_enabled():
         step, on_gradients = None, on_gradients and not needs_grad
     else:
         needs_grad = False
     on_gradients = (on_gradients or step is not None) and not is_in_backward()
-    return AtenCall(op_name, backend, precision, step, is_checked, needs_grad, on_gradients)
+    return AtenCall(
+        op_name, backend, precision, step, is_checked, needs_grad, on_gradients, has_gradient
+    )
 
 
 def to_operand(tensor: Tensor) -> Value | Tensor:

@@ -39,6 +39,7 @@ from hushtorch.tensors.values import checks, lazy, logic, primitives, residuals
 from hushtorch.tensors.values.arithmetic import (
     as_number,
     extra_bits_after,
+    gradient_bits,
     public_magnitude,
     real_format,
     rescale,
@@ -55,6 +56,9 @@ from hushtorch.torch_internals import current_autograd_node
 HEADROOM_BITS = 6
 """A gradient over a divisor of 1e-12 gives up so many extra bits. It may then be 256, not 4."""
 _TINY_DIVISOR = 2.0**-34
+_SMALLEST_SQUARES, _SQUARES_BITS = 2.0**-26, 14
+"""A sum of squares, or its root, is far more often huge than tiny. So a gradient over it gets these
+extra bits, and may overflow if the divisor is below that size."""
 _RECIPROCAL_BITS = 21
 _FIRST_QUOTIENT, _TIMES_GRADIENT = "first quotient", "times gradient"
 _KEEPS_A_NORM = ("Add", "Clamp", "Clone", "Expand", "Maximum", "Unsqueeze", "View")
@@ -65,17 +69,17 @@ def divide(dividend: Operand, divisor: Value) -> Value:
     if not is_gradient_of("Div"):
         return _divide(dividend, divisor)
     first = dividend.buffer.notes.get(_FIRST_QUOTIENT) if isinstance(dividend, Value) else None
-    if not (isinstance(dividend, Value) and first and first[0] is divisor.buffer):
-        quotient = _divide(dividend, divisor)
+    if isinstance(dividend, Value) and first and first[0] is divisor.buffer:
+        return _awaiting_gradient(
+            dividend,
+            lambda: _divide(dividend, divisor),
+            lambda grad: _divide(grad, divisor, (dividend, first[1])),
+        )
+    quotient = primitives.compact(_divide(dividend, divisor))
+    if not current_call.get().has_gradient:
         format = quotient.format if isinstance(dividend, Value) else real_format(quotient)
-        quotient = primitives.compact(quotient)
         quotient.buffer.notes[_FIRST_QUOTIENT] = divisor.buffer, format
-        return quotient
-    return _awaiting_gradient(
-        dividend,
-        lambda: _divide(dividend, divisor),
-        lambda grad: _divide(grad, divisor, (dividend, first[1])),
-    )
+    return quotient
 
 
 def squared_reciprocal(inverse: Value) -> Value:
@@ -92,7 +96,7 @@ def squared_reciprocal(inverse: Value) -> Value:
 def times_gradient(grad: Operand, factor: Operand) -> Value | None:
     """The product, if the factor has waited for it."""
     waiting = factor.buffer.notes.get(_TIMES_GRADIENT) if isinstance(factor, Value) else None
-    if not (isinstance(factor, Value) and waiting and waiting[0] == factor.layout):
+    if not (isinstance(factor, Value) and waiting and waiting[0] == (factor.layout, factor.format)):
         return None
     product: Value = waiting[1](grad)
     return product.expand(broadcast_shape(shape_of(grad), factor.shape))
@@ -136,8 +140,16 @@ def _divide(dividend: Operand, divisor: Value, times: tuple[Value, Format] | Non
     is_update, is_unused = is_secret and call.on_gradients and has_epsilon, _is_unused(divisor)
     residual = None if is_update or is_unused else residuals.of(divisor)
     normalised = Normalised(divisor, residual=residual, is_signed=True)
-    is_tiny = is_in_backward() and residual is not None and normalised.smallest < _TINY_DIVISOR
-    format = _format_of_quotient(dividend, divisor, normalised, by_root, HEADROOM_BITS * is_tiny)
+    # The two quotients in a divisor's gradient may be of any size, as in a forward pass.
+    is_large = times is not None or (is_gradient_of("Div") and not call.has_gradient)
+    smallest, granted = normalised.smallest, 0 if is_large else gradient_bits()
+    if by_root:
+        smallest, granted = 1, moments.MEAN_BITS
+    elif residual and residual.gap and is_in_backward():
+        smallest, granted = max(smallest, _SMALLEST_SQUARES), 0 if is_large else _SQUARES_BITS
+    elif residual and is_in_backward():
+        granted = max(-HEADROOM_BITS, min(granted, math.floor(math.log2(smallest / _TINY_DIVISOR))))
+    format = _format_of_quotient(dividend, divisor, smallest, granted)
     is_masked = masks_zero() or is_unused
     if isinstance(dividend, Number):
         largest = 0 if is_masked else min(2**format.precision, normalised.peak(-1))
@@ -188,21 +200,22 @@ def _awaiting_gradient(
         like.shape,
         format,
     )
-    result.buffer.notes[_TIMES_GRADIENT] = layout, times
+    result.buffer.notes[_TIMES_GRADIENT] = (layout, format), times
     return result.with_layout(layout)
 
 
-def _format_of_quotient(
-    dividend: Operand, divisor: Value, normalised: Normalised, by_root: bool, headroom: int
-) -> Format:
-    """A secret dividend passes on its extra bits. A public one gets as many as are sure to fit."""
+def _format_of_quotient(dividend: Operand, divisor: Value, smallest: float, granted: int) -> Format:
+    """A secret dividend passes on its extra bits. A public one gets as many as are sure to fit.
+
+    There are at least `granted` extra bits. If that is negative, the dividend gives up so many.
+    """
     if isinstance(dividend, Value):
         precision = max(dividend.format.precision, divisor.format.precision)
-        extra_bits = max(dividend.format.extra_bits - headroom, moments.MEAN_BITS * by_root)
+        extra_bits = max(dividend.format.extra_bits + min(granted, 0), granted, 0)
         return with_extra_bits(precision or real_format(divisor).precision, extra_bits)
     size = public_magnitude(dividend)
-    format = fine_format(divisor, size if by_root else size * normalised.peak(-1))
-    extra_bits = max(format.extra_bits, extra_bits_after(size or 1) - headroom)
+    format = fine_format(divisor, size / smallest)
+    extra_bits = max(format.extra_bits, extra_bits_after(size or 1) + min(granted, 0))
     return format._replace(scale=min(format.precision + extra_bits, fine_format(divisor).scale))
 
 

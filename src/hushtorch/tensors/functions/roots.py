@@ -45,6 +45,7 @@ def root(x: Value, exponent: float, format: Format) -> Value:
         secret_bits=bits,
         epsilon=epsilon * (1 if is_lost else 0.9),
         has_floor=residual.has_floor,
+        gap=0.9 * math.ldexp(math.ldexp(residual.gap, -x.scale) ** exponent, format.scale),
         depth=residual.depth + 1,
     )
     return residuals.noted(

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from hushtorch.errors import RangeError
@@ -10,7 +11,7 @@ from hushtorch.tensors.functions import powers
 from hushtorch.tensors.functions.division import divide
 from hushtorch.tensors.functions.elementary import cosine, exp, log
 from hushtorch.tensors.rules import elementwise
-from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.rules.table import aten, composite, rule
 from hushtorch.tensors.values import logic
 from hushtorch.tensors.values.arithmetic import (
     add,
@@ -45,6 +46,29 @@ def power(base: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, Number):
         return powers.power(secret(base), exponent).expand(shape)
     return powers.elementwise_power(base, exponent).expand(shape)
+
+
+# Torch's formulas for the next four leave the domain, and then mask what comes of that.
+@composite(aten.logit.default)
+def logit(x: Tensor, epsilon: float | None = None) -> Tensor:
+    x = x if epsilon is None else x.clamp(epsilon, 1 - epsilon)
+    return x.log() - (1 - x).log()
+
+
+@composite(aten.special_entr.default)
+def entropy(x: Tensor) -> Tensor:
+    return -x * (x + (x == 0)).log()
+
+
+@composite(aten.sinc.default)
+def sinc(x: Tensor) -> Tensor:
+    angle = math.pi * (x + (x == 0))
+    return torch.where(x == 0, 1.0, angle.sin() / angle)
+
+
+@composite(aten.special_xlog1py.default)
+def x_log1p_y(x: Tensor, y: Tensor) -> Tensor:
+    return torch.xlogy(x, y + 1)
 
 
 @rule(aten.xlogy)

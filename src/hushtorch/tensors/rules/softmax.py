@@ -1,17 +1,18 @@
 """Softmax and its logarithm."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.tensors.functions import elementary
 from hushtorch.tensors.functions.polynomials import WORKING, bounded_function
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.rules import reductions
-from hushtorch.tensors.rules.activations import softplus
-from hushtorch.tensors.rules.table import aten, rule
+from hushtorch.tensors.rules.table import aten, composite, rule
 from hushtorch.tensors.values import checks, logic, primitives
 from hushtorch.tensors.values.arithmetic import (
     add,
@@ -23,7 +24,7 @@ from hushtorch.tensors.values.arithmetic import (
 )
 from hushtorch.tensors.values.layout import positive_dims
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import Operand, Value
+from hushtorch.tensors.values.value import Value
 
 Input = Value | Tensor
 
@@ -75,9 +76,15 @@ def logsumexp(x: Value, dim: Sequence[int], keepdim: bool = False) -> Value:
     return add(work.largest, work.log_of_total())
 
 
-@rule(aten.logaddexp.default)
-def logaddexp(left: Operand, right: Operand) -> Value:
-    return add(right, softplus(subtract(left, right)))
+@composite(aten.logaddexp.default)
+def logaddexp(left: Tensor, right: Tensor) -> Tensor:
+    """Torch's gradient takes the exponential of the difference, which overflows."""
+    return right + functional.softplus(left - right)
+
+
+@composite(aten.logaddexp2.default)
+def logaddexp2(left: Tensor, right: Tensor) -> Tensor:
+    return right + functional.softplus(left - right, beta=math.log(2))
 
 
 @rule(aten._log_softmax.default)

@@ -30,6 +30,8 @@ class AtenCall(NamedTuple):
     """Whether autograd is recording it."""
     on_gradients: bool = False
     """Whether it works on finished gradients, as an optimizer or clipping does."""
+    has_gradient: bool = False
+    """Whether any operand is a gradient, finished or not."""
 
 
 def is_in_backward() -> bool:

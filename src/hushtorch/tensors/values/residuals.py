@@ -46,6 +46,8 @@ class Residual:
     """The small constant that keeps the value from zero, if there is one."""
     has_floor: bool = False
     """Whether the true value is known to be at least `epsilon`."""
+    gap: float = 0
+    """The true value is zero or at least this, as a square is. 0 if that is not known."""
     is_from_clamp: bool = False
     """Whether it is zero except where the value was clamped."""
     logit: Value | None = None
@@ -67,8 +69,9 @@ class Residual:
         """A refined value that is not zero is at least this in size."""
         if self.is_positive:
             return 0.75 * self.epsilon
-        gap = 0 if self.secret else 0.75 * abs(self.constant - round(self.constant))
-        return max(gap, math.ldexp(1, -self.bits))
+        gap = self.gap if self.secret else abs(self.constant - round(self.constant))
+        unit = math.ldexp(1, -self.bits)
+        return 0.75 * gap if gap >= 16 * unit else unit
 
     @property
     def is_computed(self) -> bool:
@@ -166,7 +169,9 @@ def note_square(result: Value, x: Value) -> Value:
         upper = _times(high, add(x.read_as(EXACT), low))
         return add(_times(low, low), add(upper, result.read_as(EXACT), times=-1), times=1 << cut)
 
-    return noted(result, Residual(1, secret_bits=cut, has_floor=True, depth=1), compute)
+    return noted(
+        result, Residual(1, secret_bits=cut, has_floor=True, gap=2.0**-cut, depth=1), compute
+    )
 
 
 def note_total(result: Value, x: Value, dims: Sequence[int], is_mean: bool = False) -> Value:
@@ -179,6 +184,7 @@ def note_total(result: Value, x: Value, dims: Sequence[int], is_mean: bool = Fal
         before.constant * terms,
         epsilon=before.epsilon * terms,
         has_floor=before.has_floor,
+        gap=before.gap * terms / count if before.has_floor else 0,
         depth=before.depth + 1,
     )
     if not (before.secret or is_mean):
@@ -247,6 +253,8 @@ def _note_sum(result: Value, terms: Sequence[Term]) -> Value:
         has_floor=has_floor and all(m > 0 and each.has_floor for m, _, each in parts),
         is_from_clamp=is_whole and not lost and all(each.is_from_clamp for _, _, each in parts),
     )
+    if after.has_floor and not number:
+        after = replace(after, gap=min(multiple * each.gap for multiple, _, each in parts))
     if not (is_rounded or (has_secret and is_followed)):
         constant = after.epsilon if has_secret and after.epsilon <= 0.5 else after.constant
         after = replace(after, size=abs(constant), constant=constant, is_from_clamp=False)
