@@ -78,7 +78,7 @@ def test_views_of_one_share(hide, product):
 
 
 def test_a_slice_opens_only_itself(hide):
-    x = hide(torch.randint(9, (1000, 100), dtype=torch.int16))
+    x = hide(torch.rand(1000, 100) > 0.5)
     assert opened(lambda: x[10:20] * x[10:20])[0] == pytest.approx(1000, rel=0.01)
 
 

@@ -102,6 +102,7 @@ def training_step(secret, holders=2, protocol="tree", dealt_ahead=False, batch=6
     workers = [sy.VirtualWorker(id=f"holder{i}") for i in range(holders)]
     dealer = sy.VirtualWorker(id=DEALER)
     torch.zeros(1).share(*workers, crypto_provider=dealer)  # The keys are agreed here.
+    sy.synchronize()  # Or work that an earlier test left pending would be tapped.
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten())
     model.append(nn.Linear(36, 10))

@@ -60,6 +60,7 @@ CASES = [
     Case(p.B2A(), [(70,)]),
     *(Case(p.CheckedMultiply(form, f), [a, b]) for form, a, b in FORMS for f in (None, 2**-9)),
     *(Case(p.WideMultiply(bits, bits > 9), [(7, 1), (5,)]) for bits in (1, 9, 20)),
+    Case(p.WideMultiply(20, True, sums=True), [(9,), (9,)]),
     Case(p.WideMultiply(9, True, (5,)), [(7, 1)], (torch.arange(5) * 1001,)),
     Case(p.CheckedMap(p.Combine((2, 3), (3, -5), -7), (2, 3)), [(2, 3), (3,)]),
     Case(p.CheckedMap(p.Sum((0, 2)), (3,)), [(2, 3, 4)]),

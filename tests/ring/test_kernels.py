@@ -174,7 +174,7 @@ def residues(*shape):
 
 @pytest.mark.parametrize("reduce", [field.reduce, field.reduce_twin])
 def test_residues_are_those_of_python(reduce):
-    values = with_edges(1000)
+    values = with_edges(1000).numpy()
     assert reduce(values).tolist() == [*map(field.centred, values.tolist())]
 
 
@@ -191,26 +191,26 @@ def test_lifted_shares_add_up_to_the_integer(lift):
     masks = with_edges(300)[:, None]
     x = torch.cat([torch.tensor([0, 2**62 - 1, -(2**62)]), ring_values(20) >> 1])
     others = residues(len(masks), len(x))
-    firsts = field.add_((masks < 0).int().repeat(1, len(x)), others, subtracts=True)
-    total = lift(x + masks, firsts, True).long() + lift(x + masks, others, False)
+    firsts = field.add_((masks < 0).int().repeat(1, len(x)).numpy(), others, subtracts=True)
+    total = lift(x + masks, firsts, True).astype(np.int64) + lift(x + masks, others, False)
     assert (field.reduce(total - field.reduce(masks)) == field.reduce(x)).all()
 
 
 @pytest.mark.parametrize("weigh", [field.weigh, field.weigh_twin])
 @pytest.mark.parametrize("shape", [(1, 1), (3, 2000), (2, 5, 1100), (4, 0, 2)])
 def test_weighted_sums_of_residues(weigh, shape):
-    largest = torch.full(shape, 2**31 - 3, dtype=torch.int32)
-    for values in residues(*shape), residues(*shape).mT, largest:
+    largest = np.full(shape, 2**31 - 1, np.int32)
+    for values in residues(*shape), residues(*shape).T, largest:
         for dim, length in enumerate(values.shape):
-            for weights in residues(length), torch.full((length,), 3 - 2**31, dtype=torch.int32):
-                exact = np.tensordot(values.numpy().astype(object), weights.tolist(), (dim, 0))
+            for weights in residues(length), np.full(length, -(2**31), np.int32):
+                exact = np.tensordot(values.astype(object), weights.tolist(), (dim, 0))
                 got = weigh(values, dim, weights).squeeze(dim).flatten().tolist()
                 assert got == [field.centred(int(each)) for each in exact.ravel()]
 
 
 def test_residues_that_are_out_of_the_field_are_drawn_again(monkeypatch):
-    draws = [torch.tensor([[2**31 - 1, 7], [-(2**31), 9]]), torch.tensor([[1, 2], [3, 4]])]
-    monkeypatch.setattr(PRG, "draw", lambda prg, shape: field.pack(draws.pop(0).int()))
+    draws = [[2**31 - 1, 7, -(2**31), 9], [1, 2, 3, 4]]
+    monkeypatch.setattr(PRG, "draw", lambda prg, shape: field.pack(field.of(draws.pop(0))))
     assert field.draw(PRG(new_key()), (4,)).tolist() == [1, 7, 3, 9]
 
 

@@ -23,20 +23,21 @@ from torch import Tensor
 from hushtorch.protocols import checksum
 from hushtorch.protocols.alarm import Alarm, BlindedAlarm
 from hushtorch.protocols.checksum import FieldMask
-from hushtorch.protocols.dealing import Correlation, Derived, Mask, Residues
+from hushtorch.protocols.dealing import Correlation, Derived, DerivedResidues, Mask
 from hushtorch.protocols.holder import Holder, Opening, Rounds
 from hushtorch.protocols.openings import OpenedOperand
 from hushtorch.protocols.primitive import Planned, Primitive
 from hushtorch.protocols.registry import register
-from hushtorch.ring import bits, field, probes
+from hushtorch.ring import field, probes
 from hushtorch.ring.encoding import RANGE_BITS
+from hushtorch.ring.field import Residues
 from hushtorch.ring.prg import PRG, new_key
 from hushtorch.ring.words import Shape, wrap
 
 SURELY_IN_RANGE = 15 << RANGE_BITS - 4
 """`InRange` passes all up to this size, and nothing from 2^62. Between, it may do either."""
 _PLACES = 64
-_TABLES = torch.tensor(
+_TABLES = np.array(
     [wrap(sum(1 << c % _PLACES for c in range(r + 16, r + _PLACES - 15))) for r in range(_PLACES)]
 )
 _ALARM = (len(Alarm._fields),)
@@ -55,8 +56,8 @@ class _KeepsValue(Primitive, frozen=True):
         return bounds[0]
 
 
-def _top_digit(values: Tensor) -> Tensor:
-    return (values >> 58).bitwise_and_(_PLACES - 1)
+def _top_digit(values: Tensor) -> field.Words:
+    return field.words_of(values).reshape(-1) >> 58 & _PLACES - 1
 
 
 class RangeTables(Derived):
@@ -66,14 +67,18 @@ class RangeTables(Derived):
     r: Mask
 
     def compute(self) -> Tensor:
-        return _TABLES.to(self.r.value.device).take(_top_digit(self.r.value))
+        return torch.from_numpy(_TABLES.take(_top_digit(self.r.value))).to(self.r.value.device)
 
 
-class FieldBits(Residues):
+class FieldBits(DerivedResidues):
     mask: Mask
 
-    def compute(self) -> Tensor:
-        return bits.unpack(self.mask.value, self.shape).int()
+    def compute(self) -> Residues:
+        return _bits_of(self.mask.value)
+
+
+def _bits_of(word: Tensor) -> Residues:
+    return np.unpackbits(field.words_of(word).view(np.uint8)).astype(np.int32)
 
 
 @register
@@ -91,18 +96,18 @@ class InRange(_KeepsValue, frozen=True, tag="InRange"):
         self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()
     ) -> list[Correlation[Any]]:
         r, mask = Mask(shapes[0]), Mask((1,), xor=True)
-        return [r, RangeTables(r.shape, r), mask, FieldBits((64,), mask)]
+        return [r, RangeTables((math.prod(r.shape),), r), mask, FieldBits((64,), mask)]
 
     def online(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         (x,) = inputs
         (opened,) = yield Opening([holder.masked(x)])
-        is_out = (holder.take(RangeTables) >> _top_digit(opened)).bitwise_and_(1).cpu()
+        is_out = field.words_of(holder.take(RangeTables)) >> _top_digit(opened) & 1
         # Each parity is over a random half of the elements, so one that is out shows in some.
-        subsets = is_out.mul_(probes.public_generator(0).draw(x.shape)).numpy()
-        parities = x.new_tensor([np.bitwise_xor.reduce(subsets, axis=None)])
-        (flips,) = yield Opening([parities ^ holder.take(Mask)], xor=True)
-        counts = bits.complement(flips, holder.take(FieldBits).long(), int(holder.is_first))
-        holder.alarms.append(Alarm(field.centred(int(counts.sum()))))
+        parities = np.bitwise_xor.reduce(is_out * probes.public_words(len(is_out)))
+        (flips,) = yield Opening([holder.take(Mask) ^ int(parities)], xor=True)
+        shares = holder.take(FieldBits)
+        counts = np.where(_bits_of(flips), holder.is_first - shares, shares)
+        holder.alarms.append(Alarm(field.centred(int(counts.sum(dtype=np.int64)))))
         return [x.contiguous()]
 
     def bound(self, bounds: Sequence[float], shapes: Sequence[Shape]) -> float:
@@ -122,12 +127,12 @@ class Flag(_KeepsValue, frozen=True, tag="Flag"):
         self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()
     ) -> list[Correlation[Any]]:
         r = Mask((1,))
-        return [r, *checksum.lift_correlations(r)]
+        return [r, checksum.LiftedMasks.of([r])]
 
     def online(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         x, counts = inputs
-        (opened,) = yield Opening([holder.masked(counts.sum().view(1))])
-        count = int(checksum.lift(holder, opened))
+        opened = yield Opening([holder.masked(counts.sum().view(1))])
+        count = checksum.lift(holder, opened)[0].item()
         holder.alarms.append(Alarm(count) if self.is_error else Alarm(warning_real=count))
         return [x.contiguous()]
 
@@ -135,12 +140,12 @@ class Flag(_KeepsValue, frozen=True, tag="Flag"):
         return [1]
 
 
-class BlindingProduct(Residues):
+class BlindingProduct(DerivedResidues):
     masks: FieldMask
 
-    def compute(self) -> Tensor:
+    def compute(self) -> Residues:
         mask, factor = self.masks.value.tolist()
-        return torch.tensor(Alarm(*mask).times(factor)).to(self.masks.value)
+        return field.of(Alarm(*mask).times(factor))
 
 
 @register
@@ -166,7 +171,7 @@ class Blind(_KeepsValue, frozen=True, tag="Blind"):
         (x,), masks = inputs, holder.take(FieldMask)
         mask, factor = masks.tolist()
         (alarm,) = holder.alarms or [Alarm()]
-        shares = masks.new_tensor([alarm.plus(mask), field.draw(PRG(new_key()), _ALARM).tolist()])
+        shares = field.of([*alarm.plus(mask), *field.draw(PRG(new_key()), _ALARM)])
         (opened,) = yield Opening([field.pack(shares)], in_field=1)
         masked, theirs = field.unpack(opened, (2, *_ALARM)).tolist()
         product = Alarm(*masked).times(factor).plus((-holder.take(BlindingProduct)).tolist())

@@ -69,9 +69,9 @@ class CheckedMultiply(Multiply, frozen=True, tag="CheckedMultiply"):
         probe = self._probe([each.shape for each in operands])
         product = self.local_product(holder, inputs, operands)
         masked = holder.masked(product) if self.factor is None else product
-        vectors = checksum.masked_probe(holder, probe, operands, new)
-        opened, vectors = yield Opening([masked, vectors], in_field=1)
-        checksum.check_product(holder, probe, vectors, opened)
+        check = checksum.ProductCheck(holder, probe, operands, new)
+        opened, vectors = yield Opening([masked, check.masked], in_field=1)
+        check.finish(vectors, opened)
         return [product if self.factor is None else Truncate(self.factor).finish(holder, opened)]
 
     def bound(self, bounds: Sequence[float], shapes: Sequence[Shape]) -> float:
@@ -111,15 +111,14 @@ class CheckedMap(Primitive, frozen=True, tag="CheckedMap"):
         self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()
     ) -> list[Correlation[Any]]:
         masks = [*map(Mask, [*shapes, self.shape])]
-        lifts = [each for mask in masks for each in checksum.lift_correlations(mask)]
         pair = [] if self.factor is None else [Truncate(self.factor).pair_for(masks[-1])]
-        return [*masks, *lifts, *pair]
+        return [*masks, checksum.LiftedMasks.of(masks), *pair]
 
     def online(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
         count = len(inputs) - self.public_operands
         result = self.map.apply(inputs, holder.is_first).contiguous().view(self.shape)
         opened = yield Opening([*map(holder.masked, [*inputs[:count], result])])
-        *operands, claimed = (checksum.lift(holder, each) for each in opened)
+        *operands, claimed = checksum.lift(holder, opened)
         difference = self.map.residual(operands, inputs[count:], claimed, holder.is_first)
         holder.alarms.append(Alarm(field.centred(difference)))
         return [result if self.factor is None else Truncate(self.factor).finish(holder, opened[-1])]

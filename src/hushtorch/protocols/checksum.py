@@ -14,66 +14,56 @@ never fails for values in range, however large the terms that cancel in them.
 A lifted result can be up to 3 * 2^62 in size and pass. `InRange` tells those apart, where needed.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from hushtorch.protocols.alarm import Alarm
-from hushtorch.protocols.dealing import Correlation, Dealer, DealerSource, Mask, Residues
+from hushtorch.protocols.dealing import Correlation, Dealer, DealerSource, DerivedResidues, Mask
 from hushtorch.protocols.holder import Holder
 from hushtorch.protocols.openings import CachedOpening, OpenedOperand, unopened
 from hushtorch.ring import field
 from hushtorch.ring.encoding import RANGE_BITS
+from hushtorch.ring.field import Residues
 from hushtorch.ring.probes import Probe
 from hushtorch.ring.words import Shape
 
 LARGEST_LIFTED = float(3 << RANGE_BITS)
 
 
-class Signs(Residues):
-    """Whether each element of a mask is negative."""
-
-    r: Mask
-
-    def compute(self) -> Tensor:
-        return torch.lt(self.r.value, 0).int()
+def _signs(mask: Tensor) -> Any:
+    return field.words_of(mask) < 0
 
 
-class OperandSigns(Residues):
-    """The same for the mask of a product's operand. The dealer keeps its residues beside it."""
+class LiftedMasks(DerivedResidues):
+    """For each mask in turn, its sign bits and then its residues."""
 
-    opening: CachedOpening
+    masks: Sequence[Mask]
 
-    def compute(self) -> Tensor:
-        assert self.opening.values is not None
-        self.opening.residues = field.reduce(self.opening.values)
-        return (self.opening.values < 0).int()
+    @staticmethod
+    def of(masks: Sequence[Mask]) -> "LiftedMasks":
+        return LiftedMasks((2 * sum(math.prod(each.shape) for each in masks),), masks)
 
-
-class MaskResidues(Residues):
-    r: Mask
-
-    def compute(self) -> Tensor:
-        return field.reduce(self.r.value)
+    def compute(self) -> Residues:
+        parts = [part(each.value) for each in self.masks for part in (_signs, field.reduce)]
+        return np.concatenate(parts, axis=None)
 
 
-def lift_correlations(r: Mask) -> list[Correlation[Any]]:
-    return [Signs(r.shape, r), MaskResidues(r.shape, r)]
+def lift(holder: Holder, opened: Sequence[Tensor]) -> list[Residues]:
+    """From each x + r, shares in the field of x."""
+    dealt, lifted = holder.take(LiftedMasks), []
+    for each in opened:
+        count = each.numel()
+        masked = field.lift(each, dealt[:count], holder.is_first)
+        lifted.append(field.add_(masked, dealt[count : 2 * count], True).reshape(each.shape))
+        dealt = dealt[2 * count :]
+    return lifted
 
 
-def lift_masked(holder: Holder, opened: Tensor) -> Tensor:
-    """Shares in the field of x + r."""
-    return field.lift(opened, holder.take(Signs), holder.is_first)
-
-
-def lift(holder: Holder, opened: Tensor) -> Tensor:
-    """Shares in the field of x."""
-    return field.add_(lift_masked(holder, opened), holder.take(MaskResidues), subtracts=True)
-
-
-class FieldMask(Correlation[Tensor]):
+class FieldMask(Correlation[Residues]):
     """Shares of fresh uniform residues."""
 
     shape: Shape
@@ -82,31 +72,39 @@ class FieldMask(Correlation[Tensor]):
     def deal(self, dealer: Dealer) -> None:
         self.value = dealer.mask_in_field(self.shape)
 
-    def receive(self, source: DealerSource) -> Tensor:
+    def receive(self, source: DealerSource) -> Residues:
         return source.mask_in_field(self.shape)
 
 
-class ProbeTriple(Residues):
-    """A Beaver triple for the inner product of a probe's two vectors: b, a and then one number.
+class ProbeTriple(DerivedResidues):
+    """The sign bits of a product's new masks, and a Beaver triple for a probe's inner product.
 
-    The holders probe lifted openings, which still have their masks in them. So a and b are the
-    fresh masks plus the probes of those, and the number allows for the result's mask as well.
+    The triple is b, a and one number. The holders probe lifted openings, which still have their
+    masks in them. So a and b are the fresh masks plus the probes of those, and the number allows
+    for the result's mask as well. The dealer keeps an operand's residues with its mask.
     """
 
     probe: Probe
     operands: Sequence[OpenedOperand]
+    new: Sequence[CachedOpening]
     fresh: FieldMask
     r: Mask
-    multiple: int = 1
-    offset: Mask | None = None
+    multiple: int
+    offset: Mask | None
 
-    def compute(self) -> Tensor:
+    def compute(self) -> Residues:
+        signs = []
+        for opening in self.new:
+            assert opening.values is not None
+            opening.residues = field.reduce(opening.values)
+            signs.append(_signs(opening.values))
         masks = self.probe.operands(*(each.residues for each in self.operands))
         a, b = field.add_(masks, self.fresh.value)
         number = field.dot(a, b) + self.multiple * self.probe.result(field.reduce(self.r.value))
         if self.offset:
             number += self.probe.result(field.reduce(self.offset.value))
-        return torch.cat([b, a, a.new_tensor([field.centred(number)])])
+        parts = [*signs, _signs(self.r.value), b, a, field.of([field.centred(number)])]
+        return np.concatenate(parts, axis=None)
 
 
 def probe_correlations(
@@ -117,36 +115,38 @@ def probe_correlations(
     offset: Mask | None = None,
 ) -> list[Correlation[Any]]:
     """To check that x * y + offset is a multiple of the result, which is opened under `r`."""
-    fresh, size = FieldMask((2, probe.length)), 2 * probe.length + 1
-    signs = [OperandSigns((each.length,), each) for each in unopened(operands)]
-    triple = ProbeTriple((size,), probe, operands, fresh, r, multiple, offset)
-    return [*signs, fresh, Signs(r.shape, r), triple]
+    fresh, new = FieldMask((2, probe.length)), unopened(operands)
+    size = sum(each.length for each in new) + math.prod(r.shape) + 2 * probe.length + 1
+    return [fresh, ProbeTriple((size,), probe, operands, new, fresh, r, multiple, offset)]
 
 
-def masked_probe(
-    holder: Holder, probe: Probe, operands: Sequence[OpenedOperand], new: Sequence[CachedOpening]
-) -> Tensor:
-    """What a holder opens for the check, in the round in which it opens the result.
+class ProductCheck:
+    """A holder's half of that check. `new` has the openings that the product has just made."""
 
-    It first lifts the openings that this op made.
-    """
-    for opening in new:
-        assert opening.values is not None
-        opening.residues = field.lift(opening.values, holder.take(OperandSigns), holder.is_first)
-    vectors = probe.operands(*(each.residues for each in operands))
-    return field.pack(field.add_(vectors, holder.take(FieldMask)))
+    def __init__(
+        self,
+        holder: Holder,
+        probe: Probe,
+        operands: Sequence[OpenedOperand],
+        new: Sequence[CachedOpening],
+    ) -> None:
+        self._holder, self._probe = holder, probe
+        fresh, dealt = holder.take(FieldMask), holder.take(ProbeTriple)
+        for opening in new:
+            assert opening.values is not None
+            opening.residues = field.lift(opening.values, dealt[: opening.length], holder.is_first)
+            dealt = dealt[opening.length :]
+        self._signs, self._triple = dealt[: -fresh.size - 1], dealt[-fresh.size - 1 :]
+        self.masked = field.pack(field.add_(probe.operands(*(x.residues for x in operands)), fresh))
+        """What it opens, in the round in which it opens the result."""
 
+    def finish(self, vectors: Tensor, result: Tensor, multiple: int = 1, rest: int = 0) -> None:
+        """Sets the alarm unless the product is `multiple` times the result, plus a public rest.
 
-def check_product(
-    holder: Holder, probe: Probe, vectors: Tensor, result: Tensor, multiple: int = 1, rest: int = 0
-) -> None:
-    """Sets the alarm unless the product is `multiple` times the result, plus a public rest.
-
-    `vectors` and `result` are as they were opened, and `rest` is already probed.
-    """
-    claimed = multiple * probe.result(lift_masked(holder, result))
-    both, triple = field.unpack(vectors, (2, probe.length)), holder.take(ProbeTriple)
-    public = field.dot(*both) - rest if holder.is_first else 0
-    holder.alarms.append(
-        Alarm(field.centred(public - field.dot(both, triple[:-1]) + int(triple[-1]) - claimed))
-    )
+        `vectors` and `result` are as they were opened, and `rest` is already probed.
+        """
+        is_first, both = self._holder.is_first, field.unpack(vectors, (2, self._probe.length))
+        claimed = multiple * self._probe.result(field.lift(result, self._signs, is_first))
+        product = self._triple.item(-1) - field.dot(both, self._triple[:-1])
+        public = field.dot(*both) - rest if is_first else 0
+        self._holder.alarms.append(Alarm(field.centred(public + product - claimed)))

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.ring import field, words
+from hushtorch.ring.field import Residues
 from hushtorch.ring.prg import PRG
 from hushtorch.ring.words import PIECE, Shape, pieces
 
@@ -79,18 +80,18 @@ class Derived(Correlation[Tensor]):
         return math.prod(self.shape)
 
 
-class Residues(Correlation[Tensor]):
+class DerivedResidues(Correlation[Residues]):
     """As `Derived`, but in the field. See Note [Checksums]."""
 
     shape: Shape
 
-    def compute(self) -> Tensor:
+    def compute(self) -> Residues:
         raise NotImplementedError
 
     def deal(self, dealer: "Dealer") -> None:
         dealer.share_in_field(self.compute())
 
-    def receive(self, source: "DealerSource") -> Tensor:
+    def receive(self, source: "DealerSource") -> Residues:
         return source.share_in_field(self.shape)
 
     def words_sent(self) -> int:
@@ -133,10 +134,10 @@ class DealerSource(CorrelationSource):
         is_sent = _next_recipient(self._sent, shape) == self.index
         return self.from_dealer(shape) if is_sent else self.prg.draw(shape)
 
-    def mask_in_field(self, shape: Shape) -> Tensor:
+    def mask_in_field(self, shape: Shape) -> Residues:
         return field.draw(self.prg, shape)
 
-    def share_in_field(self, shape: Shape) -> Tensor:
+    def share_in_field(self, shape: Shape) -> Residues:
         packed = (field.packed_size(math.prod(shape)),)
         if _next_recipient(self._sent, packed) == self.index:
             return field.unpack(self.from_dealer(packed), shape)
@@ -178,11 +179,11 @@ class Dealer:
             index, merge_draws(value, [*self.prgs[:index], *self.prgs[index + 1 :]], subtract)
         )
 
-    def mask_in_field(self, shape: Shape) -> Tensor:
+    def mask_in_field(self, shape: Shape) -> Residues:
         return functools.reduce(field.add_, (field.draw(prg, shape) for prg in self.prgs))
 
-    def share_in_field(self, residues: Tensor) -> None:
-        index = _next_recipient(self._sent, (field.packed_size(residues.numel()),))
+    def share_in_field(self, residues: Residues) -> None:
+        index = _next_recipient(self._sent, (field.packed_size(residues.size),))
         for prg in [*self.prgs[:index], *self.prgs[index + 1 :]]:
             field.add_(residues, field.draw(prg, residues.shape), subtracts=True)
         self.send(index, field.pack(residues))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,7 +37,7 @@ class Opening(NamedTuple):
         in_ring = len(totals) - self.in_field
         for place, (own, total) in enumerate(zip(theirs, totals, strict=True)):
             if place >= in_ring:
-                field.add_(own.view(torch.int32), total.view(torch.int32))
+                field.add_(own.numpy().view(np.int32), total.numpy().view(np.int32))
             else:
                 (own.bitwise_xor_ if self.xor else own.add_)(total)
         return [*theirs]
@@ -93,8 +94,8 @@ class Holder:
         merge_draws(share, self.pairwise[: self.index], Tensor.sub_)
         return merge_draws(share, self.pairwise[self.index :], Tensor.add_)
 
-    def zero_in_field(self, shape: Shape) -> Tensor:
-        share = torch.zeros(shape, dtype=torch.int32)
+    def zero_in_field(self, shape: Shape) -> field.Residues:
+        share = np.zeros(shape, np.int32)
         for place, prg in enumerate(self.pairwise):
             field.add_(share, field.draw(prg, shape), subtracts=place < self.index)
         return share

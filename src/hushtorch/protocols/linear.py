@@ -10,6 +10,7 @@ Range   exact while every result stays within +-2^62.
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from hushtorch.protocols.primitive import Primitive, product_bound
 from hushtorch.protocols.registry import register
 from hushtorch.ring import field, probes, words
 from hushtorch.ring.bilinear import Bilinear
+from hushtorch.ring.field import Residues
 from hushtorch.ring.words import Shape
 
 
@@ -37,11 +39,16 @@ class LinearMap(Primitive, frozen=True):
         return [self.apply(inputs).contiguous()]
 
     def residual(
-        self, operands: Sequence[Tensor], public: Sequence[Tensor], result: Tensor, is_first: bool
+        self,
+        operands: Sequence[Residues],
+        public: Sequence[Tensor],
+        result: Residues,
+        is_first: bool,
     ) -> int:
         """From shares in the field, a share of a checksum that is zero if the result is right."""
-        expected = self.apply([*(each.long() for each in operands), *public], is_first)
-        return probes.checksum(field.reduce(expected.reshape(result.shape) - result))
+        inputs = [torch.from_numpy(each).long() for each in operands] + [p.cpu() for p in public]
+        expected = self.apply(inputs, is_first).numpy().reshape(result.shape)
+        return probes.checksum(field.reduce(expected)) - probes.checksum(result)
 
 
 @register
@@ -67,12 +74,16 @@ class Combine(LinearMap, frozen=True, tag="Combine"):
         return self._combine(like.new_empty(self.shape, dtype=torch.float64), inputs, self.constant)
 
     def residual(
-        self, operands: Sequence[Tensor], public: Sequence[Tensor], result: Tensor, is_first: bool
+        self,
+        operands: Sequence[Residues],
+        public: Sequence[Tensor],
+        result: Residues,
+        is_first: bool,
     ) -> int:
-        total = field.centred(self.constant * is_first) - result.long().view(self.shape)
+        expected = np.full(self.shape, field.centred(self.constant * is_first))
         for multiple, each in zip(self.multiples, operands, strict=True):
-            total += field.reduce(each.long() * field.centred(multiple))
-        return probes.checksum(field.reduce(total))
+            expected += field.reduce(each * np.int64(field.centred(multiple)))
+        return probes.checksum(field.reduce(expected)) - probes.checksum(result)
 
     def _combine(self, out: Tensor, inputs: Sequence[Tensor], constant: int) -> Tensor:
         terms = list(zip(self.multiples, inputs, strict=True))
@@ -229,7 +240,11 @@ class PublicProduct(LinearMap, frozen=True, tag="PublicProduct"):
         return self.apply([each.double() for each in inputs])
 
     def residual(
-        self, operands: Sequence[Tensor], public: Sequence[Tensor], result: Tensor, is_first: bool
+        self,
+        operands: Sequence[Residues],
+        public: Sequence[Tensor],
+        result: Residues,
+        is_first: bool,
     ) -> int:
         left, right = [*operands, *map(field.reduce, public)][:: -1 if self.public_on_left else 1]
         probe = probes.probe_of(self.form, left.shape, right.shape)

@@ -15,8 +15,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from hushtorch.ring.field import Residues
 from hushtorch.ring.words import Shape
 
 
@@ -25,7 +27,7 @@ class CachedOpening:
     length: int
     values: Tensor | None = None
     """The opened value x + a on a holder, or the mask a on the dealer. None until first use."""
-    residues: Tensor | None = None
+    residues: Residues | None = None
     """The same in the field, if a checked product opened it. See Note [Checksums]."""
 
 
@@ -48,18 +50,16 @@ class OpenedOperand(NamedTuple):
     @property
     def values(self) -> Tensor:
         assert self.opening.values is not None
-        return self._view(self.opening.values)
+        if self.strides is None:
+            return self.opening.values.view(self.shape)
+        return self.opening.values.as_strided(self.shape, self.strides)
 
     @property
-    def residues(self) -> Tensor:
-        if self.opening.residues is None:
+    def residues(self) -> Residues:
+        if (flat := self.opening.residues) is None:
             raise ValueError("a checked product cannot reuse an unchecked one's opening")
-        return self._view(self.opening.residues)
-
-    def _view(self, flat: Tensor) -> Tensor:
-        if self.strides is None:
-            return flat.view(self.shape)
-        return flat.as_strided(self.shape, self.strides)
+        strides = self.strides and [step * flat.itemsize for step in self.strides]
+        return np.ndarray(self.shape, flat.dtype, flat, 0, strides or None)
 
 
 def unopened(operands: Sequence[OpenedOperand]) -> list[CachedOpening]:

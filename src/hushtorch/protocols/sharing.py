@@ -98,7 +98,7 @@ class Reveal(Refresh, frozen=True, tag="Reveal"):
 def to_send(share: Tensor) -> list[Tensor]:
     """What `Reveal` gave, for the recipient: the share, and that of its alarm if it has one."""
     alarm = alarm_of(share)
-    return [share, field.pack(torch.tensor(alarm, dtype=torch.int32))] if alarm else [share]
+    return [share, field.pack(field.of(alarm))] if alarm else [share]
 
 
 def shapes_sent(shape: Shape, has_alarm: bool) -> list[Shape]:

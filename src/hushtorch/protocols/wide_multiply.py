@@ -1,4 +1,4 @@
-"""An elementwise product that is right whenever its truncated result fits the ring.
+"""An elementwise or dot product that is right whenever its truncated result fits the ring.
 
 Source  Beaver (1991), in a ring of 128 bits. The operands get there from the openings that a
         product makes anyway: see Note [Checksums].
@@ -34,7 +34,7 @@ from hushtorch.protocols.primitive import Planned, Primitive, product_bound
 from hushtorch.protocols.registry import register
 from hushtorch.protocols.truncate import Truncate
 from hushtorch.ring import field, probes, wide
-from hushtorch.ring.bilinear import Elementwise
+from hushtorch.ring.bilinear import Elementwise, Matmul
 from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.ring.words import Shape, broadcast_shape
 
@@ -75,8 +75,10 @@ class WideTriple(_Wide):
     bits: int
 
     def compute(self) -> Tensor:
-        u = self.u.value.bitwise_and_((1 << self.bits) - 1)
-        return wide.multiply_add_(wide.of(u), *(wide.of(each.values) for each in self.operands))
+        u = self.u.value.bitwise_and_((1 << self.bits) - 1).view(-1)
+        total = u.new_zeros(self.shape)
+        total.view(-1, 2)[: len(u), 0] = u  # Products that are added up have one between them.
+        return wide.multiply_add_(total, *(wide.of(each.values) for each in self.operands))
 
 
 @register
@@ -92,6 +94,8 @@ class WideMultiply(Primitive, frozen=True, tag="WideMultiply"):
     """The shape of the second operand, if that is public. It counts as the first holder's share."""
     public_on_left: bool = False
     """Only for approved plans, which tell x * w from w * x."""
+    sums: bool = False
+    """Whether the products are added up before the bits are dropped. The operands are vectors."""
 
     @property
     def is_checked(self) -> bool:
@@ -102,6 +106,8 @@ class WideMultiply(Primitive, frozen=True, tag="WideMultiply"):
         return self.public is not None
 
     def planned(self, shapes: Sequence[Shape]) -> Sequence[Planned]:
+        if self.sums:
+            return [Planned(self)]
         if self.public is None:
             return [Planned(Multiply(Elementwise(), 2.0**-self.bits))]
         product, shape = PublicProduct(Elementwise(), self.public_on_left), self._shape(shapes)
@@ -111,15 +117,14 @@ class WideMultiply(Primitive, frozen=True, tag="WideMultiply"):
         self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()
     ) -> list[Correlation[Any]]:
         x, y = operands = self._with_public(operands or [*map(OpenedOperand.once, shapes)])
-        shape = self._shape(shapes)
-        u = Mask(shape)
+        shape, u = broadcast_shape(x.shape, y.shape), Mask(self._shape(shapes))
         needed: list[Correlation[Any]] = [*operand_masks(operands), u]
         needed += [WideTriple((*shape, 2), operands, u, self.bits)]
         for own, other in (x, y), (y, x):
             needed += [WideMask((*own.shape, 2), own), SignTimes(own.shape, own)]
             needed += [SignTimes(shape, own, other)]
         if self.checks:
-            r, probe = Mask(shape), probes.probe_of(Elementwise(), x.shape, y.shape)
+            r, probe = Mask(u.shape), self._probe(x.shape, y.shape)
             needed += [r, *checksum.probe_correlations(probe, operands, r, 1 << self.bits, u)]
         return needed
 
@@ -132,17 +137,17 @@ class WideMultiply(Primitive, frozen=True, tag="WideMultiply"):
         operands = self._with_public(operands_of(holder, inputs[: 2 - self.public_operands]))
         new = yield from open_operands(holder, [x, y], operands)
         product = self._product(holder, [each.values for each in operands])
+        product = wide.total(product) if self.sums else product
         result, dropped = (
             wide.shift_down(product, self.bits),
             product[..., 0] & (1 << self.bits) - 1,
         )
         if self.checks:
-            probe = probes.probe_of(Elementwise(), x.shape, y.shape)
+            probe = self._probe(x.shape, y.shape)
             masked = holder.masked(result)
-            vectors = checksum.masked_probe(holder, probe, operands, new)
-            dropped, opened, vectors = yield Opening([dropped, masked, vectors], in_field=1)
-            rest = probe.result(field.reduce(dropped))
-            checksum.check_product(holder, probe, vectors, opened, 1 << self.bits, rest)
+            check = checksum.ProductCheck(holder, probe, operands, new)
+            dropped, opened, vectors = yield Opening([dropped, masked, check.masked], in_field=1)
+            check.finish(vectors, opened, 1 << self.bits, probe.result(field.reduce(dropped)))
         else:
             (dropped,) = yield Opening([dropped])
         return [result.add_(dropped >> self.bits) if holder.is_first else result]
@@ -162,24 +167,31 @@ class WideMultiply(Primitive, frozen=True, tag="WideMultiply"):
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         x, y = inputs
-        half = x.new_full(broadcast_shape(x.shape, y.shape), 1 << self.bits - 1)
-        return [wide.shift_down(wide.multiply_add_(*map(wide.of, [half, x, y])), self.bits)]
+        exact = x.new_zeros((*broadcast_shape(x.shape, y.shape), 2))
+        exact[(0, 0) if self.sums else (..., 0)] = 1 << self.bits - 1
+        wide.multiply_add_(exact, wide.of(x), wide.of(y))
+        return [wide.shift_down(wide.total(exact) if self.sums else exact, self.bits)]
 
     def unwrapped(self, inputs: Sequence[Tensor]) -> Tensor:
-        x, y = inputs
-        return x.double() * y.double() * 2.0**-self.bits
+        products = inputs[0].double() * inputs[1].double() * 2.0**-self.bits
+        return products.sum() if self.sums else products
 
     def bound(self, bounds: Sequence[float], shapes: Sequence[Shape]) -> float:
-        rounded = product_bound(*bounds, 2.0**-self.bits) + 1
+        rounded = product_bound(*bounds, 2.0**-self.bits, *shapes[0] * self.sums) + 1
         return min(rounded, checksum.LARGEST_LIFTED) if self.checks else rounded
 
     def words_opened(self, shapes: Sequence[Shape]) -> list[int]:
         x, y = shapes if self.public is None else (*shapes, self.public)
-        result, probe = math.prod(self._shape(shapes)), probes.probe_of(Elementwise(), x, y)
+        result, probe = math.prod(self._shape(shapes)), self._probe(x, y)
         return [math.prod(x) + math.prod(y), result + self.checks * (result + probe.length)]
 
     def _shape(self, shapes: Sequence[Shape]) -> Shape:
-        return broadcast_shape(*shapes, self.public or ())
+        return () if self.sums else broadcast_shape(*shapes, self.public or ())
+
+    def _probe(self, left: Shape, right: Shape) -> probes.Probe:
+        if self.sums:
+            return probes.probe_of(Matmul(), (1, *left), (*right, 1))
+        return probes.probe_of(Elementwise(), left, right)
 
     def _with_public(self, operands: Sequence[OpenedOperand]) -> Sequence[OpenedOperand]:
         return operands if self.public is None else [*operands, OpenedOperand.once(self.public)]

@@ -1,19 +1,24 @@
 """Arithmetic modulo the prime 2^32 - 5, in which a wraparound of the ring shows.
 
-A residue is an int32 within half the modulus of zero, so a product of two fits an int64.
+A residue is an int32 within half the modulus of zero, so a product of two fits an int64. Residues
+are NumPy arrays on every device, as most are short, and a call of torch would cost more than they.
 """
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from hushtorch.ring import native, words
+from hushtorch.ring import native
 from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.ring.prg import PRG
 from hushtorch.ring.words import Shape
 
+Residues: TypeAlias = NDArray[np.int32]
+Words: TypeAlias = NDArray[np.int64]
 MODULUS = 2**32 - 5
 _HALF = MODULUS // 2
 _RING = 2**64 % MODULUS
@@ -23,13 +28,21 @@ def centred(number: int) -> int:
     return (number + _HALF) % MODULUS - _HALF
 
 
-def draw(prg: PRG, shape: Shape) -> Tensor:
+def of(numbers: ArrayLike) -> Residues:
+    """For numbers that are centred already."""
+    return np.array(numbers, np.int32)
+
+
+def words_of(values: Tensor) -> Words:
+    return values.numpy(force=True)
+
+
+def draw(prg: PRG, shape: Shape) -> Residues:
     """Uniform residues. An int32 has five values too many, and those are drawn again."""
-    count = math.prod(shape)
-    drawn = unpack(prg.draw((packed_size(count),)), shape)
-    while count and max(map(abs, map(int, torch.aminmax(drawn)))) > _HALF:
-        again = unpack(prg.draw((packed_size(count),)), shape)
-        drawn = torch.where((drawn > _HALF) | (drawn < -_HALF), again, drawn)
+    size = (packed_size(math.prod(shape)),)
+    drawn = unpack(prg.draw(size), shape)
+    while drawn.size and (drawn.max() > _HALF or drawn.min() < -_HALF):
+        drawn = np.where((drawn > _HALF) | (drawn < -_HALF), unpack(prg.draw(size), shape), drawn)
     return drawn
 
 
@@ -37,85 +50,81 @@ def packed_size(count: int) -> int:
     return -(-count // 2)
 
 
-def pack(residues: Tensor) -> Tensor:
+def pack(residues: Residues) -> Tensor:
     """Two to a word, for a frame. It may share their memory."""
-    flat = residues.reshape(-1)
-    if len(flat) % 2 or not len(flat):
-        return torch.cat([flat, flat.new_zeros(2)])[: 2 * packed_size(len(flat))].view(torch.int64)
-    return flat.view(torch.int64)
+    flat = np.append(residues, np.int32(0)) if residues.size % 2 else residues.reshape(-1)
+    return torch.from_numpy(flat.view(np.int64))
 
 
-def unpack(packed: Tensor, shape: Shape) -> Tensor:
-    return packed.view(torch.int32)[: math.prod(shape)].view(shape)
+def unpack(packed: Tensor, shape: Shape) -> Residues:
+    return np.ndarray(shape, np.int32, words_of(packed))
 
 
-def reduce(values: Tensor) -> Tensor:
+def reduce(values: Tensor | Words) -> Residues:
     """The residues of signed words."""
-    if not native.can_run(values):
-        return reduce_twin(values)
-    out = np.empty(values.shape, np.int32)
-    native.kernels.reduce(words.buffer(values), out)
-    return torch.from_numpy(out)
+    words = words_of(values) if isinstance(values, Tensor) else values
+    if not native.IS_BUILT:
+        return reduce_twin(words)
+    out = np.empty(words.shape, np.int32)
+    native.kernels.reduce(np.ascontiguousarray(words), out)
+    return out
 
 
-def reduce_twin(values: Tensor) -> Tensor:
-    return ((values % MODULUS + _HALF) % MODULUS - _HALF).int().contiguous()
+def reduce_twin(values: Words) -> Residues:
+    return np.array((values % MODULUS + _HALF) % MODULUS - _HALF, np.int32, order="C")
 
 
-def add_(total: Tensor, term: Tensor, subtracts: bool = False) -> Tensor:
-    """In place. The two have as many elements, and `total` is contiguous."""
-    if not _can_run(total):
+def add_(total: Residues, term: Residues, subtracts: bool = False) -> Residues:
+    """In place. The two have one shape, and are contiguous."""
+    if not native.IS_BUILT:
         return add_twin(total, term, subtracts)
-    native.kernels.add_residues(total.numpy(), term.contiguous().numpy(), subtracts)
+    native.kernels.add_residues(total, term, subtracts)
     return total
 
 
-def add_twin(total: Tensor, term: Tensor, subtracts: bool = False) -> Tensor:
-    exact = total.long().add_(term.reshape(total.shape), alpha=-1 if subtracts else 1)
-    return total.copy_(reduce_twin(exact))
+def add_twin(total: Residues, term: Residues, subtracts: bool = False) -> Residues:
+    total[...] = reduce_twin(total + term.astype(np.int64) * (-1 if subtracts else 1))
+    return total
 
 
-def lift(opened: Tensor, tops: Tensor, is_first: bool) -> Tensor:
-    """From c = x + r and shares of r's top bit, shares of x + r as integers. It overwrites `tops`.
+def lift(opened: Tensor, signs: Residues, is_first: bool) -> Residues:
+    """From c = x + r and shares of r's sign bit, shares of x + r as integers, in place of those.
 
-    Here r counts as signed, and x is within +-2^62. See `protocols/checksum.py`.
+    See Note [Checksums].
     """
-    if not _can_run(tops):
-        return lift_twin(opened, tops, is_first)
-    native.kernels.lift(words.buffer(opened), tops.numpy(), is_first)
-    return tops
+    if not native.IS_BUILT:
+        return lift_twin(opened, signs, is_first)
+    native.kernels.lift(words_of(opened), signs, is_first)
+    return signs
 
 
-def lift_twin(opened: Tensor, tops: Tensor, is_first: bool) -> Tensor:
-    opened, offset = opened.reshape(tops.shape), 1 << RANGE_BITS
-    total = tops.long() * (opened + offset < 0) * -_RING
+def lift_twin(opened: Tensor, signs: Residues, is_first: bool) -> Residues:
+    c, offset = words_of(opened).reshape(-1), 1 << RANGE_BITS
+    total = signs.reshape(-1).astype(np.int64) * (c + offset < 0) * -_RING
     if is_first:
-        total += opened % MODULUS + (opened < -offset) * _RING
-    return tops.copy_(reduce_twin(total))
+        total += c % MODULUS + (c < -offset) * _RING
+    signs[...] = reduce_twin(total).reshape(signs.shape)
+    return signs
 
 
-def weigh(values: Tensor, dim: int, weights: Tensor) -> Tensor:
+def weigh(values: Residues, dim: int, weights: Residues) -> Residues:
     """The weighted sum along a dimension, which is kept with length 1."""
-    if not _can_run(values) or not values.numel():
+    if not native.IS_BUILT or not values.size:
         return weigh_twin(values, dim, weights)
-    if values.ndim > 1 and not values.is_contiguous() and values.mT.is_contiguous():
-        last = values.ndim - 1
-        return weigh(values.mT, {last: last - 1, last - 1: last}.get(dim, dim), weights).mT
-    shape = values.shape
-    out = np.empty((*shape[:dim], 1, *shape[dim + 1 :]), np.int32)
-    inner = math.prod(shape[dim + 1 :])
-    native.kernels.weigh(values.contiguous().numpy(), weights.contiguous().numpy(), out, inner)
-    return torch.from_numpy(out)
+    if not values.flags.c_contiguous and values.flags.f_contiguous:  # A transpose needs no copy.
+        return weigh(values.T, values.ndim - 1 - dim, weights).T
+    after = values.shape[dim + 1 :]
+    out = np.empty((*values.shape[:dim], 1, *after), np.int32)
+    values, weights = np.ascontiguousarray(values), np.ascontiguousarray(weights)
+    native.kernels.weigh(values, weights, out, math.prod(after))
+    return out
 
 
-def weigh_twin(values: Tensor, dim: int, weights: Tensor) -> Tensor:
-    along = weights.to(values.device).view(-1, *[1] * (values.ndim - dim - 1))
-    return reduce_twin((values.long() * along % MODULUS).sum(dim, keepdim=True))
+def weigh_twin(values: Residues, dim: int, weights: Residues) -> Residues:
+    along = weights.reshape(-1, *[1] * (values.ndim - dim - 1))
+    products = np.multiply(values, along, dtype=np.int64)
+    return reduce_twin(np.sum(products % MODULUS, dim, np.int64, keepdims=True))
 
 
-def dot(left: Tensor, right: Tensor) -> int:
-    return int(weigh(left.reshape(-1), 0, right.reshape(-1)))
-
-
-def _can_run(residues: Tensor) -> bool:
-    return native.IS_BUILT and type(residues) is Tensor and residues.is_cpu
+def dot(left: Residues, right: Residues) -> int:
+    return weigh(left.reshape(-1), 0, right.reshape(-1)).item()

@@ -12,36 +12,40 @@ import functools
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from hushtorch.ring import field
 from hushtorch.ring.bilinear import Bilinear, Convolution, Matmul
+from hushtorch.ring.field import Residues
 from hushtorch.ring.prg import PRG
 from hushtorch.ring.words import PIECE, Shape
 
+_SUBSETS = -2
 _SHARED = -1
 """Names the weights of the dimensions that all three tensors have, such as a batch of matrices."""
 
 
-def public_generator(stream: int) -> PRG:
-    return PRG(torch.tensor([stream, 0]))
-
-
-def weights(stream: int, count: int) -> Tensor:
+def public_words(count: int, stream: int = _SUBSETS) -> field.Words:
     """Not to be written to."""
-    if count <= PIECE:
-        return _first_weights(stream)[:count]
-    return field.draw(public_generator(stream), (count,))
+    return _first_words(stream)[:count] if count <= PIECE else _draw(stream, count)
+
+
+def weights(stream: int, count: int) -> Residues:
+    return public_words(field.packed_size(count), stream).view(np.int32)[:count]
 
 
 @functools.cache
-def _first_weights(stream: int) -> Tensor:
-    return field.draw(public_generator(stream), (PIECE,))
+def _first_words(stream: int) -> field.Words:
+    return _draw(stream, PIECE)
 
 
-def checksum(values: Tensor) -> int:
-    return field.dot(values, weights(_SHARED, values.numel()))
+def _draw(stream: int, count: int) -> field.Words:
+    return PRG(torch.tensor([stream, 0])).draw((count,)).numpy()
+
+
+def checksum(values: Residues) -> int:
+    return field.dot(values, weights(_SHARED, values.size))
 
 
 def probe_of(form: Bilinear, left: Shape, right: Shape) -> "Probe":
@@ -59,26 +63,26 @@ class Probe:
         """Of each vector."""
         raise NotImplementedError
 
-    def operands(self, left: Tensor, right: Tensor) -> Tensor:
+    def operands(self, left: Residues, right: Residues) -> Residues:
         """[2, length], in new memory."""
         left, right = self._operands(left, right)
         if (count := len(left)) > 1:
-            left = field.reduce(left.long() * weights(_SHARED, count).to(left.device)[:, None])
-        return torch.stack([left.reshape(-1), right.reshape(-1)])
+            left = field.reduce(left.astype(np.int64) * weights(_SHARED, count)[:, None])
+        return np.concatenate([left, right], axis=None).reshape(2, -1)
 
-    def result(self, values: Tensor) -> int:
+    def result(self, values: Residues) -> int:
         sums = self._sum_result(values.reshape(self._result))
-        return checksum(sums) if sums.numel() > 1 else int(sums)
+        return checksum(sums) if sums.size > 1 else sums.item()
 
-    def _operands(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    def _operands(self, left: Residues, right: Residues) -> tuple[Residues, Residues]:
         """Each with a row for each element of `_sum_result`."""
         raise NotImplementedError
 
-    def _sum_result(self, values: Tensor) -> Tensor:
+    def _sum_result(self, values: Residues) -> Residues:
         raise NotImplementedError
 
 
-def _weigh(values: Tensor, streams: Iterable[tuple[int, int]]) -> Tensor:
+def _weigh(values: Residues, streams: Iterable[tuple[int, int]]) -> Residues:
     """Sums over each (dimension, stream) that is longer than 1."""
     for dim, stream in streams:
         if (length := values.shape[dim]) > 1:
@@ -93,13 +97,13 @@ class _ElementwiseProbe(Probe):
     def length(self) -> int:
         return math.prod(map(min, self._aligned(self._left), self._aligned(self._right)))
 
-    def _operands(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    def _operands(self, left: Residues, right: Residues) -> tuple[Residues, Residues]:
         left, right = (
             self._sum_result(each.reshape(self._aligned(each.shape))) for each in (left, right)
         )
         return left.reshape(-1, 1), right.reshape(-1, 1)
 
-    def _sum_result(self, values: Tensor) -> Tensor:
+    def _sum_result(self, values: Residues) -> Residues:
         lengths = enumerate(zip(self._aligned(self._left), self._aligned(self._right), strict=True))
         return _weigh(values, [(dim, dim) for dim, (left, right) in lengths if left != right])
 
@@ -112,12 +116,13 @@ class _MatmulProbe(Probe):
     def length(self) -> int:
         return math.prod(self._right[:-1])
 
-    def _operands(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    def _operands(self, left: Residues, right: Residues) -> tuple[Residues, Residues]:
+        left, right = left.reshape(self._left), right.reshape(self._right)
         rows, summed = left.ndim - 2, left.shape[-1]
         left, right = _weigh(left, [(rows, 0)]), _weigh(right, [(rows + 1, 1)])
         return left.reshape(-1, summed), right.reshape(-1, summed)
 
-    def _sum_result(self, values: Tensor) -> Tensor:
+    def _sum_result(self, values: Residues) -> Residues:
         return _weigh(values, [(values.ndim - 2, 0), (values.ndim - 1, 1)])
 
 
@@ -136,7 +141,7 @@ class _ConvolutionProbe(Probe):
         free = self._result[0] if self._form.computes == "weight" else self._result[1]
         return math.prod(self._left) * self._form.groups // free
 
-    def _operands(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    def _operands(self, left: Residues, right: Residues) -> tuple[Residues, Residues]:
         computes, groups = self._form.computes, self._form.groups
         left, right = self._grouped(left, computes != "weight"), self._grouped(right, False)
         if computes == "output":
@@ -150,30 +155,35 @@ class _ConvolutionProbe(Probe):
             right = along(right, dim)
         return left.reshape(groups, -1), right.reshape(groups, -1)
 
-    def _sum_result(self, values: Tensor) -> Tensor:
+    def _sum_result(self, values: Residues) -> Residues:
         grouped = self._grouped(values, self._form.computes == "weight")
         return _weigh(grouped, [(dim, dim) for dim in range(1, grouped.ndim)])
 
-    def _grouped(self, values: Tensor, is_weight: bool) -> Tensor:
-        dim = 0 if is_weight else 1
-        return torch.unflatten(values, dim, (self._form.groups, -1)).movedim(dim, 0)
+    def _grouped(self, values: Residues, is_weight: bool) -> Residues:
+        dim, shape = 0 if is_weight else 1, values.shape
+        grouped = values.reshape(*shape[:dim], self._form.groups, -1, *shape[dim + 1 :])
+        return grouped.swapaxes(0, dim)
 
-    def _image_by_windows(self, image: Tensor, dim: int) -> Tensor:
+    def _image_by_windows(self, image: Residues, dim: int) -> Residues:
         """Along one dimension of space, sums over the result's places and keeps the left's."""
         form, axis = self._form, dim - 3
         steps = (form.stride[axis], form.dilation[axis])[:: 1 if form.computes == "output" else -1]
-        widths = [0, 0] * (image.ndim - dim - 1) + [form.padding[axis]] * 2
-        padded = torch.constant_pad_nd(image, widths) if form.padding[axis] else image
-        shape, strides = [*padded.shape], [*padded.stride()]
+        padded = _padded(image, dim, form.padding[axis])
+        shape, strides = [*padded.shape], [*padded.strides]
         shape[dim : dim + 1] = self._result[dim - 1], self._left[dim - 1]
         strides[dim : dim + 1] = [step * strides[dim] for step in steps]
-        return _weigh(padded.as_strided(shape, strides), [(dim, dim)]).squeeze(dim)
+        return _weigh(np.ndarray(shape, np.int32, padded, 0, strides), [(dim, dim)]).squeeze(dim)
 
-    def _output_by_kernel(self, output: Tensor, dim: int) -> Tensor:
+    def _output_by_kernel(self, output: Residues, dim: int) -> Residues:
         """For each place in the kernel, sums with the weights of the image's places under it."""
         form, axis, length = self._form, dim - 3, self._result[dim - 1]
-        own = weights(dim, length) if length > 1 else torch.ones(1, dtype=torch.int32)
-        padded = torch.constant_pad_nd(own, [form.padding[axis]] * 2)
-        shape = self._left[dim - 1], output.shape[dim]
-        windows = padded.as_strided(shape, (form.dilation[axis], form.stride[axis]))
-        return torch.cat([field.weigh(output, dim, each) for each in windows], dim)
+        own = _padded(weights(dim, length) if length > 1 else field.of([1]), 0, form.padding[axis])
+        starts = range(0, self._left[dim - 1] * form.dilation[axis], form.dilation[axis])
+        windows = (own[start :: form.stride[axis]][: output.shape[dim]] for start in starts)
+        return np.concatenate([field.weigh(output, dim, each) for each in windows], dim)
+
+
+def _padded(values: Residues, dim: int, width: int) -> Residues:
+    """Contiguous, with zeros at both ends of a dimension."""
+    border = np.zeros((*values.shape[:dim], width, *values.shape[dim + 1 :]), np.int32)
+    return np.ascontiguousarray(np.concatenate([border, values, border], dim) if width else values)

@@ -35,6 +35,13 @@ def subtract_(total: Tensor, term: Tensor) -> None:
     multiply_add_(total.view(-1, 2), term.view(-1, 2), total.new_full((2,), -1))
 
 
+def total(values: Tensor) -> Tensor:
+    """The sum of fewer than 2^30 wide numbers."""
+    low, high = values.reshape(-1, 2).unbind(-1)
+    lower, upper = (low & _HALF).sum(), (low >> 32 & _HALF).sum()
+    return of(low.sum(), high.sum() + (upper + (lower >> 32) >> 32))
+
+
 def shift_down(values: Tensor, bits: int) -> Tensor:
     """The low word of the floor of `values` / 2^bits, for 1 to 63 bits."""
     low, high = values.unbind(-1)

@@ -1,30 +1,35 @@
 """Losses of a prediction's error. They are right for raw units, wherever the loss fits."""
 
 import math
+import weakref
 
-from hushtorch.tensors.functions.wide_matmul import scaled_dots
+from hushtorch.protocols.wide_multiply import MOST_BITS
 from hushtorch.tensors.rules import reductions
 from hushtorch.tensors.rules.losses import MEAN, NONE
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import checks, logic, primitives
-from hushtorch.tensors.values.arithmetic import add, subtract
+from hushtorch.tensors.values.arithmetic import add, real_format, rescale, subtract
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Operand, Value
 
 
 @rule(aten.mse_loss.default)
 def mse_loss(x: Operand, target: Operand, reduction: int = MEAN) -> Value:
-    error = subtract(x, target)
+    error = _error(x, target)
     count = math.prod(error.shape)
-    if reduction == NONE or not count:
+    divisor = count if reduction == MEAN else 1
+    # The sum need not fit, as it is divided by a power of two while it is in the wide ring.
+    format, shift = real_format(error), (divisor - 1).bit_length()
+    bits = 2 * error.scale - format.scale + shift
+    if reduction == NONE or not count or not 0 < bits <= MOST_BITS:
         return _reduce(multiply(error, error), reduction)
-    row = primitives.reshape(error, (1, count))
-    return scaled_dots(row, row, 1 / count if reduction == MEAN else 1)
+    vector = primitives.reshape(error, (count,))
+    return rescale(primitives.wide_dot(vector, vector, bits, format), format, 2**shift / divisor)
 
 
 @rule(aten.mse_loss_backward.default)
 def mse_loss_backward(grad: Operand, x: Operand, target: Operand, reduction: int) -> Value:
-    return _gradient(subtract(x, target), 2, grad, reduction)
+    return _gradient(_error(x, target), 2, grad, reduction)
 
 
 @rule(aten.huber_loss.default)
@@ -63,6 +68,14 @@ def smooth_l1_loss_backward(
     reach = 2 * max(beta, 2.0**-error.scale)
     slopes = multiply(_capped(logic.maximum(error, -reach), reach), 1 / beta)
     return _gradient(_capped(logic.maximum(slopes, -1), 1), 1, grad, reduction)
+
+
+def _error(x: Operand, target: Operand) -> Value:
+    """Kept for the backward pass, so that its range is checked once."""
+    if not (isinstance(x, Value) and isinstance(target, Value)):
+        return subtract(x, target)
+    key = weakref.ref(target.buffer), target.layout, target.format
+    return x.remember("error", key, lambda: subtract(x, target))
 
 
 def _capped(x: Value, limit: float) -> Value:

@@ -184,6 +184,12 @@ def wide_product(left: Value, right: Value, format: Format) -> Value:
     return launch(shared.backend, op_of(operation, shared), shape, format, public=[ring])
 
 
+def wide_dot(left: Value, right: Value, bits: int, format: Format) -> Value:
+    """The dot product of two secret vectors' ring values, with so many bits dropped."""
+    operation = protocols.WideMultiply(bits, True, sums=True)
+    return launch(left.backend, op_of(operation, left, right), (), format)
+
+
 def _with_public(
     form: Bilinear, left: Value, right: Value
 ) -> tuple[protocols.PublicProduct, Value, Tensor]:
