@@ -155,6 +155,7 @@ class Value:
         """The same ring values and notes in another buffer, which can take notes of its own."""
         copy = Value.stored(self.backend, self.buffer.handle, [self.buffer.size], self.format)
         copy.buffer.notes, copy.buffer.bound = dict(self.buffer.notes), self.buffer.bound
+        copy.buffer.op_name = self.buffer.op_name
         return Value(copy.buffer, self.layout, self.format, self.dtype)
 
     def with_layout(self, layout: Layout) -> "Value":
