@@ -77,6 +77,13 @@ def test_an_overflow_at_the_owner_raises(ann, overflow):
         overflow((x * 2**40).send(ann).fix_precision()).get()
 
 
+def test_an_argument_outside_a_domain_at_a_real_owner_warns(cluster):
+    x = torch.tensor([4.0, -1.0]).send(cluster[0]).fix_precision()
+    with pytest.warns(sy.RangeWarning, match="sqrt"):
+        roots = torch.where(x > 0, x.sqrt(), 0)
+    assert_close(roots.get().float_precision(), torch.tensor([2.0, 0]))
+
+
 def test_encoded_tensors_can_be_sent_and_moved(ann, ben, dee):
     x = reals(3)
     assert torch.equal(x.fix_precision().send(ann).move(ben).get().float_precision(), x)
