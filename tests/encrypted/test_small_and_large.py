@@ -53,6 +53,8 @@ def test_every_quotient_that_fits(conceal):
     fits = (a / b).abs() < 4e12 + 1
     compare(conceal, torch.div, a[fits], b[fits], gradients=False)
     compare(conceal, lambda x: a[fits] / x, b[fits], gradients=False)
+    compare(conceal, lambda x: x / b[fits], a[fits], gradients=False)
+    compare(conceal, lambda x: x / on_grid(9, 5, 15), on_grid(1e5, 1e9, 1e12))
     # The divisor's gradient is the rounded quotient over the divisor, so it has that error.
     fits &= ((a / b / b).abs() < 4e12) & ((b.abs() > 1) | ((a / b).abs() > 1))
     compare(conceal, torch.div, a[fits], b[fits])

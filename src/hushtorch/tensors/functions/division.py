@@ -1,4 +1,4 @@
-"""Division by a secret, which is right whenever the operands and the quotient fit.
+"""Division, which is right whenever the operands and the quotient fit.
 
 The reciprocals of all ring values span 62 bits, and each needs 21 bits of its own. So there are two
 reciprocals at different scales, one for small divisors and one for large, and the other is zero.
@@ -38,6 +38,7 @@ from hushtorch.tensors.moments import Kind
 from hushtorch.tensors.values import checks, lazy, logic, primitives, residuals
 from hushtorch.tensors.values.arithmetic import (
     as_number,
+    encode_public,
     extra_bits_after,
     gradient_bits,
     public_magnitude,
@@ -60,6 +61,8 @@ _SMALLEST_SQUARES, _SQUARES_BITS = 2.0**-26, 14
 """A sum of squares, or its root, is far more often huge than tiny. So a gradient over it gets these
 extra bits, and may overflow if the divisor is below that size."""
 _RECIPROCAL_BITS = 21
+_BAND_BITS = 20
+"""Public inverses that are within so many bits of each other share a scale."""
 _FIRST_QUOTIENT, _TIMES_GRADIENT = "first quotient", "times gradient"
 _KEEPS_A_NORM = ("Add", "Clamp", "Clone", "Expand", "Maximum", "Unsqueeze", "View")
 
@@ -80,6 +83,21 @@ def divide(dividend: Operand, divisor: Value) -> Value:
         format = quotient.format if isinstance(dividend, Value) else real_format(quotient)
         quotient.buffer.notes[_FIRST_QUOTIENT] = divisor.buffer, format
     return quotient
+
+
+def times_inverses(dividend: Value, inverses: Tensor) -> Value:
+    """For a public divisor whose elements differ in size. Each inverse keeps all its digits."""
+    precision, sizes, parts = real_format(dividend).precision, inverses.abs(), []
+    extra_bits = extra_bits_after(public_magnitude(sizes), dividend.format.extra_bits)
+    format = with_extra_bits(precision, extra_bits)
+    while largest := public_magnitude(sizes):
+        is_near = sizes > math.ldexp(largest, -_BAND_BITS)
+        digits = max(_RECIPROCAL_BITS, precision + 1)
+        scale = max(0, digits - math.floor(math.log2(sizes[is_near].min())))
+        factor = encode_public(inverses * is_near, Format(precision, scale))
+        parts.append(product_in(format, dividend, factor))
+        sizes = sizes * ~is_near
+    return _either(parts)
 
 
 def squared_reciprocal(inverse: Value) -> Value:

@@ -8,7 +8,7 @@ from torch import Tensor
 from hushtorch.errors import RangeError
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors.functions import powers
-from hushtorch.tensors.functions.division import divide
+from hushtorch.tensors.functions.division import divide, times_inverses
 from hushtorch.tensors.functions.elementary import cosine, exp, log
 from hushtorch.tensors.rules import elementwise
 from hushtorch.tensors.rules.table import aten, composite, rule
@@ -83,6 +83,10 @@ def quotient(dividend: Operand, divisor: Operand) -> Value:
         return divide(dividend, divisor)
     refuse_public_zero(divisor)
     inverse = 1 / (divisor.double() if isinstance(divisor, Tensor) else divisor)
+    factor = as_number(inverse)
+    # A product would round small factors to a step, which a large dividend magnifies.
+    if isinstance(dividend, Value) and isinstance(factor, Tensor) and (factor.abs() < 1 / 4).any():
+        return times_inverses(dividend, factor)
     return elementwise.mul(dividend, inverse)
 
 
