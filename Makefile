@@ -29,10 +29,11 @@ docs: install
 packages: install
 	scripts/try-packages.sh $(BIN)/python
 
-# All of torch's op_db and module_db, on pointers and on shares. `make test` runs a sample.
+# All of torch's op_db and module_db, and 5,000 random programs. The tests run a sample of each.
 sweep: install
 	$(BIN)/pytest --everything tests/remote/test_torchs_databases.py
 	$(BIN)/pytest --everything tests/encrypted/test_module_db.py --table docs/modules.md
+	$(BIN)/pytest -s --programs 5000 tests/encrypted/test_random_programs.py
 
 # Kills, freezes and cuts off parties in the middle of training. `make test-all` runs four trials.
 faults: install

@@ -20,7 +20,7 @@ FIRST_HALF = {"devices", "encrypted", "protocols", "remote", "ring", "tensors", 
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="all of op_db and module_db")
     parser.addoption("--trials", type=int, default=4, help="how many faults to strike a run with")
-    parser.addoption("--programs", type=int, default=100, help="how many random programs to run")
+    parser.addoption("--programs", type=int, default=80, help="how many random programs to run")
     parser.addoption("--table", help="write the table of supported modules to this file")
     parser.addoption("--namespaces", action="store_true", help="a network for each party; as root")
 

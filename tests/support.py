@@ -51,7 +51,7 @@ def slow_but(cases, *quick):
 
 
 def quietly(function):
-    """For values that are large on purpose."""
+    """For values that are at the limit on purpose."""
 
     @functools.wraps(function)
     def call(*args, **kwargs):

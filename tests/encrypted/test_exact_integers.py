@@ -4,7 +4,7 @@ import operator
 
 import pytest
 import torch
-from support import plain, quietly, reals
+from support import plain, reals
 
 import hushtorch as sy
 
@@ -33,7 +33,6 @@ def pairs(count):
 
 
 @pytest.mark.parametrize("divide", DIVISIONS.values(), ids=DIVISIONS)
-@quietly
 def test_division_by_a_number(share, divide):
     for d in 1, -1, 2, 7, -10, 2**20, 2**30 - 1, 10**9 + 7, -(3**30), 2**58 - 1, 2**61, -TOP:
         x = of_every_size(200)
@@ -42,7 +41,6 @@ def test_division_by_a_number(share, divide):
 
 
 @pytest.mark.parametrize("divide", DIVISIONS.values(), ids=DIVISIONS)
-@quietly
 def test_division_by_a_tensor(share, divide):
     x, d = pairs(1000)
     assert torch.equal(plain(divide(share(x), share(d))), divide(x, d))
@@ -57,7 +55,6 @@ def test_division_by_a_tensor(share, divide):
 
 
 @pytest.mark.parametrize("divide", DIVISIONS.values(), ids=DIVISIONS)
-@quietly
 def test_division_of_floats(share, divide):
     x = torch.cat([reals(50, spread=spread) for spread in (1, 1e3, 1e6, 1e10)])
     x = torch.cat([x, torch.arange(-8.0, 9)])
@@ -72,7 +69,6 @@ def test_division_of_floats(share, divide):
 
 
 @pytest.mark.parametrize("shift", [operator.rshift, torch.bitwise_right_shift])
-@quietly
 def test_shifts_to_the_right(share, shift):
     x, counts = of_every_size(140), torch.arange(-2, 68).repeat(2)
     for count in 0, 1, 31, 61, 62, 63, 64, counts, counts.clamp(0, 40):
@@ -82,7 +78,6 @@ def test_shifts_to_the_right(share, shift):
 
 
 @pytest.mark.parametrize("shift", [operator.lshift, torch.bitwise_left_shift])
-@quietly
 def test_shifts_to_the_left(share, shift):
     counts = torch.arange(-2, 68)
     x = (of_every_size(70).abs() >> counts.clamp(0, 63)) * (counts % 2 * 2 - 1)
@@ -112,7 +107,6 @@ def test_a_secret_divisor_of_zero_is_reported(hide):
         hide(torch.tensor([5, 5])) // hide(torch.tensor([1, 0]))
 
 
-@quietly
 def test_on_each_kind_of_worker(ann, ben, dee):
     x, d = pairs(200)
     shared_x, shared_d = (each.share(ann, ben, crypto_provider=dee) for each in (x, d))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import UNIT, counting_reveals, plain, quietly, reals
+from support import UNIT, counting_reveals, plain, reals
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -51,7 +51,6 @@ FUNCTIONS["logsumexp"] = (lambda x: x.logsumexp(1), LOGITS, 80)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@quietly
 def test_accuracy_and_rounds(hide, name):
     function, x, rounds = FUNCTIONS[name]
     x = (x / UNIT).round() * UNIT
@@ -186,14 +185,12 @@ def raw_columns(rows):
 
 
 @pytest.mark.parametrize("name", STATISTICS)
-@quietly
 def test_raw_columns_on_processes(cluster, name):
     x = raw_columns(2000)
     got = STATISTICS[name](x.share(*cluster[:2], crypto_provider=cluster[3]))
     assert_close(plain(got), STATISTICS[name](x), rtol=1e-4, atol=1e-4)
 
 
-@quietly
 def test_running_statistics_of_raw_columns(hide):
     x, exact = raw_columns(500), torch.nn.BatchNorm1d(5, momentum=None).double()
     model = hide(exact.copy())
@@ -202,7 +199,6 @@ def test_running_statistics_of_raw_columns(hide):
     assert_close(plain(model(hide(x))), exact(x), rtol=1e-3, atol=1e-3)
 
 
-@quietly
 def test_sums_too_long_for_the_ring():
     x = torch.rand(5_000_000, dtype=torch.float64).mul(2e5).add(8e5).round()
     fixed = sy.fix_precision(x)

@@ -37,7 +37,6 @@ def written(x, keep, c):
 
 @pytest.mark.parametrize("c", [-math.inf, *FINITE])
 @pytest.mark.parametrize("is_secret", [False, True])
-@quietly
 def test_every_way_to_write_a_mask(share, c, is_secret):
     def results(x, keep=KEEP):
         scores = torch.stack(list(written(x, keep, c)))
@@ -54,7 +53,6 @@ def test_every_way_to_write_a_mask(share, c, is_secret):
 
 @pytest.mark.parametrize("c", [-math.inf, -1e9, -1e30, LOWEST[1]])
 @pytest.mark.parametrize("is_secret", [False, True])
-@quietly
 def test_attention(share, c, is_secret):
     def attend(query, key, keep=KEEP):
         mask = torch.where(keep, 0.0, c).double()
@@ -80,14 +78,12 @@ def test_a_filled_element_equals_its_constant(hide, c):
     check(tests, hide, reals(3, 6), units=0)
 
 
-@quietly
 def test_infinity_masks_a_minimum(hide):
     check(lambda x: x.masked_fill(~KEEP, math.inf).min(1), hide, reals(3, 6, spread=1e8), units=0)
     with pytest.raises(sy.RangeError, match="stands in"):
         hide(torch.full((3, 6), 1e10)).masked_fill(~KEEP, math.inf)
 
 
-@quietly
 def test_limits_beyond_the_range_change_nothing(hide):
     limits = torch.tensor([-math.inf, -1e20, 0.5, 1e30, math.inf], dtype=torch.float64)
 
@@ -133,7 +129,6 @@ def test_sorting_is_stable_for_any_values(share, count, descending):
                 assert torch.equal(plain(ours), theirs[:k])
 
 
-@quietly
 def test_the_top_of_masked_logits(ann, ben, dee):
     x, is_masked = reals(4096, spread=10), torch.rand(4096) < 0.5
     logits, mask = (each.share(ann, ben, crypto_provider=dee) for each in (x, is_masked))

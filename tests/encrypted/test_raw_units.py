@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import plain, quietly, reals
+from support import plain, reals
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -35,13 +35,11 @@ def compare(function, hide, x, rtol=1e-5, atol=1e-5):
         lambda x: (x[1] * 20).cov(),
     ],
 )
-@quietly
 def test_covariances(share, function):
     compare(function, share, people(500))
 
 
 @pytest.mark.parametrize("are_secret", [False, True])
-@quietly
 def test_weighted_covariances(share, are_secret):
     x, counts, weights = people(200)[:2], torch.randint(5, (200,)), reals(200).abs()
     for options in (
@@ -61,7 +59,6 @@ def test_one_observation_has_no_covariance(hide):
 
 @pytest.mark.parametrize("order", [0.5, 1.5, 3, 6, 20, -1, -2.5])
 @pytest.mark.parametrize("size", [0.067, 1e6])
-@quietly
 def test_norms_of_other_orders(share, order, size):
     x = (reals(3, 8, spread=size / 10) + size * reals(3, 8).sign()).mul(2**20).round() / 2**20
     if order > 1:
@@ -78,7 +75,6 @@ def test_norms_of_other_orders(share, order, size):
         lambda x: torch.cdist(x[:2], x[2:], 6),
     ],
 )
-@quietly
 def test_distances_of_other_orders(share, function):
     compare(function, share, reals(4, 5, spread=1e4), atol=1e-4)
 
@@ -93,14 +89,12 @@ def test_distances_of_other_orders(share, function):
         (functional.smooth_l1_loss, {"beta": 0.3}, 1e9),
     ],
 )
-@quietly
 def test_regression_losses(share, loss, options, outlier, reduction):
     errors = torch.cat([reals(50), reals(50, spread=3e4), torch.tensor([outlier])])
     target = reals(101, spread=1e5)
     compare(lambda x: loss(x, target, reduction=reduction, **options), share, target + errors)
 
 
-@quietly
 def test_a_mean_squared_error_fits_although_its_squares_do_not(ann, ben, dee):
     x = torch.cat([reals(5000, spread=1e5), torch.tensor([5e7])])
     zeros, data = torch.zeros_like(x), people(5000)
@@ -112,7 +106,6 @@ def test_a_mean_squared_error_fits_although_its_squares_do_not(ann, ben, dee):
 
 
 @pytest.mark.parametrize("bits", [8, 16, 30])
-@quietly
 def test_other_precisions(bits):
     x = (reals(2, 50, spread=300) * 256).round() / 256
     fixed = sy.fix_precision(x, precision_bits=bits)
@@ -120,7 +113,6 @@ def test_other_precisions(bits):
         assert_close(plain(function(fixed)), function(x), rtol=1e-12, atol=4 * 2.0**-bits)
 
 
-@quietly
 def test_a_loss_that_does_not_fit_is_an_error(ann, ben, dee):
     for size in 3e6, 2.0**32, 1e12:
         x = torch.full((4,), size).share(ann, ben, crypto_provider=dee)

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from support import plain, quietly, reals, relative_error
+from support import plain, reals, relative_error
 from torch import optim
 from torch.optim import _functional
 
@@ -411,7 +411,7 @@ def test_clipping_by_hand(conceal, norm, bits, size, limit):
 
 def test_ordinary_sums_of_squares_keep_their_range(hide):
     x = reals(50).sign() * 2000
-    big = quietly(hide)(torch.full((50,), 1e11, dtype=torch.float64))
+    big = hide(torch.full((50,), 1e11, dtype=torch.float64))
     total = torch.zeros_like(hide(x))
     for _ in range(5):
         total += hide(x) ** 2

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import plain, quietly
+from support import plain
 from torch import nn
 from torch.nn import functional
 
@@ -49,7 +49,7 @@ def test_a_large_value_that_fits_gets_no_warning(hide):
     ],
 )
 def test_an_overflow_names_the_op(hide, name, overflow):
-    x = quietly(hide)(torch.full((2, 2), 50_000.0))
+    x = hide(torch.full((2, 2), 50_000.0))
     with pytest.raises(sy.RangeError, match=rf"^aten\.{name}: overflow.*limit"):
         overflow(x)
     assert plain(x + 1).unique().tolist() == [50_001]

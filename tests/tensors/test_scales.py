@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import UNIT, assert_matches, plain, quietly, reals, relative_error
+from support import UNIT, assert_matches, plain, reals, relative_error
 
 import hushtorch as sy
 
@@ -17,18 +17,18 @@ def test_a_constant_factor_keeps_its_digits(hide, factor):
 
 def test_a_large_value_divides_to_the_last_unit(hide):
     salaries = reals(100, spread=1e9)
-    assert_matches(quietly(hide)(salaries) / 3, salaries / 3, units=2)
+    assert_matches(hide(salaries) / 3, salaries / 3, units=2)
 
 
 def test_each_element_of_a_public_divisor_keeps_its_digits(hide):
     spreads = torch.tensor([1e5, 0.1, 3.0], dtype=torch.float64)
     x = reals(200, 3) * spreads
-    assert (plain(quietly(hide)(x) / spreads) - x / spreads).abs().max() < 8 * UNIT
+    assert (plain(hide(x) / spreads) - x / spreads).abs().max() < 8 * UNIT
 
 
 def test_scaled_down_values_keep_the_whole_range_of_a_product(hide):
     x = reals(50, spread=1e8).clamp(-1.9e8, 1.9e8)
-    scaled = quietly(hide)(x) / 1e5
+    scaled = hide(x) / 1e5
     assert relative_error(plain(scaled * scaled), (x / 1e5) ** 2) < 1e-12
     weights = reals(50, 3, spread=10)
     assert relative_error(plain(scaled @ hide(weights)), x / 1e5 @ weights) < 1e-9
@@ -55,7 +55,7 @@ def test_averaging_again_and_again_does_not_overflow(hide):
 
 def test_a_tiny_term_adds_to_a_huge_one(hide):
     tiny, huge = reals(10), reals(10, spread=1e8)
-    assert_matches(hide(tiny) * 1e-7 + quietly(hide)(huge), tiny * 1e-7 + huge, units=2)
+    assert_matches(hide(tiny) * 1e-7 + hide(huge), tiny * 1e-7 + huge, units=2)
 
 
 def test_a_large_value_can_be_written_among_tiny_ones(hide):

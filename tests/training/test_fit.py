@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from support import counting_reveals, plain, quietly, sharer, values_in
+from support import counting_reveals, plain, sharer, values_in
 from torch import nn
 from torch.nn import functional
 from torch.optim import SGD, Adam
@@ -169,7 +169,7 @@ def test_a_schedule_keeps_the_groups_rates_apart_and_rows_can_stay_in_order():
 def test_raw_units_are_standardised_and_the_model_still_takes_and_gives_them(share):
     raw = X.double() * torch.tensor([15, 3e4, 0.1, 2e8]) + torch.tensor([55, 9e4, 0.4, -3e9])
     prices = 2e7 * AMOUNTS.double() + 9e7
-    x, y = quietly(share)(raw), quietly(share)(prices)
+    x, y = share(raw), share(prices)
     result = fit(model := mlp(1), (x, y), test=(raw, prices), standardise=True)
     scores, (deviation, mean) = (
         (raw - raw.mean(0)) / raw.std(0, False),

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import counting_reveals, plain, quietly
+from support import counting_reveals, plain
 from torch import nn
 
 from hushtorch import zoo
@@ -18,14 +18,14 @@ def test_raw_columns_of_any_size_are_standardised_with_no_reveal_or_overflow(sha
     raw = MEANS + SPREADS * torch.randn(60, 6, dtype=torch.float64)
     raw[5, 2] = 9e8  # One very rich patient.
     with counting_reveals() as reveals:
-        scores, scale = standard_scores(quietly(share)(raw), 47)
+        scores, scale = standard_scores(share(raw), 47)
     assert reveals == []
     deviation, mean = torch.std_mean(raw[:47], 0, correction=0)
     deviation[-1] = 1
     torch.testing.assert_close(plain(scores), (raw - mean) / deviation, atol=1e-3, rtol=0)
     shown = (raw - plain(scale.mean)) / plain(scale.deviation)
     torch.testing.assert_close(plain(scores), shown, atol=1e-3, rtol=0)
-    torch.testing.assert_close(plain(scale(quietly(share)(raw))), shown, atol=1e-3, rtol=0)
+    torch.testing.assert_close(plain(scale(share(raw))), shown, atol=1e-3, rtol=0)
     usual = shown.clamp(-6, 6)
     back = plain(scale.inverse(share(usual)))
     torch.testing.assert_close((back - mean) / deviation, usual, atol=1e-3, rtol=0)
