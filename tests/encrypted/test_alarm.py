@@ -209,6 +209,22 @@ def test_training_that_diverges_raises_and_check_tells_it_early(share):
         model.weight.decrypt()
 
 
+def test_an_optimizer_may_multiply_by_public_tensors(share):
+    rates = torch.tensor([0.3, 1.7], dtype=torch.float64)
+
+    class PerWeight(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight -= weight.grad * rates
+
+    weights = [share([1.0, 2.0]).requires_grad_() for _ in range(3)]
+    for weight in weights:
+        weight.grad = share([1.0, -1.0])
+    PerWeight(weights).step()
+    assert_close(torch.stack(weights).decrypt(), rates.new([[0.7, 3.7]] * 3), rtol=0, atol=2e-6)
+
+
 def test_the_alarm_works_with_preprocessing_and_no_dealer(share):
     x = share([[3000.0, 3000.0]])
     sy.preprocess(lambda: x @ x.t())

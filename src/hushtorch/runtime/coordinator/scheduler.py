@@ -71,7 +71,9 @@ class RoundScheduler:
         copies = [each.clone() for each in launch.payload[0]]  # The caller may yet write to them.
         launch = launch._replace(payload=[copies] * len(launch.payload))
         # Local ops follow their level's protocols one by one, in the order in which they came.
-        self._batches.setdefault((level, self._count * is_local, launch.roles), []).append(launch)
+        # A batch carries no public operands, so a protocol that has some goes alone, before it.
+        place = self._count if is_local else -self._count * bool(copies)
+        self._batches.setdefault((level, place, launch.roles), []).append(launch)
         self.uses.update(launch.ids)
         cost = op.primitive.cost(op.shapes)
         self._bytes += cost.opened_bytes + cost.dealer_bytes + sum(t.nbytes for t in copies)
