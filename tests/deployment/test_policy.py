@@ -319,10 +319,13 @@ def test_values_that_do_not_fit_give_an_error_and_no_wrong_number(parties, clini
     assert "NaN" in parties.log("north")
 
 
-def test_large_values_that_fit_bring_the_owner_no_warning(parties, clinics):
+def test_the_owner_is_warned_only_of_values_near_the_limit(parties, clinics):
     with withheld(parties) as asked:
         shared(clinics, hosted(clinics) * 1e6).get()
     assert not asked[0][1].release.warnings
+    with withheld(parties) as asked:
+        shared(clinics, hosted(clinics) * (4.39e12 / NORTH.max().item())).get()
+    assert "within 1%" in asked[0][1].release.warnings[0]
 
 
 def test_an_overflow_before_sharing_is_an_error_once_approved(parties, clinics):

@@ -118,7 +118,8 @@ def test_bad_values_are_refused_without_being_shown(ann, ben):
     assert model.get().bias[0] == 7.7e15
     with pytest.raises(sy.RangeError, match="NaN"):
         torch.tensor([torch.nan]).send(ann).share(ann, ben)
-    shared = torch.tensor([5000.0]).send(ann).share(ann, ben)
+    with pytest.warns(sy.RangeWarning, match="a value on 'ann' is so near the limit"):
+        shared = torch.tensor([4.39e12]).send(ann).share(ann, ben)
     with pytest.raises(sy.PlacementError, match="would reveal"):
         shared.float_precision()
 

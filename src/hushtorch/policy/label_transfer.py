@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Generator, Iterator
 
+import torch
 from torch import Tensor
 
 from hushtorch.errors import HushError, WorkerError
@@ -13,9 +14,15 @@ from hushtorch.policy.enforcement import require_roles
 from hushtorch.policy.lineage import Lineage, PackedLabel
 from hushtorch.policy.release import DataIssue, Release
 from hushtorch.policy.store import GuardedStore
+from hushtorch.ring import encoding
 from hushtorch.runtime.transport.base import Transport
 from hushtorch.runtime.transport.frames import failure_of
 from hushtorch.runtime.transport.messages import COORDINATOR, Roles, Split, Transfer
+
+_NEAR_THE_LIMIT = (
+    "some of the values that were shared are within 1% of the most that fixed point holds, so "
+    "adding to them could overflow unnoticed."
+)
 
 
 class LabelTransfer:
@@ -93,5 +100,8 @@ def _leaving(tensor: Tensor) -> Lineage | None:
 
 
 def _issues(encoded: Tensor) -> list[DataIssue]:
-    label = taint.label_of(encoded)
-    return [DataIssue(label.faults[0], is_fault=True)] if label and label.faults else []
+    if (label := taint.label_of(encoded)) and label.faults:
+        return [DataIssue(label.faults[0], is_fault=True)]
+    is_ring = encoded.dtype is torch.int64 and not encoded.is_sparse
+    is_near = is_ring and encoding.magnitude(encoded) > encoding.limit(0) * encoding.NEAR_THE_LIMIT
+    return [DataIssue(_NEAR_THE_LIMIT)] if is_near else []

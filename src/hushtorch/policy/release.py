@@ -37,10 +37,7 @@ class DataIssue(msgspec.Struct, frozen=True):
 
     text: str
     is_fault: bool = False
-    """Whether the value is certainly wrong. See Note [Hidden faults] in store.py.
-
-    It is False only in state folders from earlier versions, which also noted large values.
-    """
+    """Whether the value is certainly wrong. See Note [Hidden faults] in store.py."""
 
 
 class Release(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -13,7 +13,7 @@ difference of two legal values, which a comparison takes, still has the right si
 
 DEFAULT_PRECISION = 20
 MAX_PRECISION = 40
-_NEAR_THE_LIMIT = 1 - 2**-7
+NEAR_THE_LIMIT = 1 - 2**-7
 
 
 def limit(scale: int) -> float:
@@ -54,12 +54,16 @@ def encode(values: Tensor, scale: int) -> Tensor:
         return (integers << scale).contiguous()
     reals = values.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
     require_in_range(largest := magnitude(reals), scale)
-    if largest > limit(scale) * _NEAR_THE_LIMIT:
-        warn_of_range(
-            f"a value of size {largest:.4g} is so near the limit of {limit(scale):.4g} that "
-            "adding to it could overflow unnoticed. Scale the data down."
-        )
+    if largest > limit(scale) * NEAR_THE_LIMIT:
+        warn_near_the_limit(f"a value of size {largest:.4g}", scale)
     return reals.mul_(2.0**scale).round_().long()
+
+
+def warn_near_the_limit(subject: str, scale: int) -> None:
+    warn_of_range(
+        f"{subject} is so near the limit of {limit(scale):.4g} that adding to it could overflow "
+        "unnoticed. Scale the data down."
+    )
 
 
 def decode(ring: Tensor, scale: int, dtype: torch.dtype) -> Tensor:

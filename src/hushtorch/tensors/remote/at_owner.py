@@ -96,7 +96,17 @@ def encode(pointer: RemoteTensor, precision: int) -> RemoteTensor:
         f"cannot encode a tensor on {pointer._place}: it has NaN, infinity or a value beyond "
         f"the limit of {limit:.3g}. Replace or scale such values first, as with nan_to_num."
     )
-    plain, wide = _required((wide.abs() < limit).all(), message, plain, wide)
+    sizes = wide.abs()
+    all_fit = (sizes < limit).all()
+    if _is_private(all_fit):
+        plain, wide = _failing_unless(all_fit, message, plain, wide)
+    else:
+        is_far = (sizes <= limit * encoding.NEAR_THE_LIMIT).all()
+        fits, has_room = _fetch(torch.stack([all_fit, is_far])).tolist()
+        if not fits:
+            raise RangeError(message)
+        if format.scale and not has_room:
+            encoding.warn_near_the_limit(f"a value on {pointer._place}", format.scale)
     scaled = wide.mul(2.0**format.scale).round_() if format.scale else plain
     ring = scaled.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
     return _nested_pointer(OwnerBackend(pointer.location), ring, pointer, format, pointer.location)
@@ -178,12 +188,16 @@ def _flagged(rings: list[RemoteTensor], violations: Tensor, cause: Cause) -> lis
 def _required(condition: Tensor, problem: str, *results: Tensor) -> Sequence[Tensor]:
     """The results, if the condition holds. On private data, only the owner hears if it does not."""
     if _is_private(condition):
-        torch.ops.aten._assert_async.msg(condition, problem)
-        # If the check failed, the results must fail with it. See Note [Hidden faults].
-        return [each * condition for each in results]
+        return _failing_unless(condition, problem, *results)
     if not _fetch(condition):
         raise RangeError(problem)
     return results
+
+
+def _failing_unless(condition: Tensor, problem: str, *results: Tensor) -> Sequence[Tensor]:
+    """If the check fails, the results must fail with it. See Note [Hidden faults]."""
+    torch.ops.aten._assert_async.msg(condition, problem)
+    return [each * condition for each in results]
 
 
 def _is_private(pointer: Tensor) -> bool:
