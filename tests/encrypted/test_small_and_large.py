@@ -242,6 +242,19 @@ def test_a_value_outside_the_domain_warns_on_processes(on_processes, function, o
         )
 
 
+@pytest.mark.parametrize("inverse", [torch.reciprocal, torch.rsqrt, lambda x: (1 / x) ** 2])
+def test_a_masked_product_with_an_inverse_of_zero_does_not_overflow(on_processes, inverse):
+    x = on_processes(on_grid(0, 1))
+    with pytest.warns(sy.RangeWarning, match="outside the domain"):
+        result = plain(torch.where(x > 0, (x * 1e9 + 3) * inverse(x), 0))
+    assert_close(result, on_grid(0, 1e9), rtol=3e-6, atol=0)
+
+
+def test_the_gradient_of_a_zero_row_times_its_inverse_root(conceal):
+    rows = on_grid(0, 0, 3, -4).view(2, 2)
+    compare(conceal, lambda x: x * (x.pow(2).sum(1, True) + 1e-12).rsqrt(), rows, atol=1e-5)
+
+
 def test_a_probability_out_of_bounds_warns_on_processes(on_processes):
     for p, y in (1.5, 1), (0.5, -1):
         loss = functional.binary_cross_entropy(on_processes(on_grid(p)), on_processes(on_grid(y)))

@@ -3,16 +3,10 @@
 The reciprocals of all ring values span 62 bits, and each needs 21 bits of its own. So there are two
 reciprocals at different scales, one for small divisors and one for large, and the other is zero.
 The quotient is the sum of the dividend's products with them.
-
-Note [Gradients of quotients]
-Torch's gradient of a / d for d is `-grad * ((a / d) / d)`, and that of 1 / d is `-grad * (r * r)`.
-The last factor can be far smaller or larger than the gradient, and no one scale suits both. So that
-factor is left uncomputed, and its product with `grad` is taken in an order that keeps the digits:
-a small d divides first, and a large one last.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +15,7 @@ from hushtorch.protocols.wide_multiply import MOST_BITS
 from hushtorch.ring.encoding import RANGE_BITS, limit
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors import moments
-from hushtorch.tensors.functions import roots
+from hushtorch.tensors.functions import inverses, roots
 from hushtorch.tensors.functions.elementary import (
     ADVICE,
     fine_format,
@@ -35,7 +29,7 @@ from hushtorch.tensors.functions.elementary import (
 )
 from hushtorch.tensors.functions.reduction import RADIX, Normalised
 from hushtorch.tensors.moments import Kind
-from hushtorch.tensors.values import checks, lazy, logic, primitives, residuals
+from hushtorch.tensors.values import checks, logic, primitives, residuals
 from hushtorch.tensors.values.arithmetic import (
     as_number,
     encode_public,
@@ -43,13 +37,11 @@ from hushtorch.tensors.values.arithmetic import (
     gradient_bits,
     public_magnitude,
     real_format,
-    rescale,
     secret,
     with_extra_bits,
 )
 from hushtorch.tensors.values.call import current_call, is_in_backward
 from hushtorch.tensors.values.launching import in_range
-from hushtorch.tensors.values.layout import contiguous
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import RING_LIMIT, Format, Number, Operand, Value, shape_of
 from hushtorch.torch_internals import current_autograd_node
@@ -63,7 +55,7 @@ extra bits, and may overflow if the divisor is below that size."""
 _RECIPROCAL_BITS = 21
 _BAND_BITS = 20
 """Public inverses that are within so many bits of each other share a scale."""
-_FIRST_QUOTIENT, _TIMES_GRADIENT = "first quotient", "times gradient"
+_FIRST_QUOTIENT = "first quotient"
 _KEEPS_A_NORM = ("Add", "Clamp", "Clone", "Expand", "Maximum", "Unsqueeze", "View")
 
 
@@ -71,9 +63,10 @@ def divide(dividend: Operand, divisor: Value) -> Value:
     """A secret over zero gives zero, as a large number could overflow before `where` masks it."""
     if not is_gradient_of("Div"):
         return _divide(dividend, divisor)
+    # See Note [Gradients of quotients].
     first = dividend.buffer.notes.get(_FIRST_QUOTIENT) if isinstance(dividend, Value) else None
     if isinstance(dividend, Value) and first and first[0] is divisor.buffer:
-        return _awaiting_gradient(
+        return inverses.awaiting_gradient(
             dividend,
             lambda: _divide(dividend, divisor),
             lambda grad: _divide(grad, divisor, (dividend, first[1])),
@@ -85,39 +78,19 @@ def divide(dividend: Operand, divisor: Value) -> Value:
     return quotient
 
 
-def times_inverses(dividend: Value, inverses: Tensor) -> Value:
+def times_inverses(dividend: Value, factors: Tensor) -> Value:
     """For a public divisor whose elements differ in size. Each inverse keeps all its digits."""
-    precision, sizes, parts = real_format(dividend).precision, inverses.abs(), []
+    precision, sizes, parts = real_format(dividend).precision, factors.abs(), []
     extra_bits = extra_bits_after(public_magnitude(sizes), dividend.format.extra_bits)
     format = with_extra_bits(precision, extra_bits)
     while largest := public_magnitude(sizes):
         is_near = sizes > math.ldexp(largest, -_BAND_BITS)
         digits = max(_RECIPROCAL_BITS, precision + 1)
         scale = max(0, digits - math.floor(math.log2(sizes[is_near].min())))
-        factor = encode_public(inverses * is_near, Format(precision, scale))
+        factor = encode_public(factors * is_near, Format(precision, scale))
         parts.append(product_in(format, dividend, factor))
         sizes = sizes * ~is_near
     return _either(parts)
-
-
-def squared_reciprocal(inverse: Value) -> Value:
-    """For a reciprocal's gradient. See Note [Gradients of quotients]."""
-
-    def times(grad: Operand) -> Value:
-        grad = secret(grad)
-        format = with_extra_bits(inverse.format.precision, grad.format.extra_bits)
-        return product_in(format, product_in(format, grad, inverse), inverse)
-
-    return _awaiting_gradient(inverse, lambda: multiply(inverse, inverse), times)
-
-
-def times_gradient(grad: Operand, factor: Operand) -> Value | None:
-    """The product, if the factor has waited for it."""
-    waiting = factor.buffer.notes.get(_TIMES_GRADIENT) if isinstance(factor, Value) else None
-    if not (isinstance(factor, Value) and waiting and waiting[0] == (factor.layout, factor.format)):
-        return None
-    product: Value = waiting[1](grad)
-    return product.expand(broadcast_shape(shape_of(grad), factor.shape))
 
 
 def quotient_in(
@@ -190,7 +163,9 @@ def _divide(dividend: Operand, divisor: Value, times: tuple[Value, Format] | Non
             is_outside = multiply(is_outside, logic.invert(logic.equal(dividend, 0)))
         quotient = flag_domain(quotient, is_outside, f"a secret divisor is zero. {ADVICE}")
     quotient = quotient.expand(shape)
-    return moments.note_fine(quotient, quotient) if by_root and not is_secret else quotient
+    if is_secret:
+        return quotient
+    return moments.note_fine(quotient, quotient) if by_root else inverses.noted(quotient)
 
 
 def _either(parts: Sequence[Value]) -> Value:
@@ -204,22 +179,6 @@ def _either(parts: Sequence[Value]) -> Value:
             first.backend, [(1, p) for p in parts], 0, first.shape, first.format
         )
     return checks.bounded(total, max(each.bound for each in parts))
-
-
-def _awaiting_gradient(
-    like: Value, compute: Callable[[], Value], times: Callable[[Operand], Value]
-) -> Value:
-    """A value that is computed only if something other than `times_gradient` reads it."""
-    is_dense = like.layout.fills(like.buffer.size)
-    layout, format = like.layout if is_dense else contiguous(like.shape), real_format(like)
-    result = lazy.deferred(
-        lambda: primitives.lay_out(rescale(compute(), format), layout),
-        like.backend,
-        like.shape,
-        format,
-    )
-    result.buffer.notes[_TIMES_GRADIENT] = (layout, format), times
-    return result.with_layout(layout)
 
 
 def _format_of_quotient(dividend: Operand, divisor: Value, smallest: float, granted: int) -> Format:

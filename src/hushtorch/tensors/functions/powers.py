@@ -9,13 +9,14 @@ from torch import Tensor
 from hushtorch.protocols.wide_multiply import MOST_BITS
 from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.tensors import moments
-from hushtorch.tensors.functions import roots
+from hushtorch.tensors.functions import inverses, roots
 from hushtorch.tensors.functions.division import divide
 from hushtorch.tensors.functions.elementary import (
     FINE_SCALE,
     LOG_OF_ZERO,
     fine_format,
     flag_domain,
+    is_gradient_of,
     masks_zero,
     product_in,
     saturating_exp,
@@ -28,6 +29,7 @@ from hushtorch.tensors.values.arithmetic import (
     add,
     default_precision,
     encode_public,
+    gradient_bits,
     is_whole,
     public_magnitude,
     real_format,
@@ -50,7 +52,9 @@ def power(x: Value, exponent: Number) -> Value:
     if exponent == 0:
         return weighted_sum((0, x), (1, 1))
     if exponent == 2:
-        return residuals.note_square(moments.multiply(x, x), x)
+        return inverses.multiply(x, x) or residuals.note_square(moments.multiply(x, x), x)
+    if exponent == 3 and is_gradient_of("Rsqrt") and not fits(x.bound**3, x.format.precision):
+        return inverses.power_for_gradient(x, 3, gradient_bits())
     if exponent == -1:
         return divide(1, x)
     residual = residuals.of(x)
@@ -61,7 +65,7 @@ def power(x: Value, exponent: Number) -> Value:
         return _whole_power(x, int(exponent))
     warn_if_rounded(x, is_radicand=not is_whole(exponent))
     if exponent < 0:
-        return _negative_power(x, exponent)
+        return inverses.noted(_negative_power(x, exponent))
     if exponent < 1:
         return roots.root(x, exponent, real_format(x))
     # The root is at most the square root of the result, so it has room for more digits.

@@ -1,7 +1,7 @@
 """Arithmetic, with broadcasting."""
 
 from hushtorch.tensors import moments
-from hushtorch.tensors.functions import division
+from hushtorch.tensors.functions import inverses
 from hushtorch.tensors.functions.elementary import is_gradient_of
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import arithmetic, logic, masks, residuals
@@ -17,14 +17,14 @@ def neg(x: Value) -> Value:
 def mul(left: Operand, right: Operand) -> Value:
     if mask := masks.as_additive(left, right):
         return mask
-    if reordered := division.times_gradient(left, right):
-        return reordered
+    if with_inverse := inverses.multiply(left, right):
+        return with_inverse
     if isinstance(left, Value) and isinstance(right, Value):
         views = [(each.layout, each.format) for each in (left, right)]
         if left.buffer is not right.buffer or views[0] != views[1]:
             return moments.multiply(left, right)
         if is_gradient_of("Reciprocal"):
-            return division.squared_reciprocal(left)
+            return inverses.power_for_gradient(left, 2)
         return residuals.note_square(moments.multiply(left, right), left)
     product = moments.multiply(left, right)
     value, factor = (left, right) if isinstance(left, Value) else (right, left)

@@ -1,0 +1,102 @@
+"""Products with an inverse, which is a reciprocal or a negative power.
+
+An inverse has extra bits for the sake of its digits, and may well be large. So unlike a small
+multiple, it does not pass them on to a product, where they would cost range.
+
+Note [Gradients of quotients]
+Torch's gradient of a / d for d is `-grad * ((a / d) / d)`, and that of 1 / d is `-grad * (r * r)`.
+The last factor can be far smaller or larger than the gradient, and no one scale suits both. So that
+factor is left uncomputed, and its product with `grad` is taken in an order that keeps the digits:
+a small d divides first, and a large one last.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from hushtorch.ring.bilinear import Elementwise
+from hushtorch.ring.words import broadcast_shape
+from hushtorch.tensors.functions.elementary import fine_format, product_in
+from hushtorch.tensors.values import lazy, primitives
+from hushtorch.tensors.values.arithmetic import (
+    extra_bits_after,
+    public_magnitude,
+    real_format,
+    rescale,
+    secret,
+    with_extra_bits,
+)
+from hushtorch.tensors.values.call import current_call, is_in_backward
+from hushtorch.tensors.values.layout import contiguous
+from hushtorch.tensors.values.products import product
+from hushtorch.tensors.values.value import Number, Operand, Value, shape_of
+
+_IS_INVERSE, _TIMES_GRADIENT = "is inverse", "times gradient"
+
+
+def noted(inverse: Value) -> Value:
+    """For a new value."""
+    inverse.buffer.notes[_IS_INVERSE] = True
+    return inverse
+
+
+def multiply(left: Operand, right: Operand) -> Value | None:
+    """The product, or None if it needs nothing from here. Gradients do keep the extra bits."""
+    if is_in_backward():
+        return _times_gradient(left, right)
+    if isinstance(left, Number) or isinstance(right, Number) or current_call.get().on_gradients:
+        return None
+    inverse, other = (left, right) if _is_inverse(left) else (right, left)
+    if not (isinstance(inverse, Value) and _is_inverse(inverse)):
+        return None
+    if isinstance(other, Tensor):
+        size = public_magnitude(other)
+        own = extra_bits_after(size or 1)
+    else:
+        size, own = other.bound, 0 if _is_inverse(other) else other.format.extra_bits
+    most = max(own, fine_format(inverse, size * inverse.bound).extra_bits)
+    result = product(Elementwise(), left, right, most_extra_bits=most)
+    return noted(result) if _is_inverse(other) else result
+
+
+def power_for_gradient(inverse: Value, exponent: int, least_extra_bits: int = 0) -> Value:
+    """A whole power, which goes into the gradient one factor at a time."""
+
+    def times(grad: Operand) -> Value:
+        result = secret(grad)
+        extra_bits = max(result.format.extra_bits, least_extra_bits)
+        format = with_extra_bits(inverse.format.precision, extra_bits)
+        for _ in range(exponent):
+            result = product_in(format, result, inverse)
+        return result
+
+    return awaiting_gradient(inverse, lambda: times(1), times)
+
+
+def awaiting_gradient(
+    like: Value, compute: Callable[[], Value], times: Callable[[Operand], Value]
+) -> Value:
+    """A value that is computed only if something other than that product reads it."""
+    is_dense = like.layout.fills(like.buffer.size)
+    layout, format = like.layout if is_dense else contiguous(like.shape), real_format(like)
+    result = lazy.deferred(
+        lambda: primitives.lay_out(rescale(compute(), format), layout),
+        like.backend,
+        like.shape,
+        format,
+    )
+    result.buffer.notes[_TIMES_GRADIENT] = (layout, format), times
+    return result.with_layout(layout)
+
+
+def _times_gradient(grad: Operand, factor: Operand) -> Value | None:
+    """The product, if the factor has waited for it."""
+    waiting = factor.buffer.notes.get(_TIMES_GRADIENT) if isinstance(factor, Value) else None
+    if not (isinstance(factor, Value) and waiting and waiting[0] == (factor.layout, factor.format)):
+        return None
+    product: Value = waiting[1](grad)
+    return product.expand(broadcast_shape(shape_of(grad), factor.shape))
+
+
+def _is_inverse(operand: Operand) -> bool:
+    return isinstance(operand, Value) and _IS_INVERSE in operand.buffer.notes
