@@ -267,9 +267,9 @@ def test_llamas_gradients(on_processes):
 
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
-    exact, tokens = LlamaForCausalLM(config).double(), torch.randint(50, (3, 8))
+    exact, tokens = LlamaForCausalLM(config).double(), torch.randint(50, (2, 6))
     model, hidden = on_processes(exact.copy()), on_processes(tokens)
     exact(tokens, labels=tokens).loss.backward()
     model(hidden, labels=hidden).loss.backward()
     pairs = zip(model.parameters(), exact.parameters(), strict=True)
-    assert max(relative_error(plain(ours.grad), theirs.grad) for ours, theirs in pairs) < 0.005
+    assert max(relative_error(plain(ours.grad), theirs.grad) for ours, theirs in pairs) < 0.002

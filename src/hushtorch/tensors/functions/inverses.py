@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors.functions.elementary import fine_format, product_in
+from hushtorch.tensors.functions.elementary import fine_format, is_gradient_of, product_in
 from hushtorch.tensors.values import lazy, primitives
 from hushtorch.tensors.values.arithmetic import (
     extra_bits_after,
@@ -30,7 +30,9 @@ from hushtorch.tensors.values.call import current_call, is_in_backward
 from hushtorch.tensors.values.layout import contiguous
 from hushtorch.tensors.values.products import product
 from hushtorch.tensors.values.value import Number, Operand, Value, shape_of
+from hushtorch.torch_internals import current_autograd_node
 
+_INVERSE_ROOT_BITS = 12
 _IS_INVERSE, _TIMES_GRADIENT = "is inverse", "times gradient"
 
 
@@ -43,7 +45,7 @@ def noted(inverse: Value) -> Value:
 def multiply(left: Operand, right: Operand) -> Value | None:
     """The product, or None if it needs nothing from here. Gradients do keep the extra bits."""
     if is_in_backward():
-        return _times_gradient(left, right)
+        return _times_gradient(left, right) or _for_inverse_root(left, right)
     if isinstance(left, Number) or isinstance(right, Number) or current_call.get().on_gradients:
         return None
     inverse, other = (left, right) if _is_inverse(left) else (right, left)
@@ -96,6 +98,21 @@ def _times_gradient(grad: Operand, factor: Operand) -> Value | None:
         return None
     product: Value = waiting[1](grad)
     return product.expand(broadcast_shape(shape_of(grad), factor.shape))
+
+
+def _for_inverse_root(grad: Operand, x: Operand) -> Value | None:
+    """The gradient of `x * r` for an inverse root r, as in RMSNorm.
+
+    Where x is small, so is this, and r cubed then magnifies its rounding. So it gets extra bits.
+    """
+    node = current_autograd_node()
+    if not (isinstance(grad, Value) and isinstance(x, Value) and node and is_gradient_of("Mul")):
+        return None
+    sources = [each.name() for each, _ in node.next_functions if each]
+    if _is_inverse(x) or not (grad.scale and x.scale and any("Rsqrt" in each for each in sources)):
+        return None
+    extra_bits = max(grad.format.extra_bits + x.format.extra_bits, _INVERSE_ROOT_BITS)
+    return product_in(with_extra_bits(real_format(grad).precision, extra_bits), grad, x)
 
 
 def _is_inverse(operand: Operand) -> bool:
