@@ -77,6 +77,12 @@ def product_in(format: Format, left: Value, right: Value) -> Value:
     return primitives.rounded_product(Elementwise(), left, right, 2.0**-bits, format)
 
 
+def fit_to_square(x: Value) -> Value:
+    """With no more extra bits than `product_in` can drop from a square, at no cost in range."""
+    finest = max(x.format.precision, min(FINE_SCALE, (MOST_BITS + x.format.precision) // 2))
+    return rescale(x, x.format._replace(scale=min(x.scale, finest)))
+
+
 def flag_domain(result: Value, is_outside: Value, domain: str) -> Value:
     return checks.flag(result, is_outside, f"a value is outside the domain: {domain}")
 

@@ -16,7 +16,12 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors.functions.elementary import fine_format, is_gradient_of, product_in
+from hushtorch.tensors.functions.elementary import (
+    fine_format,
+    fit_to_square,
+    is_gradient_of,
+    product_in,
+)
 from hushtorch.tensors.values import lazy, primitives
 from hushtorch.tensors.values.arithmetic import (
     extra_bits_after,
@@ -51,14 +56,12 @@ def multiply(left: Operand, right: Operand) -> Value | None:
     inverse, other = (left, right) if _is_inverse(left) else (right, left)
     if not (isinstance(inverse, Value) and _is_inverse(inverse)):
         return None
-    if isinstance(other, Tensor):
-        size = public_magnitude(other)
-        own = extra_bits_after(size or 1)
-    else:
-        size, own = other.bound, 0 if _is_inverse(other) else other.format.extra_bits
-    most = max(own, fine_format(inverse, size * inverse.bound).extra_bits)
-    result = product(Elementwise(), left, right, most_extra_bits=most)
-    return noted(result) if _is_inverse(other) else result
+    size = public_magnitude(other) if isinstance(other, Tensor) else other.bound
+    format = fine_format(inverse, size * inverse.bound)
+    if isinstance(other, Value) and _is_inverse(other):
+        return noted(product_in(format, fit_to_square(inverse), fit_to_square(other)))
+    own = extra_bits_after(size or 1) if isinstance(other, Tensor) else other.format.extra_bits
+    return product(Elementwise(), left, right, most_extra_bits=max(own, format.extra_bits))
 
 
 def power_for_gradient(inverse: Value, exponent: int, least_extra_bits: int = 0) -> Value:

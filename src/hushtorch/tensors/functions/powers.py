@@ -15,6 +15,7 @@ from hushtorch.tensors.functions.elementary import (
     FINE_SCALE,
     LOG_OF_ZERO,
     fine_format,
+    fit_to_square,
     flag_domain,
     is_gradient_of,
     masks_zero,
@@ -72,7 +73,7 @@ def power(x: Value, exponent: Number) -> Value:
     format = _format_of_power(x, exponent)
     fine = fine_format(x, 2.0 ** ((RANGE_BITS - format.scale) / 2))
     fine = fine._replace(scale=min(fine.scale, (MOST_BITS + format.scale) // 2))
-    whole = _at_most_fine(_whole_power(x, int(exponent)))
+    whole = fit_to_square(_whole_power(x, int(exponent)))
     return product_in(format, roots.root(x, exponent % 1, fine), whole)
 
 
@@ -95,8 +96,8 @@ def elementwise_power(base: Operand, exponent: Value | Tensor) -> Value:
         logarithm = encode_public(logs, Format(FINE_SCALE, FINE_SCALE))
         is_zero, is_negative = secret(public == 0), public < 0
         if (public > 0).all() and (exponent.scale or not is_whole(public)):
-            return _exp(product_in(_LOG_FORMAT, logarithm, _at_most_fine(exponent)), format)
-    magnitude = _exp(product_in(_LOG_FORMAT, logarithm, _at_most_fine(exponent)), format)
+            return _exp(product_in(_LOG_FORMAT, logarithm, fit_to_square(exponent)), format)
+    magnitude = _exp(product_in(_LOG_FORMAT, logarithm, fit_to_square(exponent)), format)
 
     whole = _Exponent(rounding.floor(exponent))
     is_fraction = logic.less(whole.value, exponent)
@@ -173,7 +174,7 @@ def _whole_power(x: Value, exponent: int) -> Value:
     """A lower power is at most a root of the result, which leaves it room for more digits."""
     if exponent == 1:
         return x
-    x, final = _at_most_fine(x), _format_of_power(x, exponent) if x.scale else EXACT
+    x, final = fit_to_square(x), _format_of_power(x, exponent) if x.scale else EXACT
     finest = (MOST_BITS + final.scale) // 2
 
     def times(left: Value, right: Value, reached: int) -> Value:
@@ -195,14 +196,8 @@ def _format_of_power(x: Value, exponent: float) -> Format:
     if not x.format.extra_bits:
         return real_format(x)
     if current_call.get().on_gradients:
-        return _at_most_fine(x).format
+        return fit_to_square(x).format
     return fine_format(x, two_to(exponent * math.log2(max(x.bound, 1))))
-
-
-def _at_most_fine(x: Value) -> Value:
-    finest = min(FINE_SCALE, (MOST_BITS + x.format.precision) // 2)
-    finest = max(finest, x.format.precision)
-    return rescale(x, x.format._replace(scale=min(x.scale, finest)))
 
 
 def _exp(logarithm: Value, format: Format) -> Value:
