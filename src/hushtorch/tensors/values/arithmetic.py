@@ -7,8 +7,8 @@ public factor adds *extra bits* to the scale in place of shifting digits out, so
 coarsest term.
 
 Extra bits cost range, and nobody can see whether a value is really small: `total / count` is not.
-So they stop at twice the precision, the scale that any product passes through. That leaves one
-rule for users: at 20 bits, everything below 4 million is safe.
+So they stop at twice the precision, the scale that any product passes through. So at 20 bits,
+everything below 4 million is safe, whatever its extra bits.
 
 A backward pass or an optimizer's step may go 8 bits further, as gradients are small. That lets the
 gradient of a batch's mean loss go through a layer in one product, and bounds gradients to 16,384.
