@@ -225,6 +225,8 @@ class Call:
             name == "div" and not self._is_secret(self.args[0])
         ):
             own = most
+        if self.in_backward and name == "div" and self._is_secret(self.args[1]):
+            own = max(own, GRADIENT_BITS)
         return min(own, most)
 
     def may_defeat_mask(self):

@@ -217,11 +217,12 @@ def judge(lines, share):
 
 def _judge(result, expected, intervals):
     expected, shadow = expected.detach(), intervals.shadow(expected)
+    may_alarm = shadow.may_alarm or shadow.may_defeat_mask
     with warnings.catch_warnings(record=True, action="always", category=sy.RangeWarning) as warned:
         try:
             got = plain(result)
         except sy.RangeError as error:
-            return Verdict.ERROR if shadow.may_alarm else Verdict.FALSE_ALARM, repr(error)
+            return Verdict.ERROR if may_alarm else Verdict.FALSE_ALARM, repr(error)
     bounds = intervals.interval(expected)
     is_right = (bounds.low <= got.double()) & (got.double() <= bounds.high)
     if not expected.is_floating_point():  # Float64 cannot tell large integers apart.
@@ -232,7 +233,7 @@ def _judge(result, expected, intervals):
         verdict = Verdict.DEFEATED_MASK if shadow.may_defeat_mask else Verdict.WRONG
         return verdict, f"got {got[~is_right][:3].tolist()}, which must be within {allowed}"
     if warned:
-        return Verdict.WARNING if shadow.may_alarm else Verdict.FALSE_ALARM, repr(warned[0].message)
+        return Verdict.WARNING if may_alarm else Verdict.FALSE_ALARM, repr(warned[0].message)
     if shadow.must_alarm and not (expected.abs() < LIMIT).all():
         return Verdict.WRONG, f"got {got.tolist()} with no warning, for {expected.tolist()}"
     return Verdict.RIGHT, ""
