@@ -198,6 +198,13 @@ void reduce(Input values, Residues out) {
   active->reduce(words(values, out.size()), out.data(), out.size());
 }
 
+void reduce_with_signs(Input values, Residues out, Residues signs) {
+  require(signs.size() == out.size());
+  active->reduce_with_signs(words(values, out.size()), out.data(), signs.data(), out.size());
+}
+
+bool is_centred(Halves values) { return active->is_centred(values.data(), values.size()); }
+
 void add_residues(Residues total, Halves term, bool subtracts) {
   require(total.size() == term.size());
   active->add_residues(total.data(), term.data(), subtracts, total.size());
@@ -253,6 +260,8 @@ NB_MODULE(_native, module) {
   module.def("descend_level", descend_level, out, in, in, in, in, out, unlocked);
   module.def("multiply_add", multiply_add, out, in, in, unlocked);
   module.def("reduce", reduce, in, out, unlocked);
+  module.def("reduce_with_signs", reduce_with_signs, in, out, out, unlocked);
+  module.def("is_centred", is_centred, in, unlocked);
   module.def("add_residues", add_residues, out, in, in, unlocked);
   module.def("lift", lift, in, out, in, unlocked);
   module.def("weigh", weigh, in, in, out, in, unlocked);

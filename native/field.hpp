@@ -26,9 +26,31 @@ void reduce(const word* values, residue* out, size_t count) {
   for (size_t i = 0; i < count; ++i) out[i] = reduced(static_cast<signed_word>(values[i]));
 }
 
+void reduce_with_signs(const word* values, residue* out, residue* signs, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    out[i] = reduced(static_cast<signed_word>(values[i]));
+    signs[i] = static_cast<residue>(values[i] >> 63);
+  }
+}
+
+bool is_centred(const residue* values, size_t count) {
+  half largest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const half raised = static_cast<half>(values[i]) + half{kHalfModulus};
+    largest = raised > largest ? raised : largest;
+  }
+  return largest < kModulus;
+}
+
 void add_residues(residue* total, const residue* term, bool subtracts, size_t count) {
-  for (size_t i = 0; i < count; ++i)
-    total[i] = centre(signed_word{total[i]} + (subtracts ? -signed_word{term[i]} : term[i]));
+  // This stays in 32 bits, where a vector has twice the lanes. Taking off the modulus adds 5.
+  constexpr residue kHalf = kHalfModulus;
+  for (size_t i = 0; i < count; ++i) {
+    const half added = subtracts ? -static_cast<half>(term[i]) : static_cast<half>(term[i]);
+    const residue a = total[i], b = static_cast<residue>(added);
+    const bool is_above = a > kHalf - (b > 0 ? b : 0), is_below = a < -kHalf - (b < 0 ? b : 0);
+    total[i] = static_cast<residue>(static_cast<half>(a) + added + 5 * is_above - 5 * is_below);
+  }
 }
 
 void lift(const word* opened, residue* tops, bool is_first, size_t count) {

@@ -37,8 +37,9 @@ void multiply_add(word* total, const word* left, const word* right, size_t count
 }  // namespace
 
 const Kernels HUSH_KERNELS = {
-    contract,      scale_down,   round_shares<word>, round_shares<half>, digit_tables,  look_up,
-    gate_products, merge_digits, top_bits,           complement,         correct_level, descend_level,
-    multiply_add,  reduce,       add_residues,       lift,               weigh};
+    contract, scale_down, round_shares<word>, round_shares<half>,
+    digit_tables, look_up, gate_products, merge_digits, top_bits, complement,
+    correct_level, descend_level, multiply_add,
+    reduce, reduce_with_signs, is_centred, add_residues, lift, weigh};
 
 }  // namespace hush

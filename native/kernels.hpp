@@ -55,6 +55,8 @@ struct Kernels {
   // A wide number is its low word and then its high word.
   void (*multiply_add)(word* total, const word* left, const word* right, size_t count);
   void (*reduce)(const word* values, residue* out, size_t count);
+  void (*reduce_with_signs)(const word* values, residue* out, residue* signs, size_t count);
+  bool (*is_centred)(const residue* values, size_t count);
   void (*add_residues)(residue* total, const residue* term, bool subtracts, size_t count);
   void (*lift)(const word* opened, residue* tops, bool is_first, size_t count);
   // out[outer, inner] is the sum of values[outer, length, inner] times weights[length].

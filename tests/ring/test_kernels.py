@@ -181,7 +181,8 @@ def test_residues_are_those_of_python(reduce):
 @pytest.mark.parametrize("add", [field.add_, field.add_twin])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_adding_residues(add, sign):
-    left, right = field.reduce(with_edges(1000)), field.reduce(with_edges(1000))
+    pairs = torch.cartesian_prod(with_edges(30), with_edges(30))
+    left, right = map(field.reduce, pairs.T)
     pairs = zip(left.tolist(), right.tolist(), strict=True)
     assert [field.centred(a + sign * b) for a, b in pairs] == add(left, right, sign < 0).tolist()
 
@@ -267,3 +268,16 @@ def test_the_probes_of_a_convolution_and_of_its_gradients(case):
 )
 def test_the_probes_of_other_products(form, left, right):
     assert_probe_holds(form, *(torch.randint(-(2**25), 2**25, each) for each in (left, right)))
+
+
+def test_signs_come_with_the_residues_of_a_mask():
+    values = with_edges(1000)
+    reduced = field.reduce_with_signs(values, signs := np.empty(len(values), np.int32))
+    assert reduced.tolist() == [*map(field.centred, values.tolist())]
+    assert signs.tolist() == [int(each < 0) for each in values.tolist()]
+
+
+def test_only_centred_values_are_residues():
+    for value in 0, -1, 2**31 - 3, 3 - 2**31, 2**31 - 2, 2 - 2**31, 2**31 - 1, -(2**31):
+        values = field.of([0] * 40 + [value])
+        assert field.is_centred(values) == (value == field.centred(value))

@@ -34,10 +34,6 @@ from hushtorch.ring.words import Shape
 LARGEST_LIFTED = float(3 << RANGE_BITS)
 
 
-def _signs(mask: Tensor) -> Any:
-    return field.words_of(mask) < 0
-
-
 class LiftedMasks(DerivedResidues):
     """For each mask in turn, its sign bits and then its residues."""
 
@@ -48,8 +44,12 @@ class LiftedMasks(DerivedResidues):
         return LiftedMasks((2 * sum(math.prod(each.shape) for each in masks),), masks)
 
     def compute(self) -> Residues:
-        parts = [part(each.value) for each in self.masks for part in (_signs, field.reduce)]
-        return np.concatenate(parts, axis=None)
+        dealt = rest = np.empty(self.shape, np.int32)
+        for mask in self.masks:
+            count = math.prod(mask.shape)
+            rest[count : 2 * count] = field.reduce_with_signs(mask.value, rest[:count])
+            rest = rest[2 * count :]
+        return dealt
 
 
 def lift(holder: Holder, opened: Sequence[Tensor]) -> list[Residues]:
@@ -93,18 +93,23 @@ class ProbeTriple(DerivedResidues):
     offset: Mask | None
 
     def compute(self) -> Residues:
-        signs = []
+        dealt = rest = np.empty(self.shape, np.int32)
         for opening in self.new:
             assert opening.values is not None
-            opening.residues = field.reduce(opening.values)
-            signs.append(_signs(opening.values))
-        masks = self.probe.operands(*(each.residues for each in self.operands))
-        a, b = field.add_(masks, self.fresh.value)
-        number = field.dot(a, b) + self.multiple * self.probe.result(field.reduce(self.r.value))
+            opening.residues = field.reduce_with_signs(opening.values, rest[: opening.length])
+            rest = rest[opening.length :]
+        count = math.prod(self.r.shape)
+        number = self.multiple * self.probe.result(
+            field.reduce_with_signs(self.r.value, rest[:count])
+        )
         if self.offset:
             number += self.probe.result(field.reduce(self.offset.value))
-        parts = [*signs, _signs(self.r.value), b, a, field.of([field.centred(number)])]
-        return np.concatenate(parts, axis=None)
+        masks = field.add_(
+            self.probe.operands(*(x.residues for x in self.operands)), self.fresh.value
+        )
+        rest[count : count + masks.size] = masks[::-1].reshape(-1)
+        rest[count + masks.size :] = field.centred(number + field.dot(*masks))
+        return dealt
 
 
 def probe_correlations(
@@ -117,6 +122,7 @@ def probe_correlations(
     """To check that x * y + offset is a multiple of the result, which is opened under `r`."""
     fresh, new = FieldMask((2, probe.length)), unopened(operands)
     size = sum(each.length for each in new) + math.prod(r.shape) + 2 * probe.length + 1
+    size += size % 2  # Packing an odd count would copy them all.
     return [fresh, ProbeTriple((size,), probe, operands, new, fresh, r, multiple, offset)]
 
 
@@ -136,7 +142,7 @@ class ProductCheck:
             assert opening.values is not None
             opening.residues = field.lift(opening.values, dealt[: opening.length], holder.is_first)
             dealt = dealt[opening.length :]
-        self._signs, self._triple = dealt[: -fresh.size - 1], dealt[-fresh.size - 1 :]
+        self._dealt = dealt
         self.masked = field.pack(field.add_(probe.operands(*(x.residues for x in operands)), fresh))
         """What it opens, in the round in which it opens the result."""
 
@@ -146,7 +152,8 @@ class ProductCheck:
         `vectors` and `result` are as they were opened, and `rest` is already probed.
         """
         is_first, both = self._holder.is_first, field.unpack(vectors, (2, self._probe.length))
-        claimed = multiple * self._probe.result(field.lift(result, self._signs, is_first))
-        product = self._triple.item(-1) - field.dot(both, self._triple[:-1])
+        signs, triple = self._dealt[: result.numel()], self._dealt[result.numel() :]
+        claimed = multiple * self._probe.result(field.lift(result, signs, is_first))
+        product = triple.item(-1) - field.dot(both, triple[: both.size])
         public = field.dot(*both) - rest if is_first else 0
         self._holder.alarms.append(Alarm(field.centred(public + product - claimed)))

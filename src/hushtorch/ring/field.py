@@ -41,9 +41,17 @@ def draw(prg: PRG, shape: Shape) -> Residues:
     """Uniform residues. An int32 has five values too many, and those are drawn again."""
     size = (packed_size(math.prod(shape)),)
     drawn = unpack(prg.draw(size), shape)
-    while drawn.size and (drawn.max() > _HALF or drawn.min() < -_HALF):
-        drawn = np.where((drawn > _HALF) | (drawn < -_HALF), unpack(prg.draw(size), shape), drawn)
+    while not is_centred(drawn):
+        drawn = np.where(_is_outside(drawn), unpack(prg.draw(size), shape), drawn)
     return drawn
+
+
+def is_centred(values: Residues) -> bool:
+    return native.kernels.is_centred(values) if native.IS_BUILT else not _is_outside(values).any()
+
+
+def _is_outside(values: Residues) -> NDArray[np.bool_]:
+    return (values > _HALF) | (values < -_HALF)
 
 
 def packed_size(count: int) -> int:
@@ -72,6 +80,17 @@ def reduce(values: Tensor | Words) -> Residues:
 
 def reduce_twin(values: Words) -> Residues:
     return np.array((values % MODULUS + _HALF) % MODULUS - _HALF, np.int32, order="C")
+
+
+def reduce_with_signs(values: Tensor, signs: Residues) -> Residues:
+    """The flat residues. In the same pass, it writes the sign bits to `signs`."""
+    words = words_of(values).reshape(-1)
+    if not native.IS_BUILT:
+        signs[:] = words < 0
+        return reduce_twin(words)
+    out = np.empty_like(signs)
+    native.kernels.reduce_with_signs(words, out, signs)
+    return out
 
 
 def add_(total: Residues, term: Residues, subtracts: bool = False) -> Residues:

@@ -48,6 +48,7 @@ def checksum(values: Residues) -> int:
     return field.dot(values, weights(_SHARED, values.size))
 
 
+@functools.lru_cache(maxsize=1024)
 def probe_of(form: Bilinear, left: Shape, right: Shape) -> "Probe":
     if isinstance(form, Convolution):
         return _ConvolutionProbe(form, left, right)
@@ -58,7 +59,7 @@ class Probe:
     def __init__(self, form: Bilinear, left: Shape, right: Shape) -> None:
         self._left, self._right, self._result = left, right, form.shape(left, right)
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         """Of each vector."""
         raise NotImplementedError
@@ -93,7 +94,7 @@ def _weigh(values: Residues, streams: Iterable[tuple[int, int]]) -> Residues:
 class _ElementwiseProbe(Probe):
     """Sums each operand over the dimensions along which the other is broadcast."""
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         return math.prod(map(min, self._aligned(self._left), self._aligned(self._right)))
 
@@ -112,7 +113,7 @@ class _ElementwiseProbe(Probe):
 
 
 class _MatmulProbe(Probe):
-    @property
+    @functools.cached_property
     def length(self) -> int:
         return math.prod(self._right[:-1])
 
@@ -136,7 +137,7 @@ class _ConvolutionProbe(Probe):
         super().__init__(form, left, right)
         self._form = form
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         free = self._result[0] if self._form.computes == "weight" else self._result[1]
         return math.prod(self._left) * self._form.groups // free
