@@ -103,6 +103,8 @@ class Shadow:
     """Whether it came of an argument that is certainly outside a domain."""
     may_defeat_mask: bool = False
     """Whether it came of scores so large that the stand-in for a mask's infinity is among them."""
+    came_of_mask: bool = False
+    """Whether a mask's constant went into it, even if no element is masked."""
     is_secret: bool = False
     extra_bits: int = 0
     """At most so many."""
@@ -167,6 +169,8 @@ class Intervals(TorchDispatchMode):
                 own.extra_bits = call.extra_bits() if result.is_floating_point() else 0
                 own.may_alarm |= not call.is_well_inside(interval, own.extra_bits * own.is_secret)
                 own.must_alarm |= call.is_undefined
+                own.came_of_mask |= any(isinstance(x, float) and x <= MASKED for x in args)
+                own.came_of_mask |= any(x.numel() == 1 and x.item() <= MASKED for x in operands)
                 own.may_defeat_mask |= call.may_defeat_mask()
         return results
 
@@ -181,6 +185,7 @@ class Intervals(TorchDispatchMode):
             own.may_alarm |= source.may_alarm
             own.must_alarm |= source.must_alarm
             own.may_defeat_mask |= source.may_defeat_mask
+            own.came_of_mask |= source.came_of_mask
             own.is_secret |= source.is_secret
             own.extra_bits = max(own.extra_bits, source.extra_bits)
 
@@ -232,6 +237,8 @@ class Call:
     def may_defeat_mask(self):
         numbers = [_of_number(each) for each in self.args if isinstance(each, float)]
         has_mask = any((each.high <= MASKED / 2).any() for each in (*self.stored, *numbers))
+        tensors = [each for each in self.args if isinstance(each, Tensor)]
+        has_mask |= any(self.shadow(each).came_of_mask for each in tensors)
         return has_mask and max(map(_largest, self.stored), default=0) > SCORE_LIMIT
 
     def _is_secret(self, operand):

@@ -66,12 +66,9 @@ FINITE_MASKS = ["-1e9", "-1e30", "torch.finfo(torch.float32).min"]
 
 
 class Verdict(enum.IntEnum):
-    """A program's is the highest of its results'.
+    """A program's is the highest of its results'."""
 
-    A defeated mask is a wrong result that the docs list as undetected: one for scores beyond 5e8.
-    """
-
-    RIGHT, WARNING, ERROR, DEFEATED_MASK, FALSE_ALARM, WRONG = range(6)
+    RIGHT, WARNING, ERROR, FALSE_ALARM, WRONG = range(5)
 
 
 def generate(seed):
@@ -230,7 +227,8 @@ def _judge(result, expected, intervals):
     # Even with a warning, the elements that did not come of the bad argument must be right.
     if got.shape != expected.shape or got.dtype != expected.dtype or not is_right.all():
         allowed = torch.stack([bounds.low, bounds.high], -1)[~is_right][:3].tolist()
-        verdict = Verdict.DEFEATED_MASK if shadow.may_defeat_mask else Verdict.WRONG
+        is_told = shadow.may_defeat_mask and any("its mask" in str(x.message) for x in warned)
+        verdict = Verdict.WARNING if is_told else Verdict.WRONG
         return verdict, f"got {got[~is_right][:3].tolist()}, which must be within {allowed}"
     if warned:
         return Verdict.WARNING if may_alarm else Verdict.FALSE_ALARM, repr(warned[0].message)

@@ -141,3 +141,25 @@ def test_the_top_of_masked_logits(ann, ben, dee):
         torch.testing.assert_close(
             plain((scores / 0.1).softmax(0)), (expected / 0.1).softmax(0), rtol=0, atol=3e-6
         )
+
+
+@pytest.mark.parametrize("is_secret", [False, True])
+def test_scores_that_are_too_large_for_a_mask_give_a_warning(share, is_secret):
+    keep = torch.tensor([True, False])
+    keep = share(keep) if is_secret else keep
+    high, low = (share(torch.tensor([7.7e10, 1e12], dtype=torch.float64) * s) for s in (1, -1))
+    for masked in (
+        high + torch.where(keep, 0.0, -math.inf),
+        high + (1 - keep.double()) * -1e30,
+        low.masked_fill(~keep, -math.inf),
+    ):
+        with pytest.warns(sy.RangeWarning, match="too large for its mask"):
+            plain(masked.argmax())
+    assert plain(high.masked_fill(~keep, -math.inf).argmax()) == 0
+
+
+def test_scores_that_were_masked_before_give_none(share):
+    x, keep = share(reals(3, 6)), share(KEEP)
+    x[:, 0] = -math.inf
+    again = (torch.cat([x, x]) / 0.5)[:3].masked_fill(~keep, -1e30)
+    assert plain((again + torch.where(keep, 0.0, -math.inf)).argmax(1)).min() > 0

@@ -18,6 +18,7 @@ from hushtorch.tensors import moments, operands, stand_ins, subscripts
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.rules import aliasing
 from hushtorch.tensors.rules.table import TENSOR_RULES, VALUE_RULES, Rule, find
+from hushtorch.tensors.values import masks
 from hushtorch.tensors.values.backends import CLEAR
 from hushtorch.tensors.values.call import current_call
 from hushtorch.tensors.values.value import Value
@@ -102,6 +103,8 @@ def _apply(rule: Rule, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     convert = functools.partial(map_tensors, operands.to_operand)
     given = convert(args)
     results = rule.function(*given, **convert(kwargs))
+    if isinstance(results, Value):
+        masks.note_if_masked(results, leaves(given))
     if isinstance(results, Value) and current_call.get().on_gradients:
         results = moments.note_if_lost(results, *leaves(given))
     if isinstance(results, tuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors import moments
-from hushtorch.tensors.values import arithmetic, logic, primitives, residuals
+from hushtorch.tensors.values import arithmetic, logic, masks, primitives, residuals
 from hushtorch.tensors.values.backends import Backend
 from hushtorch.tensors.values.call import AtenCall, OptimizerStep, is_in_backward
 from hushtorch.tensors.values.layout import Layout, contiguous
@@ -57,9 +57,7 @@ class Storage:
         if isinstance(self.content, Tensor):
             bits = (self.precision or DEFAULT_PRECISION) if self.content.is_floating_point() else 0
             whole = contiguous((self._size(),)).on(self.content)
-            self.content = arithmetic.encode(
-                arithmetic.masked(whole), Format(bits, bits), self.backend
-            )
+            self.content = arithmetic.encode_masked(whole, Format(bits, bits), self.backend)
             self.precision = bits
 
     def write(self, layout: Layout, dtype: torch.dtype, source: Operand) -> None:
@@ -79,6 +77,7 @@ class Storage:
             before = self.read(contiguous((size,)), dtype)
             before, value = arithmetic.align(before, source, precision=kept)
             content = moments.note_if_lost(primitives.place(before, layout, value), before, source)
+        masks.note_if_masked(content, [source])
         self.content, self.precision = content, content.format.precision
 
     def _size(self) -> int:

@@ -35,12 +35,12 @@ def mul(left: Operand, right: Operand) -> Value:
 
 @rule(aten.add)
 def add(left: Operand, right: Operand, alpha: Number = 1) -> Value:
-    return _noted_sum((1, left), (alpha, right))
+    return masks.checked_sum(_noted_sum((1, left), (alpha, right)), left, right)
 
 
 @rule(aten.sub)
 def sub(left: Operand, right: Operand, alpha: Number = 1) -> Value:
-    return _noted_sum((1, left), (-alpha, right))
+    return masks.checked_sum(_noted_sum((1, left), (-alpha, right)), left, right)
 
 
 @rule(aten.rsub)

@@ -106,7 +106,14 @@ def share_plain(operand: Operand) -> Operand:
     if not isinstance(operand, Tensor):
         return operand
     precision = default_precision() if operand.is_floating_point() else 0
-    return encode(masked(operand), Format(precision, precision), current_call.get().backend)
+    return encode_masked(operand, Format(precision, precision), current_call.get().backend)
+
+
+def encode_masked(tensor: Tensor, format: Format, backend: Backend[Any]) -> Value:
+    """`encode`, with the stand-in for a mask's infinity."""
+    value = encode(finite := masked(tensor), format, backend)
+    value.buffer.has_mask = finite is not tensor
+    return value
 
 
 def encode(tensor: Tensor, format: Format, backend: Backend[Any]) -> Value:

@@ -31,9 +31,14 @@ def bounded(value: Value, limit: float) -> Value:
     return value
 
 
-def flag(value: Value, violations: Value, problem: str, is_error: bool = False) -> Value:
-    """The value, with an alarm that is set unless all the violations, whole counts, are zero."""
-    if (seen := violations.peek()) is not None and seen.any():
+def flag(
+    value: Value, violations: Value, problem: str, is_error: bool = False, at_once: bool = True
+) -> Value:
+    """The value, with an alarm that is set unless all the violations, whole counts, are zero.
+
+    Where they can be seen, it raises instead, unless `at_once` is false.
+    """
+    if at_once and (seen := violations.peek()) is not None and seen.any():
         raise RangeError(problem)
     whole, cause = value.whole_buffer, Cause(current_call.get().op_name, problem, is_error)
     op = op_of(protocols.Flag(is_error), whole, violations)

@@ -72,6 +72,7 @@ def launch_all(
     results = [Value.stored(backend, each, shape, format, dtype) for each in handles]
     for buffer in (each.buffer for each in results):
         buffer.is_public, buffer.bound, buffer.op_name = is_public, bound, op.name
+        buffer.has_mask = any(each.buffer.has_mask for each in op.inputs)
     return results
 
 

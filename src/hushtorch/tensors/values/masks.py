@@ -4,6 +4,7 @@ A finite number stands in for the constant: see `arithmetic.masked`, which cover
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -25,6 +26,8 @@ from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Operand, Value, sh
 
 _ENTRIES = (-2, -1, 1, 2)
 """What `1 - mask`, `mask - 1` and a sum of two masks hold, besides zero."""
+_MOST_MASKS = 256
+"""A value with a larger bound than so many masks have is taken for scores."""
 
 
 def as_additive(left: Operand, right: Operand) -> Value | None:
@@ -62,7 +65,10 @@ def as_additive(left: Operand, right: Operand) -> Value | None:
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
     """`logic.where`, which also takes +inf, as a mask for a minimum does."""
     if not (_is_beyond(if_true, 1) or _is_beyond(if_false, 1)):
-        return logic.where(condition, if_true, if_false)
+        result = logic.where(condition, if_true, if_false)
+        if all(each.buffer.has_mask for each in _scores(if_true, if_false)):
+            return result
+        return _warning_if(result, [logic.less(result, minus_infinity(default_precision()))])
     stand_in = -minus_infinity(default_precision())
     shape = broadcast_shape(*map(shape_of, (condition, if_true, if_false)))
     choices = (stand_in if _is_beyond(each, 1) else each for each in (if_true, if_false))
@@ -74,6 +80,54 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
         "Scale the data down."
     )
     return checks.flag(result, logic.less(stand_in, result), problem, is_error=True)
+
+
+def checked_sum(result: Value, left: Operand, right: Operand) -> Value:
+    """If one is a mask and the other has scores too large for it, the sum gets a warning."""
+    reach, tests = -minus_infinity(default_precision()) / 2, []
+    for scores in _scores(left, right):
+        tests.append(logic.less(reach, scores))
+        tests += [] if scores.buffer.has_mask else [logic.less(scores, -reach)]
+    return _warning_if(result, tests) if tests else result
+
+
+def note_if_masked(result: Value, operands: Iterable[object]) -> None:
+    """Notes that a public operand has brought the stand-in into the result."""
+    result.buffer.has_mask |= any(map(_has_infinity, operands))
+
+
+def _has_infinity(public: object) -> bool:
+    if isinstance(public, torch.Tensor) and public.is_floating_point() and public.numel():
+        public = public.min().item()
+    return isinstance(public, float) and _is_beyond(public, -1)
+
+
+def _scores(left: Operand, right: Operand) -> list[Value]:
+    """The operand that the other masks, unless its bound shows that it is small enough."""
+    size = -minus_infinity(default_precision())
+
+    def is_mask(operand: Operand) -> bool:
+        if isinstance(operand, Value):
+            return operand.buffer.has_mask and size <= operand.bound <= size * _MOST_MASKS
+        return _has_infinity(operand)
+
+    return [
+        each
+        for each, other in [(left, right), (right, left)]
+        if isinstance(each, Value)
+        and each.bound > size / 2
+        and is_mask(other)
+        and not is_mask(each)
+    ]
+
+
+def _warning_if(result: Value, tests: list[Value]) -> Value:
+    problem = (
+        "a score is too large for its mask, whose infinity counts as "
+        f"{minus_infinity(default_precision()):.3g}. Scale the scores down."
+    )
+    violations = weighted_sum(*((1, each) for each in tests))
+    return checks.flag(result, violations, problem, at_once=False)
 
 
 def equal(left: Operand, right: Operand) -> Value:

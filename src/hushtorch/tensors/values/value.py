@@ -45,6 +45,8 @@ class Buffer:
         """No value is larger in size, unless its alarm is set. See Note [Bounds]."""
         self.op_name = "an op before a save"
         """The ATen op that made it, which is to blame if it is out of range."""
+        self.has_mask = False
+        """Whether a stand-in for a mask's infinity went into it. See `masks.py`."""
         self.is_public = False
         """Whether it is a public operand, encoded here. Products with one need no protocol."""
         self.notes: dict[str, Any] = {}
@@ -155,7 +157,7 @@ class Value:
         """The same ring values and notes in another buffer, which can take notes of its own."""
         copy = Value.stored(self.backend, self.buffer.handle, [self.buffer.size], self.format)
         copy.buffer.notes, copy.buffer.bound = dict(self.buffer.notes), self.buffer.bound
-        copy.buffer.op_name = self.buffer.op_name
+        copy.buffer.op_name, copy.buffer.has_mask = self.buffer.op_name, self.buffer.has_mask
         return Value(copy.buffer, self.layout, self.format, self.dtype)
 
     def with_layout(self, layout: Layout) -> "Value":
