@@ -14,7 +14,7 @@ import torch._dynamo  # An optimizer imports it, which takes longer than a whole
 import hushtorch as sy
 from hushtorch.cli.main import main as hushtorch
 from hushtorch.deployment.logs import log_to_stderr
-from hushtorch.ring import prg
+from hushtorch.ring import prg, probes
 from hushtorch.runtime.transport.messages import Free
 from hushtorch.runtime.transport.tls_transport import TlsTransport
 
@@ -50,6 +50,8 @@ def note_masks(folder):
         return values
 
     prg.PRG.draw = noted
+    # A checksum's weights are public, and the same in every session.
+    probes.PRG = type("PublicPRG", (prg.PRG,), {"draw": draw})
     if (folder / "repeat-keys").exists():  # The bug that the notes are there to catch.
         prg.os = type("os", (), {"urandom": random.Random(0).randbytes})
 

@@ -568,6 +568,7 @@ def checked_ops(secret):
     return tap
 
 
+@pytest.mark.slow
 def test_an_overflow_looks_like_any_other_value_to_every_party(monkeypatch):
     monkeypatch.setattr("hushtorch.runtime.coordinator.group.Group.peek", lambda group, ref: None)
     zeros, large = checked_ops(0.0), checked_ops(4e12)

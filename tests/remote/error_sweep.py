@@ -79,6 +79,7 @@ def missed_errors(hide):
     with warnings.catch_warnings(action="ignore"):
         # Mixed dtypes give the right answer on shares, with a warning. That counts as noticed.
         warnings.filterwarnings("error", ".*would fail on plain tensors")
+        warnings.filterwarnings("error", ".*an argument that was out of bounds")
         return [
             name
             for name, function, arguments in errors()

@@ -9,8 +9,6 @@ from torch.nn import functional
 import hushtorch as sy
 from hushtorch.tensors import stand_ins
 
-SECRET_INDEX_OUT_OF_BOUNDS = ["gather", "scatter", "scatter_add", "nn.Embedding"]
-"""Real holders cannot see this, and it picks nothing."""
 LABELS = torch.tensor([0, 2])
 MISTAKES = {
     "a label past the classes": lambda x: functional.cross_entropy(x, LABELS + 1),
@@ -64,12 +62,9 @@ def scores():
 
 
 @pytest.mark.slow
-def test_the_errors_in_torchs_databases(conceal, ann):
-    is_blind = isinstance(conceal(scores()), sy.SharedTensor) and not isinstance(
-        ann, sy.VirtualWorker
-    )
+def test_the_errors_in_torchs_databases(conceal):
     assert len(error_sweep.errors()) > 500
-    assert error_sweep.missed_errors(conceal) == (SECRET_INDEX_OUT_OF_BOUNDS if is_blind else [])
+    assert error_sweep.missed_errors(conceal) == []
 
 
 @pytest.mark.parametrize("name", MISTAKES)

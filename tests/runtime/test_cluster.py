@@ -241,7 +241,7 @@ def test_a_script_with_no_main_guard_leaves_no_process_even_when_killed(tmp_path
         rounds, *pids = map(int, process.stdout.readline().split())
         workers = [psutil.Process(pid) for pid in pids]
         process.kill()
-    assert rounds == 1
+    assert rounds == 2
     _, alive = psutil.wait_procs(workers, timeout=30)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
 

@@ -10,6 +10,8 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.functions.wide_matmul import scaled_dots
 from hushtorch.tensors.rules.statistics import as_tensor_like, value_of
 from hushtorch.tensors.rules.table import aten, composite, on_values
+from hushtorch.tensors.values import checks, logic, primitives
+from hushtorch.tensors.values.value import EXACT
 
 
 @composite(aten.cov.default)
@@ -78,9 +80,16 @@ def _variables(x: Tensor) -> Tensor:
 def _as_weights(weights: Tensor | None, count: int) -> Tensor:
     if weights is None:
         return torch.ones(count, dtype=torch.float64)
-    if not isinstance(weights, EncodedTensor) and (weights < 0).any():
-        raise RangeError("the weights of a covariance cannot be negative")
-    return weights.double()
+    problem = "the weights of a covariance cannot be negative"
+    if not isinstance(weights, EncodedTensor):
+        if (weights < 0).any():
+            raise RangeError(problem)
+        return weights.double()
+    with on_values(aten.cov.default, weights):
+        value = value_of(weights)
+        zero = primitives.constant(value.backend, 0, EXACT)
+        flagged = as_tensor_like(checks.flag(zero, logic.less(value, 0), problem), weights)
+    return weights.double() + flagged
 
 
 def _require_freedom(degrees: float) -> None:
