@@ -99,14 +99,12 @@ class ProbeTriple(DerivedResidues):
             opening.residues = field.reduce_with_signs(opening.values, rest[: opening.length])
             rest = rest[opening.length :]
         count = math.prod(self.r.shape)
-        number = self.multiple * self.probe.result(
-            field.reduce_with_signs(self.r.value, rest[:count])
-        )
+        result = field.reduce_with_signs(self.r.value, rest[:count])
+        number = self.multiple * self.probe.result(result)
         if self.offset:
             number += self.probe.result(field.reduce(self.offset.value))
-        masks = field.add_(
-            self.probe.operands(*(x.residues for x in self.operands)), self.fresh.value
-        )
+        masks = self.probe.operands(*(each.residues for each in self.operands))
+        field.add_(masks, self.fresh.value)
         rest[count : count + masks.size] = masks[::-1].reshape(-1)
         rest[count + masks.size :] = field.centred(number + field.dot(*masks))
         return dealt

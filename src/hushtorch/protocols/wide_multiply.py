@@ -9,7 +9,7 @@ Opens   e = x + a and f = y + b, as `Multiply` does. Then the dropped bits of ea
 Rounds  2, or 1 if both operands are open already.
 Bytes   8 for each element that is opened and 8 for each of the result, from each holder to each
         other one. From the dealer 24 for each element of an operand, and 32 for each of the result.
-        A check adds 16 between holders and 20 from the dealer.
+        A check adds 16 from each holder to each other one, and 20 from the dealer.
 Range   any operands within +-2^62. The result is rounded as `Truncate` rounds.
 
 With x = P + A and y = Q + B, where P and Q are public, x*y = P*Q + P*B + Q*A + A*B. A share of that
@@ -138,10 +138,8 @@ class WideMultiply(Primitive, frozen=True, tag="WideMultiply"):
         new = yield from open_operands(holder, [x, y], operands)
         product = self._product(holder, [each.values for each in operands])
         product = wide.total(product) if self.sums else product
-        result, dropped = (
-            wide.shift_down(product, self.bits),
-            product[..., 0] & (1 << self.bits) - 1,
-        )
+        result = wide.shift_down(product, self.bits)
+        dropped = product[..., 0] & (1 << self.bits) - 1
         if self.checks:
             probe = self._probe(x.shape, y.shape)
             masked = holder.masked(result)

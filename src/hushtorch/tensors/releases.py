@@ -56,11 +56,9 @@ def _check(tensors: Sequence[Tensor], skips_private: bool) -> None:
     by_backend: dict[SharedBackend, list[Value]] = {}
     for tensor in tensors:
         if isinstance(tensor, SharedTensor) and isinstance(tensor._backend, SharedBackend):
-            value = tensor._read()
-            if (
-                isinstance(value, Value)
-                and (value := checks.fit_to_reveal(value)).buffer.handle.causes
-            ):
+            content = tensor._read()
+            value = checks.fit_to_reveal(content) if isinstance(content, Value) else None
+            if value and value.buffer.handle.causes:
                 by_backend.setdefault(tensor._backend, []).append(value.whole_buffer[:0])
     for backend, empties in by_backend.items():
         nothing = primitives.concatenate(empties, 0)

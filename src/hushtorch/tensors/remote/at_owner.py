@@ -28,9 +28,8 @@ from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.values.arithmetic import rescale
 from hushtorch.tensors.values.backends import SharedBackend, WorkerBackend
 from hushtorch.tensors.values.call import is_proven
-from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.layout import Layout, contiguous
-from hushtorch.tensors.values.value import EXACT, Format, Value
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Format, Value
 
 
 @dataclass(frozen=True)

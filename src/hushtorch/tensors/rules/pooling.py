@@ -12,10 +12,9 @@ from hushtorch.tensors.rules.reductions import shrink
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import lazy, logic, primitives, tournament
 from hushtorch.tensors.values.arithmetic import as_number, secret
-from hushtorch.tensors.values.launching import RING_LIMIT
 from hushtorch.tensors.values.layout import Layout, contiguous
 from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import EXACT, Number, Value
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Number, Value
 
 Sizes = Sequence[int]
 

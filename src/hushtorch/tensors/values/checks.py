@@ -6,9 +6,7 @@ from collections.abc import Iterator
 
 from hushtorch import protocols
 from hushtorch.errors import RangeError
-from hushtorch.protocols.alarm_checks import SURELY_IN_RANGE
 from hushtorch.runtime.coordinator.alarms import Cause
-from hushtorch.tensors.values import primitives
 from hushtorch.tensors.values.backends import SharedBackend
 from hushtorch.tensors.values.call import current_call, is_proven
 from hushtorch.tensors.values.launching import in_range, launch, op_of
@@ -43,21 +41,6 @@ def flag(
     whole, cause = value.whole_buffer, Cause(current_call.get().op_name, problem, is_error)
     op = op_of(protocols.Flag(is_error), whole, violations)
     return _in_place_of(value, launch(value.backend, op, whole.shape, EXACT, cause=cause))
-
-
-def require_below(value: Value, limit: float, problem: str) -> Value:
-    """The value, with an alarm that is set if it is past the limit. It may pass up to 7% more."""
-    if value.bound <= limit:
-        return value
-    multiple = math.floor(SURELY_IN_RANGE / math.ldexp(limit, value.scale))
-    if (seen := value.peek()) is not None and (seen.abs() > limit).any():
-        raise RangeError(problem)
-    own = primitives.compact(in_range(value))
-    with proven(False):
-        scaled = primitives.combine(own.backend, [(multiple, own)], 0, own.shape, EXACT)
-        nothing = in_range(scaled).whole_buffer[:0]
-    result = _in_place_of(own, primitives.concatenate([own.whole_buffer, nothing], 0))
-    return bounded(result, math.ldexp(RING_LIMIT / multiple, -value.scale))
 
 
 def fit_to_reveal(value: Value) -> Value:

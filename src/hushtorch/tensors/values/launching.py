@@ -18,9 +18,9 @@ from hushtorch.tensors.values.backends import Backend
 from hushtorch.tensors.values.call import current_call, is_proven
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Format, Value
 
-__all__ = ["RING_LIMIT"]
 _IN_RANGE = "in range"
 _BROADCAST = 256
+"""An operand that is so many times smaller than the result is checked in its place."""
 
 
 class Observer(Protocol):
