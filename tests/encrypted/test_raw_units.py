@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import plain, reals
+from support import check, plain, reals
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -118,3 +118,10 @@ def test_a_loss_that_does_not_fit_is_an_error(ann, ben, dee):
         x = torch.full((4,), size).share(ann, ben, crypto_provider=dee)
         with pytest.raises(sy.RangeError, match="overflow"):
             plain(functional.mse_loss(x, torch.zeros(4)))
+
+
+def test_rms_norm_has_gradients_for_its_input_and_its_weight(share):
+    def normalised(x, weight):
+        return torch.nn.functional.rms_norm(x, [5], weight, 1e-3)
+
+    check(normalised, share, reals(4, 5), reals(5), units=16, grad_units=64)
