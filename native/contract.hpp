@@ -5,6 +5,10 @@
 // 1968): a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. The last two depend on one operand each.
 #pragma once
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 #include "vector.hpp"
 
 namespace hush {
@@ -52,6 +56,31 @@ void pack(const word* data, const size_t* across, size_t count, const size_t* al
   }
 }
 
+#if defined(__AVX2__) && !defined(__AVX512DQ__)
+// AVX2 multiplies only halves of words. Summing the cross terms apart saves shifting each of them.
+template <size_t Vectors>
+void multiply_panels(const word* left, const word* left_own, const word* right,
+                     const word* right_own, size_t depth, word* tile) {
+  for (size_t v = 0; v < Vectors * kLanes; v += kLanes) {
+    __m256i lows[kTileRows] = {}, crosses[kTileRows] = {};
+    const word *row = left, *column = right + v;
+    for (size_t d = 0; d < depth; d += 2, row += 2 * kTileRows, column += 2 * kTileColumns)
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kTileRows; ++i) {
+        const auto a = (__m256i)(load(column + kTileColumns) + row[i]);
+        const auto b = (__m256i)(load(column) + row[kTileRows + i]);
+        const __m256i cross = _mm256_mullo_epi32(a, _mm256_shuffle_epi32(b, 0xB1));
+        lows[i] = _mm256_add_epi64(lows[i], _mm256_mul_epu32(a, b));
+        crosses[i] = _mm256_add_epi32(crosses[i], cross);
+      }
+    for (size_t i = 0; i < kTileRows; ++i) {
+      const auto cross = (Vector)crosses[i];
+      const Vector sum = (Vector)lows[i] + ((cross + (cross >> 32)) << 32);
+      store(tile + i * kTileColumns + v, sum - load(right_own + v) - left_own[i]);
+    }
+  }
+}
+#else
 template <size_t Vectors>
 void multiply_panels(const word* left, const word* left_own, const word* right,
                      const word* right_own, size_t depth, word* tile) {
@@ -68,6 +97,7 @@ void multiply_panels(const word* left, const word* left_own, const word* right,
   for (size_t i = 0; i < kTileRows; ++i)
     for (size_t v = 0; v < Vectors; ++v) store(tile + i * kTileColumns + v * kLanes, sums[i][v]);
 }
+#endif
 
 void add_tile(const word* __restrict tile, word* out, const size_t* rows, size_t height,
               const size_t* columns, size_t width, const bool* runs) {
