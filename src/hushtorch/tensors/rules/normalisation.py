@@ -140,7 +140,7 @@ def rms_norm(
     epsilon = torch.finfo(x.dtype).eps if epsilon is None else epsilon
     extended = torch.constant_pad_nd(rows / math.sqrt(count), (0, 1), max(math.sqrt(epsilon), 1e-6))
     size = torch.linalg.vector_norm(extended, dim=-1, keepdim=True)
-    standard = (rows / size).view(x.shape)
+    standard: Tensor = (rows / size).view(x.shape)
     return standard if weight is None else standard * weight.to(x.dtype)
 
 
