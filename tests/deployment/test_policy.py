@@ -338,6 +338,16 @@ def test_an_overflow_before_sharing_is_an_error_once_approved(parties, clinics):
     assert "overflow: a result of aten.mul" in asked[1][1].release.warnings[0]
 
 
+def test_a_domain_that_cannot_be_checked_before_sharing_warns_whatever_the_data(parties, clinics):
+    fixed = hosted(clinics).fix_precision()
+    for sign in (1, -1):
+        with pytest.warns(sy.RangeWarning, match="sqrt.* cannot tell you .* after share"):
+            (sign * fixed).sqrt()
+    roots = shared(clinics, -fixed).sqrt().sum()
+    with parties.answering(), pytest.warns(sy.RangeWarning, match="outside the domain"):
+        roots.get()
+
+
 def test_the_error_of_an_approved_op_quotes_no_value(parties, clinics):
     counts = hosted(clinics)[:, 1].long()
     with parties.answering(), pytest.raises(sy.WorkerError, match="reason is in its log"):

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from hushtorch.errors import PlacementError, RangeError
+from hushtorch.errors import PlacementError, RangeError, warn_of_range
 from hushtorch.protocols import Flag
 from hushtorch.ring import encoding
 from hushtorch.runtime.coordinator.alarms import Cause, report
@@ -175,11 +175,16 @@ def is_with_owner(pointer: NestedPointer) -> bool:
 
 
 def _flagged(rings: list[RemoteTensor], violations: Tensor, cause: Cause) -> list[RemoteTensor]:
-    """An owner keeps no alarm, so it reports at once. Of private data it reports only errors."""
+    """An owner keeps no alarm, so it reports at once."""
     is_clean = (violations == 0).all()
     if cause.is_error:
         return cast(list[RemoteTensor], _required(is_clean, cause.problem, *rings))
-    if not _is_private(is_clean):
+    if _is_private(is_clean):  # The outcome is a private bit, so this must not depend on it.
+        warn_of_range(
+            f"{cause.op_name} on a fixed-point pointer to private data cannot tell you of an "
+            "argument that is out of bounds. Compute it before fix_precision(), or after share()."
+        )
+    else:
         report(frozenset([cause]), is_error=False, is_warning=not _fetch(is_clean))
     return rings
 
