@@ -16,6 +16,7 @@ from torch import nn
 
 import hushtorch as sy
 from hushtorch import protocols
+from hushtorch.protocols.alarm import Alarm, with_alarm
 from hushtorch.runtime.coordinator.alarms import Cause
 from hushtorch.runtime.saves import SERVICE, Saves
 from hushtorch.tensors.saving import manifest
@@ -159,6 +160,19 @@ def test_only_what_a_reader_must_not_ignore_needs_a_second_version_of_the_manife
         assert manifest.decode(manifest.encode(7, "me", "tree", *more), "run").version == 2
     with pytest.raises(sy.DataError, match="newer hushtorch"):
         manifest.decode(msgspec.msgpack.encode(second | {"version": 3}), "run")
+
+
+def test_a_files_size_tells_nothing_of_an_alarms_share(hidden, holders, folder):
+    x, sizes = hidden(torch.arange(4)), set()
+    (share,) = holders[0]._objects.values()
+    for residue in 0, -1, 200, 70_000, 2**31 - 3:
+        with_alarm(share, Alarm(*[residue] * 4))
+        sy.save(x, "run")
+        sizes.add(file_of(folder, holders[0].id).stat().st_size)
+    with_alarm(share, None)
+    sy.save(x, "run")
+    (size,) = sizes
+    assert size > file_of(folder, holders[0].id).stat().st_size
 
 
 def test_a_file_is_private_and_has_only_its_holders_share(hidden, holders, folder):

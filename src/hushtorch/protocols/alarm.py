@@ -19,6 +19,9 @@ from torch import Tensor
 
 from hushtorch.ring.field import centred
 
+_PACKED = struct.Struct("<4i")
+ALARM_BYTES = _PACKED.size
+
 
 class Alarm(NamedTuple):
     """An alarm, or a holder's additive share of one."""
@@ -36,6 +39,14 @@ class Alarm(NamedTuple):
     def is_warning(self) -> bool:
         return any(self[2:])
 
+    def to_bytes(self) -> bytes:
+        """Always of one length, as others can see the size of what holds a share."""
+        return _PACKED.pack(*self)
+
+    @staticmethod
+    def from_bytes(packed: bytes) -> "Alarm":
+        return Alarm(*_PACKED.unpack(packed))
+
     def plus(self, other: Sequence[int]) -> "Alarm":
         return Alarm(*(centred(a + b) for a, b in zip(self, other, strict=True)))
 
@@ -52,7 +63,7 @@ def combined(alarms: Sequence[Alarm], step: int) -> Alarm:
     """One that is set if any of these is. Every holder must list them in the same order."""
     total, *others = alarms
     if others:
-        drawn = struct.unpack("<4i", hashlib.blake2b(b"%d" % step, digest_size=16).digest())
+        drawn = _PACKED.unpack(hashlib.blake2b(b"%d" % step, digest_size=ALARM_BYTES).digest())
         for each in others:
             total = total.times(drawn).plus(each)
     return total

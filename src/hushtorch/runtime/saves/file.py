@@ -20,7 +20,7 @@ from torch import Tensor
 
 from hushtorch.errors import DataError
 from hushtorch.outputs import open_private
-from hushtorch.protocols.alarm import Alarm
+from hushtorch.protocols.alarm import ALARM_BYTES
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.saves.messages import SaveId
 from hushtorch.runtime.transport.messages import WorkerId
@@ -41,7 +41,7 @@ class SaveHeader(msgspec.Struct, frozen=True, omit_defaults=True):
     shapes: list[Shape]
     labels: list[bytes] = msgspec.field(name="marks")
     """Each share's taint label. Without it, a loaded share would count as no owner's data."""
-    alarms: dict[int, Alarm] = {}
+    alarms: dict[int, bytes] = {}
     """This holder's part of each alarm, by the index of its share."""
 
     def file_bytes(self) -> int:
@@ -89,6 +89,7 @@ def read_header(file: BinaryIO) -> SaveHeader:
     if (
         any(each < 0 for shape in header.shapes for each in shape)
         or len(header.labels) != len(header.shapes)
+        or any(len(each) != ALARM_BYTES for each in header.alarms.values())
         or _START.size + length + header.share_bytes() != size
     ):
         raise DataError(_DAMAGED)

@@ -83,9 +83,9 @@ class Saves(Service):
                     saved = zip(action.ids, header.shapes, header.labels, strict=True)
                     for place, (new_id, shape, label) in enumerate(saved):
                         share = file.read_share(opened, shape).to(self._node.store.device)
-                        self._node.restore(
-                            new_id, with_alarm(share, header.alarms.get(place)), label
-                        )
+                        if packed := header.alarms.get(place):
+                            share = with_alarm(share, Alarm.from_bytes(packed))
+                        self._node.restore(new_id, share, label)
         return None
 
     def _write(self, action: messages.Write, folder: Path) -> None:
@@ -94,7 +94,7 @@ class Saves(Service):
         shapes = [ref.shape for ref in action.shares]
         labels = [node.label_to_save(ref) for ref in action.shares]
         found = enumerate(alarm_of(node.shares[ref.id]) for ref in action.shares)
-        alarms = {place: Alarm(*alarm) for place, alarm in found if alarm}
+        alarms = {place: alarm.to_bytes() for place, alarm in found if alarm}
         header = file.SaveHeader(
             action.save_id, node.id, action.holders, action.manifest, shapes, labels, alarms
         )
