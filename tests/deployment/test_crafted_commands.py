@@ -8,7 +8,9 @@ from clinics import NORTH, clinics, hosted, parties, shared, withheld
 import hushtorch as sy
 from hushtorch.policy.release import CONSENT, ApprovalRequest
 from hushtorch.protocols import (
+    Blind,
     Combine,
+    FssCompare,
     InRange,
     Multiply,
     Refresh,
@@ -403,3 +405,15 @@ def test_a_check_cannot_pick_a_row_that_a_plan_would_not_show(clinics):
     (picked,) = group.run(Op("op", InRange(), [row]), ())
     with pytest.raises(sy.WorkerError, match="of a whole share"):
         group.confirm(picked)
+
+
+@pytest.mark.parametrize("between", [[], [Blind()]])
+def test_a_check_cannot_put_a_comparisons_outcome_into_the_alarm(clinics, between):
+    x = shared(clinics, hosted(clinics))
+    group = x._backend.group
+    (result,) = group.run(Op("op", FssCompare("less"), [ref_of(x[0]), ref_of(x[1])]), ())
+    for primitive in *between, InRange():
+        group.confirm(result)
+        (result,) = group.run(Op("op", primitive, [Ref(result, (2,), (1,), 0)]), ())
+    with pytest.raises(sy.WorkerError, match="before its B2A"):
+        group.confirm(result)

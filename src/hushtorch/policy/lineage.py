@@ -83,6 +83,8 @@ class TaintLabel:
     """One for each release that the owners approved. See `OutgoingValue.grant`."""
     faults: list[str] = field(default_factory=list)
     """Why a plain value is wrong, if it is. See Note [Hidden faults] in store.py."""
+    awaits_b2a: bool = False
+    """Whether it is a comparison's bits times 2^63, which a check of the range would give away."""
 
 
 class PackedLabel(NamedTuple):

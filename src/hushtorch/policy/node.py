@@ -24,6 +24,7 @@ from hushtorch.policy.lineage import (
 from hushtorch.policy.store import GuardedStore
 from hushtorch.protocols import Blind, CheckedMap, Primitive, Put, Reveal, Take
 from hushtorch.protocols.alarm import Alarm
+from hushtorch.protocols.compare import Compare
 from hushtorch.protocols.primitive import Planned
 from hushtorch.ring import words
 from hushtorch.runtime.party.node import NO_OWNER, Node
@@ -137,12 +138,17 @@ class GuardedNode(Node):
         planned = command.primitive.planned(command.shapes)
         if not planned:
             self._require_whole(*command.inputs)
+        if command.primitive.is_checked and any(each.awaits_b2a for each in parents):
+            raise WorkerError("a comparison's result cannot be checked before its B2A")
         is_owned = any(each and each.sources for each in lineages)
         for place, output in enumerate(command.outputs):
             lineage = _derive(command, planned, payload, lineages, place) if is_owned else None
-            self._labels[output] = TaintLabel(lineage, digest(fingerprint, place))
-            if isinstance(command.primitive, Blind):  # It tells no more than was approved.
-                self._labels[output].grants = parents[0].grants
+            label = self._labels[output] = TaintLabel(lineage, digest(fingerprint, place))
+            match command.primitive:
+                case Blind():  # It tells no more than was approved.
+                    label.grants, label.awaits_b2a = parents[0].grants, parents[0].awaits_b2a
+                case Compare(needs_b2a=True, relation="less" | "equal"):
+                    label.awaits_b2a = True
 
     def _require_whole(self, ref: Ref) -> None:
         """An op that no plan records could otherwise pick other elements than the plan's."""
