@@ -163,3 +163,41 @@ def test_scores_that_were_masked_before_give_none(share):
     x[:, 0] = -math.inf
     again = (torch.cat([x, x]) / 0.5)[:3].masked_fill(~keep, -1e30)
     assert plain((again + torch.where(keep, 0.0, -math.inf)).argmax(1)).min() > 0
+
+
+@pytest.mark.parametrize("c", [-1e13, -1e15, -1e18])
+def test_a_whole_mask_times_a_constant_that_a_whole_number_holds(hide, c):
+    def weights(x, keep):
+        drop = (~keep).double()
+        return (x + drop * c).softmax(1), (x - (drop.t() * -c).t()).softmax(1)
+
+    check(weights, hide, reals(3, 6), KEEP, units=4)
+    assert torch.equal(plain(hide(KEEP).double() * c), KEEP.double() * c)
+
+
+@pytest.mark.parametrize("c", [-math.inf, math.inf, -1e30])
+def test_finding_and_replacing_infinity(share, c):
+    def tests(x):
+        filled = x.masked_fill(~KEEP, c)
+        added = x + torch.where(KEEP, 0.0, min(c, -c)).double()
+        kinds = torch.isinf, torch.isfinite, torch.isneginf, torch.isposinf
+        found = [each(y) for each in kinds for y in (filled, added)]
+        replaced = [filled.nan_to_num(0, 7, -2), added.nan_to_num(neginf=0)] * math.isinf(c)
+        return *found, *replaced, filled == math.inf, filled < math.inf, added > -math.inf
+
+    check(tests, share, reals(3, 6), units=0)
+
+
+def test_large_data_is_not_infinite(hide):
+    tests = lambda x: (x == -math.inf, x.isinf(), x > -math.inf, x.nan_to_num(0, 0, 0))  # noqa: E731
+    check(tests, hide, reals(20, spread=2e9), units=0)
+
+
+def test_a_stand_in_that_cannot_be_told_from_data_gives_a_warning(share):
+    x, times = share(reals(3, 6)), torch.tensor(1.7e9, dtype=torch.float64)
+    high, low = x.masked_fill(~KEEP, math.inf), x.masked_fill(~KEEP, -math.inf)
+    with pytest.warns(sy.RangeWarning, match="may or may not"):
+        plain((low / 3).isinf())
+    for result in high.minimum(share(times)), high < 1.7e9, low.maximum(-times):
+        with pytest.warns(sy.RangeWarning, match="too large for its mask"):
+            plain(result)

@@ -273,3 +273,71 @@ def test_llamas_gradients(on_processes):
     model(hidden, labels=hidden).loss.backward()
     pairs = zip(model.parameters(), exact.parameters(), strict=True)
     assert max(relative_error(plain(ours.grad), theirs.grad) for ours, theirs in pairs) < 0.002
+
+
+@pytest.mark.parametrize("size", [0.01, 1e4, 2e5, 1e8])
+def test_clipping_large_gradients(conceal, size):
+    def clipped(x):
+        weights = torch.zeros_like(x).requires_grad_()
+        (weights * x).sum().backward()
+        nn.utils.clip_grad_norm_([weights], 0.1)
+        norms = x.norm(dim=1)
+        factors = (
+            (0.5 / (norms + 1e-6)).clamp(0, 1),
+            torch.minimum(torch.ones_like(norms), 3 / norms),
+            torch.where(norms > 2, 2 / norms, 1.0),
+        )
+        return torch.stack([weights.grad, *(x * each[:, None] for each in factors)])
+
+    x = on_grid(0.6 * size, -0.8 * size, size, size).view(2, 2)
+    # A factor has 40 bits, and is within two units.
+    compare(conceal, clipped, x, gradients=False, atol=3e-6 + size * 3 * 2.0**-39)
+
+
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-7, 1e-12])
+def test_a_small_constant_in_both_sides_of_a_quotient(conceal, epsilon):
+    def dice(p, t):
+        return (2 * (p * t).sum(1) + epsilon) / (p.sum(1) + t.sum(1) + epsilon)
+
+    p, t = on_grid(0, 0, 0.5, 0.25, 0, 3e-6).view(3, 2), on_grid(0, 0, 1, 0, 0, 0).view(3, 2)
+    compare(conceal, dice, p, t, gradients=False)
+    compare(conceal, lambda p: p.clamp(min=epsilon) / (p + 2 * epsilon), p, gradients=False)
+
+
+def test_shares_of_a_total_that_is_below_a_step(conceal):
+    logits = on_grid(-20, -21, -19, 0, 1, -3).view(2, 3)
+    share_of = lambda x: x / x.sum(1, True)  # noqa: E731
+    compare(conceal, lambda x: share_of(x.sigmoid()), logits, gradients=False, atol=1e-5)
+
+
+def test_a_small_constant_lasts_through_a_choice(conceal):
+    def logs(p, y):
+        chosen = torch.where(p == 0, 1e-8, p), p.masked_fill(p == 0, 1e-12)
+        return torch.stack([torch.xlogy(y, p + 1e-8), *map(torch.log, chosen)])
+
+    compare(conceal, logs, on_grid(0, 0, 0.5, 1e-5), on_grid(1, 0, 1, 0.5), gradients=False)
+
+
+@pytest.mark.parametrize("function", [torch.log2, torch.log10])
+def test_logarithms_to_other_bases(conceal, function):
+    compare(conceal, function, spread(UNIT, 1e9).abs(), rtol=3e-6)
+
+
+def test_adamax_with_large_gradients(conceal):
+    results, slopes = [], on_grid(1e6, -4e5, 30, 1e-3, 0)
+    for place in conceal, torch.clone:
+        weights = nn.Parameter(place(torch.ones_like(slopes)))
+        optimizer = torch.optim.Adamax([weights], lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (weights * place(slopes)).sum().backward()
+            optimizer.step()
+        results.append(plain(weights))
+    assert_close(*results, rtol=0, atol=1e-4)
+
+
+def test_a_variance_below_zero_in_a_loss_gives_a_warning(on_processes):
+    x = on_processes(on_grid(0.5, 1))
+    plain(functional.gaussian_nll_loss(x, x, x))
+    with pytest.warns(sy.RangeWarning, match="variance is below zero"):
+        plain(functional.gaussian_nll_loss(x, x, x - 0.75))

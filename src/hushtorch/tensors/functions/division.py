@@ -31,6 +31,7 @@ from hushtorch.tensors.functions.reduction import RADIX, Normalised
 from hushtorch.tensors.moments import Kind
 from hushtorch.tensors.values import checks, logic, primitives, residuals
 from hushtorch.tensors.values.arithmetic import (
+    add,
     as_number,
     encode_public,
     extra_bits_after,
@@ -43,6 +44,7 @@ from hushtorch.tensors.values.arithmetic import (
 from hushtorch.tensors.values.call import current_call, is_in_backward
 from hushtorch.tensors.values.launching import in_range
 from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.residuals import Residual
 from hushtorch.tensors.values.value import RING_LIMIT, Format, Number, Operand, Value, shape_of
 from hushtorch.torch_internals import current_autograd_node
 
@@ -150,6 +152,8 @@ def _divide(dividend: Operand, divisor: Value, times: tuple[Value, Format] | Non
         quotient = quotient_in(format, public_value(dividend), normalised)
     elif times is None:
         quotient = quotient_in(format, dividend, normalised)
+        if residual and (rest := residuals.of(dividend)):  # Both may be tiny, as in a Dice score.
+            quotient = add(quotient, _residual_over(normalised, dividend, rest, format))
     else:
         small = [e for e in normalised.exponents if e < 0]
         large = [e for e in normalised.exponents if e >= 0]
@@ -166,6 +170,18 @@ def _divide(dividend: Operand, divisor: Value, times: tuple[Value, Format] | Non
     if is_secret:
         return quotient
     return moments.note_fine(quotient, quotient) if by_root else inverses.noted(quotient)
+
+
+def _residual_over(divisor: Normalised, x: Value, residual: Residual, format: Format) -> Value:
+    """What rounding left out of x, over the divisor."""
+    if residual.secret is None:
+        return divisor.power(-1, format, times=math.ldexp(residual.constant, -x.scale))
+    with checks.proven():
+        ring = secret(residual.times(1, residual.bits)).alias()
+    rest = checks.bounded(ring, math.ldexp(4 * residual.size, residual.bits))
+    return quotient_in(
+        format, rest.read_as(x.format._replace(scale=x.scale + residual.bits)), divisor
+    )
 
 
 def _either(parts: Sequence[Value]) -> Value:

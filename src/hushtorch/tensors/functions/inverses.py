@@ -3,6 +3,10 @@
 An inverse has extra bits for the sake of its digits, and may well be large. So unlike a small
 multiple, it does not pass them on to a product, where they would cost range.
 
+Clamping one drops its extra bits, as a sum with a number would. But `(limit / norm).clamp(max=1)`
+then goes on to multiply values as large as the norm. So a note says how to clamp it again with all
+its digits, and a product reads that.
+
 Note [Gradients of quotients]
 Torch's gradient of a / d for d is `-grad * ((a / d) / d)`, and that of 1 / d is `-grad * (r * r)`.
 The last factor can be far smaller or larger than the gradient, and no one scale suits both. So that
@@ -10,6 +14,7 @@ factor is left uncomputed, and its product with `grad` is taken in an order that
 a small d divides first, and a large one last.
 """
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor
@@ -22,8 +27,10 @@ from hushtorch.tensors.functions.elementary import (
     is_gradient_of,
     product_in,
 )
+from hushtorch.tensors.functions.reduction import fits
 from hushtorch.tensors.values import lazy, primitives
 from hushtorch.tensors.values.arithmetic import (
+    as_number,
     extra_bits_after,
     public_magnitude,
     real_format,
@@ -38,7 +45,9 @@ from hushtorch.tensors.values.value import Number, Operand, Value, shape_of
 from hushtorch.torch_internals import current_autograd_node
 
 _INVERSE_ROOT_BITS = 12
-_IS_INVERSE, _TIMES_GRADIENT = "is inverse", "times gradient"
+_FINE_BITS = 8
+"""A clamp that drops fewer extra bits than this leaves no note."""
+_IS_INVERSE, _TIMES_GRADIENT, _FINE = "is inverse", "times gradient", "fine factor"
 
 
 def noted(inverse: Value) -> Value:
@@ -47,8 +56,38 @@ def noted(inverse: Value) -> Value:
     return inverse
 
 
+def note_choice(
+    result: Value, choose: Callable[[Operand, Operand], Value], left: Operand, right: Operand
+) -> Value:
+    """For the result of `choose`, which picks between a value and a number in each place."""
+    pair = [_fine(each) or as_number(each) for each in (left, right)]
+    value, number = pair if isinstance(pair[0], Value) else reversed(pair)
+    if not (isinstance(value, Value) and isinstance(number, Number)) or is_in_backward():
+        return result
+    format = value.format
+    if format.scale - result.scale < _FINE_BITS or not fits(abs(number), format.scale):
+        return result
+    is_dense = result.layout.fills(result.buffer.size)
+    result = (result if is_dense else primitives.compact(result)).alias()
+    layout, backend = result.layout, result.backend
+
+    def compute() -> Value:
+        constant = primitives.constant(backend, round(math.ldexp(number, format.scale)), format)
+        chosen = choose(*(each if each is value else constant for each in pair))
+        return primitives.lay_out(chosen.expand(layout.shape), layout)
+
+    result.buffer.notes[_FINE] = (
+        result.format,
+        lazy.deferred(compute, backend, layout.shape, format),
+    )
+    return result
+
+
 def multiply(left: Operand, right: Operand) -> Value | None:
     """The product, or None if it needs nothing from here. Gradients do keep the extra bits."""
+    for factor, other in (left, right), (right, left):
+        if isinstance(other, Value) and (fine := _fine(factor)):
+            return product(Elementwise(), fine, other, most_extra_bits=other.format.extra_bits)
     if is_in_backward():
         return _times_gradient(left, right) or _for_inverse_root(left, right)
     if isinstance(left, Number) or isinstance(right, Number) or current_call.get().on_gradients:
@@ -116,6 +155,14 @@ def _for_inverse_root(grad: Operand, x: Operand) -> Value | None:
         return None
     extra_bits = max(grad.format.extra_bits + x.format.extra_bits, _INVERSE_ROOT_BITS)
     return product_in(with_extra_bits(real_format(grad).precision, extra_bits), grad, x)
+
+
+def _fine(operand: Operand) -> Value | None:
+    """The same view of what `note_choice` noted."""
+    if not (isinstance(operand, Value) and _FINE in operand.buffer.notes):
+        return None
+    format, fine = operand.buffer.notes[_FINE]
+    return fine.with_layout(operand.layout) if format == operand.format else None
 
 
 def _is_inverse(operand: Operand) -> bool:

@@ -1,6 +1,7 @@
 """Comparisons, boolean logic and selection, ReLU among them."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
 from hushtorch.tensors import moments
+from hushtorch.tensors.functions import inverses
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import lazy, logic, masks, primitives, residuals
 from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
@@ -15,7 +17,13 @@ from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Number, Operand, Value
 
 rule(aten.eq)(masks.equal)
-rule(aten.where.self)(masks.where)
+
+
+@rule(aten.where.self)
+def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
+    chosen = masks.where(condition, if_true, if_false)
+    chosen = residuals.note_choice(chosen, condition, if_true, if_false)
+    return inverses.note_choice(chosen, partial(logic.where, condition), if_true, if_false)
 
 
 @rule(aten.lt)
@@ -84,18 +92,22 @@ def masked_fill(x: Value | Tensor, mask: Operand, filler: Operand) -> Value:
     if not x.dtype.is_floating_point:
         is_secret = isinstance(filler, Value)
         filler = logic.cast(filler, x.dtype) if is_secret else _public_cast(filler, x.dtype)
-    return masks.where(mask, filler, x)
+    return where(mask, filler, x)
 
 
 @rule(aten.maximum)
 def maximum(left: Operand, right: Operand) -> Value:
-    largest = moments.note_maximum(logic.maximum(left, right), left, right)
-    return residuals.note_maximum(largest, left, right)
+    largest = masks.checked_order(logic.maximum(left, right), left, right)
+    largest = moments.note_maximum(largest, left, right)
+    largest = residuals.note_maximum(largest, left, right)
+    return inverses.note_choice(largest, logic.maximum, left, right)
 
 
 @rule(aten.minimum)
 def minimum(left: Operand, right: Operand) -> Value:
-    return residuals.note_minimum(logic.minimum(left, right), left, right)
+    least = masks.checked_order(logic.minimum(left, right), left, right)
+    least = residuals.note_minimum(least, left, right)
+    return inverses.note_choice(least, logic.minimum, left, right)
 
 
 @rule(aten.clamp, aten.clamp_min)

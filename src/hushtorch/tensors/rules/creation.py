@@ -11,7 +11,8 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
 from hushtorch.tensors.shared import refuse_to_reveal
-from hushtorch.tensors.values.value import Value
+from hushtorch.tensors.values import checks, logic, masks
+from hushtorch.tensors.values.value import Operand, Value
 from hushtorch.torch_internals import OpOverload, value_check_in_progress
 
 _UNINITIALISED = (aten.empty_like, aten.new_empty, aten.new_empty_strided)
@@ -31,8 +32,22 @@ def constant(op: OpOverload, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return operands.public_constant(plain.zero_() if op.overloadpacket in _UNINITIALISED else plain)
 
 
-@rule(aten.clone.default, aten.nan_to_num.default)
-def clone(x: Value, *options: object, memory_format: object = None) -> Value:
+@rule(aten.clone.default)
+def clone(x: Value, memory_format: object = None) -> Value:
+    if value_check_in_progress() == "negative variance":  # `item` has said that there is none.
+        return checks.flag(x, logic.less(x, 0), "a variance is below zero")
+    return x
+
+
+@rule(aten.nan_to_num.default)
+def nan_to_num(
+    x: Value, nan: object = None, posinf: float | None = None, neginf: float | None = None
+) -> Value:
+    """With no number given, the stand-in for infinity serves as the largest float."""
+    given = [(sign, each) for sign, each in ((1, posinf), (-1, neginf)) if each is not None]
+    if given and (signs := masks.infinities(x)):
+        for sign, number in given:
+            x = masks.where(logic.equal(signs, sign), number, x)
     return x
 
 
@@ -53,9 +68,15 @@ def to_copy(
     return operands.to_tensor(content, *stand_ins.result_specs(op, [tensor], options))
 
 
-@rule(aten.isnan.default, aten.isinf.default)
+@rule(aten.isnan.default)
 def never(x: Value) -> Tensor:
     return torch.zeros(x.shape, dtype=torch.bool)
+
+
+@rule(aten.isinf.default)
+def is_infinite(x: Value) -> Operand:
+    """Its result is cast to a boolean."""
+    return masks.infinities(x) or never(x)
 
 
 @tensor_rule(aten._local_scalar_dense.default)

@@ -35,12 +35,13 @@ def mul(left: Operand, right: Operand) -> Value:
 
 @rule(aten.add)
 def add(left: Operand, right: Operand, alpha: Number = 1) -> Value:
+    left, right = masks.as_term(left, right), masks.as_term(right, left)
     return masks.checked_sum(_noted_sum((1, left), (alpha, right)), left, right)
 
 
 @rule(aten.sub)
 def sub(left: Operand, right: Operand, alpha: Number = 1) -> Value:
-    return masks.checked_sum(_noted_sum((1, left), (-alpha, right)), left, right)
+    return add(left, right, -alpha)
 
 
 @rule(aten.rsub)

@@ -10,7 +10,7 @@ from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors.functions import powers
 from hushtorch.tensors.functions.division import divide, times_inverses
 from hushtorch.tensors.functions.elementary import cosine, exp, log
-from hushtorch.tensors.rules import elementwise
+from hushtorch.tensors.rules import comparison, elementwise
 from hushtorch.tensors.rules.table import aten, composite, rule
 from hushtorch.tensors.values import logic
 from hushtorch.tensors.values.arithmetic import (
@@ -48,6 +48,11 @@ def power(base: Operand, exponent: Operand) -> Value:
     return powers.elementwise_power(base, exponent).expand(shape)
 
 
+# Torch's gradients of these two divide by a multiple of x, which would be rounded first.
+composite(aten.log2.default)(lambda x: x.log() / math.log(2))
+composite(aten.log10.default)(lambda x: x.log() / math.log(10))
+
+
 # Torch's formulas for the next four leave the domain, and then mask what comes of that.
 @composite(aten.logit.default)
 def logit(x: Tensor, epsilon: float | None = None) -> Tensor:
@@ -74,7 +79,7 @@ def x_log1p_y(x: Tensor, y: Tensor) -> Tensor:
 @rule(aten.xlogy)
 def x_log_y(x: Operand, y: Operand) -> Value:
     is_zero = logic.equal(x, 0) if isinstance(x, Value) else x == 0
-    return multiply(x, log(logic.where(is_zero, 1.0, y)))
+    return multiply(x, log(comparison.where(is_zero, 1.0, y)))
 
 
 @rule(aten.div)

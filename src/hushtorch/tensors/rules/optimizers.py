@@ -11,8 +11,6 @@ A root is taken of the moment plus two units, never of less than it is. In effec
 least 3e-7, and 1e-5 on Adam's first step.
 """
 
-from torch import Tensor
-
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.ring.words import broadcast_shape
@@ -39,6 +37,8 @@ from hushtorch.tensors.values.value import Format, Number, Operand, Value
 _ROOT_BITS = moments.SQUARE_BITS // 2
 _RATIO_BITS = 8
 """A step is below 2^8 learning rates."""
+_LARGEST_DIVISOR = 2.0**15
+"""Adam's has this bound at most. The plain inverse of a larger one would have too few digits."""
 
 
 @rule(aten.lerp)
@@ -80,7 +80,8 @@ def sqrt(x: Value) -> Value:
 
 @rule(aten.addcdiv)
 def addcdiv(base: Operand, dividend: Operand, divisor: Operand, value: Number = 1) -> Value:
-    if not current_call.get().step or isinstance(divisor, Tensor):
+    is_bounded = isinstance(divisor, Value) and divisor.bound < _LARGEST_DIVISOR
+    if not (current_call.get().step and is_bounded):
         return add(base, quotient(dividend, divisor), times=value)
     dividend, divisor = (moments.finest_moment(secret(each)) for each in (dividend, divisor))
     precision = real_format(divisor).precision

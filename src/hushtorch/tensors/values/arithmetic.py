@@ -113,6 +113,7 @@ def encode_masked(tensor: Tensor, format: Format, backend: Backend[Any]) -> Valu
     """`encode`, with the stand-in for a mask's infinity."""
     value = encode(finite := masked(tensor), format, backend)
     value.buffer.has_mask = finite is not tensor
+    value.buffer.has_infinity = value.buffer.has_mask and bool(tensor.isinf().any())
     return value
 
 

@@ -21,6 +21,7 @@ from hushtorch.tensors.values.arithmetic import (
     weighted_sum,
 )
 from hushtorch.tensors.values.call import current_call
+from hushtorch.tensors.values.layout import contiguous
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Operand, Value, shape_of
 
@@ -28,6 +29,9 @@ _ENTRIES = (-2, -1, 1, 2)
 """What `1 - mask`, `mask - 1` and a sum of two masks hold, besides zero."""
 _MOST_MASKS = 256
 """A value with a larger bound than so many masks have is taken for scores."""
+_MARGIN = 2.0**-8
+"""A score that was added to the stand-in may be this fraction of it."""
+_AS_MASK = "as a mask"
 
 
 def as_additive(left: Operand, right: Operand) -> Value | None:
@@ -39,13 +43,39 @@ def as_additive(left: Operand, right: Operand) -> Value | None:
     x, other = (left, right) if isinstance(left, Value) else (right, left)
     if not isinstance(x, Value) or isinstance(other, Value):
         return None
-    factor, limit = as_number(other), encoding.limit(x.format.precision)
-    if not (isinstance(factor, float) and math.isfinite(factor)) or -limit < factor < RING_LIMIT:
+    factor, shape = as_number(other), broadcast_shape(x.shape, shape_of(other))
+    if not (isinstance(factor, float) and math.isfinite(factor)):
         return None
-    format, shape = real_format(x), broadcast_shape(x.shape, shape_of(other))
+    if abs(factor) < encoding.limit(real_format(x).precision):
+        return None
+    if (x.scale and factor < 0) or abs(factor) >= RING_LIMIT:
+        return _as_additive(x, factor).expand(shape)
+    if x.scale:
+        return None
+    # A whole number can hold the true product, but a sum with scores cannot.
+    layout = x.layout if x.shape == shape and x.layout.fills(x.buffer.size) else contiguous(shape)
+    product = primitives.lay_out(multiply(x, factor).expand(shape), layout).alias()
+    product.buffer.notes[_AS_MASK] = lambda: primitives.lay_out(
+        _as_additive(x, factor).expand(shape), layout
+    )
+    return product
+
+
+def as_term(operand: Operand, other: Operand) -> Operand:
+    """The operand, as it goes into a sum with the other."""
+    if not (isinstance(operand, Value) and _AS_MASK in operand.buffer.notes):
+        return operand
+    if not (isinstance(other, Value) and other.scale):
+        return operand
+    mask: Value = operand.buffer.notes[_AS_MASK]()
+    return mask.with_layout(operand.layout)
+
+
+def _as_additive(x: Value, factor: float) -> Value:
+    format = real_format(x)
     stand_in = math.copysign(minus_infinity(format.precision), factor)
     if x.dtype is torch.bool or (not x.scale and x.bound <= max(_ENTRIES)):
-        return rescale(x, format, stand_in).expand(shape)
+        return rescale(x, format, stand_in)
     entries = torch.tensor(_ENTRIES)
     with checks.proven():
         hits = lookup.matches(x.read_as(EXACT), entries << x.scale)
@@ -53,13 +83,13 @@ def as_additive(left: Operand, right: Operand) -> Value | None:
         others = add(x.read_as(EXACT), counts, times=-(1 << x.scale)).read_as(x.format)
     mask = rescale(counts, format, stand_in)
     if abs(factor) < RING_LIMIT:
-        return weighted_sum((1, mask), (factor, others)).expand(shape)
+        return weighted_sum((1, mask), (factor, others))
     problem = (
         f"overflow: a factor of {factor:.3g} takes all but zero past the limit. Use a smaller "
         "one, or a mask of zeros and ones."
     )
     is_other = logic.invert(logic.equal(others, 0))
-    return checks.flag(mask, is_other, problem, is_error=True).expand(shape)
+    return checks.flag(mask, is_other, problem, is_error=True)
 
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
@@ -91,15 +121,55 @@ def checked_sum(result: Value, left: Operand, right: Operand) -> Value:
     return _warning_if(result, tests) if tests else result
 
 
+def checked_order(result: Value, left: Operand, right: Operand) -> Value:
+    """For a comparison. It gets a warning where the stand-in for infinity meets a larger value."""
+    size, tests = -minus_infinity(default_precision()), []
+    for masked, other in (left, right), (right, left):
+        if not (isinstance(masked, Value) and masked.buffer.has_infinity):
+            continue
+        if isinstance(other, Value):
+            if other.buffer.has_infinity or other.bound < size:
+                continue
+            is_larger: Operand = logic.less(size, logic.magnitude_and_sign(other)[0])
+        else:
+            sizes = torch.as_tensor(other).double().abs()
+            if not (
+                is_larger := (size < sizes) & (sizes < encoding.limit(default_precision()))
+            ).any():
+                continue
+        is_masked = logic.less(size / 2, logic.magnitude_and_sign(masked)[0])
+        tests.append(multiply(is_masked, is_larger))
+    return _warning_if(result, tests) if tests else result
+
+
 def note_if_masked(result: Value, operands: Iterable[object]) -> None:
     """Notes that a public operand has brought the stand-in into the result."""
-    result.buffer.has_mask |= any(map(_has_infinity, operands))
+    for ends in map(_extremes, operands):
+        result.buffer.has_mask |= _is_beyond(ends[0], -1)
+        result.buffer.has_infinity |= any(map(math.isinf, ends))
 
 
-def _has_infinity(public: object) -> bool:
+def _extremes(public: object) -> tuple[float, float]:
     if isinstance(public, torch.Tensor) and public.is_floating_point() and public.numel():
-        public = public.min().item()
-    return isinstance(public, float) and _is_beyond(public, -1)
+        lowest, highest = torch.aminmax(public)
+        return lowest.item(), highest.item()
+    return (public, public) if isinstance(public, float) else (0.0, 0.0)
+
+
+def infinities(x: Value) -> Value | None:
+    """1 where it stands for infinity, -1 for minus infinity, and else 0. None if it has neither.
+
+    A sum or a multiple moves the stand-in. So any other large value gives a warning.
+    """
+    if not x.buffer.has_infinity:
+        return None
+    (size, sign), stand_in = logic.magnitude_and_sign(x), -minus_infinity(default_precision())
+    edges = (stand_in * each for each in (_MARGIN, 1 - _MARGIN, 1 + _MARGIN))
+    is_large, is_near, is_past = (logic.less(edge, size) for edge in edges)
+    is_infinite = logic.as_bit(add(is_near, is_past, times=-1))
+    problem = "a large value may or may not be a mask's infinity. Test the mask itself."
+    is_unclear = add(is_large, is_infinite, times=-1)
+    return checks.flag(multiply(is_infinite, sign), is_unclear, problem, at_once=False)
 
 
 def _scores(left: Operand, right: Operand) -> list[Value]:
@@ -109,7 +179,7 @@ def _scores(left: Operand, right: Operand) -> list[Value]:
     def is_mask(operand: Operand) -> bool:
         if isinstance(operand, Value):
             return operand.buffer.has_mask and size <= operand.bound <= size * _MOST_MASKS
-        return _has_infinity(operand)
+        return _is_beyond(_extremes(operand)[0], -1)
 
     return [
         each
@@ -134,22 +204,24 @@ def equal(left: Operand, right: Operand) -> Value:
     """`logic.equal`, by which a masked element equals its mask's constant."""
     if isinstance(left, Value) and isinstance(right, float) and _is_beyond(right, -1):
         stand_in = minus_infinity(real_format(left).precision)
-        if right == -math.inf:  # Also where it was added to a score.
+        if right == -math.inf and left.buffer.has_infinity:  # Also where it was added to a score.
             return logic.less(left, stand_in / 2)
-        return logic.equal(left, stand_in)
+        if right > -math.inf or not left.buffer.has_mask:  # A save does not say which it had.
+            return logic.equal(left, stand_in)
+    is_infinity = isinstance(right, float) and right == math.inf
+    if is_infinity and isinstance(left, Value) and (signs := infinities(left)):
+        return logic.less(0, signs)
     return logic.equal(left, right)
 
 
 def less(left: Operand, right: Operand) -> Value:
-    """`logic.less`, by which an element that was filled is not above its mask's constant."""
-    if (
-        isinstance(right, Value)
-        and isinstance(left, float)
-        and _is_beyond(left, -1)
-        and right.scale
-    ):
-        return logic.invert(logic.equal(right, minus_infinity(right.format.precision)))
-    return logic.less(left, right)
+    """`logic.less`, by which a masked element is not inside its mask's constant."""
+    if isinstance(right, Value) and isinstance(left, float) and _is_beyond(left, -1):
+        if right.scale or right.buffer.has_infinity:
+            return logic.invert(equal(right, left))
+    elif isinstance(left, Value) and isinstance(right, float) and right == math.inf:
+        return logic.invert(equal(left, right))
+    return checked_order(logic.less(left, right), left, right)
 
 
 def _is_beyond(operand: Operand, sign: int) -> bool:

@@ -6,8 +6,8 @@ than a step off, and harmless until a logarithm, a root or a division magnifies 
 has a note on its buffer of its *residual*: the true value minus the stored one.
 
 A small constant's residual is public. A secret one is computed only when something reads it, so it
-costs other programs nothing. Views, copies, sums with a number, public multiples, clamps, totals,
-means and square roots pass a residual on. Any other op drops it.
+costs other programs nothing. Views, copies, sums with a number, public multiples, clamps, `where`,
+totals, means and square roots pass a residual on. Any other op drops it.
 
 The functions that read it first `refine` their argument: where that is small, it moves to a finer
 scale, and the residual is added. Where it is large, the residual is below a millionth of it.
@@ -156,6 +156,20 @@ def note_minimum(result: Value, left: Operand, right: Operand) -> Value:
     return result
 
 
+def note_choice(result: Value, condition: Operand, if_true: Operand, if_false: Operand) -> Value:
+    if not result.scale or current_call.get().on_gradients or is_in_backward():
+        return result
+    pair = [_at_scale(as_number(each), result.scale) for each in (if_true, if_false)]
+    if not (found := [each for each in pair if each]):
+        return result
+    after = Residual(max(each.size for each in found), depth=1 + max(each.depth for each in found))
+
+    def compute() -> Value:
+        return logic.where(condition, *(each.times(1, after.bits) if each else 0 for each in pair))
+
+    return noted(result, replace(after, secret_bits=after.bits), compute)
+
+
 def note_square(result: Value, x: Value) -> Value:
     """An optimizer's squares are left to Note [Moments]."""
     cut = 2 * x.scale - result.scale
@@ -224,6 +238,16 @@ def less(left: Operand, right: Operand) -> Value | None:
     difference = _note_sum(add(left, right, times=-1), [(1, left), (-1, right)])
     residual = of(difference)
     return logic.less(refine(difference, residual)[0] if residual else difference, 0)
+
+
+def _at_scale(operand: Operand, scale: int) -> Residual | None:
+    """That of a value of this scale, or of a small constant once it is encoded at it."""
+    if isinstance(operand, Value):
+        return of(operand) if operand.scale == scale else None
+    if not (isinstance(operand, Number) and 0 < operand < _SMALL_CONSTANT):
+        return None
+    steps = math.ldexp(operand, scale)
+    return Residual(abs(lost), lost) if (lost := steps - round(steps)) else None
 
 
 def _note_sum(result: Value, terms: Sequence[Term]) -> Value:

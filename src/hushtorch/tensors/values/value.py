@@ -47,6 +47,8 @@ class Buffer:
         """The ATen op that made it, which is to blame if it is out of range."""
         self.has_mask = False
         """Whether a stand-in for a mask's infinity went into it. See `masks.py`."""
+        self.has_infinity = False
+        """Whether the constant was infinity itself, of either sign, and not just a large one."""
         self.is_public = False
         """Whether it is a public operand, encoded here. Products with one need no protocol."""
         self.notes: dict[str, Any] = {}
@@ -158,6 +160,7 @@ class Value:
         copy = Value.stored(self.backend, self.buffer.handle, [self.buffer.size], self.format)
         copy.buffer.notes, copy.buffer.bound = dict(self.buffer.notes), self.buffer.bound
         copy.buffer.op_name, copy.buffer.has_mask = self.buffer.op_name, self.buffer.has_mask
+        copy.buffer.has_infinity = self.buffer.has_infinity
         return Value(copy.buffer, self.layout, self.format, self.dtype)
 
     def with_layout(self, layout: Layout) -> "Value":
