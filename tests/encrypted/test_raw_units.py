@@ -125,3 +125,23 @@ def test_rms_norm_has_gradients_for_its_input_and_its_weight(share):
         return torch.nn.functional.rms_norm(x, [5], weight, 1e-3)
 
     check(normalised, share, reals(4, 5), reals(5), units=16, grad_units=64)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1, 15, 16, 17, 1e3, 1e5, 1e7])
+def test_the_norm_of_many_values(share, size):
+    x = reals(3, 2000, spread=size)
+    for function in lambda x: x.norm(dim=1), lambda x: x.std(1), functional.normalize:
+        assert_close(plain(function(share(x))), function(x), rtol=3e-6, atol=3e-6)
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_a_variance_at_a_low_precision(share, bits):
+    x = torch.tensor([[1.5, -2, 3], [0.25, 0.5, 0], [1e5, -1e5, 0]], dtype=torch.float64)
+    got = plain(share(x.fix_precision(precision_bits=bits)).var(1))
+    assert_close(got, x.var(1), rtol=0, atol=4 * 2.0**-bits)
+
+
+def test_standard_scores_that_a_high_precision_cannot_hold_are_an_error(cluster):
+    x = torch.eye(100).fix_precision(precision_bits=30)
+    with pytest.raises(sy.RangeError):
+        plain(functional.layer_norm(x.share(*cluster[:2], crypto_provider=cluster[3]), (100,)))

@@ -5,6 +5,7 @@ value is cut into hi * 2^20 + lo, and the three sums hi*hi, hi*lo and lo*lo are 
 put together twice: finely for a small total, and coarsely for a large one. A secret bit picks one.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ from hushtorch.tensors.values.value import EXACT, Format, Value
 
 _CUT = 20
 _LARGE = 1 << 36
+_ROOT_CUT, _LARGE_FOR_ROOT = 38, 1 << 21
+"""A root's coarse total is coarser still, as only the root has to fit."""
 _CHUNK = 1 << 19
 """So many terms of up to 2^42 cannot overflow."""
 
@@ -28,7 +31,10 @@ def mean(x: Value, dims: Sequence[int], format: Format, count: float) -> Value:
 
 
 class MeanSquare:
-    """The sum of x^2 over `count`, keeping the dimensions. For x within +-2^21 at 20 bits."""
+    """The sum of x^2 over `count`, keeping the dimensions.
+
+    At 20 bits, its value and its inverse root need it below 2^42, and its root below 2^60.
+    """
 
     def __init__(self, x: Value, dims: Sequence[int], count: float) -> None:
         self._format, self._count = real_format(x), count
@@ -41,32 +47,39 @@ class MeanSquare:
         self._sums = [_chunk_dots(hi, hi, shape)]
         with checks.proven():  # By Cauchy and Schwarz, these fit if that one does.
             self._sums += _chunk_dots(hi, lo, shape), _chunk_dots(lo, lo, shape)
-        self._coarse = self._combine(self._sums, 2.0**-_CUT)
+
+    @functools.cached_property
+    def _coarse(self) -> Value:
+        return self._combine(self._sums, 2.0**-_CUT)
 
     def value(self) -> Value:
+        if self._format.scale < _CUT:  # The coarse total has too few digits.
+            return self._combine(self._sums, 2.0**-self._format.scale).read_as(self._format)
         return rescale(self._coarse, self._format, 2.0 ** (_CUT - 2 * self._format.scale))
 
-    @checks.proven()
     def root(self) -> Value:
-        is_large, normalised = self._normalise(0)
-        factor = add(1, is_large, times=(1 << _CUT // 2) - 1)
-        root = primitives.ring_product(Elementwise(), normalised.power(0.5, self._format), factor)
-        return checks.bounded(root, 2.0 ** ((RANGE_BITS + _CUT) / 2 - self._format.scale) * 1.01)
+        coarse, half = self._combine(self._sums, 2.0**-_ROOT_CUT), _ROOT_CUT // 2
+        with checks.proven():
+            is_large, normalised = self._normalise(coarse, _LARGE_FOR_ROOT)
+            fine = normalised.power(0.5, self._format._replace(scale=self._format.scale + half))
+            root = logic.where(is_large, fine.read_as(self._format), rescale(fine, self._format))
+        return checks.bounded(root, 2.0 ** (RANGE_BITS / 2 + half - self._format.scale) * 1.01)
 
-    @checks.proven()
     def inverse_root(self, epsilon: float) -> Value:
         """1 / sqrt(it + epsilon), with 20 extra bits."""
-        is_large, normalised = self._normalise(epsilon)
-        return _inverse_root(normalised, is_large, self._format.precision)
+        coarse = self._coarse
+        with checks.proven():
+            is_large, normalised = self._normalise(coarse, _LARGE, epsilon)
+            return _inverse_root(normalised, is_large, self._format.precision)
 
-    def _normalise(self, epsilon: float) -> tuple[Value, Normalised]:
-        """A large total is divided by 2^20."""
-        is_large = logic.less(_LARGE, self._coarse)
+    def _normalise(self, coarse: Value, large: int, epsilon: float = 0) -> tuple[Value, Normalised]:
+        """The coarse total where that is large, and otherwise the fine one."""
+        is_large = logic.less(large, coarse)
         is_small, scale = logic.invert(is_large), 2 * self._format.scale
         masked = [primitives.ring_product(Elementwise(), each, is_small) for each in self._sums]
         either = weighted_sum(
             (1, self._combine(masked, 1)),
-            (1, primitives.ring_product(Elementwise(), self._coarse, is_large)),
+            (1, primitives.ring_product(Elementwise(), coarse, is_large)),
             (round(math.ldexp(epsilon, scale)), is_small),
             (round(math.ldexp(epsilon, scale - _CUT)), is_large),
         )

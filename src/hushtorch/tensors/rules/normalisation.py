@@ -149,9 +149,10 @@ def _standardise(x: Tensor, dims: Sequence[int], epsilon: float) -> list[Tensor]
     spread = Spread(value_of(x), dims, correction=0)
     statistics = spread.mean, spread.variance.inverse_root(epsilon), spread.variance.value()
     mean, inverse, variance = (as_tensor_like(each, x) for each in statistics)
-    with checks.proven():  # A standard score is below the root of the count.
+    largest = 2 * math.sqrt(math.prod(x.shape[dim] for dim in dims))  # Of a standard score.
+    with checks.proven(largest < encoding.limit(2 * spread.deviations.scale)):
         standard = _times_inverse(as_tensor_like(spread.deviations, x), inverse)
-    checks.bounded(value_of(standard), 2 * math.sqrt(math.prod(x.shape[dim] for dim in dims)))
+    checks.bounded(value_of(standard), largest)
     return [standard, mean, inverse, variance]
 
 

@@ -1,4 +1,4 @@
-"""Variances and norms. They are right for raw inputs up to 1e6."""
+"""Variances, which are right for raw inputs up to 1e6, and norms, which are right up to 1e9."""
 
 import math
 from collections.abc import Sequence
