@@ -10,6 +10,7 @@ from hushtorch.policy.release import CONSENT, ApprovalRequest
 from hushtorch.protocols import (
     Blind,
     Combine,
+    Flag,
     FssCompare,
     InRange,
     Multiply,
@@ -19,9 +20,12 @@ from hushtorch.protocols import (
     TreeCompare,
     Truncate,
 )
+from hushtorch.protocols.alarm import Alarm, combined
 from hushtorch.ring.bilinear import Elementwise
+from hushtorch.ring.field import MODULUS
 from hushtorch.runtime.aten.specs import Spec, unpack_all
 from hushtorch.runtime.aten.templates import CallTemplate, Items, Operand
+from hushtorch.runtime.coordinator.alarms import Cause
 from hushtorch.runtime.coordinator.network import next_number
 from hushtorch.runtime.op import Op
 from hushtorch.runtime.saves.client import SaveClient
@@ -30,6 +34,8 @@ from hushtorch.runtime.transport.messages import COORDINATOR, Ref, ReleaseSpec, 
 
 __all__ = ["clinics", "parties"]
 HOLDERS = ("north", "south")
+WHOLE = (1,), (1,), 0
+"""The layout of a share of one element."""
 
 
 @pytest.fixture
@@ -417,3 +423,33 @@ def test_a_check_cannot_put_a_comparisons_outcome_into_the_alarm(clinics, betwee
         (result,) = group.run(Op("op", primitive, [Ref(result, (2,), (1,), 0)]), ())
     with pytest.raises(sy.WorkerError, match="before its B2A"):
         group.confirm(result)
+
+
+def test_an_input_cannot_cancel_an_alarm(parties, clinics, network):
+    """It would if the coefficients followed from the steps alone, and so test a guessed count."""
+    private, free = shared(clinics, hosted(clinics)[0, :1]), shared(clinics, torch.zeros(1))
+    group, causes = private._backend.group, frozenset([Cause("op", "a problem", False)])
+    held = [private, free]
+
+    def flagged(x, count):
+        held.append(shared(clinics, torch.tensor([count % MODULUS])))
+        return Ref(*group.run(Op("op", Flag(False), [ref_of(x), ref_of(held[-1])]), ()), *WHOLE)
+
+    def added(left, right, step):
+        command = messages.Run("op", Combine((1,), (1, 1)), [left, right], step, group_id, [-step])
+        network.deliver(command, dict.fromkeys(HOLDERS, ()))
+        return Ref(-step, *WHOLE)
+
+    group_id, first = network.group_id(group.roles), next_number() + 100
+    (a, b), (c, d) = (
+        combined([Alarm(0, 0, 1), Alarm()], b"%d" % step)[2:] for step in (first, first + 1)
+    )
+    s = -d * pow(b, -1, MODULUS)
+    warned, parts = flagged(private, 1), (flagged(free, s), flagged(free, -c - s * a))
+    assert next_number() < first
+    while next_number() <= first + 1:
+        pass
+    total = added(warned, added(*parts, first), first + 1)
+    blinded = Ref(*group.run(Op("op", Blind(), [total]), ()), *WHOLE)
+    with parties.answering(), pytest.warns(sy.RangeWarning, match="a problem"):
+        group.reveal(blinded, causes)

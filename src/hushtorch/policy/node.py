@@ -123,6 +123,13 @@ class GuardedNode(Node):
         work = command.primitive, command.inputs, command.openings
         return digest(type(command).__name__, roles, *work)
 
+    def alarm_seed(self, command: Run) -> bytes:
+        """A coordinator that knew it could make its own input's alarm cancel a guessed one.
+
+        It does not, as the fingerprints depend on random bytes from the data's owner.
+        """
+        return digest(command.step, [self._labels[ref.id].fingerprint for ref in command.inputs])
+
     def _label_results(self, command: Run, roles: Roles, payload: Sequence[Tensor]) -> None:
         parents = [self._labels[ref.id] for ref in command.inputs]
         lineages = [parent.lineage for parent in parents]

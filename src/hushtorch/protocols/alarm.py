@@ -59,11 +59,11 @@ class BlindedAlarm(Alarm):
     """One that `Blind` made. Only such an alarm may leave its holder."""
 
 
-def combined(alarms: Sequence[Alarm], step: int) -> Alarm:
-    """One that is set if any of these is. Every holder must list them in the same order."""
+def combined(alarms: Sequence[Alarm], seed: bytes) -> Alarm:
+    """One that is set if any of these is. Every holder must give the same order and seed."""
     total, *others = alarms
     if others:
-        drawn = _PACKED.unpack(hashlib.blake2b(b"%d" % step, digest_size=ALARM_BYTES).digest())
+        drawn = _PACKED.unpack(hashlib.blake2b(seed, digest_size=ALARM_BYTES).digest())
         for each in others:
             total = total.times(drawn).plus(each)
     return total

@@ -116,6 +116,10 @@ class Node:
         """Raises if this party may not run it. May return a domain separator for its PRGs."""
         return None
 
+    def alarm_seed(self, command: Run) -> bytes:
+        """For the coefficients that combine the operands' alarms. It is the same on each holder."""
+        return b"%d" % command.step
+
     def _serve(self, request: RpcRequest, tensors: Sequence[Tensor]) -> Pausing[None]:
         try:
             if request.service not in self.services:

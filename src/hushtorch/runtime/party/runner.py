@@ -59,6 +59,7 @@ class PartyState(Protocol):
 
     def view(self, ref: messages.Ref) -> Tensor: ...
     def admit(self, command: Run, roles: Roles, payload: Sequence[Tensor]) -> bytes | None: ...
+    def alarm_seed(self, command: Run) -> bytes: ...
     def explain(self, doing: str, error: BaseException) -> str: ...
 
 
@@ -169,7 +170,7 @@ class Runner:
         except StopIteration as finished:
             results: list[Tensor] = finished.value
         if alarms:
-            alarm = combined(alarms, step)
+            alarm = combined(alarms, node.alarm_seed(command))
             results = [with_alarm(each, alarm) for each in results]
         if not isinstance(primitive, Reveal):
             node.shares.update(zip(command.outputs, results, strict=True))
