@@ -201,3 +201,12 @@ def test_a_stand_in_that_cannot_be_told_from_data_gives_a_warning(share):
     for result in high.minimum(share(times)), high < 1.7e9, low.maximum(-times):
         with pytest.warns(sy.RangeWarning, match="too large for its mask"):
             plain(result)
+
+
+@pytest.mark.parametrize("c", [-math.inf, -1e30, LOWEST[1]])
+def test_a_masked_element_against_other_huge_numbers(hide, c):
+    def tests(x):
+        both = x.masked_fill(~KEEP, c), x + torch.where(KEEP, 0.0, c).double()
+        return [each for y in both for t in (-1e20, -1e50) for each in (y < t, y > t)]
+
+    check(lambda x: tuple(tests(x)), hide, reals(3, 6), units=0)

@@ -287,7 +287,8 @@ def test_clipping_large_gradients(conceal, size):
             torch.minimum(torch.ones_like(norms), 3 / norms),
             torch.where(norms > 2, 2 / norms, 1.0),
         )
-        return torch.stack([weights.grad, *(x * each[:, None] for each in factors)])
+        summed = torch.einsum("i,i...", factors[0], x.clamp(-1e6, 1e6)).expand(2, 2)
+        return torch.stack([weights.grad, summed, *(x * each[:, None] for each in factors)])
 
     x = on_grid(0.6 * size, -0.8 * size, size, size).view(2, 2)
     # A factor has 40 bits, and is within two units.
@@ -341,3 +342,20 @@ def test_a_variance_below_zero_in_a_loss_gives_a_warning(on_processes):
     plain(functional.gaussian_nll_loss(x, x, x))
     with pytest.warns(sy.RangeWarning, match="variance is below zero"):
         plain(functional.gaussian_nll_loss(x, x, x - 0.75))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z: (z.softmax(1) + 1e-8).log(),
+        lambda z: z.softmax(1).clamp(min=1e-12).log(),
+        lambda z: (1 - z.softmax(1) + 1e-10).log(),
+        lambda z: (z.t().softmax(0).t()[:, 0] + 1e-9).log(),
+        lambda z: ((z - 20).exp().sum(1) + 1e-10).log(),
+        lambda z: ((z - 18).exp() + 1e-8).log(),
+        lambda z: (z - 20).exp()[:, 0] / ((z - 20).exp().sum(1) + 1e-8),
+    ],
+)
+def test_the_tails_of_softmax_and_exp(conceal, loss):
+    logits = on_grid(0, 16, 1, 0, 0.5, -0.5, -3, 2, 21, 4, 4, -30).view(4, 3)
+    compare(conceal, loss, logits, rtol=1e-5, atol=2e-5)

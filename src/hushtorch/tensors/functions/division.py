@@ -176,12 +176,7 @@ def _residual_over(divisor: Normalised, x: Value, residual: Residual, format: Fo
     """What rounding left out of x, over the divisor."""
     if residual.secret is None:
         return divisor.power(-1, format, times=math.ldexp(residual.constant, -x.scale))
-    with checks.proven():
-        ring = secret(residual.times(1, residual.bits)).alias()
-    rest = checks.bounded(ring, math.ldexp(4 * residual.size, residual.bits))
-    return quotient_in(
-        format, rest.read_as(x.format._replace(scale=x.scale + residual.bits)), divisor
-    )
+    return quotient_in(format, residuals.as_value(x, residual), divisor)
 
 
 def _either(parts: Sequence[Value]) -> Value:

@@ -19,7 +19,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from hushtorch.ring.bilinear import Elementwise
+from hushtorch.ring.bilinear import Bilinear, Elementwise
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors.functions.elementary import (
     fine_format,
@@ -83,11 +83,19 @@ def note_choice(
     return result
 
 
+def with_clamped(form: Bilinear, left: Operand, right: Operand) -> Value | None:
+    """The product, if one factor has the note of `note_choice`."""
+    if isinstance(right, Value) and (fine := _fine(left)):
+        return product(form, fine, right, most_extra_bits=right.format.extra_bits)
+    if isinstance(left, Value) and (fine := _fine(right)):
+        return product(form, left, fine, most_extra_bits=left.format.extra_bits)
+    return None
+
+
 def multiply(left: Operand, right: Operand) -> Value | None:
     """The product, or None if it needs nothing from here. Gradients do keep the extra bits."""
-    for factor, other in (left, right), (right, left):
-        if isinstance(other, Value) and (fine := _fine(factor)):
-            return product(Elementwise(), fine, other, most_extra_bits=other.format.extra_bits)
+    if clamped := with_clamped(Elementwise(), left, right):
+        return clamped
     if is_in_backward():
         return _times_gradient(left, right) or _for_inverse_root(left, right)
     if isinstance(left, Number) or isinstance(right, Number) or current_call.get().on_gradients:

@@ -1,7 +1,7 @@
 """Arithmetic, with broadcasting."""
 
 from hushtorch.tensors import moments
-from hushtorch.tensors.functions import inverses
+from hushtorch.tensors.functions import inverses, tails
 from hushtorch.tensors.functions.elementary import is_gradient_of
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import arithmetic, logic, masks, residuals
@@ -19,6 +19,8 @@ def mul(left: Operand, right: Operand) -> Value:
         return mask
     if with_inverse := inverses.multiply(left, right):
         return with_inverse
+    if with_tail := tails.times_gradient(left, right):
+        return with_tail
     if isinstance(left, Value) and isinstance(right, Value):
         views = [(each.layout, each.format) for each in (left, right)]
         if left.buffer is not right.buffer or views[0] != views[1]:

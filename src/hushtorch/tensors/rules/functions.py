@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hushtorch.errors import RangeError
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors.functions import powers
+from hushtorch.tensors.functions import powers, tails
 from hushtorch.tensors.functions.division import divide, times_inverses
 from hushtorch.tensors.functions.elementary import cosine, exp, log
 from hushtorch.tensors.rules import comparison, elementwise
@@ -23,7 +23,7 @@ from hushtorch.tensors.values.arithmetic import (
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Number, Operand, Value, shape_of
 
-rule(aten.exp)(exp)
+rule(aten.exp)(tails.exp)
 rule(aten.exp2)(lambda x: exp(multiply(x, math.log(2))))
 rule(aten.expm1)(lambda x: add(exp(x), -1))
 rule(aten.sinh)(lambda x: weighted_sum((0.5, exp(x)), (-0.5, exp(negate(x)))))

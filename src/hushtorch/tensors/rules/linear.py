@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Convolution, Matmul
 from hushtorch.ring.words import Shape
+from hushtorch.tensors.functions import inverses
 from hushtorch.tensors.rules.table import aten, composite, rule
 from hushtorch.tensors.stand_ins import result_shape
 from hushtorch.tensors.values import primitives
@@ -20,7 +21,7 @@ Factor = Value | Tensor
 
 @rule(aten.mm.default, aten.bmm.default)
 def matmul(left: Factor, right: Factor) -> Value:
-    return product(Matmul(), left, right)
+    return inverses.with_clamped(Matmul(), left, right) or product(Matmul(), left, right)
 
 
 @rule(aten.mv.default)

@@ -10,12 +10,13 @@ import torch
 from torch.nn import functional
 
 from hushtorch.errors import RangeError
-from hushtorch.ring.encoding import RANGE_BITS
+from hushtorch.tensors.functions import tails
 from hushtorch.tensors.functions.division import HEADROOM_BITS, quotient_in
-from hushtorch.tensors.functions.elementary import LOG_OF_ZERO, plain, product_in, saturating_exp
+from hushtorch.tensors.functions.elementary import LOG_OF_ZERO, plain, product_in
 from hushtorch.tensors.functions.polynomials import bounded_function
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.functions.saturating import ramp, step
+from hushtorch.tensors.functions.tails import FINE
 from hushtorch.tensors.rules import reductions
 from hushtorch.tensors.rules.losses import MEAN, NONE
 from hushtorch.tensors.rules.table import aten, rule
@@ -32,11 +33,8 @@ from hushtorch.tensors.values.arithmetic import (
 )
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.residuals import Residual
-from hushtorch.tensors.values.value import EXACT, Format, Operand, Value
+from hushtorch.tensors.values.value import EXACT, Operand, Value
 
-_FINE_SCALE = RANGE_BITS - 4
-"""For probabilities."""
-_ERROR = 2e-6
 _SLACK = 1e-3
 """Rounding can leave a probability a little outside its range."""
 _LEAST_VARIANCE = 1e-12
@@ -47,17 +45,14 @@ _OUT_OF_BOUNDS = "a value is out of bounds: probabilities and targets run from 0
 @rule(aten.sigmoid)
 def sigmoid(x: Value) -> Value:
     x = plain(x)
-    result, fine = step(x, torch.sigmoid, width=2), Format(_FINE_SCALE, _FINE_SCALE)
+    result = step(x, torch.sigmoid, width=2)
 
-    def compute() -> Value:
+    def compute() -> tuple[Value, Value]:
         magnitude, sign = logic.magnitude_and_sign(x)
-        tail = saturating_exp(negate(_softplus(magnitude)), fine)[0]
-        exact = add(0.5, multiply(subtract(0.5, tail), sign))
-        return subtract(exact.read_as(EXACT), rescale(result, fine).read_as(EXACT))
+        tail = tails.fine_exp(negate(_softplus(magnitude)))
+        return add(0.5, multiply(subtract(0.5, tail), sign)), result
 
-    size = 2 + math.ldexp(_ERROR, x.scale)
-    residual = Residual(size, secret_bits=_FINE_SCALE - x.scale, has_floor=True, logit=x, depth=1)
-    return residuals.noted(result, residual, compute)
+    return tails.noted(result, compute, logit=x)
 
 
 @rule(aten.sigmoid_backward.default)
@@ -108,9 +103,9 @@ def binary_cross_entropy_backward(
         fine = _finely(bounded_function(inside, 1), residual if x.format == format else None)
     with checks.proven():
         variance = logic.maximum(_variance(fine), _LEAST_VARIANCE)
-    low = math.floor(math.log2(_LEAST_VARIANCE)) + _FINE_SCALE
+    low = math.floor(math.log2(_LEAST_VARIANCE)) + FINE.scale
     error = subtract(fine.read_as(EXACT), rescale(target, fine.format).read_as(EXACT))
-    slope = quotient_in(format, error.read_as(fine.format), Normalised(variance, low, _FINE_SCALE))
+    slope = quotient_in(format, error.read_as(fine.format), Normalised(variance, low, FINE.scale))
 
     factor = multiply(grad, 1 / max(1, math.prod(x.shape)) if reduction == MEAN else 1)
     factor = factor if weight is None else multiply(factor, weight)
@@ -134,9 +129,9 @@ def _surprise(probability: Value) -> Value:
 @checks.proven()
 def _finely(probability: Value, residual: Residual | None = None) -> Value:
     """With its residual, at the fine scale, which is then also its precision."""
-    fine, residual = Format(_FINE_SCALE, _FINE_SCALE), residual or residuals.of(probability)
-    rest = residual.times(1, _FINE_SCALE - probability.scale) if residual else 0
-    return bounded_function(add(rescale(probability, fine).read_as(EXACT), rest).read_as(fine), 2)
+    residual = residual or residuals.of(probability)
+    rest = residual.times(1, FINE.scale - probability.scale) if residual else 0
+    return bounded_function(add(rescale(probability, FINE).read_as(EXACT), rest).read_as(FINE), 2)
 
 
 def _variance(fine: Value) -> Value:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hushtorch.ring.bilinear import Elementwise
-from hushtorch.tensors.functions import elementary
+from hushtorch.tensors.functions import elementary, tails
 from hushtorch.tensors.functions.polynomials import WORKING, bounded_function
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.rules import reductions
@@ -27,13 +27,15 @@ from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Value
 
 Input = Value | Tensor
+_TOP = 0.75
+"""At most one probability is above this. What it lacks to 1 is the sum of the others."""
 
 
 class _Softmax:
     """The work that softmax and its logarithm have in common."""
 
     def __init__(self, x: Value, dim: int) -> None:
-        self._format = real_format(x)
+        self._format, self._dim = real_format(x), dim
         x = rescale(x, self._format)
         kept = [1 if each in positive_dims(dim, x.ndim) else n for each, n in enumerate(x.shape)]
         self.largest = primitives.reshape(reductions.amax(x, dim), kept)
@@ -50,6 +52,18 @@ class _Softmax:
         shares = primitives.ring_product(Elementwise(), self._exps, inverse)
         return bounded_function(rescale(shares, self._format), 1)
 
+    def with_tails(self) -> Value:
+        """The probabilities, with a residual. That keeps only one tensor of their size alive."""
+        result, shifted, total, dim = self.probabilities(), self._shifted, self._total, self._dim
+
+        def compute() -> tuple[Value, Value]:
+            is_top = logic.less(_TOP, result)
+            exps = tails.fine_exp(subtract(shifted, total.log(result.format)))
+            others = multiply(exps, logic.invert(is_top))
+            return add(others, multiply(subtract(1, _total_along(others, dim)), is_top)), result
+
+        return tails.noted(result, compute)
+
     def logs(self) -> Value:
         return subtract(self._shifted, self.log_of_total())
 
@@ -59,7 +73,7 @@ class _Softmax:
 
 @rule(aten._softmax.default)
 def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    return x if 0 in x.shape else _Softmax(x, dim).probabilities()
+    return x if 0 in x.shape else _Softmax(x, dim).with_tails()
 
 
 @rule(aten._safe_softmax.default)
@@ -100,8 +114,9 @@ def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
 
 @rule(aten._softmax_backward_data.default)
 def softmax_backward(grad: Input, output: Input, dim: int, dtype: object) -> Value:
-    weighted = multiply(grad, output)
-    return subtract(weighted, multiply(output, _total_along(weighted, dim)))
+    weighted = tails.times_gradient(grad, output) or multiply(grad, output)
+    total = _total_along(weighted, dim)
+    return subtract(weighted, tails.times_gradient(total, output) or multiply(output, total))
 
 
 @rule(aten._log_softmax_backward_data.default)

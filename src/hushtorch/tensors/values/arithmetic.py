@@ -113,7 +113,7 @@ def encode_masked(tensor: Tensor, format: Format, backend: Backend[Any]) -> Valu
     """`encode`, with the stand-in for a mask's infinity."""
     value = encode(finite := masked(tensor), format, backend)
     value.buffer.has_mask = finite is not tensor
-    value.buffer.has_infinity = value.buffer.has_mask and bool(tensor.isinf().any())
+    value.buffer.mask_size = encoding.magnitude(tensor) if value.buffer.has_mask else 0.0
     return value
 
 

@@ -73,7 +73,7 @@ def launch_all(
     for buffer in (each.buffer for each in results):
         buffer.is_public, buffer.bound, buffer.op_name = is_public, bound, op.name
         buffer.has_mask = any(each.buffer.has_mask for each in op.inputs)
-        buffer.has_infinity = any(each.buffer.has_infinity for each in op.inputs)
+        buffer.mask_size = max([0.0, *(each.buffer.mask_size for each in op.inputs)])
     return results
 
 

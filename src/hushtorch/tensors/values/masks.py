@@ -107,7 +107,7 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
         return result
     problem = (
         f"overflow: a value is above {stand_in:.3g}, which stands in for a mask's infinity. "
-        "Scale the data down."
+        "Scale the data down, or fill in a number that fits, such as 1e12."
     )
     return checks.flag(result, logic.less(stand_in, result), problem, is_error=True)
 
@@ -144,9 +144,11 @@ def checked_order(result: Value, left: Operand, right: Operand) -> Value:
 
 def note_if_masked(result: Value, operands: Iterable[object]) -> None:
     """Notes that a public operand has brought the stand-in into the result."""
-    for ends in map(_extremes, operands):
-        result.buffer.has_mask |= _is_beyond(ends[0], -1)
-        result.buffer.has_infinity |= any(map(math.isinf, ends))
+    buffer = result.buffer
+    for lowest, highest in map(_extremes, operands):
+        buffer.has_mask |= _is_beyond(lowest, -1)
+        if _is_beyond(size := max(-lowest, highest), 1):
+            buffer.mask_size = max(buffer.mask_size, size)
 
 
 def _extremes(public: object) -> tuple[float, float]:
@@ -216,9 +218,15 @@ def equal(left: Operand, right: Operand) -> Value:
 
 def less(left: Operand, right: Operand) -> Value:
     """`logic.less`, by which a masked element is not inside its mask's constant."""
-    if isinstance(right, Value) and isinstance(left, float) and _is_beyond(left, -1):
-        if right.scale or right.buffer.has_infinity:
-            return logic.invert(equal(right, left))
+    x, number = (left, right) if isinstance(left, Value) else (right, left)
+    if isinstance(x, Value) and isinstance(number, float) and _is_beyond(number, -1):
+        size, is_x_first = x.buffer.mask_size, x is left
+        is_same = not size or math.isclose(size, -number, rel_tol=1e-6)
+        if x.buffer.has_mask and size > -number and not is_same:  # A threshold above the masks.
+            is_masked = logic.less(x, minus_infinity(real_format(x).precision) / 2)
+            return is_masked if is_x_first else logic.invert(is_masked)
+        if is_same and not is_x_first and (x.scale or size):
+            return logic.invert(equal(x, number))
     elif isinstance(left, Value) and isinstance(right, float) and right == math.inf:
         return logic.invert(equal(left, right))
     return checked_order(logic.less(left, right), left, right)

@@ -1,9 +1,9 @@
 """Keeps what rounding leaves out of a value, for the functions that need it near zero.
 
 Note [Residuals]
-At 20 bits, `p + 1e-8` is p, a sigmoid of -20 is zero, and so is the square of 1e-4. That is less
-than a step off, and harmless until a logarithm, a root or a division magnifies it. So such a result
-has a note on its buffer of its *residual*: the true value minus the stored one.
+At 20 bits, `p + 1e-8` is p, an exponential of -20 is zero, and so is the square of 1e-4. That is
+less than a step off, and harmless until a logarithm, a root or a division magnifies it. So such a
+result has a note on its buffer of its *residual*: the true value minus the stored one.
 
 A small constant's residual is public. A secret one is computed only when something reads it, so it
 costs other programs nothing. Views, copies, sums with a number, public multiples, clamps, `where`,
@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 
 from hushtorch.ring.bilinear import Elementwise
 from hushtorch.ring.encoding import RANGE_BITS, limit
-from hushtorch.tensors.values import checks, lazy, logic, primitives
+from hushtorch.tensors.values import arithmetic, checks, lazy, logic, primitives
 from hushtorch.tensors.values.arithmetic import Term, add, as_number, rescale, weighted_sum
 from hushtorch.tensors.values.call import current_call, is_in_backward
 from hushtorch.tensors.values.value import EXACT, Number, Operand, Value
@@ -219,6 +219,14 @@ def note_total(result: Value, x: Value, dims: Sequence[int], is_mean: bool = Fal
     return noted(result, replace(after, secret_bits=bits), compute)
 
 
+def as_value(x: Value, residual: Residual) -> Value:
+    """The residual of x as a number of its own, at the finer scale."""
+    with checks.proven():
+        ring = arithmetic.secret(residual.times(1, residual.bits)).alias()
+    rest = checks.bounded(ring, math.ldexp(4 * residual.size, residual.bits))
+    return rest.read_as(x.format._replace(scale=x.scale + residual.bits))
+
+
 def lost_epsilon(operand: Operand) -> float:
     """The constant that keeps the operand from zero, in steps, if it rounded to zero. Or else 0."""
     residual = of(operand)
@@ -277,6 +285,8 @@ def _note_sum(result: Value, terms: Sequence[Term]) -> Value:
         has_floor=has_floor and all(m > 0 and each.has_floor for m, _, each in parts),
         is_from_clamp=is_whole and not lost and all(each.is_from_clamp for _, _, each in parts),
     )
+    if after.has_floor and number >= 1 and not lost:  # It is far from zero, as 1 + exp(x) is.
+        return result
     if after.has_floor and not number:
         after = replace(after, gap=min(multiple * each.gap for multiple, _, each in parts))
     if not (is_rounded or (has_secret and is_followed)):

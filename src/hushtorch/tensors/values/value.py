@@ -47,8 +47,8 @@ class Buffer:
         """The ATen op that made it, which is to blame if it is out of range."""
         self.has_mask = False
         """Whether a stand-in for a mask's infinity went into it. See `masks.py`."""
-        self.has_infinity = False
-        """Whether the constant was infinity itself, of either sign, and not just a large one."""
+        self.mask_size = 0.0
+        """The size of the largest constant that was stood in for, of either sign."""
         self.is_public = False
         """Whether it is a public operand, encoded here. Products with one need no protocol."""
         self.notes: dict[str, Any] = {}
@@ -56,6 +56,10 @@ class Buffer:
         self.op: Op[Value] | None = None
         """The op that will compute it, until that has run. See Note [Lazy truncation]."""
         self.compute = compute
+
+    @property
+    def has_infinity(self) -> bool:
+        return self.mask_size == math.inf
 
     @functools.cached_property
     def handle(self) -> Any:
@@ -160,7 +164,7 @@ class Value:
         copy = Value.stored(self.backend, self.buffer.handle, [self.buffer.size], self.format)
         copy.buffer.notes, copy.buffer.bound = dict(self.buffer.notes), self.buffer.bound
         copy.buffer.op_name, copy.buffer.has_mask = self.buffer.op_name, self.buffer.has_mask
-        copy.buffer.has_infinity = self.buffer.has_infinity
+        copy.buffer.mask_size = self.buffer.mask_size
         return Value(copy.buffer, self.layout, self.format, self.dtype)
 
     def with_layout(self, layout: Layout) -> "Value":
