@@ -11,12 +11,12 @@ from hushtorch.errors import UnsupportedError
 from hushtorch.tensors import moments
 from hushtorch.tensors.functions import inverses
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import lazy, logic, masks, primitives, residuals
+from hushtorch.tensors.values import lazy, logic, mask_comparisons, masks, primitives, residuals
 from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Number, Operand, Value
 
-rule(aten.eq)(masks.equal)
+rule(aten.eq)(mask_comparisons.equal)
 
 
 @rule(aten.where.self)
@@ -32,7 +32,7 @@ def less(left: Operand, right: Operand) -> Value:
         left = moments.with_its_sign(left)
     elif isinstance(right, Value) and isinstance(left, Number) and not left:
         right = moments.with_its_sign(right)
-    return residuals.less(left, right) or masks.less(left, right)
+    return residuals.less(left, right) or mask_comparisons.less(left, right)
 
 
 rule(aten.gt)(lambda left, right: less(right, left))
@@ -42,7 +42,7 @@ rule(aten.ge)(lambda left, right: logic.invert(less(left, right)))
 
 @rule(aten.ne)
 def unequal(left: Operand, right: Operand) -> Value:
-    return logic.invert(masks.equal(left, right))
+    return logic.invert(mask_comparisons.equal(left, right))
 
 
 @rule(aten.logical_not)
@@ -97,7 +97,7 @@ def masked_fill(x: Value | Tensor, mask: Operand, filler: Operand) -> Value:
 
 @rule(aten.maximum)
 def maximum(left: Operand, right: Operand) -> Value:
-    largest = masks.checked_order(logic.maximum(left, right), left, right)
+    largest = mask_comparisons.checked_order(logic.maximum(left, right), left, right)
     largest = moments.note_maximum(largest, left, right)
     largest = residuals.note_maximum(largest, left, right)
     return inverses.note_choice(largest, logic.maximum, left, right)
@@ -105,7 +105,7 @@ def maximum(left: Operand, right: Operand) -> Value:
 
 @rule(aten.minimum)
 def minimum(left: Operand, right: Operand) -> Value:
-    least = masks.checked_order(logic.minimum(left, right), left, right)
+    least = mask_comparisons.checked_order(logic.minimum(left, right), left, right)
     least = residuals.note_minimum(least, left, right)
     return inverses.note_choice(least, logic.minimum, left, right)
 

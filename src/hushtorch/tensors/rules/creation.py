@@ -11,7 +11,7 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
 from hushtorch.tensors.shared import refuse_to_reveal
-from hushtorch.tensors.values import checks, logic, masks
+from hushtorch.tensors.values import checks, logic, mask_comparisons, masks
 from hushtorch.tensors.values.value import Operand, Value
 from hushtorch.torch_internals import OpOverload, value_check_in_progress
 
@@ -45,7 +45,7 @@ def nan_to_num(
 ) -> Value:
     """With no number given, the stand-in for infinity serves as the largest float."""
     given = [(sign, each) for sign, each in ((1, posinf), (-1, neginf)) if each is not None]
-    if given and (signs := masks.infinities(x)):
+    if given and (signs := mask_comparisons.infinities(x)):
         for sign, number in given:
             x = masks.where(logic.equal(signs, sign), number, x)
     return x
@@ -76,7 +76,7 @@ def never(x: Value) -> Tensor:
 @rule(aten.isinf.default)
 def is_infinite(x: Value) -> Operand:
     """Its result is cast to a boolean."""
-    return masks.infinities(x) or never(x)
+    return mask_comparisons.infinities(x) or never(x)
 
 
 @tensor_rule(aten._local_scalar_dense.default)

@@ -1,4 +1,4 @@
-"""The ops that make or read a mask whose constant is beyond the range, such as -inf or -1e30.
+"""The ops that make a mask whose constant is beyond the range, such as -inf or -1e30.
 
 A finite number stands in for the constant: see `arithmetic.masked`, which covers sums and fills.
 """
@@ -29,8 +29,6 @@ _ENTRIES = (-2, -1, 1, 2)
 """What `1 - mask`, `mask - 1` and a sum of two masks hold, besides zero."""
 _MOST_MASKS = 256
 """A value with a larger bound than so many masks have is taken for scores."""
-_MARGIN = 2.0**-8
-"""A score that was added to the stand-in may be this fraction of it."""
 _AS_MASK = "as a mask"
 
 
@@ -65,7 +63,7 @@ def as_term(operand: Operand, other: Operand) -> Operand:
     """The operand, as it goes into a sum with the other."""
     if not (isinstance(operand, Value) and _AS_MASK in operand.buffer.notes):
         return operand
-    if not (isinstance(other, Value) and other.scale):
+    if operand.scale or not (isinstance(other, Value) and other.scale):
         return operand
     mask: Value = operand.buffer.notes[_AS_MASK]()
     return mask.with_layout(operand.layout)
@@ -94,14 +92,14 @@ def _as_additive(x: Value, factor: float) -> Value:
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
     """`logic.where`, which also takes +inf, as a mask for a minimum does."""
-    if not (_is_beyond(if_true, 1) or _is_beyond(if_false, 1)):
+    if not (is_beyond(if_true, 1) or is_beyond(if_false, 1)):
         result = logic.where(condition, if_true, if_false)
         if all(each.buffer.has_mask for each in _scores(if_true, if_false)):
             return result
-        return _warning_if(result, [logic.less(result, minus_infinity(default_precision()))])
+        return warning_if(result, [logic.less(result, minus_infinity(default_precision()))])
     stand_in = -minus_infinity(default_precision())
     shape = broadcast_shape(*map(shape_of, (condition, if_true, if_false)))
-    choices = (stand_in if _is_beyond(each, 1) else each for each in (if_true, if_false))
+    choices = (stand_in if is_beyond(each, 1) else each for each in (if_true, if_false))
     result = logic.where(condition, *choices).expand(shape)
     if result.bound <= stand_in:
         return result
@@ -118,36 +116,15 @@ def checked_sum(result: Value, left: Operand, right: Operand) -> Value:
     for scores in _scores(left, right):
         tests.append(logic.less(reach, scores))
         tests += [] if scores.buffer.has_mask else [logic.less(scores, -reach)]
-    return _warning_if(result, tests) if tests else result
-
-
-def checked_order(result: Value, left: Operand, right: Operand) -> Value:
-    """For a comparison. It gets a warning where the stand-in for infinity meets a larger value."""
-    size, tests = -minus_infinity(default_precision()), []
-    for masked, other in (left, right), (right, left):
-        if not (isinstance(masked, Value) and masked.buffer.has_infinity):
-            continue
-        if isinstance(other, Value):
-            if other.buffer.has_infinity or other.bound < size:
-                continue
-            is_larger: Operand = logic.less(size, logic.magnitude_and_sign(other)[0])
-        else:
-            sizes = torch.as_tensor(other).double().abs()
-            if not (
-                is_larger := (size < sizes) & (sizes < encoding.limit(default_precision()))
-            ).any():
-                continue
-        is_masked = logic.less(size / 2, logic.magnitude_and_sign(masked)[0])
-        tests.append(multiply(is_masked, is_larger))
-    return _warning_if(result, tests) if tests else result
+    return warning_if(result, tests) if tests else result
 
 
 def note_if_masked(result: Value, operands: Iterable[object]) -> None:
     """Notes that a public operand has brought the stand-in into the result."""
     buffer = result.buffer
     for lowest, highest in map(_extremes, operands):
-        buffer.has_mask |= _is_beyond(lowest, -1)
-        if _is_beyond(size := max(-lowest, highest), 1):
+        buffer.has_mask |= is_beyond(lowest, -1)
+        if is_beyond(size := max(-lowest, highest), 1):
             buffer.mask_size = max(buffer.mask_size, size)
 
 
@@ -158,22 +135,6 @@ def _extremes(public: object) -> tuple[float, float]:
     return (public, public) if isinstance(public, float) else (0.0, 0.0)
 
 
-def infinities(x: Value) -> Value | None:
-    """1 where it stands for infinity, -1 for minus infinity, and else 0. None if it has neither.
-
-    A sum or a multiple moves the stand-in. So any other large value gives a warning.
-    """
-    if not x.buffer.has_infinity:
-        return None
-    (size, sign), stand_in = logic.magnitude_and_sign(x), -minus_infinity(default_precision())
-    edges = (stand_in * each for each in (_MARGIN, 1 - _MARGIN, 1 + _MARGIN))
-    is_large, is_near, is_past = (logic.less(edge, size) for edge in edges)
-    is_infinite = logic.as_bit(add(is_near, is_past, times=-1))
-    problem = "a large value may or may not be a mask's infinity. Test the mask itself."
-    is_unclear = add(is_large, is_infinite, times=-1)
-    return checks.flag(multiply(is_infinite, sign), is_unclear, problem, at_once=False)
-
-
 def _scores(left: Operand, right: Operand) -> list[Value]:
     """The operand that the other masks, unless its bound shows that it is small enough."""
     size = -minus_infinity(default_precision())
@@ -181,7 +142,7 @@ def _scores(left: Operand, right: Operand) -> list[Value]:
     def is_mask(operand: Operand) -> bool:
         if isinstance(operand, Value):
             return operand.buffer.has_mask and size <= operand.bound <= size * _MOST_MASKS
-        return _is_beyond(_extremes(operand)[0], -1)
+        return is_beyond(_extremes(operand)[0], -1)
 
     return [
         each
@@ -193,7 +154,8 @@ def _scores(left: Operand, right: Operand) -> list[Value]:
     ]
 
 
-def _warning_if(result: Value, tests: list[Value]) -> Value:
+def warning_if(result: Value, tests: list[Value]) -> Value:
+    """The result, with a warning if any test finds data that the stand-in is too small for."""
     problem = (
         "a score is too large for its mask, whose infinity counts as "
         f"{minus_infinity(default_precision()):.3g}. Scale the scores down."
@@ -202,37 +164,8 @@ def _warning_if(result: Value, tests: list[Value]) -> Value:
     return checks.flag(result, violations, problem, at_once=False)
 
 
-def equal(left: Operand, right: Operand) -> Value:
-    """`logic.equal`, by which a masked element equals its mask's constant."""
-    if isinstance(left, Value) and isinstance(right, float) and _is_beyond(right, -1):
-        stand_in = minus_infinity(real_format(left).precision)
-        if right == -math.inf and left.buffer.has_infinity:  # Also where it was added to a score.
-            return logic.less(left, stand_in / 2)
-        if right > -math.inf or not left.buffer.has_mask:  # A save does not say which it had.
-            return logic.equal(left, stand_in)
-    is_infinity = isinstance(right, float) and right == math.inf
-    if is_infinity and isinstance(left, Value) and (signs := infinities(left)):
-        return logic.less(0, signs)
-    return logic.equal(left, right)
-
-
-def less(left: Operand, right: Operand) -> Value:
-    """`logic.less`, by which a masked element is not inside its mask's constant."""
-    x, number = (left, right) if isinstance(left, Value) else (right, left)
-    if isinstance(x, Value) and isinstance(number, float) and _is_beyond(number, -1):
-        size, is_x_first = x.buffer.mask_size, x is left
-        is_same = not size or math.isclose(size, -number, rel_tol=1e-6)
-        if x.buffer.has_mask and size > -number and not is_same:  # A threshold above the masks.
-            is_masked = logic.less(x, minus_infinity(real_format(x).precision) / 2)
-            return is_masked if is_x_first else logic.invert(is_masked)
-        if is_same and not is_x_first and (x.scale or size):
-            return logic.invert(equal(x, number))
-    elif isinstance(left, Value) and isinstance(right, float) and right == math.inf:
-        return logic.invert(equal(left, right))
-    return checked_order(logic.less(left, right), left, right)
-
-
-def _is_beyond(operand: Operand, sign: int) -> bool:
+def is_beyond(operand: Operand, sign: int) -> bool:
+    """Whether it is a number that is out of range on that side."""
     number = as_number(operand)
     return isinstance(number, float) and sign * number >= encoding.limit(
         current_call.get().precision
