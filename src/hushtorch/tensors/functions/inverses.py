@@ -67,8 +67,7 @@ def note_choice(
     format = value.format
     if format.scale - result.scale < _FINE_BITS or not fits(abs(number), format.scale):
         return result
-    is_dense = result.layout.fills(result.buffer.size)
-    result = (result if is_dense else primitives.compact(result)).alias()
+    result = primitives.for_notes(result)
     layout, backend = result.layout, result.backend
 
     def compute() -> Value:

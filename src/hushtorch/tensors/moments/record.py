@@ -186,8 +186,7 @@ def note_if_lost(result: Value, *operands: object) -> Value:
 
 def noted(result: Value, moment: Moment, factor: float = 1) -> Value:
     """In a buffer of its own, as adding zero gives back the operand's."""
-    is_dense = result.layout.fills(result.buffer.size)
-    result = (result if is_dense else primitives.compact(result)).alias()
+    result = primitives.for_notes(result)
     result.buffer.notes[NOTE] = Note(result.layout, result.scale, factor, moment)
     return result
 

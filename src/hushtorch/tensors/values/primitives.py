@@ -80,6 +80,11 @@ def compact(value: Value) -> Value:
     return copy.read_as(value.format, value.dtype)
 
 
+def for_notes(value: Value) -> Value:
+    """The value in a buffer that it fills, and that can take notes of its own."""
+    return (value if value.layout.fills(value.buffer.size) else compact(value)).alias()
+
+
 def reshape(value: Value, shape: Sequence[int]) -> Value:
     if not value.layout.is_contiguous():
         value = compact(value)

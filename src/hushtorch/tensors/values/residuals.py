@@ -110,8 +110,7 @@ def refine(x: Value, residual: Residual) -> tuple[Value, Value]:
 
 def noted(result: Value, residual: Residual, secret: Callable[[], Value] | None = None) -> Value:
     """The result with that note, in a buffer of its own. `secret` computes the secret part."""
-    is_dense = result.layout.fills(result.buffer.size)
-    result = (result if is_dense else primitives.compact(result)).alias()
+    result = primitives.for_notes(result)
     result.buffer.notes.pop(_NOTE, None)
     if 0 < residual.size <= _MAX_SIZE and residual.depth <= _MAX_DEPTH:
         _attach(result, residual, secret)
