@@ -62,10 +62,9 @@ class BlindedAlarm(Alarm):
 def combined(alarms: Sequence[Alarm], seed: bytes) -> Alarm:
     """One that is set if any of these is. Every holder must give the same order and seed."""
     total, *others = alarms
-    if others:
-        drawn = _PACKED.unpack(hashlib.blake2b(seed, digest_size=ALARM_BYTES).digest())
-        for each in others:
-            total = total.times(drawn).plus(each)
+    drawn = _PACKED.unpack(hashlib.blake2b(seed, digest_size=ALARM_BYTES).digest())
+    for each in others:
+        total = total.times(drawn).plus(each)
     return total
 
 

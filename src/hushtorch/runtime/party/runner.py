@@ -170,7 +170,7 @@ class Runner:
         except StopIteration as finished:
             results: list[Tensor] = finished.value
         if alarms:
-            alarm = combined(alarms, node.alarm_seed(command))
+            alarm = combined(alarms, node.alarm_seed(command)) if alarms[1:] else alarms[0]
             results = [with_alarm(each, alarm) for each in results]
         if not isinstance(primitive, Reveal):
             node.shares.update(zip(command.outputs, results, strict=True))

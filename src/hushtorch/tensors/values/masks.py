@@ -41,11 +41,12 @@ def as_additive(left: Operand, right: Operand) -> Value | None:
     x, other = (left, right) if isinstance(left, Value) else (right, left)
     if not isinstance(x, Value) or isinstance(other, Value):
         return None
-    factor, shape = as_number(other), broadcast_shape(x.shape, shape_of(other))
+    factor = as_number(other)
     if not (isinstance(factor, float) and math.isfinite(factor)):
         return None
     if abs(factor) < encoding.limit(real_format(x).precision):
         return None
+    shape = broadcast_shape(x.shape, shape_of(other))
     if (x.scale and factor < 0) or abs(factor) >= RING_LIMIT:
         return _as_additive(x, factor).expand(shape)
     if x.scale:
@@ -122,7 +123,8 @@ def checked_sum(result: Value, left: Operand, right: Operand) -> Value:
 def note_if_masked(result: Value, operands: Iterable[object]) -> None:
     """Notes that a public operand has brought the stand-in into the result."""
     buffer = result.buffer
-    for lowest, highest in map(_extremes, operands):
+    publics = (each for each in operands if isinstance(each, float | torch.Tensor))
+    for lowest, highest in map(_extremes, publics):
         buffer.has_mask |= is_beyond(lowest, -1)
         if is_beyond(size := max(-lowest, highest), 1):
             buffer.mask_size = max(buffer.mask_size, size)
