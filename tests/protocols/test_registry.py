@@ -95,6 +95,7 @@ CASES = [
         for edges in ({}, {"edges": 1}, {"edges": 2, "above": -7}, {"edges": 2, "is_ramp": True})
     ),
     *(Case(p.LeadingDigit(is_signed), [(5, 14)]) for is_signed in (False, True)),
+    *(Case(p.Shuffle(holders), [(9, 2)]) for holders in (2, 3, 4)),
     Case(p.InRange(), [(33,)]),
     Case(p.Flag(True), [(33,), (5,)]),
     Case(p.Blind(), [(33,)]),
@@ -125,12 +126,13 @@ def from_a_dealer(primitive, shapes, holders):
     return [DealerSource(PRG(keys[i]), receivers[i], i, holders) for i in range(holders)], mail
 
 
-def run(primitive, inputs, public=(), holders=2, make_sources=from_a_dealer, alarms=None):
+def run(primitive, inputs, public=(), holders=None, make_sources=from_a_dealer, alarms=None):
     """Shares the inputs and runs the primitive. Returns its results, and the cost as counted.
 
     The holders' shares of an alarm go into `alarms`.
     """
     alarms = [] if alarms is None else alarms
+    holders = holders or getattr(primitive, "holders", None) or 2
     shapes = [tuple(x.shape) for x in inputs]
     sources, mail = make_sources(primitive, shapes, holders)
     dealer_bytes = sum(part.nbytes for parts in mail for part in parts)
@@ -150,22 +152,26 @@ def run(primitive, inputs, public=(), holders=2, make_sources=from_a_dealer, ala
 
     shares = zip(*map(split, inputs), strict=True)
     running = [*itertools.starmap(start, enumerate(shares))]
-    opened, rounds, opened_bytes, results = None, 0, 0, []
+    pairs = [*itertools.permutations(range(holders), 2)]
+    opened, rounds, sent, results = [None] * holders, 0, 0, []
     while not results:
         openings = []
-        for each in running:
+        for each, values in zip(running, opened, strict=True):
             try:
-                openings.append(each.send(opened and [x.clone() for x in opened]))
+                openings.append(each.send(values))
             except StopIteration as finished:
                 results.append(finished.value)
-        opened = None
+        opened = [each and each.shares for each in openings]
         if any(openings):
-            copies = ([x.clone() for x in each.shares] for each in openings)
-            opened = functools.reduce(openings[0].merge, copies)
-            rounds, opened_bytes = rounds + 1, opened_bytes + sum(x.nbytes for x in opened)
+            rounds += 1
+            for sender, recipient in (pair for pair in pairs if openings[0].is_sent(*pair)):
+                copies = [x.clone() for x in openings[sender].shares]
+                opened[recipient] = openings[recipient].merge(copies, opened[recipient])
+                sent += sum(x.nbytes for x in copies)
     assert len(results) == holders and not any(mail) and not any(map(list, pending))
     alarms += itertools.chain(*own)
-    return [*map(sum, zip(*results, strict=True))], p.Cost(rounds, opened_bytes, dealer_bytes)
+    cost = p.Cost(rounds, sent / len(pairs), dealer_bytes)
+    return [*map(sum, zip(*results, strict=True))], cost
 
 
 each_case = pytest.mark.parametrize("case", CASES, ids=name_of)
@@ -182,6 +188,8 @@ def with_one_answer(case, inputs):
     """Near a table's edge or a digit's, the mask decides on which side a value falls."""
     if isinstance(case.primitive, p.Lookup):
         return [inputs[0] >> 2]
+    if isinstance(case.primitive, p.Shuffle):  # Equal rows have one order.
+        return [inputs[0][:1].expand(case.shapes[0])]
     if isinstance(case.primitive, p.LeadingDigit):
         return [(inputs[0] % 7 * 2 * inputs[0].sign()) << 3 + 4 * (inputs[0] % 14)]
     return inputs
@@ -212,7 +220,7 @@ def test_the_result_is_the_clear_one_and_the_cost_is_the_declared_one(case):
     for holders in [n] if (n := getattr(primitive, "holders", None)) else [2, 3]:
         inputs = with_one_answer(case, inputs_for(case, 20))
         results, cost = run(primitive, inputs, public, holders)
-        assert cost == primitive.cost(shapes)
+        assert cost == pytest.approx(primitive.cost(shapes), rel=1e-12)
         assert len(results) == primitive.results
         rounds_at_random = any(getattr(primitive, name, 0) for name in ("factor", "bits", "table"))
         for got, expected in zip(results, primitive.clear([*inputs, *public]), strict=True):

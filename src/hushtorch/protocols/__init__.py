@@ -21,6 +21,7 @@ from hushtorch.protocols.primitive import Cost, Primitive
 from hushtorch.protocols.registry import PRIMITIVES, register
 from hushtorch.protocols.select import Select
 from hushtorch.protocols.sharing import Refresh, Reveal, Share
+from hushtorch.protocols.shuffle import Shuffle
 from hushtorch.protocols.tree import NarrowCompare, TreeCompare
 from hushtorch.protocols.truncate import Truncate
 from hushtorch.protocols.wide_multiply import WideMultiply
@@ -59,6 +60,7 @@ __all__ = [
     "Reveal",
     "Select",
     "Share",
+    "Shuffle",
     "Sum",
     "Take",
     "TreeCompare",

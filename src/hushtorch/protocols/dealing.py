@@ -120,7 +120,8 @@ class DealerSource(CorrelationSource):
     def __init__(
         self, prg: PRG, from_dealer: Callable[[Shape], Tensor], index: int, holders: int
     ) -> None:
-        self.prg, self.from_dealer, self.index, self._sent = prg, from_dealer, index, [0] * holders
+        self.prg, self.from_dealer, self.index, self.holders = prg, from_dealer, index, holders
+        self._sent = [0] * holders
 
     def take(self, correlation: Correlation[Received]) -> Received:
         return correlation.receive(self)

@@ -32,6 +32,11 @@ class Opening(NamedTuple):
     """Whether they are shared by XOR: all of them, or each one."""
     in_field: int = 0
     """How many of the last shares are packed residues, which add up in the field."""
+    links: Sequence[tuple[int, int]] | None = None
+    """If set, only these holders send, each to one other: (sender, recipient), by index."""
+
+    def is_sent(self, sender: int, recipient: int) -> bool:
+        return self.links is None or (sender, recipient) in self.links
 
     @property
     def xors(self) -> Sequence[bool]:
@@ -72,6 +77,11 @@ class Holder:
     def is_first(self) -> bool:
         """The first holder alone adds public terms to its shares."""
         return not self.index
+
+    @property
+    def holders(self) -> int:
+        """How many there are, with this one."""
+        return len(self.pairwise) + 1
 
     def take(self, kind: type[Correlation[Received]]) -> Received:
         """Its part of the next correlation, which must be of this type."""

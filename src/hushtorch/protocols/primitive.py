@@ -106,13 +106,16 @@ class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
         """
         return math.inf
 
-    def words_opened(self, shapes: Sequence[Shape]) -> list[int]:
-        """The ring elements that it opens in each round, for shares of these shapes."""
+    def words_opened(self, shapes: Sequence[Shape]) -> Sequence[float]:
+        """The ring elements that it opens in each round, for shares of these shapes.
+
+        Where only some holders send, it is the mean over all pairs of sender and recipient.
+        """
         return []
 
     def cost(self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()) -> Cost:
         """Those of the `operands` whose openings have values cost nothing to open."""
-        rounds = self.words_opened(shapes)
+        rounds = [*self.words_opened(shapes)]
         if self.caches_openings:
             saved = sum(math.prod(each.shape) for each in operands)
             first = rounds[0] - saved + sum(opening.length for opening in unopened(operands))

@@ -168,7 +168,7 @@ class Runner:
                     opening = next(rounds)
                     continue
                 node.traffic.rounds += not index  # One holder counts for the whole group.
-                opened = yield from self._open(opening, peers, step)
+                opened = yield from self._open(opening, roles.holders, step)
                 del opening  # Its shares are as large as what was opened.
                 opening = rounds.send(opened)
                 del opened
@@ -194,21 +194,23 @@ class Runner:
         return [*{id(each): each for each in found if each}.values()]
 
     def _open(
-        self, opening: Opening, peers: Sequence[WorkerId], step: int
+        self, opening: Opening, holders: Sequence[WorkerId], step: int
     ) -> Pausing[list[Tensor]]:
         """One round: sends these shares to the other holders, and merges theirs with them."""
         totals = [share.contiguous() for share in opening.shares]
-        frame = Frame(Data(step), totals)
-        for peer in peers:
-            self._node.traffic.bytes += self._transport.send(peer, frame)
+        frame, own = Frame(Data(step), totals), holders.index(self._id)
+        for index, peer in enumerate(holders):
+            if index != own and opening.is_sent(own, index):
+                self._node.traffic.bytes += self._transport.send(peer, frame)
         if self._transport.is_interleaving:  # Small frames share a write at the end of the round.
             self._transport.flush_if_large()
         else:
             self._transport.flush()
         yield
-        for peer in peers:
-            received = self._transport.tensors(peer, step, [total.shape for total in totals])
-            totals = opening.merge(received, totals)
+        for index, peer in enumerate(holders):
+            if index != own and opening.is_sent(index, own):
+                received = self._transport.tensors(peer, step, [total.shape for total in totals])
+                totals = opening.merge(received, totals)
         return totals
 
     def _abandon(self, command: Run, group: Membership | None, error: BaseException) -> None:
