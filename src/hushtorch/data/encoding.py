@@ -86,6 +86,9 @@ class Encoding(msgspec.Struct, frozen=True, omit_defaults=True):
 
         Returns:
             The encoding.
+
+        Raises:
+            DataError: It is not an encoding.
         """
         try:
             return msgspec.json.decode(text, type=Encoding)

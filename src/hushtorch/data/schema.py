@@ -110,6 +110,7 @@ class Schema(msgspec.Struct, frozen=True, omit_defaults=True):
 
         Raises:
             DataError: It is malformed, or says something that would be misread.
+            UsageError: The source is of another type.
 
         Examples:
             >>> sy.data.Schema.of({"fields": [{"name": "age", "type": "integer"}]})["age"].kind

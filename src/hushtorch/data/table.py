@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hushtorch.data.encoding import TypedColumn
 from hushtorch.data.parts import Place, RowNumbers
 from hushtorch.data.schema import Field, Kind, Schema, SchemaLike
 from hushtorch.errors import DataError
@@ -29,6 +30,15 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.frame)
+
+    def typed(self, name: str) -> TypedColumn:
+        """A column as arrays, for `Encoding.inputs`."""
+        column, kind = self.frame[name], self.schema[name].kind
+        gaps = column.isna().to_numpy()
+        if kind == "category":
+            return TypedColumn(column.cat.codes.to_numpy(), gaps)
+        dtype = {"integer": "int64", "boolean": "bool", "text": object}.get(kind, "float64")
+        return TypedColumn(column.to_numpy(dtype, na_value=0), gaps)
 
 
 def read_table(
