@@ -39,8 +39,8 @@ def scaled_dots(left: Value, right: Value, factor: float) -> Value:
 
     terms = []
     for start in range(0, length, _CHUNK):
-        rows = _limbs(left[:, start : start + _CHUNK], cut)
-        columns = rows if is_square else _limbs(right[:, start : start + _CHUNK], cut)
+        rows = limbs(left[:, start : start + _CHUNK], cut)
+        columns = rows if is_square else limbs(right[:, start : start + _CHUNK], cut)
         dots = primitives.ring_product(Matmul(), rows, columns.movedim(0, 1))
         blocks = primitives.reshape(dots, (2, left.shape[0], 2, right.shape[0]))
         for i, j in itertools.product(range(2), repeat=2):
@@ -53,9 +53,9 @@ def scaled_dots(left: Value, right: Value, factor: float) -> Value:
 
 
 @checks.proven()
-def _limbs(x: Value, cut: int) -> Value:
+def limbs(x: Value, cut: int) -> Value:
     """The rows' low bits, and under them the rest."""
     ring = x.read_as(EXACT)
     high = primitives.truncate(ring, 2.0**-cut, EXACT)
     low = checks.bounded(add(ring, high, times=-(1 << cut)), 1 << cut)
-    return primitives.concatenate([low, high], 0)
+    return primitives.concatenate([low, high], x.ndim - 2)
