@@ -32,7 +32,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushtorch.protocols.dealing import Correlation, Dealer, DealerSource, Derived
+from hushtorch.protocols.dealing import Correlation, Dealer, DealerSource, Derived, merge_draws
 from hushtorch.protocols.holder import Holder, Opening, Rounds
 from hushtorch.protocols.openings import OpenedOperand
 from hushtorch.protocols.primitive import Primitive
@@ -78,6 +78,8 @@ class ChosenPermutation(Permutation):
 
     order: Any = None
     """On the dealer alone: row i of the result is row `order[i]` of the operand."""
+    kept: int | None = None
+    """The length of the order, if it leaves some rows out."""
 
     def deal(self, dealer: Dealer) -> None:
         drawn = [random_order(prg, self.count) for prg in dealer.prgs[:-1]]
@@ -87,10 +89,10 @@ class ChosenPermutation(Permutation):
 
     def receive(self, source: DealerSource) -> Tensor:
         is_last = source.index == source.holders - 1
-        return source.from_dealer((self.count,)) if is_last else super().receive(source)
+        return source.from_dealer((self.words_sent(),)) if is_last else super().receive(source)
 
     def words_sent(self) -> int:
-        return self.count
+        return self.count if self.kept is None else self.kept
 
 
 class RelayMasks(Correlation[list[Tensor]]):
@@ -99,6 +101,8 @@ class RelayMasks(Correlation[list[Tensor]]):
     shape: Shape
     permutation: Permutation
     undoes: bool
+    gathers: bool = True
+    """False if the first has the rows whole, so that the others send it nothing."""
     total: Any = None
     """On the dealer alone: what the masks add to the rows that the last holder keeps."""
 
@@ -106,12 +110,15 @@ class RelayMasks(Correlation[list[Tensor]]):
         prgs, factors = dealer.prgs, self.permutation.factors
         if self.undoes:
             prgs, factors = prgs[::-1], [*map(inverse, factors[::-1])]
-        total = functools.reduce(Tensor.add_, (prg.draw(self.shape) for prg in prgs[1:]))
+        total = torch.zeros(self.shape, dtype=torch.int64)
+        merge_draws(total, prgs[1:] if self.gathers else [], Tensor.add_)
         for prg, factor in zip(prgs[:-1], factors, strict=False):
             total = total.index_select(0, factor).add_(prg.draw(self.shape))
         self.total = total.index_select(0, factors[-1])
 
     def receive(self, source: DealerSource) -> list[Tensor]:
+        if not self.gathers:
+            return [source.mask(self.shape)] if source.index < source.holders - 1 else []
         is_at_an_end = source.index in (0, source.holders - 1)
         return [source.mask(self.shape) for _ in range(2 - is_at_an_end)]
 
