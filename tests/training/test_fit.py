@@ -292,7 +292,7 @@ def test_only_each_epochs_sums_are_revealed_and_with_reveal_false_only_the_alarm
     assert values_in(frames) == 2 * (2 * 3 + 1)
     with counting_reveals() as frames:
         secret = fit(model, data, test=data, reveal=False)
-    assert values_in(frames) == 0 and secret.history[-1] == (2, None, None, None)
+    assert values_in(frames) == 0 and secret.history[-1] == (2, None, None, None, None)
     (weight,) = secret.reveal(secret.model.weight)
     assert secret.history[-1] == pytest.approx(shown.history[-1], abs=1e-4)
     torch.testing.assert_close(weight, plain(shown.model.weight).float(), atol=1e-4, rtol=0)

@@ -82,6 +82,8 @@ def run(options: argparse.Namespace) -> None:
 class _OwnersBatches:
     """Batches that each come from one owner. A model that is in the clear is taken to it."""
 
+    mask: Tensor | None = None
+
     def __init__(self, model: nn.Module, halves: list[list[Tensor]]) -> None:
         self._model, self._batches, self.sizes = model, {}, list[int]()
         for half in halves:
@@ -138,7 +140,7 @@ def _train(
             interval=1 if location_of(next(model.parameters())) else None,
             training=_BarMonitor(bar),
         )
-        for epoch, loss, _, accuracy in loop.train(optimizer, epochs):
+        for epoch, loss, _, accuracy, _ in loop.train(optimizer, epochs):
             scheduler.step()
             bar.show(f"epoch {epoch}: loss {loss:.3f}, accuracy {accuracy:.1%}")
     return loop.history()

@@ -13,7 +13,8 @@ from hushtorch.errors import DataError, RangeError, UsageError
 from hushtorch.tensors.saving import delete_save, has_save, load, save
 from hushtorch.workers import Worker
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 had no `test_losses` or `aucs`."""
 
 Total: TypeAlias = float | Tensor
 """A sum over samples: a number once it is revealed, and a shared tensor until then."""
@@ -29,6 +30,8 @@ class LoopState:
     test_losses: list[Total] = field(default_factory=list)
     rights: list[Total] = field(default_factory=list)
     """For each finished epoch: the two sets' losses, and how many test samples were right."""
+    aucs: list[Total] = field(default_factory=list)
+    """For the latest epochs only, if a run that did not measure it was resumed."""
     batches: int = 0
     loss: Total = 0.0
     """The batches and their loss so far in the current epoch."""
@@ -40,6 +43,13 @@ class LoopState:
     @property
     def epochs(self) -> int:
         return len(self.losses)
+
+
+def saved_settings(name: str, holders: Sequence[Worker]) -> dict[str, object]:
+    """Those that a run was begun with. It is empty if there is no such checkpoint."""
+    return (
+        load(name, workers=holders).get("settings", {}) if has_save(name, workers=holders) else {}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +77,7 @@ class Checkpointer:
                 "go on from it, or give this run another name."
             )
         saved = load(name, {"model": self.model, "optimizer": self.optimizer})
-        if saved.get("train") != FORMAT_VERSION:
+        if saved.get("train") not in range(1, FORMAT_VERSION + 1):
             raise DataError(
                 f"{name!r} was saved by a newer hushtorch, or not by `sy.fit` or `hushtorch "
                 "train`. Upgrade this one, or give this run another name."
@@ -93,10 +103,7 @@ class Checkpointer:
 
     def write(self, state: LoopState) -> None:
         run = {"train": FORMAT_VERSION, "settings": self.settings, "data": self.data}
-        position = dict(vars(state))
-        if not state.test_losses:  # Only `fit` measures them, and only it knows the field.
-            del position["test_losses"]
-        learned = {"model": self.model, "optimizer": self.optimizer, "position": position}
+        learned = {"model": self.model, "optimizer": self.optimizer, "position": vars(state)}
         save({**run, **learned, "generator": torch.get_rng_state()}, self.name)
 
     @contextlib.contextmanager

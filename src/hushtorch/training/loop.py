@@ -4,17 +4,20 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.optim import Optimizer
 
 from hushtorch.errors import RangeError
 from hushtorch.tensors.releases import check_unless_private, request
 from hushtorch.torch_internals import BatchNormBase, tree_leaves
+from hushtorch.training.auc import UNDEFINED, auc
 from hushtorch.training.checkpoint import Checkpointer, LoopState, Total
 from hushtorch.training.placement import Placement, reveal
 
@@ -24,6 +27,9 @@ Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 
 class Batched(Protocol):
+    mask: Tensor | None
+    """Which rows count, if not all do. It is as secret as the rows."""
+
     def __len__(self) -> int: ...
 
     def batch(self, rows: Tensor, /) -> tuple[Tensor, Tensor | None]:
@@ -39,7 +45,14 @@ class EpochRecord(NamedTuple):
     """Of the batches, as they were trained on."""
     test_loss: float | None
     accuracy: float | None
-    """On the test set."""
+    auc: float | None = None
+    """The last three are on the test set. The AUC is NaN if that has only one class."""
+
+
+def as_scores(outputs: Tensor) -> Tensor:
+    """A score for each class. One logit z stands for (0, z), which gives the logistic loss."""
+    scores = outputs.reshape(len(outputs), -1)
+    return functional.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores
 
 
 class Monitor:
@@ -64,8 +77,8 @@ class Loop:
     placement: Placement = field(default_factory=Placement)
     train_set: Batched | None
     test_set: Batched | None
-    loss: Loss
-    """Summed over a batch."""
+    loss: Callable[..., Tensor]
+    """Summed over a batch. If the set has a mask, the batch's part is a third argument."""
     classify: Callable[[Tensor], Tensor] | None = lambda scores: scores.argmax(1)
     """From outputs to classes. None for regression."""
     batch_size: int | list[int]
@@ -78,6 +91,7 @@ class Loop:
     """How many batches go into each sum. By default all of a pass."""
     shuffles: bool = True
     measures_test_loss: bool = False
+    measures_auc: bool = False
     first_loss: float | None = None
     """A sample's loss before training, or 0 if that is surely small. By default the first seen."""
     kept_in_eval: Sequence[nn.Module] = ()
@@ -98,6 +112,8 @@ class Loop:
         before_epoch: Callable[[int], object] = lambda epoch: None,
     ) -> Iterator[EpochRecord]:
         """Goes on from `state` to the last epoch. After each it tests, saves and yields."""
+        if not self.measures_auc:
+            self.state.aucs = []
         if self.keeps_predictions and self.state.epochs == epochs:
             self.test("Test")
         while (epoch := self.state.epochs + 1) <= epochs:
@@ -117,17 +133,27 @@ class Loop:
         keeps_predictions = self.keeps_predictions and is_last
         batches = [*torch.split(torch.arange(len(samples)), self.test_batch_size)]
         totals: dict[str, Total] = {}
+        labelled = []
         with torch.no_grad(), self.testing.watching(title, len(samples), 0):
             for interval in self._intervals(batches):
                 scores = []
                 for rows in interval:
-                    step = functools.partial(self._score, *samples.batch(rows), keeps_predictions)
-                    predicted, batch_scores = self.testing.run(step, len(rows))
+                    inputs, targets, *mask = _batch(samples, rows)
+                    step = functools.partial(self._score, keeps_predictions, inputs, targets, *mask)
+                    outputs, predicted, batch_scores = self.testing.run(step, len(rows))
                     self.predictions += [predicted] * keeps_predictions
+                    if self.measures_auc and targets is not None:
+                        labelled.append((outputs, targets))
                     scores.append(batch_scores)
                 for name in scores[0]:
-                    totals[name] = self._sum([each[name] for each in scores]) + totals.get(name, 0)
+                    total = _over_kept(samples, [each[name] for each in scores])
+                    totals[name] = self._shown(total) + totals.get(name, 0)
                 self.testing.report("accuracy", totals.get("rights"))
+        if labelled:
+            outputs, labels = map(torch.cat, zip(*labelled, strict=True))
+            area = self._shown(auc(as_scores(outputs), labels, samples.mask))
+            is_repeat = len(self.state.rights) == self.state.epochs
+            self.state.aucs[len(self.state.aucs) - is_repeat :] = [area]
         for name, total in totals.items():
             getattr(self.state, name)[self.state.epochs - 1 :] = [total]
 
@@ -140,7 +166,10 @@ class Loop:
 
         state, test = self.state, self.test_set
         losses = mean(state.losses, self.train_set), mean(state.test_losses, test)
-        return EpochRecord(epoch, *losses, mean(state.rights, test))
+        later = state.epochs - epoch
+        area = state.aucs[-1 - later] if later < len(state.aucs) else None
+        area = (math.nan if area == UNDEFINED else area) if isinstance(area, float) else None
+        return EpochRecord(epoch, *losses, mean(state.rights, test), area)
 
     def history(self) -> list[EpochRecord]:
         return [self.record(epoch + 1) for epoch in range(self.state.epochs)]
@@ -149,7 +178,7 @@ class Loop:
         """Reveals the scores and these secrets, which it returns. Each owner is asked once."""
         stacked = {
             name: torch.stack([torch.as_tensor(each, dtype=torch.float64) for each in totals])
-            for name in ("losses", "test_losses", "rights")
+            for name in ("losses", "test_losses", "rights", "aucs")
             if (totals := getattr(self.state, name))
         }
         with self._advising("at the results") if self.train_set else contextlib.nullcontext():
@@ -177,9 +206,9 @@ class Loop:
             for interval in self._intervals(batches, state.batches, every):
                 losses = []
                 for rows in interval:
-                    step = functools.partial(self._learn, optimizer, *samples.batch(rows))
+                    step = functools.partial(self._learn, optimizer, *_batch(samples, rows))
                     losses.append(self.training.run(step, len(rows)))
-                total: Total = torch.stack(losses).sum()
+                total: Total = _over_kept(samples, losses)
                 if self.interval:
                     total = self._checked(total, sum(map(len, interval)))
                 state.loss, state.batches = state.loss + total, state.batches + len(interval)
@@ -192,13 +221,14 @@ class Loop:
         state.losses.append(self._checked(state.loss, len(order)))
         state.order, state.batches, state.loss = generator.get_state(), 0, 0.0
 
-    def _learn(self, optimizer: Optimizer, inputs: Tensor, targets: Any) -> Tensor:
+    def _learn(self, optimizer: Optimizer, inputs: Tensor, targets: Any, *mask: Tensor) -> Tensor:
         targets, inputs, losses = self.placement.put(targets), self.placement.put(inputs), []
+        count = mask[0].sum().clamp(min=1) if mask else len(targets)
 
         def backward() -> Any:
             self.model.zero_grad()
-            losses.append(self.loss(self.model(inputs), targets))
-            (mean := losses[-1] / len(targets)).backward()
+            losses.append(self.loss(self.model(inputs), targets, *mask))
+            (mean := losses[-1] / count).backward()
             return mean
 
         closure = inspect.signature(optimizer.step).parameters.get("closure")
@@ -211,18 +241,20 @@ class Loop:
         return losses[0].detach()
 
     def _score(
-        self, inputs: Tensor, targets: Tensor | None, keeps_predictions: bool
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The predictions, and the batch's sums by their names in `state`."""
+        self, keeps_predictions: bool, inputs: Tensor, targets: Tensor | None, *mask: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The outputs, the predictions, and the batch's sums by their names in `state`."""
         outputs, scores = self.model(self.placement.put(inputs)), {}
         predicted = self.classify(outputs) if self.classify else outputs
         if targets is not None:
             targets = self.placement.put(targets)
             if self.classify:
-                scores["rights"] = predicted.eq(targets).sum()
+                is_right = predicted.eq(targets)
+                scores["rights"] = (is_right.flatten() & mask[0] if mask else is_right).sum()
             if self.measures_test_loss:
-                scores["test_losses"] = self.loss(outputs, targets)
-        return reveal(predicted) if keeps_predictions and self.reveals else predicted, scores
+                scores["test_losses"] = self.loss(outputs, targets, *mask)
+        is_shown = keeps_predictions and self.reveals
+        return outputs, reveal(predicted) if is_shown else predicted, scores
 
     def _intervals(
         self, batches: list[Tensor], start: int = 0, every: int | None = None
@@ -240,8 +272,7 @@ class Loop:
             self._require_sane(loss / samples)
         return loss
 
-    def _sum(self, scalars: list[Tensor]) -> Total:
-        total = torch.stack(scalars).sum()
+    def _shown(self, total: Tensor) -> Total:
         return float(reveal(total)) if self.reveals else total
 
     def _require_no_overflow(self, optimizer: Optimizer) -> None:
@@ -262,3 +293,16 @@ class Loop:
             yield
         except RangeError as error:
             raise RangeError(f"stopped {when}: {error}\n{self.advice}") from error
+
+
+def _batch(samples: Batched, rows: Tensor) -> tuple[Any, ...]:
+    """Their inputs and targets, and their mask if the set has one."""
+    return (*samples.batch(rows), *([] if samples.mask is None else [samples.mask[rows]]))
+
+
+def _over_kept(samples: Batched, sums: list[Tensor]) -> Tensor:
+    """Their total, scaled up as if every row counted, so that it hides how many do."""
+    total = torch.stack(sums).sum()
+    if samples.mask is None:
+        return total
+    return total.double() * (len(samples) / samples.mask.sum().clamp(min=1).double())

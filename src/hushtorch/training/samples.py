@@ -32,6 +32,8 @@ class BatchSource:
     """The model's, which floating-point inputs are converted to."""
     one_hot: int | None = None
     """The number of classes, if batches are to have one-hot targets in place of labels."""
+    mask: Tensor | None = None
+    """Which rows count, if not all do. It is as secret as the rows."""
 
     @staticmethod
     def of_tensors(inputs: Tensor, targets: Tensor | None) -> "BatchSource":
@@ -91,8 +93,9 @@ class BatchSource:
         return torch.cat(sizes).topk(count).indices
 
     def _subset(self, places: Tensor) -> "BatchSource":
-        inputs, targets = (None if t is None else t[places] for t in (self.inputs, self.targets))
-        return replace(self, rows=self.rows[places], inputs=inputs, targets=targets)
+        parts = self.inputs, self.targets, self.mask
+        inputs, targets, mask = (None if each is None else each[places] for each in parts)
+        return replace(self, rows=self.rows[places], inputs=inputs, targets=targets, mask=mask)
 
 
 def digest(sets: Sequence[BatchSource], classes: object, columns: object) -> str:

@@ -66,18 +66,45 @@ def standardise(
         )
     raw: list[Any] = [each.read() if part == "inputs" else each.targets for each in sets]
     rows = torch.cat([placement.put(each.double()) for each in raw])
-    scores, scaler = (scaler(rows), scaler) if scaler else standard_scores(rows, len(sets[0]))
+    if scaler:
+        scores = scaler(rows)
+    else:
+        mask = sets[0].mask
+        counted = None if mask is None else mask.reshape(-1, *[1] * (rows.ndim - 1))
+        scores, scaler = standard_scores(rows, len(sets[0]), counted)
     for each, own in zip(sets, scores.split([*map(len, sets)]), strict=True):
         setattr(each, part, own.to(each.dtype))
     return scaler
 
 
-def standard_scores(rows: Tensor, count: int) -> tuple[Tensor, Scaler]:
-    """All the rows' scores, by the mean and deviation of the first `count`, and their scaler."""
+def standard_scores(
+    rows: Tensor, count: int, counted: Tensor | None = None
+) -> tuple[Tensor, Scaler]:
+    """All the rows' scores, by the mean and deviation of the first `count`, and their scaler.
+
+    Of those first rows, the cells outside the mask `counted` are left out, and score 0.
+    """
+    if counted is not None:
+        rows = torch.cat([hide_unless(counted, rows[:count]), rows[count:]])
     _, shifted, unit = _shrunk((rows[:count] - rows[0]).abs().amax(0), rows - rows[0])
-    deviation, mean = torch.std_mean(shifted[:count], 0, correction=0)
+    if counted is None:
+        deviation, mean = torch.std_mean(shifted[:count], 0, correction=0)
+    else:  # The hidden cells equal the first row's, so they add nothing to the sum.
+        sizes = counted.sum(0).clamp(min=1).double()
+        mean = shifted[:count].sum(0) / sizes
+        shifted = torch.cat([torch.where(counted, shifted[:count], mean), shifted[count:]])
+        deviation = shifted[:count].std(0, correction=0) * (count / sizes).sqrt()
     deviation = torch.where(deviation < _NARROWEST, 1.0, deviation)
     return (shifted - mean) / deviation, Scaler(rows[0] + mean * unit, deviation * unit)
+
+
+def hide_unless(mask: Tensor, rows: Tensor) -> Tensor:
+    """Gives the cells outside the mask the value of their column's first one within it.
+
+    Unlike 0, that is a value which the column can have, so nothing can overflow or fail on it.
+    """
+    is_first = mask & (mask.long().cumsum(0) == 1)
+    return torch.where(mask, rows, (rows * is_first).sum(0).to(rows.dtype))
 
 
 def _shrunk(width: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

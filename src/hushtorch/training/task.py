@@ -6,7 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from hushtorch.errors import DataError, UsageError
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.training.loop import Loss
+from hushtorch.training.loop import Loss, as_scores
 from hushtorch.training.placement import Placement, reveal
 from hushtorch.training.samples import BatchSource
 
@@ -24,19 +24,26 @@ ClassWeight = str | Sequence[float] | Tensor
 
 @dataclass
 class LabelCheck:
-    """Whether every label is a class. Real workers would take any other for no class at all."""
+    """Whether the labels can be trained on. Real workers would go on if they could not."""
 
-    classes: int
-    passes: Tensor
+    problem: str = ""
+    passes: Tensor = field(default_factory=lambda: torch.tensor(True))
     """One bit, which is shared if the labels are."""
+
+    @staticmethod
+    def of_masks(sets: Sequence[BatchSource]) -> "LabelCheck":
+        check = LabelCheck(
+            "the training set or the test set has no row that is kept and has a label. Widen the "
+            "condition of `where`, or choose another label or a larger test set."
+        )
+        for mask in [each.mask for each in sets if each.mask is not None]:
+            check.passes = mask.any() & check.passes
+        return check
 
     def require(self) -> None:
         self.passes = reveal(self.passes)
         if not self.passes:
-            raise DataError(
-                f"the model has scores for {self.classes} classes, so the labels must run from 0 "
-                f"to {self.classes - 1}, and some do not. For regression, pass y.float()."
-            )
+            raise DataError(self.problem)
 
 
 class Task:
@@ -51,15 +58,17 @@ class Task:
         class_weight: ClassWeight | None,
     ) -> None:
         targets: list[Any] = [each.targets for each in sets]
-        is_integer, classes = not targets[0].is_floating_point(), _as_scores(outputs).shape[1]
+        is_integer, classes = not targets[0].is_floating_point(), as_scores(outputs).shape[1]
         if class_weight is not None and not (is_integer and loss is None):
             raise UsageError("class_weight is for integer labels and the default loss")
         shape, dtype = _target_form(loss, outputs, targets[0])
         for each, own in zip(sets, targets, strict=True):
             each.targets = own.reshape(len(own), *shape).to(dtype)
 
+        if loss is not None and any(each.mask is not None for each in sets):
+            _require_mean_of_rows(loss, *_made_up(outputs, shape, dtype))
         self.loss = _summed(loss or functional.mse_loss)
-        """Summed over a batch."""
+        """Summed over a batch, or over the rows of a mask."""
         self.classify: Callable[[Tensor], Tensor] | None = None
         is_label = not (shape or dtype.is_floating_point)
         has_scores = loss is None or outputs.shape[1:] == (classes,)
@@ -68,27 +77,26 @@ class Task:
             or loss is functional.binary_cross_entropy_with_logits
         )
         if (is_label and has_scores) or (is_integer and is_logistic):
-            self.classify = lambda outputs: _as_scores(outputs).argmax(1).reshape(-1, *shape)
+            self.classify = lambda outputs: as_scores(outputs).argmax(1).reshape(-1, *shape)
         self.is_regression = dtype.is_floating_point and (
             loss is None or _ignores_shifts(loss, outputs, shape)
         )
         """Whether the loss depends only on the errors, so that the targets may be standardised."""
-        self.labels = LabelCheck(classes, torch.tensor(True))
+        self.labels = LabelCheck.of_masks(sets)
         if self.classify:
-            self._check_labels(sets, targets, loss)
+            self._check_labels(sets, targets, loss, classes)
         if is_integer and loss is None:
             labels = targets[0].reshape(-1, 1).long()
             one_hot = (labels == torch.arange(classes)).to(outputs.dtype)
             if class_weight is None:  # One-hot targets save the comparisons of each batch.
                 self.loss, sets[0].targets = _cross_entropy, one_hot
             else:
-                weight = placement.put(_class_weights(class_weight, one_hot))
+                weight = placement.put(class_weights(class_weight, one_hot, sets[0].mask))
                 self.loss = functools.partial(_cross_entropy, weight=weight)
 
     def _check_labels(
-        self, sets: Sequence[BatchSource], targets: list[Tensor], loss: object
+        self, sets: Sequence[BatchSource], targets: list[Tensor], loss: object, classes: int
     ) -> None:
-        classes = self.labels.classes
         for each, own in zip(sets, targets, strict=True):
             if not each.examples:
                 own = own.long()
@@ -96,6 +104,10 @@ class Task:
                 if loss is not None:
                     is_class = is_class | (own == getattr(loss, "ignore_index", -100))
                 self.labels.passes = is_class.all() & self.labels.passes
+                self.labels.problem = (
+                    f"the model has scores for {classes} classes, so the labels must run from 0 "
+                    f"to {classes - 1}, and some do not. For regression, pass y.float()."
+                )
             elif len(names := each.examples.classes) != classes:
                 raise DataError(
                     f"the model has scores for {classes} classes, and the data has {len(names)}: "
@@ -103,21 +115,49 @@ class Task:
                 )
 
 
-def _as_scores(outputs: Tensor) -> Tensor:
-    """A score for each class. One logit z stands for (0, z), which gives the logistic loss."""
-    scores = outputs.reshape(len(outputs), -1)
-    return functional.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores
+def weighted_sum(losses: Tensor, mask: Tensor | None, weights: Tensor | None = None) -> Tensor:
+    """The weighted mean of the rows' losses within the mask, times the number of those rows."""
+    if weights is None:
+        return (losses if mask is None else losses * mask).sum()
+    if mask is None:
+        return (losses * weights).sum() * len(losses) / weights.sum()
+    weights, count = weights * mask, mask.sum()
+    return (losses * weights).sum() * count / (weights.sum() + (count == 0))
 
 
-def _cross_entropy(outputs: Tensor, targets: Tensor, weight: Tensor | None = None) -> Tensor:
+def _cross_entropy(
+    outputs: Tensor, targets: Tensor, mask: Tensor | None = None, weight: Tensor | None = None
+) -> Tensor:
     """Summed over the batch. The targets are labels or, if there is no `weight`, one-hot."""
+    scores = as_scores(outputs)
+    if mask is not None:
+        losses = functional.cross_entropy(scores, targets, reduction="none")
+        return weighted_sum(losses, mask, None if weight is None else weight[targets])
     if weight is None:
-        return functional.cross_entropy(_as_scores(outputs), targets, reduction="sum")
-    return functional.cross_entropy(_as_scores(outputs), targets, weight) * len(targets)
+        return functional.cross_entropy(scores, targets, reduction="sum")
+    return functional.cross_entropy(scores, targets, weight) * len(targets)
 
 
-def _summed(loss: Loss) -> Loss:
-    def total(outputs: Tensor, targets: Tensor) -> Tensor:
+def _each_row(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
+    """The loss of each row, as a batch of its own."""
+    return torch.vmap(loss)(outputs[:, None], targets[:, None]).reshape(len(targets))
+
+
+def _require_mean_of_rows(loss: Loss, outputs: Tensor, targets: Tensor) -> None:
+    def mean(is_by_rows: bool) -> Tensor:
+        return _each_row(loss, outputs, targets).mean() if is_by_rows else loss(outputs, targets)
+
+    if _compare(mean, (True,), (False,)) == "different":
+        raise UsageError(
+            "some rows may be masked out or have no label, so the loss must be a plain mean of "
+            "each row's own loss. To weigh classes, leave loss out and pass class_weight."
+        )
+
+
+def _summed(loss: Loss) -> Callable[..., Tensor]:
+    def total(outputs: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is not None:
+            return weighted_sum(_each_row(loss, outputs, targets), mask)
         mean = loss(outputs, targets)
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             raise UsageError("loss must give one number, the batch's mean: end it with .mean()")
@@ -126,10 +166,13 @@ def _summed(loss: Loss) -> Loss:
     return total
 
 
-def _class_weights(asked: ClassWeight, one_hot: Tensor) -> Tensor:
+def class_weights(asked: ClassWeight, one_hot: Tensor, mask: Tensor | None) -> Tensor:
     count, classes = one_hot.shape
     if isinstance(asked, str) and asked == "balanced":
-        return (count / classes / one_hot.sum(0).clamp(min=1)).to(one_hot.dtype)
+        sizes = (one_hot if mask is None else one_hot * mask[:, None]).sum(0)
+        return ((count if mask is None else mask.sum()) / classes / sizes.clamp(min=1)).to(
+            one_hot.dtype
+        )
     with contextlib.suppress(TypeError, ValueError):
         weights = torch.as_tensor(asked, dtype=one_hot.dtype)
         if weights.shape == (classes,) and (weights.isfinite() & (weights > 0)).all():
@@ -192,7 +235,7 @@ def _made_up(outputs: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> tup
     return made_up, torch.stack([torch.full(shape, each, dtype=dtype) for each in values])
 
 
-def _compare(loss: Loss, *arguments: tuple[Tensor, Tensor]) -> str:
+def _compare(loss: Callable[..., Tensor], *arguments: tuple[object, ...]) -> str:
     """Calls the loss twice: "same", "different", or "unknown" if it fails or gives a secret."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         first, second = (loss(*each) for each in arguments)
