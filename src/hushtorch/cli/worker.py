@@ -10,6 +10,7 @@ from hushtorch.deployment.logs import log_to_stderr
 from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.server import Server
 from hushtorch.errors import ConfigError
+from hushtorch.wording import all_of, listed
 
 
 def run(options: argparse.Namespace) -> None:
@@ -31,6 +32,12 @@ def _check(setup: WorkerSetup, path: Path) -> None:
             problem = keys.why_invalid(certificate)
             print(f"{role} {name}: {keys.fingerprint(certificate)}", *[problem] * bool(problem))
     for name, config in setup.config.data.items():
-        shapes = [list(t.shape) for t, _ in HostedData(setup.config.name, name, config).tensors()]
+        hosted = HostedData(setup.config.name, name, config)
+        shapes = [list(t.shape) for t, _ in hosted.tensors()]
         print(f"data {name}: policy {config.policy}, tensors of {', '.join(map(str, shapes))}")
+        if (listing := hosted.listing()).schema:
+            label = f"the label is {listing.label!r}" if listing.label else "there is no label"
+            kind = f", of {listed(listing.classes)}" if listing.classes else ", a number"
+            key = f"; the key is {all_of(listing.key)}" * bool(listing.key)
+            print(f"data {name}: {label}{kind * bool(listing.label)}{key}")
     checks.require_no_mistakes(setup, path)

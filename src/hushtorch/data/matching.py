@@ -1,7 +1,9 @@
 """Matches the columns of two tables by name, as each file has an order of its own."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
+from hushtorch.data.schema import Schema
 from hushtorch.errors import DataError
 from hushtorch.wording import difference
 
@@ -17,6 +19,13 @@ def positions(names: Sequence[str], among: Sequence[str]) -> list[int] | None:
         if -1 not in found and len({*found}) == len(found) and len(known) == len(among):
             return found
     return None
+
+
+def require_same_schema(schemas: Mapping[str, Schema]) -> None:
+    """`schemas` has each owner's, by the owner's name."""
+    for (first, one), (owner, other) in itertools.pairwise(schemas.items()):
+        if how := one.difference(other, first, owner):
+            raise DataError(f"the owners' schemas differ: {how}. Have them agree on one schema.")
 
 
 def column_order(

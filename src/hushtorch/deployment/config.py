@@ -1,11 +1,12 @@
 """What a worker's config and a cluster file may say. `config_files` reads and checks them."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, field
 
+from hushtorch.data.labels import class_name
 from hushtorch.policy.datasets import DataPolicy
 from hushtorch.runtime.transport.tls_transport import SHORTEST_TIMEOUT
 
@@ -30,11 +31,31 @@ class DataConfig(DataPolicy, kw_only=True):
     test: Path | None = None
     label: str | int | None = None
     classes: list[str | int] | None = None
+    schema: Path | None = None
+    task: Literal["classification", "regression"] | None = None
+    drop: list[str] = field(default_factory=list)
+    encoding: str | None = None
+    sheet: str | int | None = None
     decimal: Literal[".", ","] | None = None
     image_size: _Count | None = None
     labelled: bool = True
     tags: list[str] = field(default_factory=list)
     description: str | None = None
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether it is a table that has more than numbers and a column of classes."""
+        return bool(self.schema or self.key or self.task == "regression")
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(map(class_name, self.classes or ()))
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options that it gives for reading a table."""
+        options = {name: getattr(self, name) for name in ("drop", "encoding", "sheet", "decimal")}
+        return {name: value for name, value in options.items() if value not in (None, [])}
 
 
 class Limits(_Table, kw_only=True):

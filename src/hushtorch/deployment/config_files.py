@@ -174,8 +174,32 @@ def _check_roles(
         file.refuse("dealer", f"{dealer!r} is unknown. Add [workers.{dealer}], or correct it.")
 
 
+def _check_label(file: TomlFile, key: str, data: DataConfig) -> None:
+    if data.key is not None and not (all(data.key_names) and data.key_names):
+        file.refuse(f"{key}.key", 'name the column of ids, as in key = "id", or remove it')
+    if len({*data.key_names}) < len(data.key_names):
+        file.refuse(f"{key}.key", "name each column once")
+    if not data.labelled:
+        return
+    if data.task == "regression" and data.classes:
+        file.refuse(f"{key}.classes", 'task = "regression" has no classes. Remove one of them.')
+    if data.is_typed and data.label is None and (data.task or data.classes):
+        file.refuse(f"{key}.label", 'name the column to predict, as in label = "outcome"')
+    if data.is_typed:
+        has_classes = data.label is None or data.schema or data.task == "regression"
+    else:
+        has_classes = data.policy == "open"
+    if not (has_classes or data.classes):
+        file.refuse(
+            f"{key}.classes",
+            'list every label that may occur, like ["ill", "well"]: which ones do occur is '
+            'private. For a number to predict, write task = "regression", and for data with no '
+            "labels, labelled = false.",
+        )
+
+
 def _check_data(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig) -> None:
-    for name, path in [("path", data.path), ("test", data.test)]:
+    for name, path in [("path", data.path), ("test", data.test), ("schema", data.schema)]:
         try:
             if path:
                 path.stat()
@@ -185,12 +209,8 @@ def _check_data(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig
     _check_roles(file, f"{key}.", data.holders, data.dealer, {config.name, *config.peers}, "peers")
     if data.dealer and not data.holders:
         file.refuse(f"{key}.holders", "a dealer is named, so name the holders too")
-    if data.kind == "samples" and data.labelled and data.policy != "open" and not data.classes:
-        file.refuse(
-            f"{key}.classes",
-            'list every label that may occur, like ["ill", "well"]: which ones do occur is '
-            "private. For data with no labels, write labelled = false.",
-        )
+    if data.kind == "samples":
+        _check_label(file, key, data)
     if data.policy != "aggregate":
         return
     if not data.holders:

@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from hushtorch import data
+from hushtorch.data.table import Table
+from hushtorch.deployment import hosted_tables
 from hushtorch.deployment.config import DataConfig
+from hushtorch.errors import WorkerError
 from hushtorch.policy.datasets import GuardedDataset, Listing, SplitName
 from hushtorch.policy.lineage import DataSource
 from hushtorch.runtime.transport.messages import Metadata
+from hushtorch.training.targets import encoding_of
 from hushtorch.zoo.weights import read_weights
 
 CATALOGUE = "catalogue"
@@ -23,6 +28,7 @@ class HostedData(GuardedDataset):
     def __init__(self, owner: str, name: str, config: DataConfig) -> None:
         super().__init__(owner, name, config.tags, config)
         self.config = config
+        self._tables: dict[SplitName, Table] = {}
 
     def may_match(self, tags: Sequence[str]) -> bool:
         if self.config.kind == "weights":
@@ -31,7 +37,13 @@ class HostedData(GuardedDataset):
 
     def samples(self, split: SplitName) -> tuple[Tensor, Tensor] | None:
         inputs, labels = self._batches.get(split, (None, None))
-        return None if inputs is None or labels is None else (inputs, labels)
+        if inputs is None or labels is None:
+            return None
+        if not self.config.is_typed:
+            return inputs, labels
+        is_number = labels.is_floating_point()
+        has_label = ~labels.isnan() if is_number else labels != hosted_tables.NO_LABEL
+        return inputs[has_label].float(), (labels.float() if is_number else labels)[has_label]
 
     def tensors(self) -> list[tuple[Tensor, Metadata]]:
         if self.config.kind == "weights":
@@ -46,28 +58,67 @@ class HostedData(GuardedDataset):
             if part is not None
         ]
 
+    def table(self, split: SplitName = "train") -> Table:
+        if (schema := self.listing().schema) is None:
+            raise WorkerError(f"{self.source} is not a table with a header")
+        if split not in self._tables:
+            path = self.config.path if split == "train" else self.config.test
+            assert path
+            with self.hiding_read_errors():
+                self._tables[split] = hosted_tables.read(self.config, path, schema)
+        return self._tables[split]
+
     def listing(self) -> Listing:
-        config, content = self.config, self._content
-        is_weights = config.kind == "weights"
-        about = content if is_weights else content.train or content.test
-        return Listing(
-            self.name,
-            config.policy,
-            config.description,
-            about.classes,
-            about.columns,
-            None if is_weights else about.shape,
-            tuple(config.holders),
-            config.dealer,
+        return self._listing
+
+    @functools.cached_property
+    def _listing(self) -> Listing:
+        config = self.config
+        terms = self.name, config.policy, config.description
+        bare = Listing(*terms, None, None, None, tuple(config.holders), config.dealer)
+        if config.kind == "weights":
+            return replace(bare, classes=self._content.classes, columns=self._content.columns)
+        if not config.is_typed:
+            found = self._content.train or self._content.test
+            label = (
+                str(getattr(found, "label", config.label or "label")) if config.labelled else None
+            )
+            names = [*(found.columns or ()), *filter(None, [label])]
+            schema = found.columns and hosted_tables.numbers_only(names, label, found.classes)
+            bare = replace(bare, classes=found.classes, columns=found.columns, shape=found.shape)
+            return replace(bare, schema=schema, label=label)
+        with self.hiding_read_errors():
+            schema, label = hosted_tables.schema_of(config)
+            classes = hosted_tables.classes(config, schema[label]) if label else ()
+        columns = encoding_of(schema, label, *config.key_names).names
+        return replace(
+            bare,
+            classes=classes,
+            columns=columns,
+            shape=(len(columns),),
+            schema=schema,
+            label=label,
+            key=config.key_names,
+            has_own_schema=bool(config.schema),
         )
 
     @functools.cached_property
-    def _batches(self) -> dict[SplitName, tuple[Tensor, Tensor | None]]:
-        if self.config.kind == "weights":
+    def _batches(self) -> dict[SplitName, tuple[Tensor | None, Tensor | None]]:
+        config = self.config
+        if config.kind == "weights":
             return {}
+        if config.is_typed:
+            return {split: self._encoded(split) for split in _SPLITS[: 1 + bool(config.test)]}
         found = {split: getattr(self._content, split) for split in _SPLITS}
         with self.hiding_read_errors(), torch.inference_mode(False):
             return {s: each.batch(torch.arange(len(each))) for s, each in found.items() if each}
+
+    def _encoded(self, split: SplitName) -> tuple[Tensor | None, Tensor | None]:
+        table, listing = self.table(split), self.listing()
+        label, classes = listing.label, listing.classes or ()
+        with self.hiding_read_errors(), torch.inference_mode(False):
+            inputs = hosted_tables.inputs_of(table, encoding_of(table.schema, label, *listing.key))
+            return inputs, hosted_tables.labels_of(table, label, classes) if label else None
 
     @functools.cached_property
     def _content(self) -> Any:
@@ -81,9 +132,9 @@ class HostedData(GuardedDataset):
                 label=config.label,
                 classes=[*map(str, config.classes)] if config.classes else None,
                 image_size=config.image_size,
-                decimal=config.decimal,
                 labelled=config.labelled,
                 columns=config.columns,
+                **config.reading,
             )
 
 

@@ -9,6 +9,8 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from torch import Tensor
 
+from hushtorch.data.schema import Schema
+from hushtorch.data.table import Table
 from hushtorch.errors import WorkerError
 from hushtorch.federated.remote.wire import Names
 from hushtorch.policy.lineage import DataSource
@@ -34,6 +36,14 @@ class DataPolicy(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """With `algorithms` and `plans`, the code that a coordinator may have run, by name."""
     algorithms: dict[str, str] = {}
     plans: dict[str, str] = {}
+    key: str | list[str] | None = None
+    """The columns on which a table may be joined. They are in no tensor."""
+    join_with: list[str] | None = None
+    """The only owners whose tables it may be joined with."""
+
+    @property
+    def key_names(self) -> tuple[str, ...]:
+        return (self.key,) if isinstance(self.key, str) else tuple(self.key or ())
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -48,6 +58,12 @@ class Listing(msgspec.Struct, frozen=True):
     """The shape of one input, or None for weights."""
     holders: tuple[str, ...]
     dealer: str | None
+    schema: Schema | None = None
+    """For a table with a header, every column that is hosted, with its label and its key."""
+    label: str | None = None
+    key: tuple[str, ...] = ()
+    has_own_schema: bool = False
+    """False if the owner wrote none. The table then has only numbers, its label and its key."""
 
     @property
     def names(self) -> Names:
@@ -69,6 +85,10 @@ class GuardedDataset(ABC):
     @abstractmethod
     def samples(self, split: SplitName) -> tuple[Tensor, Tensor] | None:
         """The inputs and labels for federated jobs. No pointer reaches them. Do not change them."""
+
+    @abstractmethod
+    def table(self, split: SplitName = "train") -> Table:
+        """The rows, with every column of the listing's schema. Do not change them."""
 
     @contextlib.contextmanager
     def hiding_read_errors(self) -> Iterator[None]:

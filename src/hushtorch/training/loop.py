@@ -154,8 +154,8 @@ class Loop:
             area = self._shown(auc(as_scores(outputs), labels, samples.mask))
             is_repeat = len(self.state.rights) == self.state.epochs
             self.state.aucs[len(self.state.aucs) - is_repeat :] = [area]
-        for name, total in totals.items():
-            getattr(self.state, name)[self.state.epochs - 1 :] = [total]
+        for name in totals:
+            getattr(self.state, name)[self.state.epochs - 1 :] = [totals[name]]
 
     def record(self, epoch: int) -> EpochRecord:
         """Epoch 0 is a test with no training."""

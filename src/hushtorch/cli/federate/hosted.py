@@ -12,6 +12,7 @@ from hushtorch.cli.federate.sources import EVERY_FLAG
 from hushtorch.cli.options import flag, given
 from hushtorch.cli.printing import print_line
 from hushtorch.cli.user_code import reporting
+from hushtorch.data.matching import require_same_schema
 from hushtorch.deployment.connection import connect
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.remote.matching import common_names
@@ -31,6 +32,10 @@ def train_hosted(options: Namespace, settings: dict[str, Any]) -> fl.Result:
         listings = cluster.catalogue(options.hosted)
         _require_samples(options.hosted, listings)
         first = next(iter(listings.values()))
+        if any(each.has_own_schema for each in listings.values()):
+            require_same_schema(
+                {o: e.schema.without(*e.key) for o, e in listings.items() if e.schema}
+            )
         names = common_names({owner: each.names for owner, each in listings.items()})
         name, model = build_for_hosted(options, first.shape or (), names.classes, names.columns)
         settings |= {"columns": names.columns, "classes": names.classes}

@@ -14,6 +14,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from hushtorch.data.matching import require_same_schema
 from hushtorch.errors import DataWarning, PrivacyError, UsageError, WorkerError
 from hushtorch.federated.aggregation.rows import Sums
 from hushtorch.federated.aggregation.secure import DEFAULT_QUORUM, SecureAggregation
@@ -106,7 +107,10 @@ class Dispatcher:
         if not any(self.owners.values()):
             absent = f", and {[*self.owners]} cannot be reached" if self.owners else ""
             raise UsageError(f"no worker has a data set named or tagged {self.data!r}{absent}")
-        return {owner: each.names for owner, each in self.owners.items() if each}
+        present = {owner: each for owner, each in self.owners.items() if each}
+        if any(each.has_own_schema for each in present.values()):
+            require_same_schema({str(o): each.schema for o, each in present.items() if each.schema})
+        return {owner: each.names for owner, each in present.items()}
 
     def configure_sums(
         self, per_round: int, secure: SecureAggregation | None, quorum: int | None

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 from torch import Tensor
 
+from hushtorch.data.schema import Schema
 from hushtorch.federated.aggregation.rows import RowFormat
 from hushtorch.runtime.aten.specs import DTYPE_NAMES
 from hushtorch.runtime.transport.messages import WorkerId
@@ -109,6 +110,9 @@ class Properties(_Body, frozen=True, tag="Offer"):
     at_least: int = 0
     has_test: bool = False
     names: Names = Names()
+    schema: Schema | None = None
+    """A table's columns, without its key."""
+    has_own_schema: bool = False
 
 
 class TrainJob(_Body, frozen=True, tag="Train"):

@@ -73,8 +73,10 @@ class Owner:
             self._set_up(data, request.setup, request.names)
         rules, has_test = data.rules, bool(request.setup and data.samples("test"))
         at_least = (rules.at_least or 0) if rules.policy == "aggregate" else 0
-        names = data.listing().names
-        return wire.Properties(rules.policy, (*rules.holders,), at_least, has_test, names)
+        listing = data.listing()
+        table = listing.schema and listing.schema.without(*listing.key), listing.has_own_schema
+        holders = (*rules.holders,)
+        return wire.Properties(rules.policy, holders, at_least, has_test, listing.names, *table)
 
     def run_job(
         self, request: wire.JobRequest, step: int, tensors: Sequence[Tensor]
