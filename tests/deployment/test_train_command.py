@@ -244,7 +244,7 @@ def test_fit_pools_the_owners_rows_and_asks_only_at_the_reveal(parties, oracle):
             assert asked == [] and "secret" in repr(result)
             with pytest.raises(sy.PrivacyError):
                 result.reveal()
-        assert result.history == [(1, None, None, None), (2, None, None, None)]
+        assert result.history == [(1, None, None, None, None), (2, None, None, None, None)]
         with parties.answering("north", "south") as asked:
             (trained,) = result.reveal(result.model)
         with pytest.raises(sy.DataError, match="scores for 3 classes, and the data has 2"):

@@ -14,7 +14,8 @@ from hushtorch.tensors.saving import delete_save, has_save, load, save
 from hushtorch.workers import Worker
 
 FORMAT_VERSION = 2
-"""Version 1 had no `test_losses` or `aucs`."""
+_SINCE_VERSION_2 = {"test_losses", "aucs"}
+"""A run that measures neither is still saved as version 1."""
 
 Total: TypeAlias = float | Tensor
 """A sum over samples: a number once it is revealed, and a shared tensor until then."""
@@ -102,8 +103,10 @@ class Checkpointer:
         return state
 
     def write(self, state: LoopState) -> None:
-        run = {"train": FORMAT_VERSION, "settings": self.settings, "data": self.data}
-        learned = {"model": self.model, "optimizer": self.optimizer, "position": vars(state)}
+        position = {k: v for k, v in vars(state).items() if k not in _SINCE_VERSION_2 or v}
+        version = FORMAT_VERSION if position.keys() & _SINCE_VERSION_2 else 1
+        run = {"train": version, "settings": self.settings, "data": self.data}
+        learned = {"model": self.model, "optimizer": self.optimizer, "position": position}
         save({**run, **learned, "generator": torch.get_rng_state()}, self.name)
 
     @contextlib.contextmanager
