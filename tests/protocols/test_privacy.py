@@ -84,7 +84,7 @@ def wiretap():
 
     def tapped_open(runner, opening, peers, step):
         values = yield from open_(runner, opening, peers, step)
-        if runner._id == "holder0":
+        if runner._id == "holder0" and any(opening.is_sent(i, 0) for i in range(1, len(peers))):
             parts = zip(values, opening.shares, opening.xors, strict=True)
             tap.opened += [(as_words(value, share), xor) for value, share, xor in parts]
         return values

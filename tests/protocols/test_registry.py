@@ -96,6 +96,10 @@ CASES = [
     ),
     *(Case(p.LeadingDigit(is_signed), [(5, 14)]) for is_signed in (False, True)),
     *(Case(p.Shuffle(holders), [(9, 2)]) for holders in (2, 3, 4)),
+    *(Case(p.Sort(2, bits), [(3, 300), (3, 300, 1)]) for bits in (5, 30, 64)),
+    Case(p.Sort(3, 64), [(1, 1), (1, 1, 0)]),
+    *(Case(p.PrefixSum(3, bits), [(2, 3), (2, 3, 2), (2, 70)]) for bits in (9, 64)),
+    Case(p.Search(2, 64), [(2, 9), (2, 9, 2), (2, 70)]),
     Case(p.InRange(), [(33,)]),
     Case(p.Flag(True), [(33,), (5,)]),
     Case(p.Blind(), [(33,)]),
@@ -181,6 +185,8 @@ def inputs_for(case, bits):
     if isinstance(case.primitive, p.B2A):
         return [torch.randint(2, shape) << 63 for shape in case.shapes]
     inputs = [torch.randint(-(2**bits), 2**bits, shape) for shape in case.shapes]
+    if isinstance(case.primitive, p.Search):
+        inputs[0] = inputs[0].sort().values
     return [inputs[0] & 1, inputs[1]] if isinstance(case.primitive, p.Select) else inputs
 
 
@@ -196,7 +202,7 @@ def with_one_answer(case, inputs):
 
 
 def largest(tensor):
-    return max(abs(number) for number in tensor.flatten().tolist())
+    return max((abs(number) for number in tensor.flatten().tolist()), default=0)
 
 
 def total(alarms):
@@ -340,7 +346,7 @@ def test_the_bound_is_near_the_largest_result(case):
 @each_case
 def test_unknown_inputs_never_give_a_bound_of_nan(case):
     for first in 0.0, math.inf:
-        assert bound_of(case, [first, math.inf][: len(case.shapes)]) >= 0
+        assert bound_of(case, [first, math.inf, math.inf][: len(case.shapes)]) >= 0
 
 
 @pytest.mark.parametrize("cls", p.PRIMITIVES.values(), ids=p.PRIMITIVES.keys())

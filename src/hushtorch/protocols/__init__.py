@@ -22,6 +22,7 @@ from hushtorch.protocols.registry import PRIMITIVES, register
 from hushtorch.protocols.select import Select
 from hushtorch.protocols.sharing import Refresh, Reveal, Share
 from hushtorch.protocols.shuffle import Shuffle
+from hushtorch.protocols.sort import PrefixSum, Search, Sort
 from hushtorch.protocols.tree import NarrowCompare, TreeCompare
 from hushtorch.protocols.truncate import Truncate
 from hushtorch.protocols.wide_multiply import WideMultiply
@@ -53,14 +54,17 @@ __all__ = [
     "NarrowCompare",
     "Operation",
     "Place",
+    "PrefixSum",
     "Primitive",
     "PublicProduct",
     "Put",
     "Refresh",
     "Reveal",
+    "Search",
     "Select",
     "Share",
     "Shuffle",
+    "Sort",
     "Sum",
     "Take",
     "TreeCompare",

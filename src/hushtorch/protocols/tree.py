@@ -62,11 +62,19 @@ class AndTuples(Derived):
 
 def gate_correlations(words: int) -> list[Correlation[Any]]:
     """What `merge_pairs` consumes: each level's masks, and then its tuples."""
-    needed: list[Correlation[Any]] = []
-    for gates in _GATES_BY_LEVEL:
-        masks = Mask((words * gates, bits.FAN_IN, 2), xor=True)
-        needed += masks, AndTuples((words * gates, bits.GATE_PRODUCTS), masks)
-    return needed
+    return [each for gates in _GATES_BY_LEVEL for each in level_correlations(words * gates)]
+
+
+def level_correlations(words: int) -> list[Correlation[Any]]:
+    masks = Mask((words, bits.FAN_IN, 2), xor=True)
+    return [masks, AndTuples((words, bits.GATE_PRODUCTS), masks)]
+
+
+def merge_level(holder: Holder, pairs: Tensor) -> Generator[Opening, list[Tensor], Tensor]:
+    """[words, 2]: one pair from each four. It overwrites them."""
+    masks = holder.take(Mask)
+    (opened,) = yield Opening([pairs.view(masks.shape).bitwise_xor_(masks)], xor=True)
+    return bits.merge_digits(opened, masks, holder.take(AndTuples), holder.is_first)
 
 
 def merge_pairs(
@@ -74,9 +82,7 @@ def merge_pairs(
 ) -> Generator[Opening, list[Tensor], tuple[Tensor, ...]]:
     """From the digits' pairs to those of the whole numbers: less, and equal."""
     for _level in _GATES_BY_LEVEL:
-        masks = holder.take(Mask)
-        (opened,) = yield Opening([pairs.view(masks.shape).bitwise_xor_(masks)], xor=True)
-        pairs = bits.merge_digits(opened, masks, holder.take(AndTuples), holder.is_first)
+        pairs = yield from merge_level(holder, pairs)
     return pairs.unbind(1)
 
 

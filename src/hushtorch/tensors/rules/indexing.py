@@ -73,7 +73,7 @@ def gather(op: OpOverload, x: Value | Tensor, *args: Any, **kwargs: Any) -> Valu
     if _has_secret(args) and op in _AT_SECRET_INDICES:
         picked: Value = _AT_SECRET_INDICES[op](x, *args)
         return picked.read_as(picked.format, x.dtype)
-    positions = _positions(shape_of(x), op, *args, **kwargs)
+    positions = positions_read(shape_of(x), op, *args, **kwargs)
     assert isinstance(x, Value)
     return primitives.take(x, positions)
 
@@ -98,7 +98,7 @@ def index_put(x: Value | Tensor, indices: Any, source: Operand, accumulate: bool
     if _has_secret([indices]):
         result = Advanced(x.shape, indices).write(x, secret(share_plain(source)), accumulate)
         return logic.cast(result, x.dtype) if accumulate else result.read_as(result.format, x.dtype)
-    return _put(x, _positions(shape_of(x), aten.index.Tensor, indices), source, accumulate)
+    return _put(x, positions_read(shape_of(x), aten.index.Tensor, indices), source, accumulate)
 
 
 @tensor_rule(aten._index_put_impl_.default)
@@ -131,7 +131,7 @@ def index_copy(
 ) -> Value:
     if isinstance(index, Value):
         return secret_indexing.index_write(x, dim, index, secret(share_plain(source)), adds)
-    return _put(x, _positions(shape_of(x), aten.index_select.default, dim, index), source, adds)
+    return _put(x, positions_read(shape_of(x), aten.index_select.default, dim, index), source, adds)
 
 
 @rule(aten.scatter.src, aten.scatter.value)
@@ -140,7 +140,7 @@ def scatter(x: Value | Tensor, dim: int, index: Any, source: Operand, adds: bool
         source = source[tuple(map(slice, index.shape))]
     if isinstance(index, Value):
         return secret_indexing.scatter(x, dim, index, share_plain(source), adds)
-    return _put(x, _positions(shape_of(x), aten.gather.default, dim, index), source, adds)
+    return _put(x, positions_read(shape_of(x), aten.gather.default, dim, index), source, adds)
 
 
 @rule(aten.scatter_add.default)
@@ -176,7 +176,7 @@ def _has_secret(args: Sequence[Any]) -> bool:
     return any(isinstance(each, Value) for each in leaves(args))
 
 
-def _positions(shape: Sequence[int], op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+def positions_read(shape: Sequence[int], op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
     """The flat positions that the op would read, in memory that grows only with its result."""
     if _has_secret(args):
         raise UnsupportedError(secret_indexing.SHAPE_WOULD_REVEAL)

@@ -48,13 +48,14 @@ def gather(x: Table, dim: int, index: Value) -> Value:
     return result if index.ndim else result[0]
 
 
-def scatter(x: Table, dim: int, index: Value, source: Operand, adds: bool) -> Value:
+def scatter(
+    x: Table, dim: int, index: Value, source: Operand, adds: bool, merge: lookup.Merge | None = None
+) -> Value:
     table, index = _at_least_1d(x).movedim(dim, -1), _at_least_1d(index)
     lanes, rows = index.movedim(dim, -1), secret(source).expand(index.shape).movedim(dim, -1)
     part = tuple(map(slice, lanes.shape[:-1]))
-    written = lookup.write(
-        _lanes(table[part])[..., None], _lanes(lanes), _lanes(rows)[..., None], adds
-    )
+    operands = _lanes(table[part])[..., None], _lanes(lanes), _lanes(rows)[..., None]
+    written = lookup.write_merged(*operands, merge) if merge else lookup.write(*operands, adds)
     result = primitives.reshape(written, table[part].shape)
     if result.shape != table.shape:
         whole, result = align(table, result)

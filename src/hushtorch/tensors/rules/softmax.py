@@ -104,6 +104,19 @@ def logaddexp2(left: Tensor, right: Tensor) -> Tensor:
     return right + functional.softplus(left - right, beta=math.log(2))
 
 
+@composite(aten.logcumsumexp.default)
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """Joins neighbours, scans those and fills in the rest, so no one shift has to suit them all."""
+    if not x.ndim or x.shape[dim] < 2:
+        return x.clone()
+    x = x.movedim(dim, 0)
+    pairs = len(x) // 2
+    odd = logcumsumexp(logaddexp(x[: 2 * pairs : 2], x[1::2]), 0)
+    even = torch.cat([x[:1], logaddexp(odd[: len(x) - pairs - 1], x[2::2])])
+    interleaved = torch.stack([even[:pairs], odd], 1).flatten(0, 1)
+    return torch.cat([interleaved, even[pairs:]]).movedim(0, dim).contiguous()
+
+
 @rule(aten._log_softmax.default)
 def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
     if 0 in x.shape:

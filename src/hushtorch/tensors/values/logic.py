@@ -33,7 +33,7 @@ def less(left: Operand, right: Operand) -> Value:
     elif isinstance(right, Value) and isinstance(left, Number):
         left = _ring_constant(math.floor(_threshold(left, right)), right)
     else:
-        left, right = _align_limits(left, right, -1, 1)
+        left, right = align_limits(left, right, -1, 1)
     return primitives.compare("less", left, right).expand(shape)
 
 
@@ -74,11 +74,11 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
 
 
 def maximum(left: Operand, right: Operand) -> Value:
-    return primitives.larger(*_align_limits(left, right, -1))[0]
+    return primitives.larger(*align_limits(left, right, -1))[0]
 
 
 def minimum(left: Operand, right: Operand) -> Value:
-    a, b = _align_limits(left, right, 1)
+    a, b = align_limits(left, right, 1)
     return smaller(a, b, primitives.larger(a, b)[0])
 
 
@@ -139,7 +139,7 @@ def _require_fit(value: Value, dtype: torch.dtype) -> Value:
     return checks.bounded(checked.alias(), max(-limits.min, limits.max))
 
 
-def _align_limits(left: Operand, right: Operand, *signs: int) -> list[Value]:
+def align_limits(left: Operand, right: Operand, *signs: int) -> list[Value]:
     """`align`, where a public operand beyond the range on these sides is the ring's last value."""
     value, public = (left, right) if isinstance(left, Value) else (right, left)
     is_real = (

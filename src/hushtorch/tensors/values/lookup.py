@@ -1,18 +1,28 @@
-"""Reading and writing at secret indices: a one-hot matrix by equality, and then a product.
+"""Reading, writing and counting at secret indices.
 
-Tables are [batch, length, width], and indices [batch, count]. The cost grows with length * count.
+Tables are [batch, length, width], and indices [batch, count]. If either is short, each index is
+compared with each position, and the one-hot matrix goes into a product. That costs length * count.
+Otherwise the indices and the positions are sorted together, which costs about length + count times
+its logarithm.
 """
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from hushtorch.ring.bilinear import Matmul
-from hushtorch.tensors.values import checks, logic, primitives
-from hushtorch.tensors.values.arithmetic import add, align, public_magnitude, subtract
+from hushtorch.tensors.values import checks, logic, primitives, sorting
+from hushtorch.tensors.values.arithmetic import add, align, public_magnitude, secret, subtract
 from hushtorch.tensors.values.products import multiply, product
-from hushtorch.tensors.values.value import EXACT, Value
+from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
+
+Merge = Callable[[Value, Value, Value], Value]
+"""From a row, an earlier one, and whether they have the same index: the row to keep."""
+_FEW_PAIRS = 1 << 16
+"""Comparing so many takes less time than a sort's rounds."""
+_LOW_BITS = 31
 
 
 def out_of_bounds(length: int) -> str:
@@ -33,8 +43,21 @@ def one_hot(index: Value, length: int) -> Value:
     return checks.flag(hits, misses, out_of_bounds(length))
 
 
+def in_bounds(index: Value, length: int, problem: str = "", is_error: bool = False) -> Value:
+    """The index, with an alarm that is set unless it is from 0 to `length` - 1."""
+    if (violations := logic.outside(index, 0, length - 1)) is None:
+        return index
+    flagged = checks.flag(
+        primitives.compact(index), violations, problem or out_of_bounds(length), is_error
+    )
+    return checks.bounded(flagged, length - 1)
+
+
 def read(table: Value | Tensor, index: Value) -> Value:
     """[batch, count, width]"""
+    if _is_cheaper_to_sort(table.shape, index.shape[1]):
+        positions, bits = _positions(index, table.shape[1])
+        return primitives.search(positions, secret(table), in_bounds(index, table.shape[1]), bits)
     hits = one_hot(index, table.shape[1])
     with checks.proven():
         rows = _pick(hits, table)
@@ -46,6 +69,10 @@ def read(table: Value | Tensor, index: Value) -> Value:
 def write(table: Value | Tensor, index: Value, rows: Value, adds: bool) -> Value:
     """Where an index repeats, its rows are added up, or else the last one is kept."""
     table, rows = align(table, rows)
+    if _is_cheaper_to_sort(table.shape, index.shape[1]):
+        if adds:
+            return add(table, _totals(index, rows, table.shape[1]))
+        return write_merged(table, index, rows)
     hits = one_hot(index, table.shape[1])
     if adds:
         return add(table, _pick(hits.movedim(1, 2), rows))
@@ -55,6 +82,77 @@ def write(table: Value | Tensor, index: Value, rows: Value, adds: bool) -> Value
         untouched = logic.invert(primitives.total(hits, [1]))[..., None]
         written = add(multiply(table, untouched), _pick(hits.movedim(1, 2), rows))
     return checks.bounded(written, max(table.bound, rows.bound))
+
+
+def write_merged(
+    table: Value | Tensor, index: Value, rows: Value, merge: Merge | None = None
+) -> Value:
+    """Where an index repeats, its rows are merged, or else the last one is kept."""
+    if not math.prod(rows.shape):
+        return secret(table)
+    length, count = table.shape[1], index.shape[1]
+    positions, bits = _positions(index, length)
+    ordered = primitives.sort(in_bounds(index, length), rows, bits)
+    keys = checks.bounded(primitives.compact(ordered[..., :1]), length)
+    rows = checks.bounded(primitives.compact(ordered[..., 2:]).read_as(rows.format), rows.bound)
+    reach = 1
+    while merge and reach < count:  # Each pass brings in the rows from twice as far back.
+        is_same = logic.equal(keys[:, reach:], keys[:, :-reach])
+        later = merge(rows[:, reach:], rows[:, :-reach], is_same)
+        rows, reach = primitives.concatenate(align(rows[:, :reach], later), 1), 2 * reach
+    # A position below all the keys finds zeros, so each key goes along as one more than it is.
+    keyed = primitives.concatenate([add(keys, 1), rows.read_as(EXACT)], 2)
+    found = primitives.search(keys[..., 0], keyed, positions, bits)
+    found_keys = checks.bounded(primitives.compact(found[..., :1]), length + 1)
+    is_hit = logic.equal(found_keys, add(positions, 1)[..., None])
+    table, rows = align(table, found[..., 1:].read_as(rows.format))
+    with checks.proven():
+        written = add(logic.select(is_hit, rows), logic.select(logic.invert(is_hit), table))
+    return checks.bounded(written, max(table.bound, rows.bound))
+
+
+def count_below(keys: Value, queries: Value, or_equal: bool) -> Value:
+    """For each query, how many of its lane's keys are below it. Both must have one scale."""
+    keys, queries, length = keys.read_as(EXACT), queries.read_as(EXACT), keys.shape[1]
+    if _is_cheaper_to_sort((*keys.shape, 1), queries.shape[1]):
+        ones = primitives.constant(keys.backend, 1, EXACT).expand((*keys.shape, 1))
+        highest = queries if or_equal else subtract(queries, 1)
+        bits = sorting.key_bits(max(keys.ring_bound, highest.ring_bound))
+        return primitives.prefix_sums(keys, ones, highest, bits)[..., 0]
+    pairs = keys[:, None], queries[..., None]
+    counts = primitives.total(primitives.compare("less", *pairs[:: -1 if or_equal else 1]), [2])
+    return checks.bounded(subtract(length, counts), length) if or_equal else counts
+
+
+def _is_cheaper_to_sort(table: Sequence[int], count: int) -> bool:
+    """Sorting an element costs about as much as 32 pairs, and moving a row one for each column."""
+    batch, length, width = table
+    pairs = length * count
+    return batch * pairs > _FEW_PAIRS and pairs > (length + count) * (32 + width)
+
+
+def _positions(index: Value, length: int) -> tuple[Value, int]:
+    """[batch, length]: all that an index can be. Then the bits that those have as keys."""
+    positions = checks.bounded(primitives.store(index.backend, torch.arange(length), EXACT), length)
+    return positions.expand((index.shape[0], length)), length.bit_length() + 1
+
+
+def _totals(index: Value, rows: Value, length: int) -> Value:
+    """[batch, length, width]: for each position, the sum of the rows with that index."""
+    (positions, bits), width = _positions(index, length), rows.shape[2]
+    terms = rows.read_as(EXACT)
+    if may_overflow := rows.ring_bound * index.shape[1] > RING_LIMIT / 2:
+        # The high and the low bits are added up apart, and only joining them can overflow.
+        with checks.proven():
+            high = primitives.truncate(terms, 2.0**-_LOW_BITS, EXACT)
+            low = checks.bounded(add(terms, high, times=-(1 << _LOW_BITS)), 2 << _LOW_BITS)
+        terms = primitives.concatenate([high, low], 2)
+    sums = primitives.prefix_sums(in_bounds(index, length), terms, positions, bits)
+    totals = subtract(sums, primitives.padded(sums[:, :-1], [(1, 0), (0, 0)]))
+    totals = checks.bounded(totals, sums.bound)
+    if may_overflow:
+        totals = add(totals[..., width:], totals[..., :width], times=1 << _LOW_BITS)
+    return totals.read_as(rows.format)
 
 
 def _pick(selection: Value, rows: Value | Tensor) -> Value:

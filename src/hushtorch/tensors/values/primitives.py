@@ -271,6 +271,24 @@ def select(bit: Value, value: Value) -> Value:
     return launch(value.backend, op, shape, value.format)
 
 
+def sort(keys: Value, rows: Value, bits: int) -> Value:
+    """See `protocols.Sort`. The keys are ring values of so many bits, with the sign."""
+    op = op_of(protocols.Sort(keys.backend.holders, bits), keys, rows)
+    return launch(keys.backend, op, (*keys.shape, 2 + rows.shape[2]), EXACT)
+
+
+def prefix_sums(keys: Value, rows: Value, queries: Value, bits: int) -> Value:
+    """See `protocols.PrefixSum`. The caller makes sure that the sums fit."""
+    op = op_of(protocols.PrefixSum(keys.backend.holders, bits), keys, rows, queries)
+    return launch(keys.backend, op, (*queries.shape, rows.shape[2]), rows.format)
+
+
+def search(keys: Value, rows: Value, queries: Value, bits: int) -> Value:
+    """See `protocols.Search`."""
+    op = op_of(protocols.Search(keys.backend.holders, bits), keys, rows, queries)
+    return launch(keys.backend, op, (*queries.shape, rows.shape[2]), rows.format)
+
+
 def rectify(x: Value) -> tuple[Value, Value]:
     """ReLU, and the bit that says that x is positive."""
     return larger(constant(x.backend, 0, x.format), x)

@@ -1,4 +1,7 @@
-"""Stable sorting along the first dimension, by a network of comparisons (Batcher's merge exchange).
+"""Stable sorting along the first dimension.
+
+A long dimension is sorted after a shuffle, by `protocols/sort.py`. A short one takes fewer bytes
+in a network of comparisons (Batcher's merge exchange).
 
 For n elements a pass through the network takes about 2 log2(n)^2 rounds. It does not keep ties in
 order, so each key has its index in its low bits. Where the values' bound leaves no room for that,
@@ -20,17 +23,28 @@ from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
 
 Indices = Callable[[], Value]
 """Computes them, which is often not needed."""
+_LONGEST_NETWORK = 256
+_MOST_AT_ONCE = 1 << 20
+"""Lanes are sorted in groups of at most so many elements, which bounds the parties' memory."""
+
+
+def key_bits(ring_bound: float) -> int:
+    """With the sign, and one to spare for a bound that leaves out some rounding."""
+    return min(int(min(ring_bound, RING_LIMIT)).bit_length() + 2, 64)
 
 
 @checks.proven()
 def sort(x: Value, descending: bool) -> tuple[Value, Indices]:
     count, sign = x.shape[0], -1 if descending else 1
     keys = weighted_sum((sign, x.read_as(EXACT)))
-    if (x.ring_bound + 1) * 2.0 ** count.bit_length() < RING_LIMIT:
+    if count > _LONGEST_NETWORK and all(x.shape):
+        ordered, indices = _sort_shuffled(keys)
+    elif (x.ring_bound + 1) * 2.0 ** count.bit_length() < RING_LIMIT:
         ordered, indices = _sort_pairs(keys, _order(x))
-        return _restore(ordered, sign, x), lambda: indices
-    ordered, swaps = _sort_keys(keys)
-    return _restore(ordered, sign, x), functools.partial(_stable_indices, ordered, swaps)
+    else:
+        ordered, swaps = _sort_keys(keys)
+        return _restore(ordered, sign, x), functools.partial(_stable_indices, ordered, swaps)
+    return _restore(ordered, sign, x), lambda: indices
 
 
 @checks.proven()
@@ -64,6 +78,17 @@ def _restore(keys: Value, sign: int, x: Value) -> Value:
 
 def _order(x: Value) -> Tensor:
     return torch.arange(x.shape[0]).view(-1, *[1] * (x.ndim - 1))
+
+
+def _sort_shuffled(keys: Value) -> tuple[Value, Value]:
+    count, *rest = keys.shape
+    lanes = primitives.reshape(keys.movedim(0, -1), (math.prod(rest), count))
+    bits, group = key_bits(keys.ring_bound), max(1, _MOST_AT_ONCE // count)
+    groups = (lanes[start : start + group] for start in range(0, lanes.shape[0], group))
+    tables = [primitives.sort(each, each[..., None][..., :0], bits) for each in groups]
+    table = primitives.concatenate(tables, 0) if tables[1:] else tables[0]
+    table = primitives.reshape(table, (*rest, count, 2)).movedim(-2, 0)
+    return table[..., 0], table[..., 1]
 
 
 def _sort_pairs(keys: Value, indices: Value | Tensor) -> tuple[Value, Value]:
