@@ -22,6 +22,11 @@ from hushtorch.pysyft.hook import TorchHook
 from hushtorch.pysyft.websockets import WebsocketClientWorker, WebsocketServerWorker
 from hushtorch.runtime.coordinator.traffic import synchronize, traffic
 from hushtorch.runtime.transport.messages import Traffic
+from hushtorch.tables.column import SharedColumn
+from hushtorch.tables.glm_result import GLMResult
+from hushtorch.tables.groups import SharedGroups
+from hushtorch.tables.sharing import share_table
+from hushtorch.tables.table import SharedTable
 from hushtorch.tensors.conversions import (
     cross_entropy,
     decrypt,
@@ -55,6 +60,7 @@ __all__ = [
     "FederatedDataset",
     "FitResult",
     "FixedTensor",
+    "GLMResult",
     "HostedDataset",
     "HushError",
     "Optims",
@@ -66,6 +72,9 @@ __all__ = [
     "RangeError",
     "RangeWarning",
     "RemoteTensor",
+    "SharedColumn",
+    "SharedGroups",
+    "SharedTable",
     "SharedTensor",
     "TorchHook",
     "Traffic",
@@ -107,6 +116,7 @@ __all__ = [
     "send",
     "send_",
     "share",
+    "share_table",
     "synchronize",
     "tag",
     "traffic",

@@ -22,6 +22,7 @@ from hushtorch.tensors.values import checks, logic, primitives, tournament
 from hushtorch.tensors.values.arithmetic import add, negate, rescale, subtract
 from hushtorch.tensors.values.backends import Backend
 from hushtorch.tensors.values.launching import in_range
+from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import EXACT, Format, Value
 
 BITS = 56
@@ -98,6 +99,14 @@ class Floating:
         firsts = tuple(slice(None) if step else slice(1) for step in steps)
         return Floating(self.mantissa.view(take_view), exponent[firsts])
 
+    def transposed(self) -> "Floating":
+        return self.view(Tensor.t)
+
+    def take(self, positions: Tensor) -> "Floating":
+        """The elements at these flat positions."""
+        parts = self.mantissa, self.exponent.expand(self.shape)
+        return Floating(*(primitives.take(each, positions) for each in parts))
+
     def __neg__(self) -> "Floating":
         return Floating(negate(self.mantissa), self.exponent)
 
@@ -136,10 +145,11 @@ class Floating:
         x, quarters = self.unblocked(), Format(BITS - _DIGIT, BITS - _DIGIT)
         size, sign = logic.magnitude_and_sign(x.mantissa)
         size = logic.maximum(size, 1 << quarters.scale).read_as(quarters)
-        guess = Normalised(size, quarters.scale, BITS).power(-1, MANTISSA)
-        error = subtract(1, product_in(MANTISSA, size, guess))  # One step of Newton's method.
-        inverse = add(guess, product_in(MANTISSA, guess, error)).read_as(EXACT)
-        signed = logic.select(logic.invert(x.is_zero()), product_in(EXACT, inverse, sign))
+        inverse = Normalised(size, quarters.scale, BITS).power(-1, MANTISSA)
+        for _ in range(2):  # Newton's method.
+            error = subtract(1, product_in(MANTISSA, size, inverse))
+            inverse = checks.bounded(add(inverse, product_in(MANTISSA, inverse, error)), 1.001)
+        signed = logic.select(logic.invert(x.is_zero()), multiply(inverse.read_as(EXACT), sign))
         return normalise(signed, subtract(1 - 2 * _DIGITS, x.exponent))
 
     def log(self) -> Value:
@@ -161,6 +171,18 @@ class Floating:
         return self.blocked(0)._map(
             lambda x: primitives.ring_product(Matmul(), groups.movedim(0, 1), x)
         )
+
+    def squares_over(self, groups: Value) -> "Floating":
+        """The same for the squares, of which none is rounded, however small."""
+        x = self.blocked(0)
+        high, low = halves(x.mantissa, BITS // 2)
+        terms = [multiply(low, low), multiply(multiply(high, low), 2), multiply(high, high)]
+        twice = add(x.exponent, x.exponent)
+        sums = [
+            Floating(term, add(twice, place * _DIGITS // 2)).sums_over(groups)
+            for place, term in enumerate(terms)
+        ]
+        return sums[0] + sums[1] + sums[2]
 
     def __matmul__(self, other: "Floating") -> "Floating":
         terms = self.blocked(1)[:, :, None] * other.blocked(0)[None]
@@ -210,10 +232,7 @@ class Floating:
 
     def _map(self, linear: Callable[[Value], Value]) -> "Floating":
         """A sum of mantissas would overflow, so their high and low halves are summed apart."""
-        high = primitives.truncate(self.mantissa, 2.0 ** -(BITS // 2), EXACT)
-        with checks.proven():
-            low = checks.bounded(add(self.mantissa, high, times=-(1 << BITS // 2)), 1 << BITS // 2)
-        sums = linear(high), linear(low)
+        sums = [*map(linear, halves(self.mantissa, BITS // 2))]
         exponent = self.exponent.expand(sums[0].shape)
         return normalise(sums[0], add(exponent, _DIGITS // 2)) + normalise(sums[1], exponent)
 
@@ -231,6 +250,13 @@ def normalise(mantissa: Value, exponent: Value) -> Floating:
     shifted = checks.bounded(product_in(EXACT, mantissa, factor), 2.0**BITS)
     change = digits.pick([_EXPONENT_OF_ZERO, *(length - _DIGITS for length in lengths)])[0]
     return Floating(shifted, add(exponent, change))
+
+
+@checks.proven()
+def halves(x: Value, bits: int) -> tuple[Value, Value]:
+    """Whole numbers high and low, such that the ring values are high * 2^bits + low."""
+    high = primitives.truncate(x := x.read_as(EXACT), 2.0**-bits, EXACT)
+    return high, checks.bounded(add(x, high, times=-(1 << bits)), 1 << bits)
 
 
 @checks.proven()

@@ -1,0 +1,189 @@
+"""A table's column as a shared tensor, whose comparisons know of categories, dates and gaps."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import UsageError
+from hushtorch.tables import scores
+from hushtorch.tables.cells import Cells, Relation
+from hushtorch.tables.floating import Floating
+from hushtorch.tables.rows import REAL, Rows, as_tensor
+from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.storage import Storage
+from hushtorch.tensors.values import checks, logic, primitives
+from hushtorch.tensors.values.arithmetic import add
+from hushtorch.tensors.values.launching import in_range
+from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.value import EXACT, Value
+
+_LARGEST_REAL = 2.0**41
+_OPS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+
+
+class SharedColumn(SharedTensor):
+    """What `table[name]` gives: a shared vector in raw units.
+
+    Numbers are float64, and a date is in days since 1970. A boolean is bool, and a category is the
+    int64 place of its name in the schema. Integers that may be past 2e12, as ids are, stay int64.
+
+    Comparisons with a constant or another column are exact, and are as in pandas: they take a
+    category's name or a date, and a gap is only ever unequal. `sum()` and `mean()` skip gaps. Any
+    other op reads a gap, or a row that `where` left out, as 0. If there is one, revealing the
+    result gives a `RangeWarning`. `fillna` avoids that.
+    """
+
+    _rows: Rows
+    _cells: Cells
+    _original: Value
+
+    @staticmethod
+    def _of(rows: Rows, name: str) -> "SharedColumn":
+        with rows.computing(f"table[{name!r}]"):
+            cells, dtype = rows.cells(name), _dtype(rows, name)
+
+        def compute() -> object:
+            with rows.computing(f"table[{name!r}]"):
+                values = in_range(primitives.compact(_values(cells, dtype)))
+                if cells.is_present:
+                    problem = f"{name!r} has gaps, or rows that where() left out. Use fillna()."
+                    gaps = logic.invert(cells.is_present)
+                    values = checks.flag(values, gaps, problem, at_once=False)
+                return values.buffer.handle
+
+        format = REAL if dtype.is_floating_point else EXACT
+        value = Value.deferred(rows.backend, compute, (rows.count,), format, dtype)
+        column = SharedColumn._over(Storage.of(value), value.layout, dtype)
+        column._rows, column._cells, column._original = rows, cells, value
+        return column
+
+    def __lt__(self, other: Any) -> Tensor:
+        return self._compare("<", other)
+
+    def __le__(self, other: Any) -> Tensor:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Any) -> Tensor:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Any) -> Tensor:
+        return self._compare(">=", other)
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return self._compare("==", other)
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return self._compare("!=", other)
+
+    __hash__ = SharedTensor.__hash__
+
+    def isin(self, values: Iterable[object]) -> Tensor:
+        """Finds the rows that have one of these values.
+
+        Args:
+            values: Categories' names, numbers or dates.
+
+        Returns:
+            A shared mask.
+        """
+        with self._rows.computing("isin"):
+            cells = self._unchanged_cells()
+            distinct = {cells.number_of(each): each for each in values}
+            if isinstance(values, str) or not distinct:
+                raise UsageError('isin needs a list of one value or more, as in isin(["a", "b"])')
+            hits = cells.one_hot([*distinct.values()])
+            return as_tensor(logic.as_bit(primitives.total(hits, [1])), torch.bool)
+
+    def notna(self) -> Tensor:
+        """Finds the rows that have a value.
+
+        Returns:
+            A shared mask.
+        """
+        with self._rows.computing("notna"):
+            return as_tensor(self._rows.bits(self._cells.is_present), torch.bool)
+
+    def isna(self) -> Tensor:
+        """Finds the gaps.
+
+        Returns:
+            A shared mask.
+        """
+        return ~self.notna()
+
+    def fillna(self, value: object) -> Tensor:
+        """Fills the gaps.
+
+        Args:
+            value: A number, a category's name or a date.
+
+        Returns:
+            A shared tensor of the same dtype.
+        """
+        with self._rows.computing("fillna"):
+            cells = self._unchanged_cells()
+            number = cells.number_of(value)
+            if levels := cells.field.levels:
+                number = levels.index(sorted(levels)[int(number)])
+            if not self.is_floating_point() and torch.tensor(number).to(self.dtype) != number:
+                raise UsageError(f"{cells.field.name!r} is {self.dtype}, and cannot hold {value!r}")
+            gaps = logic.invert(self._rows.bits(cells.is_present))
+            filled = add(_values(cells, self.dtype), multiply(gaps, number))
+            return as_tensor(filled, self.dtype)
+
+    def sum(self, *args: Any, **kwargs: Any) -> Tensor:
+        """As on any tensor. With no arguments, it skips gaps."""
+        if args or kwargs or not self._is_unchanged or self._cells.field.levels:
+            return super().sum(*args, **kwargs)
+        return self.fillna(0).sum()
+
+    def mean(self, *args: Any, **kwargs: Any) -> Tensor:
+        """As on any tensor. With no arguments, it skips gaps."""
+        if args or kwargs or not self._is_unchanged or self._cells.field.levels:
+            return super().mean(*args, **kwargs)
+        with self._rows.computing("mean"):
+            x, is_present = self._rows.numbers([self._cells.field.name])
+            is_empty = Floating.of(scores.count(is_present)).is_zero()
+            mean = scores.mean(x, is_present).fixed(REAL)
+            return as_tensor(checks.flag(mean, is_empty, "a mean of no rows")[0, 0], torch.float64)
+
+    @property
+    def _is_unchanged(self) -> bool:
+        """After a write, it is a tensor like any other."""
+        return self._live_storage.content is self._original and self.shape == self._original.shape
+
+    def _unchanged_cells(self) -> Cells:
+        if not self._is_unchanged:
+            raise UsageError("this column was changed in place. Take it from the table again.")
+        return self._cells
+
+    def _compare(self, relation: Relation, other: Any) -> Tensor:
+        is_column = isinstance(other, SharedColumn) and other._is_unchanged
+        is_alike = is_column and (other._backend, other.shape) == (self._backend, self.shape)
+        if not self._is_unchanged or (isinstance(other, Tensor) and not is_alike):
+            result: Tensor = getattr(torch, _OPS[relation])(self, other)
+            return result
+        with self._rows.computing(_OPS[relation]):
+            holds = self._cells.compare(relation, other._cells if is_column else other)
+            return as_tensor(holds, torch.bool)
+
+
+def _dtype(rows: Rows, name: str) -> torch.dtype:
+    field = rows.field(name)
+    known = [field.minimum or 0, field.maximum or 0, *(rows.values or {}).get(name, ())]
+    is_id = field.kind == "integer" and max(map(abs, known)) >= _LARGEST_REAL
+    if is_id or field.kind == "category":
+        return torch.int64
+    return torch.bool if field.kind == "boolean" else torch.float64
+
+
+def _values(cells: Cells, dtype: torch.dtype) -> Value:
+    if levels := cells.field.levels:
+        if [*levels] == sorted(levels):
+            return cells.whole
+        return primitives.total(multiply(cells.one_hot(levels), torch.arange(len(levels))), [1])
+    if dtype is torch.bool:
+        return logic.as_bit(cells.whole)
+    return cells.fixed(REAL) if dtype.is_floating_point else cells.whole

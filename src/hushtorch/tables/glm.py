@@ -1,0 +1,217 @@
+"""Fits a generalised linear model, and reveals its coefficients, or else why there are none."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hushtorch.errors import DataError, DataWarning, RangeError, UsageError
+from hushtorch.ranges import require_count
+from hushtorch.tables import irls, scores
+from hushtorch.tables.design import INTERCEPT, Design, design_of
+from hushtorch.tables.expressions import Expression
+from hushtorch.tables.families import FAMILIES, LINEAR, Family, Gaussian, Poisson
+from hushtorch.tables.floating import Floating
+from hushtorch.tables.glm_result import GLMResult
+from hushtorch.tables.rows import Rows, reveal
+from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values.arithmetic import add, encode, rescale, subtract
+from hushtorch.tensors.values.value import EXACT, Value
+from hushtorch.wording import listed
+
+_SMALL_STEP = 0.01
+"""A step's change to the predictor, as a norm over all rows. Under separation it stays above 1."""
+_SMALL_DECREMENT = 0.01
+"""A step's squared length in standard errors. What is left after it is far less."""
+_SCORE_NOISE = 2.0**-60 / 6
+_MOST_NOISE = 0.003**2
+"""The variance that rounding may add to a coefficient, over that of its estimate."""
+
+
+class _Problem(NamedTuple):
+    bits: Value
+    message: str
+    """With {} for the names of the terms whose bits are set, if there is one for each."""
+
+
+def glm(
+    rows: Rows, formula: str, family: str, offset: str | None, exposure: str | None, maxiter: int
+) -> GLMResult:
+    if not isinstance(family, str) or (family := family.lower()) not in FAMILIES:
+        raise UsageError(f"family must be one of {listed([*FAMILIES])}, not {family!r}")
+    if exposure is not None and family != "poisson":
+        raise UsageError('exposure is for family="poisson". Other families take an offset.')
+    require_count("maxiter", maxiter, least=2)
+    design = design_of(rows, formula, [name for name in (offset, exposure) if name is not None])
+    if not design.names:
+        raise UsageError(f"the formula has no column to fit: {formula!r}")
+    y, shift = _outcome(rows, design, family), _offset(design, offset, exposure)
+    if shift and family == "gaussian":
+        y, shift = y - shift, None
+    own = FAMILIES[family](y.blocked(0).where(design.is_used), design.is_used, _centres(design))
+    try:
+        problems, secrets = _fit(design, own, shift, 2 if family == "gaussian" else maxiter)
+        params, variances, is_rounded, count = _release(problems, secrets, design.names)
+    except RangeError as error:
+        raise DataError(
+            "the fit diverged, or a value that it rests on overflowed. Look for outliers, and for "
+            f"terms that predict the outcome perfectly (separation). The cause: {error}"
+        ) from error
+    if is_rounded:
+        warnings.warn(
+            "the model fits the outcome to within rounding, so its standard errors are NaN",
+            DataWarning,
+            stacklevel=3,
+        )
+    errors = variances.sqrt() + (torch.nan if is_rounded else 0)
+    return GLMResult.of(formula, family, own.link, int(count), design.names, params, errors)
+
+
+def _centres(design: Design) -> bool:
+    return design.names[0] == INTERCEPT
+
+
+def _outcome(rows: Rows, design: Design, family: str) -> Floating:
+    source = design.response
+    name = source.column(source.tree)
+    if name is None or rows.field(name).kind != "category":
+        return design.evaluator.number(source)
+    first, *others = rows.levels(name)
+    example = f"I({name if name.isidentifier() else f'Q({name!r})'} == {first!r}) ~ ..."
+    if family != "binomial" or len(others) != 1:
+        raise UsageError(
+            f'the outcome {name!r} is a category. Name the event, as in "{example}", with '
+            'family="binomial".'
+        )
+    warnings.warn(
+        f"as in statsmodels, the event is the first category of {name!r}, {first!r}. To choose it "
+        f'yourself, write "{example}".',
+        DataWarning,
+        stacklevel=4,
+    )
+    return Floating.of(rows.stored(name).one_hot([first]), blocks=[0])
+
+
+def _offset(design: Design, offset: str | None, exposure: str | None) -> Floating | None:
+    sources = [] if offset is None else [Expression(offset, is_name=True)]
+    sources += [] if exposure is None else [Expression(f"log(Q({exposure!r}))", is_name=False)]
+    parts = [design.evaluator.number(each) for each in sources]
+    return sum(parts[1:], parts[0]).where(design.is_used) if parts else None
+
+
+def _fit(
+    design: Design, family: Family, offset: Floating | None, steps: int
+) -> tuple[list[_Problem], list[Floating | Value]]:
+    is_used, width = design.is_used, len(design.names)
+    x, count = design.matrix.where(is_used), scores.count(is_used)
+    is_centred = (torch.arange(width) > 0)[None] & _centres(design)
+    centre = scores.mean(x, is_used).where(encode(is_centred, EXACT, is_used.backend))
+    z = scores.scores(x, is_used, centre)
+    basis = irls.orthonormal(z.values)
+    found = irls.solve(basis.columns, family, offset and offset.fixed(LINEAR), is_used, steps)
+
+    # From the basis to the scores, and then to raw units, where the intercept takes the centres.
+    transform = Floating.of(basis.transform)
+    to_raw = z.gain.transposed() * transform
+    if _centres(design):
+        to_raw = Floating.concatenate([to_raw[:1] - centre @ to_raw, to_raw[1:]], 0)
+    coefficients, step = Floating.of(found.coefficients), Floating.of(found.step)
+    dispersion = family.dispersion(found.residuals, Floating.of(count) - width)
+    params = to_raw @ coefficients
+    variances = ((to_raw @ Floating.of(found.inverse.inverse)) * to_raw).sum(1) * dispersion
+    if isinstance(family, Gaussian):
+        unit = family.scores.gain.reciprocal()
+        params, variances = params * unit, variances * unit * unit
+        params = Floating.concatenate([params[:1] + family.scores.centre, params[1:]], 0)
+
+    noise = (_squared_norm(transform @ coefficients) + _squared_norm(coefficients) + 1) * _SCORE_NOISE
+    trace = primitives.total(found.hessian.view(Tensor.diagonal)[:, None], [0], keepdim=True)
+    is_rounded = (noise * Floating.of(trace) / width - dispersion * _MOST_NOISE).is_positive()
+    problems = _problems_of_data(design, family, count, basis)
+    if not isinstance(family, Gaussian):
+        problems += _problems_of_fit(design, family, found, transform @ step, dispersion)
+    return problems, [params, variances.where(logic.invert(is_rounded)), is_rounded, count]
+
+
+def _problems_of_data(
+    design: Design, family: Family, count: Value, basis: irls.Basis
+) -> list[_Problem]:
+    too_few = (
+        f"the model has {len(design.names)} columns, and needs more rows than that. A row counts "
+        "only if it has no gap in any column of the formula."
+    )
+    problems = [_Problem(logic.less(count, len(design.names) + 1), too_few)]
+    for text, bits in design.evaluator.undefined.items():
+        undefined = (
+            f"{text} is not defined in some row: there is a logarithm or a root outside its "
+            "domain, a zero divisor, or a level that is not listed. Leave it out with where()."
+        )
+        problems.append(_Problem(_any(logic.select(design.is_used, bits)), undefined))
+    invalid = f"the outcome {design.response.text} must be {family.domain} for this family"
+    collinear = (
+        "collinear columns: {} can be computed from the columns before, or never varies. Leave "
+        "out such a term. A category's level that no row has can be left out with "
+        "C(name, levels=[...]), and a power helped by centring, as in I((year - 2000) ** 2)."
+    )
+    return [
+        *problems,
+        _Problem(_any(family.is_invalid), invalid),
+        _Problem(logic.invert(basis.is_kept), collinear),
+    ]
+
+
+def _problems_of_fit(
+    design: Design, family: Family, found: irls.Solution, change: Floating, dispersion: Floating
+) -> list[_Problem]:
+    step = Floating.of(found.step)
+    decrement = (step * Floating.of(found.gradient)).sum(0)
+    is_rising = (decrement - dispersion * _SMALL_DECREMENT).is_positive()
+    failures = [
+        is_rising,
+        (_squared_norm(step) - _SMALL_STEP**2).is_positive(),
+        _any(logic.invert(found.inverse.is_kept)[:, None]),
+    ]
+    if isinstance(family, Poisson):
+        failures.append(_any(logic.select(design.is_used, family.is_beyond(found.predictor))))
+    has_failed = _any(primitives.concatenate(failures, 0))
+    moves = (abs(change) - _SMALL_STEP).is_positive()
+    cause = (
+        "the fit did not converge{}. The usual cause is separation: a term predicts the outcome "
+        "perfectly, in all rows or in one group, so that its coefficient is infinite. Leave it "
+        "out, or leave out that group. If none does, raise maxiter."
+    )
+    return [
+        _Problem(logic.select(has_failed, moves), cause.format(", as {} kept changing")),
+        _Problem(has_failed, cause.format("")),
+    ]
+
+
+def _release(
+    problems: list[_Problem], secrets: list[Floating | Value], names: list[str]
+) -> list[Tensor]:
+    """Reveals the first problem alone, or else the secrets."""
+    is_clear, firsts = logic.invert(_any(problems[0].bits)), [problems[0].bits]
+    for bits, _ in problems[1:]:
+        firsts.append(logic.select(is_clear, bits))
+        is_clear = logic.as_bit(subtract(is_clear, _any(firsts[-1])))
+    hidden = [
+        each.where(is_clear) if isinstance(each, Floating) else logic.select(is_clear, each)
+        for each in secrets
+    ]
+    revealed = [each.flatten() for each in reveal(*firsts, *hidden)]
+    for (_, message), bits in zip(problems, revealed, strict=False):
+        if bits.any():
+            terms = [name for name, bit in zip(names, bits, strict=False) if bit]
+            terms = [name for name in terms if name != INTERCEPT] or terms
+            raise DataError(message.replace("{}", listed(terms)))
+    return revealed[len(problems) :]
+
+
+def _any(counts: Value) -> Value:
+    """[1, 1], for a column."""
+    return logic.less(0, primitives.total(counts, [0], keepdim=True))
+
+
+def _squared_norm(column: Floating) -> Floating:
+    return (column * column).sum(0)

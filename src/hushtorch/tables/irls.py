@@ -1,0 +1,87 @@
+"""Iteratively reweighted least squares, for a fixed number of steps, with nothing revealed.
+
+The columns are made orthonormal first, so that only the weights can make a step ill-conditioned.
+Each step corrects the coefficients from an exact gradient, so its rounding does not last.
+"""
+
+from dataclasses import dataclass
+
+from hushtorch.ring.bilinear import Matmul
+from hushtorch.tables import scores
+from hushtorch.tables.families import LINEAR, Family
+from hushtorch.tables.floating import halves
+from hushtorch.tables.scores import SCORE
+from hushtorch.tensors.functions import matrices
+from hushtorch.tensors.functions.elementary import product_in
+from hushtorch.tensors.functions.reduction import Normalised
+from hushtorch.tensors.values import checks, logic, primitives
+from hushtorch.tensors.values.arithmetic import add, rescale, subtract
+from hushtorch.tensors.values.value import Format, Value
+
+COLLINEAR = 1e-10
+"""A column counts as collinear if those before it leave about this share of its variance."""
+_NO_WEIGHT = 2.0**-36
+_GRADIENT = Format(44, 44)
+_HALF_BITS = 20
+
+
+@dataclass(frozen=True)
+class Basis:
+    columns: Value
+    """[rows, p]: z @ transform. Each has norm 1, or is zero if it is collinear."""
+    transform: Value
+    is_kept: Value
+
+
+@dataclass(frozen=True)
+class Solution:
+    """In the coordinates of the basis. Vectors are columns."""
+
+    coefficients: Value
+    predictor: Value
+    residuals: Value
+    step: Value
+    """The last one. It, and the rest, are from just before the coefficients' last change."""
+    gradient: Value
+    hessian: Value
+    inverse: matrices.PivotedInverse
+
+
+@checks.proven()
+def orthonormal(z: Value) -> Basis:
+    steps = matrices.eliminate(scores.dots(z, z)[None], COLLINEAR)
+    pivots = logic.maximum(steps.mantissas[0], 1)
+    roots = Normalised(pivots, pivots.scale, pivots.scale + 5).power(-0.5, SCORE)
+    transform = matrices.times(steps.lower_inverse[0], roots, SCORE.scale).movedim(0, 1)
+    columns = primitives.rounded_product(Matmul(), z, transform, 2.0**-SCORE.scale, SCORE)
+    return Basis(checks.bounded(columns, 1.01), transform, logic.as_bit(steps.is_kept[0]))
+
+
+def solve(q: Value, family: Family, offset: Value | None, is_used: Value, steps: int) -> Solution:
+    coefficients = primitives.constant(q.backend, 0, LINEAR, (q.shape[1], 1))
+    predictor = family.start
+    for done in range(steps):
+        mean, root = family.at(predictor)
+        residuals = logic.select(is_used, subtract(family.outcome, mean))
+        if not done:  # The start is not a combination of the columns, so this step fits it too.
+            missing = subtract(predictor, offset or 0)
+            weighted = product_in(LINEAR, product_in(LINEAR, missing, root), root)
+            residuals = add(residuals, weighted)
+        gradient = _times(q.movedim(0, 1), residuals, _GRADIENT)
+        weighted = product_in(SCORE, q, checks.bounded(root, 1.001))
+        hessian = rescale(scores.dots(weighted, weighted), matrices.bits(matrices.FINEST))
+        inverse = matrices.inverse_and_pivots(hessian, _NO_WEIGHT)
+        terms = product_in(LINEAR, inverse.inverse, gradient.movedim(0, 1))
+        step = primitives.total(terms, [1], keepdim=True)
+        coefficients = add(coefficients, step)
+        predictor = add(_times(q, coefficients, LINEAR), offset or 0)
+    return Solution(coefficients, predictor, residuals, step, gradient, hessian, inverse)
+
+
+def _times(matrix: Value, vector: Value, format: Format) -> Value:
+    """The product would not fit the ring, so the vector's halves are multiplied apart."""
+    both = primitives.concatenate(halves(vector, _HALF_BITS), 1)
+    products = primitives.ring_product(Matmul(), matrix, both)
+    unit = 2.0**-vector.scale
+    high = rescale(products[:, :1], format, unit * 2**_HALF_BITS)
+    return add(high, rescale(products[:, 1:], format, unit))

@@ -1,0 +1,105 @@
+"""Makes a `SharedTable` of rows that the script has, or that owners host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hushtorch.data.schema import Schema, SchemaLike
+from hushtorch.data.table import read_table
+from hushtorch.errors import DataError, UsageError
+from hushtorch.runtime.coordinator.directory import Party
+from hushtorch.tables.layout import word_names, words_of
+from hushtorch.tables.table import SharedTable
+from hushtorch.tensors.conversions import share
+from hushtorch.tensors.remote.movement import get
+from hushtorch.wording import listed
+
+
+def share_table(
+    frame: Any,
+    *holders: Party,
+    crypto_provider: Party | None = None,
+    schema: "SchemaLike | None" = None,
+    drop: Sequence[str] = (),
+    encoding: str | None = None,
+    sheet: str | int | None = None,
+    decimal: str | None = None,
+) -> SharedTable:
+    """Splits a table that this script has into secret shares.
+
+    Args:
+        frame: A DataFrame, or a CSV, Excel or Parquet file.
+        *holders: Two or more workers, or their ids.
+        crypto_provider: The dealer. By default this script deals.
+        schema: A Frictionless Table Schema. By default the values show the types, and the holders
+            can then tell how many levels a category has, and which columns have a gap.
+        drop: Columns to leave out.
+        encoding: A text file's, if it is not UTF-8.
+        sheet: A workbook's sheet.
+        decimal: A text file's decimal mark.
+
+    Returns:
+        The table, less any columns of free text.
+
+    Raises:
+        DataError: The file cannot be read, or a value is outside the schema.
+
+    Examples:
+        >>> import pandas as pd
+        >>> sy.share_table(pd.DataFrame({"age": [61, 35]}), alice, bob).columns
+        ['age']
+    """
+    options: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "decimal": decimal}
+    table = read_table(frame, schema=schema, drop=drop, **options)
+    _require_words(table.schema, "the table")
+    words = share(words_of(table, table.schema.names), *holders, crypto_provider=crypto_provider)
+    values = {
+        field.name: table.frame[field.name].dropna().drop_duplicates().sort_values().tolist()
+        for field in table.schema.fields
+        if field.kind in ("number", "integer", "date")
+    }
+    return SharedTable(table.schema, words, values)
+
+
+def words_tag(name: str) -> str:
+    """The only tag of a hosted table's words, so that no search for its other tensors finds them."""
+    return f"#words:{name}"
+
+
+def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None) -> SharedTable:
+    """The owners' rows, in the order of their names, with the first one's order of columns."""
+    listings = cluster.catalogue(tag)
+    if isinstance(owners, str) or (owners is not None and not owners):
+        raise UsageError('owners must list their names, as in owners=["north", "south"]')
+    names = sorted(listings if owners is None else {getattr(each, "id", each) for each in owners})
+    if not listings:
+        raise DataError(
+            f"no worker of the cluster hosts data as {tag!r}. Ask the owners for the name or a tag "
+            "that their configs give it."
+        )
+    for name in names:
+        if name not in listings:
+            raise DataError(f"{name!r} hosts no data as {tag!r}. Only {listed([*listings])} do.")
+        if listings[name].schema is None:
+            raise DataError(f"what {name!r} hosts as {tag!r} is not a table with a header")
+    schema = listings[names[0]].schema
+    for name in names[1:]:
+        if how := schema.difference(listings[name].schema, names[0], name):
+            raise DataError(f"the owners' schemas differ: {how}. Have them use the same one.")
+    _require_words(schema, repr(tag))
+    if len(cluster.holders) < 2 or cluster.dealer is None:
+        raise UsageError("the cluster file must name two or more holders and a dealer")
+
+    parts, order = [], word_names(schema.fields)
+    for name in names:
+        (pointer,) = cluster[name].search(words_tag(listings[name].name))
+        words = get(share(pointer, *cluster.holders, crypto_provider=cluster.dealer))
+        own = word_names(listings[name].schema.fields)
+        parts.append(words if own == order else words[:, [*map(own.index, order)]])
+    return SharedTable(schema, torch.cat(parts))
+
+
+def _require_words(schema: Schema, subject: str) -> None:
+    if not word_names(schema.fields):
+        raise DataError(f"{subject} has only columns of text. Give one its categories in a schema.")
