@@ -31,7 +31,9 @@ def plain(x):
     if not isinstance(x, Floating):
         return x.peek()
     x = x.canonical()
-    parts = [each.backend.peek(each.buffer.handle, each.layout) for each in (x.mantissa, x.exponent)]
+    parts = [
+        each.backend.peek(each.buffer.handle, each.layout) for each in (x.mantissa, x.exponent)
+    ]
     return floating.decode(*parts)
 
 

@@ -23,6 +23,8 @@ from hushtorch.runtime.coordinator.network import open_meters, open_networks
 from hushtorch.runtime.coordinator.worker_proxy import WorkerProxy
 from hushtorch.runtime.transport.link import GOODBYE, Link
 from hushtorch.runtime.transport.tls import Identity
+from hushtorch.tables.sharing import pooled_table
+from hushtorch.tables.table import SharedTable
 from hushtorch.workers import Worker
 
 log = logging.getLogger("hushtorch")
@@ -119,6 +121,22 @@ class Cluster(WorkerPool):
                 if listings:
                     found[name] = listings[0]
         return found
+
+    def table(self, tag: str, owners: Sequence[str] | None = None) -> SharedTable:
+        """Has the owners of a table share their rows with the holders. Nothing is revealed.
+
+        Args:
+            tag: The data set's name, or one of its tags.
+            owners: Those whose rows to take. By default all who host it.
+
+        Returns:
+            All their rows, with columns matched by name. Keys and free text are left out.
+
+        Raises:
+            DataError: It is not hosted, or not a table, or the owners' schemas differ.
+            PrivacyError: An owner does not allow the cluster file's holders and dealer.
+        """
+        return pooled_table(self, tag, owners)
 
     def rejoin(self) -> list[str]:
         """Dials the workers that are gone, and links up any that were too busy for that before.

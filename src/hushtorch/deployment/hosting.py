@@ -16,6 +16,8 @@ from hushtorch.errors import WorkerError
 from hushtorch.policy.datasets import GuardedDataset, Listing, SplitName
 from hushtorch.policy.lineage import DataSource
 from hushtorch.runtime.transport.messages import Metadata
+from hushtorch.tables.layout import words_of
+from hushtorch.tables.sharing import words_tag
 from hushtorch.training.targets import encoding_of
 from hushtorch.zoo.weights import read_weights
 
@@ -136,6 +138,22 @@ class HostedData(GuardedDataset):
                 columns=config.columns,
                 **config.reading,
             )
+
+
+class HostedWords:
+    """A hosted table as `cluster.table` shares it: all its columns but the key."""
+
+    def __init__(self, hosted: HostedData) -> None:
+        self.source, self._hosted = hosted.source, hosted
+
+    def may_match(self, tags: Sequence[str]) -> bool:
+        return [*tags] == [words_tag(self._hosted.name)]
+
+    def tensors(self) -> list[tuple[Tensor, Metadata]]:
+        table, key = self._hosted.table(), self._hosted.listing().key
+        with self._hosted.hiding_read_errors(), torch.inference_mode(False):
+            words = words_of(table, table.schema.without(*key).names)
+        return [(words, Metadata([words_tag(self._hosted.name)], None))]
 
 
 class HostedTensors:

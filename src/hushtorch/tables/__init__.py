@@ -1,1 +1,1 @@
-"""Tables whose rows are secret-shared, and an analyst's questions of them. Read `table.py` first."""
+"""Tables of secret-shared rows, and an analyst's questions of them. Read `table.py` first."""

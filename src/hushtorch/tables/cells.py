@@ -58,7 +58,7 @@ class Cells:
 
     def compare(self, relation: Relation, other: object) -> Value:
         """With a constant or another column. As in pandas, a gap is only ever unequal."""
-        if self.field.kind == "category" and relation not in ("==", "!="):
+        if not layout.has_numbers(self.field) and relation not in ("==", "!="):
             raise UsageError(f"{self.field.name!r} is a category: use ==, != or isin")
         that = self._like(other) if isinstance(other, Cells) else self._constants([other])[0]
         if relation in ("==", "!="):
@@ -87,13 +87,12 @@ class Cells:
         import pandas as pd
 
         field = self.field
-        if field.kind == "category":
-            name = tidy(int(value) if isinstance(value, float) and value.is_integer() else value)
-            if name not in field.levels:
+        if field.levels and (isinstance(value, str) or not layout.has_numbers(field)):
+            if (code := layout.codes(field).get(tidy(value))) is None:
                 raise UsageError(
                     f"{field.name!r} has no category {value!r}, only {listed(field.levels)}"
                 )
-            return sorted(field.levels).index(name)
+            return code
         if field.kind == "date" and not isinstance(value, numbers.Real):
             try:
                 moment = pd.to_datetime(value, format="ISO8601", utc=True)
@@ -109,7 +108,8 @@ class Cells:
         return float(value)
 
     def _like(self, other: "Cells") -> "Cells":
-        if {*self.field.levels} != {*other.field.levels}:
+        are_numbers = layout.has_numbers(self.field) and layout.has_numbers(other.field)
+        if not are_numbers and {*self.field.levels} != {*other.field.levels}:
             raise UsageError(
                 f"{self.field.name!r} and {other.field.name!r} do not have the same categories"
             )
@@ -121,8 +121,8 @@ class Cells:
         clamped = [min(max(self.number_of(each), -reach), reach) for each in values]
         words = torch.tensor([[int(w) for w in layout.split(np.array(x))] for x in clamped])
         whole, fraction = (primitives.store(self.whole.backend, w, EXACT) for w in words.T.clone())
-        if self.field.kind == "category":
-            whole = checks.bounded(whole, len(self.field.levels))
+        if max(map(abs, clamped)) <= (largest := _largest(self.field)):
+            whole = checks.bounded(whole, largest + 1)
         is_whole = self.fraction is None and not words[:, 1].any()
         return replace(self, whole=whole, fraction=None if is_whole else fraction, is_present=None)
 
@@ -151,7 +151,7 @@ def _unless_gap(bits: Value, *operands: Cells) -> Value:
 
 def _largest(field: Field) -> float:
     if field.kind in ("category", "boolean"):
-        return max(len(field.levels), 1)
+        return max([1, *(abs(code) for code in layout.codes(field).values())])
     if field.minimum is None or field.maximum is None:
         return layout.LARGEST
-    return min(max(-field.minimum, field.maximum) + 1, layout.LARGEST)
+    return float(min(max(-field.minimum, field.maximum) + 1, layout.LARGEST))

@@ -10,6 +10,7 @@ from hushtorch.errors import UsageError
 from hushtorch.tables import scores
 from hushtorch.tables.cells import Cells, Relation
 from hushtorch.tables.floating import Floating
+from hushtorch.tables.layout import codes, has_numbers
 from hushtorch.tables.rows import REAL, Rows, as_tensor
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
@@ -26,8 +27,9 @@ _OPS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 class SharedColumn(SharedTensor):
     """What `table[name]` gives: a shared vector in raw units.
 
-    Numbers are float64, and a date is in days since 1970. A boolean is bool, and a category is the
-    int64 place of its name in the schema. Integers that may be past 2e12, as ids are, stay int64.
+    Numbers are float64, and a date is in days since 1970. A boolean is bool. A category is the
+    int64 place of its name in the schema, unless its names are integers, which it then holds.
+    Integers that may be past 2e12, as ids are, stay int64.
 
     Comparisons with a constant or another column are exact, and are as in pandas: they take a
     category's name or a date, and a gap is only ever unequal. `sum()` and `mean()` skip gaps. Any
@@ -87,6 +89,9 @@ class SharedColumn(SharedTensor):
 
         Returns:
             A shared mask.
+
+        Raises:
+            UsageError: A value does not suit the column.
         """
         with self._rows.computing("isin"):
             cells = self._unchanged_cells()
@@ -121,12 +126,15 @@ class SharedColumn(SharedTensor):
 
         Returns:
             A shared tensor of the same dtype.
+
+        Raises:
+            UsageError: The value does not suit the column.
         """
         with self._rows.computing("fillna"):
             cells = self._unchanged_cells()
             number = cells.number_of(value)
-            if levels := cells.field.levels:
-                number = levels.index(sorted(levels)[int(number)])
+            if not has_numbers(cells.field):
+                number = [*codes(cells.field).values()].index(int(number))
             if not self.is_floating_point() and torch.tensor(number).to(self.dtype) != number:
                 raise UsageError(f"{cells.field.name!r} is {self.dtype}, and cannot hold {value!r}")
             gaps = logic.invert(self._rows.bits(cells.is_present))
@@ -135,13 +143,13 @@ class SharedColumn(SharedTensor):
 
     def sum(self, *args: Any, **kwargs: Any) -> Tensor:
         """As on any tensor. With no arguments, it skips gaps."""
-        if args or kwargs or not self._is_unchanged or self._cells.field.levels:
+        if args or kwargs or not self._is_unchanged or not has_numbers(self._cells.field):
             return super().sum(*args, **kwargs)
         return self.fillna(0).sum()
 
     def mean(self, *args: Any, **kwargs: Any) -> Tensor:
         """As on any tensor. With no arguments, it skips gaps."""
-        if args or kwargs or not self._is_unchanged or self._cells.field.levels:
+        if args or kwargs or not self._is_unchanged or not has_numbers(self._cells.field):
             return super().mean(*args, **kwargs)
         with self._rows.computing("mean"):
             x, is_present = self._rows.numbers([self._cells.field.name])
@@ -174,14 +182,14 @@ def _dtype(rows: Rows, name: str) -> torch.dtype:
     field = rows.field(name)
     known = [field.minimum or 0, field.maximum or 0, *(rows.values or {}).get(name, ())]
     is_id = field.kind == "integer" and max(map(abs, known)) >= _LARGEST_REAL
-    if is_id or field.kind == "category":
+    if is_id or not has_numbers(field):
         return torch.int64
     return torch.bool if field.kind == "boolean" else torch.float64
 
 
 def _values(cells: Cells, dtype: torch.dtype) -> Value:
-    if levels := cells.field.levels:
-        if [*levels] == sorted(levels):
+    if not has_numbers(cells.field):
+        if [*(levels := cells.field.levels)] == sorted(levels):
             return cells.whole
         return primitives.total(multiply(cells.one_hot(levels), torch.arange(len(levels))), [1])
     if dtype is torch.bool:

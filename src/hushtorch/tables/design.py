@@ -112,16 +112,17 @@ def _category(rows: Rows, source: Expression) -> _Category | None:
         return _Category(source.text, [False, True])
     if isinstance(call := source.tree, ast.Call) and source.is_contrast:
         if not call.args or not (name := source.column(call.args[0])):
-            source.refuse(call)
+            raise source.refusal(call)
         try:
             given = [ast.literal_eval(each.value) for each in call.keywords if each.arg == "levels"]
             return _Category(name, [*given[0]] if given else rows.levels(name))
         except UsageError as error:
             raise UsageError(f"{error} In a formula, write C({name}, levels=[1, 2]).") from None
         except (TypeError, ValueError):
-            source.refuse(call)
+            raise source.refusal(call) from None
     if (name := source.column(source.tree)) and rows.field(name).kind in ("category", "boolean"):
-        return _Category(source.text, rows.levels(name))
+        is_indicator = rows.kind(name) == "integer" and rows.levels(name) == [0, 1]
+        return None if is_indicator else _Category(source.text, rows.levels(name))
     return None
 
 

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from formulaic.utils.code import sanitize_variable_names
 
@@ -75,8 +75,8 @@ class Expression:
     def is_condition(self) -> bool:
         return _is_condition(self.tree)
 
-    def refuse(self, node: ast.AST) -> NoReturn:
-        raise UsageError(
+    def refusal(self, node: ast.AST) -> UsageError:
+        return UsageError(
             f"the formula's {self.text} cannot be computed on shares, because of "
             f"{ast.unparse(node)}. It may have columns, numbers, + - * / **, log, log2, log10, "
             "log1p, exp, sqrt and abs; comparisons with & | ~; and C(column) around nothing else."
@@ -87,7 +87,7 @@ class Evaluator:
     """Computes expressions as [rows, 1], and notes the rows where they have no value."""
 
     def __init__(self, rows: Rows, names: list[str]) -> None:
-        self._rows, self._names = rows, [n for n in names if rows.field(n).kind != "category"]
+        self._rows, self._names = rows, [n for n in names if rows.kind(n) != "category"]
         self.undefined: dict[str, Value] = {}
         """By an expression's text: a count for each row."""
 
@@ -120,7 +120,7 @@ class Evaluator:
                 return _ARITHMETIC[type(op)](a, b)
         if (call := called(node)) and len(call[1]) == 1 and not getattr(node, "keywords", None):
             return self._function(source, node, call[0], call[1][0])
-        source.refuse(node)
+        raise source.refusal(node)
 
     def condition(self, source: Expression, node: ast.AST | None = None) -> Value:
         match node := node or source.tree:
@@ -131,10 +131,12 @@ class Evaluator:
             case ast.BinOp(left=left, op=ast.BitAnd() | ast.BitOr() as op, right=right):
                 a, b = self.condition(source, left), self.condition(source, right)
                 both = multiply(a, b)
-                return both if isinstance(op, ast.BitAnd) else logic.as_bit(subtract(add(a, b), both))
-        if (name := source.column(node)) and self._rows.field(name).kind == "boolean":
+                return (
+                    both if isinstance(op, ast.BitAnd) else logic.as_bit(subtract(add(a, b), both))
+                )
+        if (name := source.column(node)) and self._rows.kind(name) == "boolean":
             return logic.as_bit(self._rows.stored(name).whole)[:, None]
-        source.refuse(node)
+        raise source.refusal(node)
 
     def note_undefined(self, source: Expression, bits: Value) -> None:
         bits = bits.expand((self._rows.count, 1))
@@ -156,7 +158,7 @@ class Evaluator:
 
     def _function(self, source: Expression, node: ast.AST, name: str, of: ast.AST) -> Floating:
         if name not in ("I", "abs", "sqrt", "square", "exp", "log1p", *_LOG_BASES):
-            source.refuse(node)
+            raise source.refusal(node)
         x = self.number(source, of)
         if name in ("sqrt", "square"):
             return self._power(source, x, ast.Constant(0.5 if name == "sqrt" else 2))
@@ -171,7 +173,7 @@ class Evaluator:
 
     def _power(self, source: Expression, x: Floating, node: ast.AST) -> Floating:
         if not isinstance(exponent := _constant(node), int | float) or not exponent:
-            source.refuse(node)
+            raise source.refusal(node)
         if exponent < 0:
             self.note_undefined(source, x.is_zero())
         if exponent == int(exponent) and abs(exponent) <= _MOST_PRODUCTS:
@@ -198,6 +200,6 @@ def _is_condition(node: ast.AST) -> bool:
 
 def _constant(node: ast.AST) -> Any:
     try:
-        return ast.literal_eval(node)  # type: ignore[arg-type]
+        return ast.literal_eval(node)
     except ValueError:
         return None

@@ -3,6 +3,7 @@
 import warnings
 from typing import NamedTuple
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from hushtorch.tables.floating import Floating
 from hushtorch.tables.glm_result import GLMResult
 from hushtorch.tables.rows import Rows, reveal
 from hushtorch.tensors.values import logic, primitives
-from hushtorch.tensors.values.arithmetic import add, encode, rescale, subtract
+from hushtorch.tensors.values.arithmetic import encode, subtract
 from hushtorch.tensors.values.value import EXACT, Value
 from hushtorch.wording import listed
 
@@ -65,7 +66,8 @@ def glm(
             stacklevel=3,
         )
     errors = variances.sqrt() + (torch.nan if is_rounded else 0)
-    return GLMResult.of(formula, family, own.link, int(count), design.names, params, errors)
+    columns = (pd.Series(each.numpy(), design.names) for each in (params, errors))
+    return GLMResult(formula, family, own.link, int(count), *columns)
 
 
 def _centres(design: Design) -> bool:
@@ -75,7 +77,7 @@ def _centres(design: Design) -> bool:
 def _outcome(rows: Rows, design: Design, family: str) -> Floating:
     source = design.response
     name = source.column(source.tree)
-    if name is None or rows.field(name).kind != "category":
+    if name is None or rows.kind(name) != "category":
         return design.evaluator.number(source)
     first, *others = rows.levels(name)
     example = f"I({name if name.isidentifier() else f'Q({name!r})'} == {first!r}) ~ ..."
@@ -109,7 +111,8 @@ def _fit(
     centre = scores.mean(x, is_used).where(encode(is_centred, EXACT, is_used.backend))
     z = scores.scores(x, is_used, centre)
     basis = irls.orthonormal(z.values)
-    found = irls.solve(basis.columns, family, offset and offset.fixed(LINEAR), is_used, steps)
+    shift = offset.fixed(LINEAR) if offset else None
+    found = irls.solve(basis.columns, family, shift, is_used, steps)
 
     # From the basis to the scores, and then to raw units, where the intercept takes the centres.
     transform = Floating.of(basis.transform)
@@ -125,7 +128,9 @@ def _fit(
         params, variances = params * unit, variances * unit * unit
         params = Floating.concatenate([params[:1] + family.scores.centre, params[1:]], 0)
 
-    noise = (_squared_norm(transform @ coefficients) + _squared_norm(coefficients) + 1) * _SCORE_NOISE
+    noise = (
+        _squared_norm(transform @ coefficients) + _squared_norm(coefficients) + 1
+    ) * _SCORE_NOISE
     trace = primitives.total(found.hessian.view(Tensor.diagonal)[:, None], [0], keepdim=True)
     is_rounded = (noise * Floating.of(trace) / width - dispersion * _MOST_NOISE).is_positive()
     problems = _problems_of_data(design, family, count, basis)
@@ -200,9 +205,9 @@ def _release(
         for each in secrets
     ]
     revealed = [each.flatten() for each in reveal(*firsts, *hidden)]
-    for (_, message), bits in zip(problems, revealed, strict=False):
-        if bits.any():
-            terms = [name for name, bit in zip(names, bits, strict=False) if bit]
+    for (_, message), shown in zip(problems, revealed, strict=False):
+        if shown.any():
+            terms = [name for name, bit in zip(names, shown, strict=False) if bit]
             terms = [name for name in terms if name != INTERCEPT] or terms
             raise DataError(message.replace("{}", listed(terms)))
     return revealed[len(problems) :]

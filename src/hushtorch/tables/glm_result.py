@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
-from torch import Tensor
-
 from hushtorch.ranges import require_fraction
 
 
@@ -36,14 +34,6 @@ class GLMResult:
     params: Any
     bse: Any
 
-    @staticmethod
-    def of(
-        formula: str, family: str, link: str, nobs: int, terms: list[str], *columns: Tensor
-    ) -> "GLMResult":
-        import pandas as pd
-
-        return GLMResult(formula, family, link, nobs, *(pd.Series(c.numpy(), terms) for c in columns))
-
     @property
     def df_resid(self) -> int:
         """The rows less the coefficients."""
@@ -67,6 +57,9 @@ class GLMResult:
 
         Returns:
             A DataFrame by term, with the lower bounds in column 0 and the upper in column 1.
+
+        Raises:
+            UsageError: `alpha` is not between 0 and 1.
         """
         import pandas as pd
 

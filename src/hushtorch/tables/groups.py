@@ -24,6 +24,14 @@ class SharedGroups:
 
     Each method reveals one result, laid out as in pandas. A gap is skipped, and a group with no
     rows is left out.
+
+    Args:
+        rows: The table's.
+        by: The columns whose values make the groups.
+        chosen: The columns to summarise. By default all the others that suit the method.
+
+    Raises:
+        UsageError: A column's values are not listed in the schema, or the groups are too many.
     """
 
     def __init__(self, rows: Rows, by: Sequence[str], chosen: str | list[str] | None = None):
@@ -78,7 +86,7 @@ class SharedGroups:
             members = self._members()
             sums, occurs = reveal(rows.numbers(names)[0].sums_over(members), _any(members))
         is_whole = [
-            rows.field(name).kind != "number" and own.abs().max() < _EXACT_SUMS
+            rows.kind(name) != "number" and own.abs().max() < _EXACT_SUMS
             for name, own in zip(names, sums.T, strict=True)
         ]
         columns = [s.round().long() if w else s for s, w in zip(sums.T, is_whole, strict=True)]
@@ -99,7 +107,7 @@ class SharedGroups:
             secret = x.sums_over(members) / Floating.of(counts)
             means, is_defined, occurs = reveal(secret, logic.less(0, counts), _any(members))
         columns = [
-            dates(own) if rows.field(name).kind == "date" else own
+            dates(own) if rows.kind(name) == "date" else own
             for name, own in zip(names, _defined(means, is_defined).T.numpy(), strict=True)
         ]
         return self._frame(names, columns, occurs)
@@ -127,9 +135,9 @@ class SharedGroups:
     def _names(self, method: str, suits: Callable[[str], bool]) -> list[str]:
         rows, chosen = self._rows, [self._chosen] if isinstance(self._chosen, str) else self._chosen
         for name in chosen or ():
-            if not suits(kind := rows.field(name).kind):
+            if not suits(kind := rows.kind(name)):
                 raise UsageError(f"{name!r} is a {kind}, which has no {method}. Leave it out.")
-        others = [n for n in rows.columns if n not in self._by and suits(rows.field(n).kind)]
+        others = [n for n in rows.columns if n not in self._by and suits(rows.kind(n))]
         if not (names := others if chosen is None else chosen):
             raise UsageError(f"there is no column to {method}. For numbers of rows, use size().")
         return names

@@ -1,10 +1,11 @@
 """A table as a matrix of ring words, which is what its owner shares.
 
-Each column has a word for its whole part, which for a category is the rank of its name. A number
+Each column has a word for its whole part, which for a category is its `codes` entry. A number
 or a date has another for its fraction, and a column that may have gaps one that is 0 in a gap. So
 integers stay exact, and no choice of scale tells anything of the values.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -45,7 +46,9 @@ def words_of(table: Table, names: Sequence[str]) -> Tensor:
         if field.kind == "text":
             continue
         values, gaps = table.typed(field.name)
-        values = np.where(gaps, 0, _ranks(field)[values] if field.kind == "category" else values)
+        values = np.where(
+            gaps, 0, np.take([*codes(field).values()], values) if field.levels else values
+        )
         _require_in_range(table, field, values)
         whole, fraction = split(values)
         for part, words in [("whole", whole), ("fraction", fraction), ("present", ~gaps)]:
@@ -60,10 +63,17 @@ def split(values: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return whole.astype(np.int64), np.round(np.ldexp(values - whole, BITS)).astype(np.int64)
 
 
-def _ranks(field: Field) -> NDArray[np.int64]:
-    """Owners may list their categories in any order, so the words follow that of the names."""
-    rank = {name: place for place, name in enumerate(sorted(field.levels))}
-    return np.array([rank[name] for name in field.levels])
+def codes(field: Field) -> dict[str, int]:
+    """A category's word for each level. Owners may list those in any order, so it is by name."""
+    if has_numbers(field):
+        return {name: int(name) for name in field.levels}
+    ranks = {name: rank for rank, name in enumerate(sorted(field.levels))}
+    return {name: ranks[name] for name in field.levels}
+
+
+def has_numbers(field: Field) -> bool:
+    """False only for a category with names. One of integers, such as grades, is both."""
+    return all(re.fullmatch(r"0|-?[1-9][0-9]{0,11}", name) for name in field.levels)
 
 
 def _require_in_range(table: Table, field: Field, values: NDArray[Any]) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hushtorch.data.schema import Field
+from hushtorch.data.schema import Field, Kind
 from hushtorch.errors import UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tables import floating
 from hushtorch.tables.cells import Cells, Mask, both
 from hushtorch.tables.floating import Floating
+from hushtorch.tables.layout import has_numbers
 from hushtorch.tensors import operands
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.values import logic, primitives
@@ -41,6 +42,11 @@ class Rows:
     def field(self, name: str) -> Field:
         return self.stored(name).field
 
+    def kind(self, name: str) -> Kind:
+        """As pandas would see it: a category of integers holds integers."""
+        field = self.field(name)
+        return "integer" if field.levels and has_numbers(field) else field.kind
+
     def stored(self, name: str) -> Cells:
         if not isinstance(name, str) or name not in self.columns:
             raise UsageError(
@@ -60,7 +66,7 @@ class Rows:
         return mask or logic.as_bit(primitives.constant(self.backend, 1, EXACT, (self.count,)))
 
     def numbers(self, names: Sequence[str]) -> tuple[Floating, Value]:
-        """[rows, names]: the values, with zeros in the gaps, and the bits that say where none is."""
+        """[rows, names]: the values, with zeros in the gaps, and a bit that is 0 in a gap."""
         columns = [self.cells(name) for name in names]
         zeros = primitives.constant(self.backend, 0, EXACT).expand((self.count,))
         wholes = side_by_side([each.whole for each in columns])
@@ -72,8 +78,7 @@ class Rows:
         """The values that a column can have, as pandas would show them."""
         field = self.field(name)
         if field.kind == "category":
-            is_numeric = field.notation.has_numeric_codes and not field.notation.codes
-            return [*map(_number if is_numeric else str, field.levels)]
+            return sorted(map(int, field.levels)) if has_numbers(field) else [*field.levels]
         if field.kind == "boolean":
             return [False, True]
         values: Sequence[float] | None = (self.values or {}).get(name)
@@ -128,7 +133,3 @@ def reveal(*secrets: Floating | Value) -> list[Tensor]:
         floating.decode(next(shown), next(shown)) if isinstance(each, Floating) else next(shown)
         for each in secrets
     ]
-
-
-def _number(text: str) -> float:
-    return int(text) if text.lstrip("-").isdigit() else float(text)

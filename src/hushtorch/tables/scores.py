@@ -15,7 +15,7 @@ _ROUNDING_DIGITS = 12
 """A column is constant if its deviations are so many hexadecimal digits below its values."""
 
 
-class Scores(NamedTuple):
+class UnitScores(NamedTuple):
     values: Value
     """(x - centre) * gain, and zero in a gap. A column's norm is about 1, or it is all zero."""
     centre: Floating
@@ -32,7 +32,7 @@ def mean(x: Floating, is_present: Value) -> Floating:
     return x.sum(0) / Floating.of(count(is_present))
 
 
-def scores(x: Floating, is_present: Value, centre: Floating) -> Scores:
+def scores(x: Floating, is_present: Value, centre: Floating) -> UnitScores:
     """For [rows, columns] with an exponent for each column, and a centre within their range."""
     shifted = subtract(x.mantissa, centre.mantissa_at(x.exponent))
     deviations = normalise(logic.select(is_present, shifted), x.exponent)
@@ -47,7 +47,7 @@ def scores(x: Floating, is_present: Value, centre: Floating) -> Scores:
     factor = checks.bounded(logic.select(varies, factor), 2.0 ** (SCORE.scale + 5))
     values = product_in(EXACT, deviations.mantissa, factor.read_as(MANTISSA)).read_as(SCORE)
     gain = normalise(factor, subtract(0, deviations.exponent)) * 2.0 ** -(BITS + SCORE.scale)
-    return Scores(checks.bounded(values, 1.01), centre, gain)
+    return UnitScores(checks.bounded(values, 1.01), centre, gain)
 
 
 @checks.proven()

@@ -8,6 +8,7 @@ import torch
 from hushtorch.data.schema import Schema, SchemaLike
 from hushtorch.data.table import read_table
 from hushtorch.errors import DataError, UsageError
+from hushtorch.extras import require_extra
 from hushtorch.runtime.coordinator.directory import Party
 from hushtorch.tables.layout import word_names, words_of
 from hushtorch.tables.table import SharedTable
@@ -63,12 +64,13 @@ def share_table(
 
 
 def words_tag(name: str) -> str:
-    """The only tag of a hosted table's words, so that no search for its other tensors finds them."""
+    """The only tag of a hosted table's words, so that no other search finds them."""
     return f"#words:{name}"
 
 
 def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None) -> SharedTable:
     """The owners' rows, in the order of their names, with the first one's order of columns."""
+    require_extra("tables", "pandas")
     listings = cluster.catalogue(tag)
     if isinstance(owners, str) or (owners is not None and not owners):
         raise UsageError('owners must list their names, as in owners=["north", "south"]')
@@ -83,9 +85,10 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None) -> Shared
             raise DataError(f"{name!r} hosts no data as {tag!r}. Only {listed([*listings])} do.")
         if listings[name].schema is None:
             raise DataError(f"what {name!r} hosts as {tag!r} is not a table with a header")
-    schema = listings[names[0]].schema
+    schemas = {name: listings[name].schema.without(*listings[name].key) for name in names}
+    schema = schemas[names[0]]
     for name in names[1:]:
-        if how := schema.difference(listings[name].schema, names[0], name):
+        if how := schema.difference(schemas[name], names[0], name):
             raise DataError(f"the owners' schemas differ: {how}. Have them use the same one.")
     _require_words(schema, repr(tag))
     if len(cluster.holders) < 2 or cluster.dealer is None:
@@ -95,7 +98,7 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None) -> Shared
     for name in names:
         (pointer,) = cluster[name].search(words_tag(listings[name].name))
         words = get(share(pointer, *cluster.holders, crypto_provider=cluster.dealer))
-        own = word_names(listings[name].schema.fields)
+        own = word_names(schemas[name].fields)
         parts.append(words if own == order else words[:, [*map(own.index, order)]])
     return SharedTable(schema, torch.cat(parts))
 

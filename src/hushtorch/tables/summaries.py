@@ -14,7 +14,15 @@ from hushtorch.tables.cells import Cells
 from hushtorch.tables.floating import BITS, Floating
 from hushtorch.tables.rows import Rows, reveal, side_by_side
 from hushtorch.tensors.functions.elementary import product_in
-from hushtorch.tensors.values import checks, logic, lookup, primitives, rounding, sorting, tournament
+from hushtorch.tensors.values import (
+    checks,
+    logic,
+    lookup,
+    primitives,
+    rounding,
+    sorting,
+    tournament,
+)
 from hushtorch.tensors.values.arithmetic import add, encode_public, subtract
 from hushtorch.tensors.values.value import EXACT, Format, Value
 
@@ -26,13 +34,13 @@ _LEAST_VARIANCE = 2.0**-46
 
 def describe(rows: Rows, percentiles: Sequence[float] | None, include: Any, exclude: Any) -> Any:
     # Pandas chooses the rows and columns, and checks the options, for a table of the same types.
-    types = {name: _DTYPES.get(rows.field(name).kind, "float64") for name in rows.columns}
+    types = {name: _DTYPES.get(rows.kind(name), "float64") for name in rows.columns}
     example = pd.DataFrame({name: np.zeros(1).astype(kind) for name, kind in types.items()})
     try:
         layout = example.describe(percentiles, include, exclude)
     except (TypeError, ValueError) as error:
         raise UsageError(f"describe cannot take these options: {error}") from None
-    counted = [name for name in layout if rows.field(name).kind in ("category", "boolean")]
+    counted = [name for name in layout if rows.kind(name) in ("category", "boolean")]
     measured = [name for name in layout if name not in counted]
     shown = [label for label in layout.index if label.endswith("%")]
     given = np.array([*([] if percentiles is None else percentiles), 0.25, 0.5, 0.75], float)
@@ -52,7 +60,7 @@ def describe(rows: Rows, percentiles: Sequence[float] | None, include: Any, excl
         values = torch.cat([sums / counts, deviations, ordered]).where(counts > 0, torch.nan)
         for name, count, own in zip(measured, counts[0].tolist(), values.T.numpy(), strict=True):
             labelled = pd.Series(own, ["mean", "std", "min", *shown, "max"])
-            if rows.field(name).kind == "date":
+            if rows.kind(name) == "date":
                 labelled = dates(labelled.drop("std"))
             columns[name] = {"count": count, **labelled}
     return pd.DataFrame({name: pd.Series(columns[name]) for name in layout}, layout.index)
@@ -69,8 +77,10 @@ def _statistics(rows: Rows, names: Sequence[str], quantiles: Sequence[float]) ->
     counts = scores.count(is_present)
     everyone, sizes = rows.bits(None)[:, None], Floating.of(counts)
     variances = scores.squared_deviations(x, is_present, everyone, sizes) / (sizes - 1)
-    is_date = torch.tensor([rows.field(name).kind == "date" for name in names])
-    variances = variances.where(primitives.store(rows.backend, (~is_date).long(), EXACT, torch.bool))
+    is_date = torch.tensor([rows.kind(name) == "date" for name in names])
+    variances = variances.where(
+        primitives.store(rows.backend, (~is_date).long(), EXACT, torch.bool)
+    )
     return [counts, x.sum(0), variances, _quantiles(x, is_present, counts, quantiles)]
 
 
@@ -122,7 +132,7 @@ def corr(rows: Rows) -> Any:
 
 
 def numeric(rows: Rows) -> list[str]:
-    return [name for name in rows.columns if rows.field(name).kind not in ("category", "date")]
+    return [name for name in rows.columns if rows.kind(name) not in ("category", "date")]
 
 
 def crosstab(rows: Rows, index: str, columns: str) -> Any:
@@ -135,29 +145,30 @@ def crosstab(rows: Rows, index: str, columns: str) -> Any:
 
 
 def histogram(rows: Rows, name: str, bins: int | Sequence[Any]) -> Any:
-    if (field := rows.field(name)).kind in ("category", "boolean"):
-        raise UsageError(f"{name!r} is a {field.kind}: count it with groupby({name!r}).size()")
+    if (kind := rows.kind(name)) in ("category", "boolean"):
+        raise UsageError(f"{name!r} is a {kind}: count it with groupby({name!r}).size()")
     cells = rows.cells(name)
     edges = _edges(rows, cells, bins)
     past_last = cells.compare(">", edges[-1])
     reached = primitives.total(side_by_side([cells.reaches(edges[:-1]), past_last]), [0])
     (counts,) = reveal(subtract(reached[:-1], reached[1:]))
-    breaks = dates(np.array(edges)) if field.kind == "date" else edges
+    breaks = dates(np.array(edges)) if kind == "date" else edges
     index = pd.IntervalIndex.from_breaks(breaks, closed="left", name=name)
     return pd.DataFrame({"count": counts.numpy()}, index)
 
 
-def _edges(rows: Rows, cells: Cells, bins: int | Sequence[Any]) -> list[float]:
+def _edges(rows: Rows, cells: Cells, bins: Any) -> list[float]:
     field = cells.field
-    count = bins if isinstance(bins, numbers.Integral) else np.size(bins) - 1
+    count = int(bins) if isinstance(bins, numbers.Integral) else np.size(bins) - 1
     if not 1 <= count <= _MOST_BINS:
         raise UsageError(f"bins must be a number from 1 to {_MOST_BINS}, or a list of their edges")
     if not isinstance(bins, numbers.Integral):
-        edges = [*map(cells.number_of, bins)]  # type: ignore[arg-type]
+        edges = [*map(cells.number_of, bins)]
         if sorted({*edges}) != edges:
             raise UsageError(f"the edges of the bins must rise, and {bins!r:.80} do not")
         return edges
-    own = (rows.values or {}).get(field.name) or [None]
+    own: Sequence[float | None] = (rows.values or {}).get(field.name) or [None]
+    own = rows.levels(field.name) if field.levels else own
     low = own[0] if field.minimum is None else field.minimum
     high = own[-1] if field.maximum is None else field.maximum
     if low is None or high is None:

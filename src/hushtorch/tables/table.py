@@ -48,7 +48,6 @@ class SharedTable:
     def __init__(
         self, schema: Schema, words: Tensor, values: Mapping[str, Sequence[float]] | None = None
     ) -> None:
-        require_extra("tables", "pandas", "formulaic")
         assert isinstance(words, SharedTensor)
         matrix, fields = words._read_encoded(), [f for f in schema.fields if f.kind != "text"]
         by_name = {name: matrix[:, at] for at, name in enumerate(word_names(fields))}
@@ -104,6 +103,9 @@ class SharedTable:
 
         Returns:
             A table with the columns of both.
+
+        Raises:
+            UsageError: They differ in length or holders, or have a name in common.
         """
         own, theirs = self._rows, other._rows
         if (own.count, own.backend) != (theirs.count, theirs.backend):
@@ -123,6 +125,10 @@ class SharedTable:
 
         Returns:
             A table of the same length, in which the other rows count for nothing.
+
+        Raises:
+            UsageError: The mask is not a bool for each row.
+            PlacementError: It has other holders.
         """
         if not isinstance(mask, Tensor) or (mask.dtype, mask.shape) != (torch.bool, (len(self),)):
             raise UsageError(
@@ -131,11 +137,9 @@ class SharedTable:
         rows = self._rows
         with rows.computing("where"):
             if isinstance(mask, SharedTensor) and mask._backend != rows.backend:
-                raise PlacementError(
-                    f"the mask is {mask._backend.describe()}, and the table {rows.backend.describe()}"
-                )
-            (bits,) = map(operands.to_operand, [*operands.encoded_among([mask])] or [mask])
-            if isinstance(bits, Tensor):
+                raise PlacementError(f"the mask is {mask._backend.describe()}, unlike the table")
+            list(operands.encoded_among([mask]))  # It refuses a pointer.
+            if isinstance(bits := operands.to_operand(mask), Tensor):
                 bits = arithmetic.encode(bits, EXACT, rows.backend)
             return self._with(kept=both(rows.kept, logic.as_bit(bits)))
 
@@ -150,7 +154,7 @@ class SharedTable:
         """
         with self._rows.computing("has"):
             mask = self._rows.having(*names)
-            return mask and as_tensor(mask, torch.bool)
+            return as_tensor(mask, torch.bool) if mask else None
 
     def features(self, *names: str) -> list[str]:
         """Names the columns of `tensor`.
@@ -282,6 +286,7 @@ class SharedTable:
             DataError: Columns are collinear, the outcome is separated or outside the family's
                 range, there are too few rows, or the fit did not converge.
         """
+        require_extra("tables", "formulaic")
         from hushtorch.tables.glm import glm
 
         with self._rows.computing("glm"):
