@@ -47,6 +47,7 @@ nav:
       - encrypted.md
       - training.md
       - command.md
+      - join.md
       - checkpoints.md
       - remote.md
       - federated.md

@@ -50,8 +50,16 @@ EXAMPLES = list(examples())
 @pytest.fixture
 def cluster_file(tmp_path, monkeypatch):
     """Three running workers, and a `cluster.toml` for them in the working folder."""
-    workers = {name: {} for name in ("north", "south", "east")}
-    with Parties(tmp_path, workers, holders=["north", "south"], dealer="east") as parties:
+    roles = {"holders": ["north", "south"], "dealer": "east"}
+    tables = {
+        "north": ("accounts", "id,income\n1,900\n2,800\n3,700"),
+        "south": ("purchases", "id,spent\n3,10\n4,20\n1,30"),
+    }
+    workers = {"east": {}}
+    for owner, (name, text) in tables.items():
+        (path := tmp_path / f"{name}.csv").write_text(text)
+        workers[owner] = {"data": {name: {"path": path, "key": "id"} | roles}}
+    with Parties(tmp_path, workers, **roles) as parties:
         monkeypatch.chdir(parties.cluster_file().parent)
         yield
 

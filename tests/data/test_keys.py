@@ -67,3 +67,9 @@ def test_a_repeated_key_is_shown_by_its_rows_and_not_quoted():
 def test_a_key_that_is_no_column():
     with pytest.raises(DataError, match="the key 'ID' is not one of the columns, 'id'"):
         keys_of(read_table(pd.DataFrame({"id": [1]})), ["ID"])
+
+
+def test_a_key_whose_values_the_schema_lists():
+    schema = {"fields": [{"name": "id", "type": "string", "categories": ["a", "b"]}]}
+    with pytest.raises(DataError, match="a schema is public"):
+        keys_of(read_table(pd.DataFrame({"id": ["a", "b"]}), schema=schema), ["id"])

@@ -30,12 +30,17 @@ def keys_of(table: Table, names: Sequence[str]) -> list[bytes]:
     """Each row's key, normalised. Its parts are stored with their lengths, so none run together.
 
     Raises:
-        DataError: If a column is missing, or a key is empty, rounded or repeated. The message names
-            rows, and never quotes a key.
+        DataError: If a column is missing, or a key is empty, rounded, repeated or public. The
+            message names rows, and never quotes a key.
     """
     if missing := [name for name in names if name not in table.schema]:
         raise DataError(
             f"the key {missing[0]!r} is not one of the columns, {listed(table.schema.names)}"
+        )
+    if all(table.schema[name].kind == "category" for name in names):
+        raise DataError(
+            f"the schema lists every value of the key {all_of(names)}, and a schema is public. "
+            'Remove its "categories".'
         )
     columns = [_normalised(table, name) for name in names]
     keys = [*map(msgspec.msgpack.Encoder().encode, zip(*columns, strict=True))]

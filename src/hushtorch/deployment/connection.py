@@ -23,6 +23,7 @@ from hushtorch.runtime.coordinator.network import open_meters, open_networks
 from hushtorch.runtime.coordinator.worker_proxy import WorkerProxy
 from hushtorch.runtime.transport.link import GOODBYE, Link
 from hushtorch.runtime.transport.tls import Identity
+from hushtorch.tables.join import Names, join
 from hushtorch.tables.sharing import pooled_table
 from hushtorch.tables.table import SharedTable
 from hushtorch.workers import Worker
@@ -137,6 +138,49 @@ class Cluster(WorkerPool):
             PrivacyError: An owner does not allow the cluster file's holders and dealer.
         """
         return pooled_table(self, tag, owners)
+
+    def join(
+        self,
+        left_tag: str,
+        right_tag: str,
+        on: Names = None,
+        *,
+        left_on: Names = None,
+        right_on: Names = None,
+        owners: Sequence[str] | None = None,
+        suffixes: Sequence[str] = ("_x", "_y"),
+    ) -> SharedTable:
+        """The inner join of two owners' tables. Nobody learns a key, or which rows matched.
+
+        Args:
+            left_tag: The name of one owner's table, or one of its tags.
+            right_tag: That of the other's. If two owners use the same, give it twice.
+            on: The key's column or columns. It must be the `key` in both owners' configs, which
+                is also the default.
+            left_on: In place of `on`, if the two configs' keys have different names.
+            right_on: The other owner's names for the same columns.
+            owners: The left owner and the right, if several workers host a tag.
+            suffixes: What to add to the name of a column that both tables have.
+
+        Returns:
+            The rows that match, in a random order, without the key. They are both owners' data.
+
+        Raises:
+            DataError: If no worker hosts a tag, or no row matches.
+            PrivacyError: If an owner does not allow this join, or the dealer is no third party.
+            UsageError: If a tag is ambiguous, or the key is not the one that the configs name.
+            WorkerError: If an owner's keys are empty or repeated. Only its own log says which.
+
+        Examples:
+            >>> with sy.connect("cluster.toml") as cluster:
+            ...     table = cluster.join("accounts", "purchases", on="id")
+            ...     len(table), table.columns
+            (2, ['income', 'spent'])
+        """
+        if (left_on is None) != (right_on is None) or not (on is None or left_on is None):
+            raise UsageError("name the key with on=, or else with both left_on= and right_on=")
+        keys = (on, on) if left_on is None else (left_on, right_on)
+        return join(self, (left_tag, right_tag), keys, owners, suffixes)
 
     def rejoin(self) -> list[str]:
         """Dials the workers that are gone, and links up any that were too busy for that before.

@@ -30,12 +30,14 @@ from hushtorch.policy.approval_queue import ApprovalQueue
 from hushtorch.policy.consent import ConsentService
 from hushtorch.policy.datasets import Listing
 from hushtorch.policy.federation.owner import Owner
+from hushtorch.policy.join import JoinService
 from hushtorch.policy.lineage import Lineage
 from hushtorch.policy.node import GuardedNode
 from hushtorch.policy.release import CONSENT
 from hushtorch.policy.state_folder import StateFolder
 from hushtorch.policy.store import GuardedStore, SearchableData
 from hushtorch.runtime.devices import parse_device
+from hushtorch.runtime.joining import JOIN
 from hushtorch.runtime.party.resources import keep_freed_memory
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.party.serving import serve_commands
@@ -83,6 +85,7 @@ class Session:
             CATALOGUE: Service(str, self._catalogue),
             SAVES: saves,
             CONSENT: ConsentService(node),
+            JOIN: JoinService(node, self._hosted),
             **Owner(node, transport, self._hosted, self._approvals).services,
         }
 

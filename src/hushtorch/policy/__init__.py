@@ -10,6 +10,7 @@ Pointers and shares
     store, taint    Labels on plain tensors. An op that fails on private data seems to succeed.
     node            Labels on shares. The holders must agree on a value before they reveal it.
     label_transfer  A label follows its tensor when that is shared or moved.
+    join            `JoinService._allowed` says whether a table may be joined with another's.
     enforcement     The two refusals: no release without a grant, no sharing with other parties.
     consent         How a grant is obtained. `ConsentService._decide` says what leaves unasked.
     release         What an owner is shown, and the messages that ask for it.

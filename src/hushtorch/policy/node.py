@@ -92,8 +92,11 @@ class GuardedNode(Node):
         packed = PackedLabel(None, label)
         if label and not label.startswith(NO_OWNER):
             packed = msgspec.msgpack.decode(label, type=PackedLabel)
-        self._drop_shares([share_id])
-        self.shares[share_id], self._labels[share_id] = share, TaintLabel(*packed)
+        self.keep(share_id, share, packed)
+
+    def keep(self, share_id: int, share: Tensor, label: PackedLabel) -> None:
+        """Stores a share that no primitive made, in place of any that had this id."""
+        self.shares[share_id], self._labels[share_id] = share, TaintLabel(*label)
 
     def _drop_shares(self, ids: Sequence[int]) -> None:
         """Drops any shares with these ids, or one could stay under the label of a failed result."""
