@@ -1,6 +1,9 @@
-"""From a text file to rows of cells, whatever its encoding and separator."""
+"""From a text file to rows of cells, whatever its separator.
 
-import codecs
+The csv module splits the rows, as `pandas.read_csv` would hide damage: it pads a row that is cut
+short, ends a cell at a NUL, and lets a stray quotation mark join rows.
+"""
+
 import csv
 import re
 from collections.abc import Iterable, Iterator
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hushtorch.data.decimals import is_number
-from hushtorch.data.parts import reading
+from hushtorch.data.text_files import ENCODING_FIX, open_text
 from hushtorch.errors import DataError
 
 SAMPLE_ROWS = 100  # The separator and the header are judged from this many.
@@ -17,72 +20,79 @@ _SEPARATORS = "\t;|,"  # Commas last, as they are also found inside numbers.
 
 
 class Row(NamedTuple):
-    number: int  # As a spreadsheet shows it.
-    cells: list[str]  # Without the empty cells at the end.
-    length: int  # The number of cells, counting those.
+    number: int
+    """As a spreadsheet shows it."""
+    cells: list[str]
+    """Without the empty cells at the end."""
+    length: int
+    """The number of cells, counting those."""
 
 
-def read_rows(path: Path) -> tuple[str, Iterator[Row]]:
-    """The separator, and the rows that are not blank. A space stands for any run of spaces."""
-    lines = _lines(path)
-    head = list(islice(lines, SAMPLE_ROWS))
-    if head and (declared := re.match(r'"?sep=([^\r\n"])', head[0], re.IGNORECASE)):
-        separator, head = declared[1], head[1:]
-    else:
-        separator = _separator([line for line in head if line.strip()])
-    return separator, _rows(path, chain(head, lines), separator)
+class TextRows:
+    """Iterates once over a file's rows, blank ones included. A space separates as any run does."""
 
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path, self.ends_a_line = path, True
+        lines = self._read_lines(encoding)
+        head = list(islice(lines, SAMPLE_ROWS))
+        head[:1] = [line.removeprefix("\ufeff") for line in head[:1]]
+        if head and (declared := re.match(r'"?sep=([^\r\n"])', head[0], re.IGNORECASE)):
+            self.separator, head = declared[1], head[1:]
+        else:
+            self.separator = _separator([line for line in head if line.strip()])
+        self._lines: Iterable[str] = chain(head, lines)
 
-def _lines(path: Path) -> Iterator[str]:
-    with reading(path, "a text table"), path.open(encoding=encoding_of(path), newline="") as file:
-        for line in file:
-            if "\0" in line:
-                raise DataError(f"{path} is not a text table. Save it as CSV, in UTF-8.")
-            yield line
-
-
-def encoding_of(path: Path) -> str:
-    """Excel writes UTF-8, UTF-16 with a mark, or Windows-1252."""
-    with path.open("rb") as file:
-        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
+    def __iter__(self) -> Iterator[list[str]]:
+        lines = self._lines
+        if self.separator == " ":
+            lines = (line.strip().replace("\t", " ") for line in lines)
+        # Strict, or a quote that is never closed would swallow the rows under it.
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        number = 1
         try:
+            for cells in reader:
+                yield cells
+                number += 1
+        except csv.Error as error:
+            raise DataError(
+                f"{self._path}, row {number}: a quotation mark is out of place or never closed "
+                f"({error}). Correct it, or save the file again as CSV."
+            ) from None
+
+    def _read_lines(self, encoding: str | None) -> Iterator[str]:
+        line = "\n"
+        with open_text(self._path, encoding, "a text table") as file:
             for line in file:
-                line.decode()
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
+                if "\0" in line:
+                    raise DataError(f"{self._path} is not a text table. {ENCODING_FIX}")
+                yield line
+        self.ends_a_line = line.endswith(("\r", "\n"))
+
+
+def sample_of(rows: Iterable[list[str]]) -> list[Row]:
+    """The first rows that are not blank."""
+    trimmed = (_trimmed(number, cells) for number, cells in enumerate(rows, 1))
+    return list(islice((row for row in trimmed if row.cells), SAMPLE_ROWS))
+
+
+def _trimmed(number: int, cells: list[str]) -> Row:
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return Row(number, cells[:end], len(cells))
 
 
 def _separator(lines: list[str]) -> str:
-    splits = {
-        separator: sum(
-            len(next(csv.reader([line[:10_000]], delimiter=separator))) > 1 for line in lines
-        )
+    widths = {
+        separator: [len(next(csv.reader([line[:10_000]], delimiter=separator))) for line in lines]
         for separator in _SEPARATORS
     }
+    splits = {separator: sum(width > 1 for width in each) for separator, each in widths.items()}
     splits[" "] = sum(
         len(words := line.split()) > 1 and any(map(is_number, words[:2])) for line in lines
     )
     most = max(splits.values())
-    return next((separator for separator, count in splits.items() if 2 * count > most), ",")
-
-
-def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
-    if separator == " ":
-        lines = (line.strip().replace("\t", " ") for line in lines)
-    # Strict, or a quote that is never closed would swallow the rows under it.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    number = 0
-    try:
-        for number, cells in enumerate(reader, 1):
-            length = len(cells)
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if cells:
-                yield Row(number, cells, length)
-    except csv.Error as error:
-        raise DataError(
-            f"{path}, row {number + 1}: a quotation mark is out of place or never closed "
-            f"({error}). Correct it, or save the file again as CSV."
-        ) from None
+    found = next((separator for separator, count in splits.items() if 2 * count > most), ",")
+    # A category may hold a semicolon or a bar, but not so that all rows have as many.
+    are_commas_regular = len(set(widths[","])) == 1 and splits[","] > 0
+    return "," if are_commas_regular and splits[found] < len(lines) else found

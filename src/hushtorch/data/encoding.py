@@ -44,11 +44,13 @@ class Encoding(msgspec.Struct, frozen=True, omit_defaults=True):
         fills: For each field, the value that fills its gaps.
         is_inferred: Whether it was found in the values, and so reveals something of them. If it
             was, a new category or gap in other rows is a warning. If not, it is an error.
+        label: The name of the column that was the label, if it is known.
     """
 
     fields: tuple[Field, ...]
     fills: tuple[float, ...]
     is_inferred: bool = False
+    label: str | None = None
 
     def __post_init__(self) -> None:
         if len(self.fills) != len(self.fields):
@@ -141,17 +143,39 @@ class Encoding(msgspec.Struct, frozen=True, omit_defaults=True):
         Returns:
             A float64 matrix, with a column for each feature.
         """
-        features = self.features
-        matrix = np.empty((len(columns[0].gaps), len(features)))
-        for index, feature in enumerate(features):
-            values, gaps = columns[feature.column]
-            if feature.is_flag:
-                matrix[:, index] = gaps
-            elif feature.level is not None:
-                matrix[:, index] = (values == feature.level) & ~gaps
-            else:
-                matrix[:, index] = np.where(gaps, self.fills[feature.column], values)
-        return torch.from_numpy(matrix)
+        raw = np.stack([np.where(gaps, np.nan, values) for values, gaps in columns], axis=1)
+        return EncodedRows(self, torch.from_numpy(raw)).exact(slice(None))
+
+
+class EncodedRows:
+    """Rows that are encoded as they are taken, so that one-hot inputs need no memory until then.
+
+    `raw` is float64, with a column for each field, NaN in a gap, and a category as its index.
+    """
+
+    def __init__(self, encoding: Encoding, raw: Tensor) -> None:
+        features, self._raw = encoding.features, raw
+        self.shape = (len(features),)
+        self._columns = torch.tensor([feature.column for feature in features])
+        self._fills = torch.tensor(encoding.fills, dtype=torch.float64)[self._columns]
+        self._flags = torch.tensor([feature.is_flag for feature in features])
+        self._levels = torch.tensor([-1 if f.level is None else f.level for f in features])
+        self._is_plain = encoding.is_plain and not raw.isnan().any()
+
+    def __len__(self) -> int:
+        return len(self._raw)
+
+    def take(self, indices: Tensor) -> Tensor:
+        return self.exact(indices).to(torch.float32)
+
+    def exact(self, indices: Tensor | slice) -> Tensor:
+        """As float64."""
+        if self._is_plain:
+            return self._raw[indices]
+        rows = self._raw[indices][..., self._columns]
+        gaps = rows.isnan()
+        inputs = torch.where(self._levels < 0, self._fills.where(gaps, rows), rows == self._levels)
+        return torch.where(self._flags, gaps, inputs)
 
 
 def _features(field: Field, at: int) -> list[Feature]:

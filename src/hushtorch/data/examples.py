@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from hushtorch.data.encoding import EncodedRows, Encoding
 from hushtorch.data.parts import Inputs, Place
 
 
@@ -16,8 +17,11 @@ class Examples(Dataset[tuple[Tensor, Tensor] | Tensor]):
 
     Attributes:
         classes: The name of each class, in the order of their numbers.
-        labels: Each example's class number, or None if there are no labels.
+        labels: Each example's class number, or for regression its target as float64. None if
+            there are no labels.
         columns: The features' names, for a table with a header.
+        encoding: How a table's columns became the features.
+        label: Which of a table's columns was the label: its name, or else as in "column 3".
     """
 
     classes: tuple[str, ...]
@@ -28,6 +32,14 @@ class Examples(Dataset[tuple[Tensor, Tensor] | Tensor]):
     _rows: Tensor  # Indices into `_inputs`, which all subsets have in common.
     classes_are_inferred: bool = False
     """Whether the classes were found among the labels, and not given or fixed by the format."""
+    encoding: Encoding | None = None
+    label: str | None = None
+
+    @property
+    def task(self) -> str:
+        """Either "regression", if the labels are floats, or "classification"."""
+        is_float = self.labels is not None and self.labels.is_floating_point()
+        return "regression" if is_float else "classification"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,17 +53,22 @@ class Examples(Dataset[tuple[Tensor, Tensor] | Tensor]):
         inputs, labels = self.batch(torch.tensor([index]))
         return inputs[0] if labels is None else (inputs[0], labels[0])
 
-    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor | None]:
+    def batch(self, indices: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor | None]:
         """Reads several examples at once, into new memory.
 
         Args:
             indices: Their numbers.
+            dtype: With float64, a table's values come unrounded, as for standardising them.
 
         Returns:
-            The inputs as float32, and the labels as int64 or None.
+            The inputs, and the labels or None. Class numbers are int64.
         """
         chosen = self.subset(indices)
-        return self._inputs.take(chosen._rows), chosen.labels
+        read = self._inputs.exact if isinstance(self._inputs, EncodedRows) else self._inputs.take
+        labels = chosen.labels
+        if labels is not None and labels.is_floating_point():
+            labels = labels.to(dtype)
+        return read(chosen._rows).to(dtype), labels
 
     def subset(self, indices: Tensor) -> Self:
         """Selects examples without copying their inputs.
@@ -78,6 +95,7 @@ class Examples(Dataset[tuple[Tensor, Tensor] | Tensor]):
 
     def __repr__(self) -> str:
         labels = "unlabelled" if self.labels is None else f"{len(self.classes)} classes"
+        labels = "regression" if self.task == "regression" else labels
         return f"Examples({len(self)} of shape {self.shape}, {labels})"
 
 
@@ -92,3 +110,8 @@ class Splits:
 
     train: Examples | None
     test: Examples | None
+
+    @property
+    def label(self) -> str | None:
+        """Which of a table's columns was the label."""
+        return next((each.label for each in (self.train, self.test) if each is not None), None)

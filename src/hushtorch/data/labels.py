@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from hushtorch.data.decimals import is_number
 from hushtorch.data.parts import Part, Place
 from hushtorch.errors import DataError, UsageError
 from hushtorch.wording import listed
@@ -17,6 +18,10 @@ _MISSING = {"", "?", "-", "na", "n/a", "<na>", "nan", "null", "inf", "+inf", "-i
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]+!)")
 # Above this, sparse labels are codes or years, and a model has no output for each number.
 _MOST_UNUSED_NUMBERS = 1000
+REGRESSION_FIX = (
+    'To predict a quantity, pass task="regression" (--task regression on the command). If the '
+    "label is another column, name it with label= (--label)."
+)
 
 
 def class_name(label: object) -> str:
@@ -49,10 +54,7 @@ def _first_problem(names: list[str]) -> tuple[str, str] | None:
         if name.lower() in _MISSING or _SPREADSHEET_ERROR.fullmatch(name):
             return name, f"the label is missing ({name!r}). Fill it in, or delete the row."
         if _NUMBER.fullmatch(name) and not _WHOLE.fullmatch(name):
-            return name, (
-                f"the label {name} is not a whole number or text. The task is classification: "
-                "check that these are the labels."
-            )
+            return name, f"the label {name} is not a whole number or text. {REGRESSION_FIX}"
         # Single letters are spared, as "a" and "A" are two classes of handwriting.
         loosely = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
         other = spellings.setdefault(loosely, name)
@@ -62,6 +64,7 @@ def _first_problem(names: list[str]) -> tuple[str, str] | None:
     numbers = [name for name in names if _WHOLE.fullmatch(name)]
     if words and numbers:
         odd = min(words, numbers, key=len)[0]
+        fix += f" {REGRESSION_FIX}" * is_number(odd if odd in words else "")
         return odd, f"the labels mix numbers and text, as in {numbers[0]} and {words[0]!r}. {fix}"
     return None
 
@@ -81,9 +84,21 @@ def found_classes(first: Part, *others: Part) -> tuple[str, ...]:
     if not names or not all(map(_WHOLE.fullmatch, names)):
         return tuple(sorted(names))
     names.update(*(part.labels or () for part in others))
-    numbers = sorted(int(name) for name in names if _WHOLE.fullmatch(name))
+    return whole_classes(sorted(int(name) for name in names if _WHOLE.fullmatch(name)))
+
+
+def whole_classes(numbers: Sequence[int]) -> tuple[str, ...]:
+    """Sorted labels keep their own numbers if few would go unused."""
     keeps_numbers = numbers[0] >= 0 and numbers[-1] - len(numbers) < _MOST_UNUSED_NUMBERS
     return tuple(map(str, range(numbers[-1] + 1) if keeps_numbers else numbers))
+
+
+def as_targets(labels: list[str], place: Place) -> Tensor:
+    """For regression on a source that is not a table."""
+    for row, label in enumerate(labels):
+        if not _NUMBER.fullmatch(label):
+            raise DataError(f"{place(row)}: the label {label!r} is not a number, as regression needs")
+    return torch.tensor([float(label.replace(",", ".")) for label in labels], dtype=torch.float64)
 
 
 def numbered(labels: list[str], classes: Sequence[str], place: Place) -> Tensor:

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from hushtorch.data import arrays, cifar, folders, idx, images, named, tables
+from hushtorch.data import arrays, cifar, folders, idx, images, named, table_files
 from hushtorch.data.catalogue import NAMES, SETS
+from hushtorch.data.encoding import Encoding
 from hushtorch.data.examples import Examples, Splits
-from hushtorch.data.labels import found_classes, given_classes, numbered
+from hushtorch.data.labels import as_targets, found_classes, given_classes, numbered
 from hushtorch.data.parts import LabelColumn, Part, Parts
 from hushtorch.data.pixels import Pixels, Transform
+from hushtorch.data.schema import SchemaLike
+from hushtorch.data.table import is_frame, require_pandas
+from hushtorch.data.table_options import Dropped, TableOptions
 from hushtorch.data.trees import FileTree
 from hushtorch.errors import DataError, UsageError
 
@@ -23,31 +28,34 @@ Source = str | PathLike[str]
 @dataclass(frozen=True)
 class _ReadOptions:
     data_dir: Source | None
-    label: str | int | None
-    labelled: bool
-    decimal: str | None
-    columns: Sequence[str] | None
-    trusted: bool  # The labels will be checked against known classes.
     transform: Transform
+    table: TableOptions
     label_column: LabelColumn | None = None
 
 
 def load(
-    source: Source,
+    source: Source | Any,
     *,
     data_dir: Source | None = None,
-    test: Source | None = None,
+    test: Source | Any = None,
     label: str | int | None = None,
     classes: Sequence[str] | None = None,
     image_size: int | None = None,
     decimal: str | None = None,
     labelled: bool = True,
     columns: Sequence[str] | None = None,
+    drop: Dropped = None,
+    schema: "SchemaLike | None" = None,
+    encoding: str | None = None,
+    sheet: str | int | None = None,
+    task: str | None = None,
+    encoded_as: Encoding | None = None,
 ) -> Splits:
     """Reads and checks a data set. Options that do not apply to the source are ignored.
 
     Args:
-        source: One of `NAMES`, or a table, a NumPy file, or a folder or zip of images.
+        source: One of `NAMES`, a table (CSV, Excel, Parquet or a DataFrame), a NumPy file, or a
+            folder or zip of images.
         data_dir: Where named data sets are kept. By default the user's cache.
         test: A second source, for the test split.
         label: A table's label column: a name, or a number from 1.
@@ -55,7 +63,14 @@ def load(
         image_size: Crops images to a square, and resizes them to this side.
         decimal: A table's decimal mark, "." or ",". By default the numbers show it.
         labelled: False reads inputs alone.
-        columns: The features to read from a table, in order.
+        columns: The only columns to read from a table as features, in order.
+        drop: A table's columns to leave out, by name or number.
+        schema: A Frictionless Table Schema, as a JSON file or a dict. The columns' types and
+            categories then come from it, and every value is checked against it.
+        encoding: A text file's encoding, such as "cp1252". By default UTF-8.
+        sheet: A workbook's sheet: a name, or a number from 1. By default the first with a table.
+        task: "regression" keeps the labels as floats. By default "classification".
+        encoded_as: The `encoding` of the training examples, to encode these rows alike.
 
     Returns:
         The training set and the test set. Either may be None.
@@ -73,10 +88,20 @@ def load(
     if image_size is not None and (not isinstance(image_size, int) or image_size < 1):
         raise UsageError(f"image_size must be a whole number of pixels, not {image_size!r}")
     names = None if classes is None else given_classes(classes)
-    trusted = names is not None
-    options = _ReadOptions(
-        data_dir, label, labelled, decimal, columns, trusted, Transform(image_size)
+    table = TableOptions.of(
+        label=label,
+        labelled=labelled,
+        decimal=decimal,
+        columns=columns,
+        classes=names,
+        drop=drop,
+        schema=schema,
+        encoding=encoding,
+        sheet=sheet,
+        task=task,
+        encoded_as=encoded_as,
     )
+    options = _ReadOptions(data_dir, Transform(image_size), table)
     parts = _read(source, options)
     if test is not None:
         parts["test"] = _read_test(test, options, next(iter(parts.values())))
@@ -88,10 +113,11 @@ def load(
                 f"{first.origin} have {first.inputs.shape}. Give both the same columns, or for "
                 "images set an image size."
             )
-    are_inferred = not trusted and first.classes is None
-    names = names or found_classes(first, *others)
+    is_regression = table.task == "regression"
+    are_inferred = names is None and first.classes is None and not is_regression
+    names = () if is_regression else names or found_classes(first, *others)
     examples = {
-        split: replace(_examples(part, names, labelled), classes_are_inferred=are_inferred)
+        split: replace(_examples(part, names, table), classes_are_inferred=are_inferred)
         for split, part in parts.items()
     }
     return Splits(examples.get("train"), examples.get("test"))
@@ -105,7 +131,9 @@ def holds_a_data_set(folder: Path) -> bool:
 
 
 def _read_test(source: Source, options: _ReadOptions, like: Part) -> Part:
-    options = replace(options, columns=like.columns, label_column=like.label_column, trusted=True)
+    classes = options.table.classes or found_classes(like)
+    table = replace(options.table, encoded_as=like.encoding, classes=classes, trusted=True)
+    options = replace(options, table=table, label_column=like.label_column)
     if isinstance(like.inputs, Pixels | images.ImageFiles):
         transform = replace(like.inputs.transform, channels=like.inputs.shape[0])
         options = replace(options, transform=transform)
@@ -113,19 +141,33 @@ def _read_test(source: Source, options: _ReadOptions, like: Part) -> Part:
     return parts.get("test") or parts["train"]
 
 
-def _examples(part: Part, classes: tuple[str, ...], labelled: bool) -> Examples:
-    labels = numbered(part.labels, classes, part.place) if labelled and part.labels else None
+def _examples(part: Part, classes: tuple[str, ...], options: TableOptions) -> Examples:
+    labels = part.targets
+    if options.labelled and part.labels:
+        if options.task == "regression":
+            labels = as_targets(part.labels, part.place)
+        else:
+            labels = numbered(part.labels, classes, part.place)
     rows = torch.arange(len(part.inputs))
-    return Examples(classes, labels, part.columns, part.inputs, part.place, rows)
+    examples = Examples(classes, labels, part.columns, part.inputs, part.place, rows)
+    label = part.label_column.title if part.label_column else None
+    return replace(examples, encoding=part.encoding, label=label)
 
 
 def _read(source: Source, options: _ReadOptions) -> Parts:
+    if is_frame(source):
+        return _read_table(source, options)
+    if not isinstance(source, str | PathLike):
+        raise UsageError(
+            f"the source must be a name, a path or a pandas DataFrame, not a {type(source).__name__}"
+        )
     if isinstance(source, str) and source in NAMES:
         data_dir = Path(options.data_dir or named.default_data_dir()).expanduser()
-        return named.read_named(source, data_dir, options.transform.size, labelled=options.labelled)
+        labelled = options.table.labelled
+        return named.read_named(source, data_dir, options.transform.size, labelled=labelled)
     path = Path(source).expanduser()
     try:
-        if path.is_dir():
+        if path.is_dir() and table_files.table_suffix(path) not in table_files.PARQUET:
             return _read_folder(path, options)
         if path.exists():
             return _read_file(path, options)
@@ -137,7 +179,7 @@ def _read(source: Source, options: _ReadOptions) -> Parts:
 
 
 def _read_folder(path: Path, options: _ReadOptions) -> Parts:
-    transform, labelled = options.transform, options.labelled
+    transform, labelled = options.transform, options.table.labelled
     for folder in (path, path / "raw"):
         if name := named.recognise_idx(folder):
             return named.read_as(SETS[name], folder, transform.size, labelled=labelled)
@@ -148,20 +190,25 @@ def _read_folder(path: Path, options: _ReadOptions) -> Parts:
     return folders.read_folder(path, transform, labelled=labelled)
 
 
-def _read_file(path: Path, options: _ReadOptions) -> Parts:
-    name, transform, labelled = path.name.lower(), options.transform, options.labelled
-    label, trusted = options.label, options.trusted
-    if name.endswith(tables.SUFFIXES) or not path.suffix:
-        table = tables.read_table(
-            path,
-            label=label,
-            labelled=labelled,
-            decimal=options.decimal,
-            columns=options.columns,
-            label_column=options.label_column,
-            trusted=trusted,
+def _read_table(source: Any, options: _ReadOptions) -> Parts:
+    require_pandas()
+    from hushtorch.data.tables import read_examples
+
+    table = options.table
+    if is_frame(source):  # Its columns may be named by numbers, which then come before positions.
+        label, *drop = (
+            str(each) if each in source.columns.tolist() else each
+            for each in (table.label, *table.drop)
         )
-        return {"train": table}
+        table = replace(table, label=label, drop=tuple(drop))  # type: ignore[arg-type]
+    return {"train": read_examples(source, table, options.label_column)}
+
+
+def _read_file(path: Path, options: _ReadOptions) -> Parts:
+    name, transform, labelled = path.name.lower(), options.transform, options.table.labelled
+    label, trusted = options.table.label, options.table.trusted or options.table.task == "regression"
+    if table_files.is_table(path):
+        return _read_table(path, options)
     if name.endswith(arrays.SUFFIXES):
         return arrays.read_arrays(path, transform, label=label, labelled=labelled, trusted=trusted)
     if name.endswith(cifar.ARCHIVE_SUFFIXES):
@@ -171,6 +218,6 @@ def _read_file(path: Path, options: _ReadOptions) -> Parts:
     if name.endswith(images.SUFFIXES):
         return {"train": folders.read_image(path, transform, labelled=labelled)}
     raise DataError(
-        f"{path}: {path.suffix} files cannot be read. Save a table as CSV and arrays as .npz. "
-        "For idx files or CIFAR-10 batches, name their folder."
+        f"{path}: {path.suffix} files cannot be read. Save a table as CSV, .xlsx or Parquet, and "
+        "arrays as .npz. For idx files or CIFAR-10 batches, name their folder."
     )

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hushtorch.data.encoding import Encoding
 from hushtorch.errors import DataError, HushError
 
 Place = Callable[[int], str]  # From an example's index to where a user would look for it.
@@ -30,6 +31,7 @@ class Inputs(Protocol):
 class LabelColumn(NamedTuple):
     name: str  # Empty if the table has no header.
     position: int  # Among the columns that are read.
+    title: str = ""  # The name, or else as in "column 3".
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Part:
     columns: tuple[str, ...] | None = None
     label_column: LabelColumn | None = None
     classes: tuple[str, ...] | None = None  # Set if the format fixes their order.
+    encoding: Encoding | None = None
+    targets: Tensor | None = None  # A table's labels as float64, for regression.
 
 
 Parts = dict[Split, Part]

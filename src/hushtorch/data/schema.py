@@ -248,8 +248,13 @@ def _notation(descriptor: FieldDescriptor, kind: Kind, place: str) -> Notation:
             f"{place}: the format {written!r} has no year. Write it as for strptime, such as "
             '"%d/%m/%Y".'
         )
+    try:
+        datetime.strptime(datetime.now(UTC).strftime(date_format or ""), date_format or "")
+    except (ValueError, re.error) as error:
+        raise DataError(f"{place}: the format is not strptime's ({error}). Correct it.") from None
     group = descriptor.group_char or None
-    if group and group == (descriptor.decimal_char or "."):
+    decimal = descriptor.decimal_char or ("," if group == "." else "." if group else None)
+    if group and group == decimal:
         raise DataError(f'{place}: {group!r} is also the decimal mark. Set "decimalChar".')
     try:
         re.compile(rules.pattern or "")
@@ -261,7 +266,7 @@ def _notation(descriptor: FieldDescriptor, kind: Kind, place: str) -> Notation:
     return Notation(
         missing=_texts(descriptor.missing_values),
         date_format=date_format,
-        decimal=descriptor.decimal_char or ("." if group else None),
+        decimal=decimal,
         group=group,
         has_units=not descriptor.bare_number,
         true=true,

@@ -1,14 +1,16 @@
-"""A table from a file or a DataFrame, with a type for each column."""
+"""A table from a file or a DataFrame, with a type for each column.
 
-from collections.abc import Sequence
+This module loads without pandas. Those that it imports on first use need the `tables` extra.
+"""
+
+import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hushtorch.data.encoding import TypedColumn
-from hushtorch.data.parts import Place, RowNumbers
-from hushtorch.data.schema import Field, Kind, Schema, SchemaLike
-from hushtorch.errors import DataError
+from hushtorch.data.parts import Place
+from hushtorch.data.schema import Schema, SchemaLike
+from hushtorch.data.table_options import Dropped, TableOptions
 from hushtorch.extras import require_extra
 
 
@@ -48,46 +50,22 @@ def read_table(
     encoding: str | None = None,
     sheet: str | int | None = None,
     decimal: str | None = None,
-    drop: Sequence[str] = (),
+    drop: Dropped = (),
 ) -> Table:
     """Reads a CSV, Excel or Parquet file, or a DataFrame. The options are those of `load`."""
-    require_extra("tables", "pandas", "pyarrow")
-    import pandas as pd
+    options = TableOptions.of(
+        schema=schema, encoding=encoding, sheet=sheet, decimal=decimal, drop=drop
+    )
+    require_pandas()
+    from hushtorch.data.frames import typed_frame
 
-    if isinstance(source, pd.DataFrame):
-        raw = source.reset_index(drop=True)
-    elif Path(source).suffix == ".parquet":
-        raw = pd.read_parquet(source)
-    elif Path(source).suffix == ".xlsx":
-        raw = pd.read_excel(source, sheet_name=sheet or 0)
-    else:
-        raw = pd.read_csv(source, encoding=encoding, decimal=decimal or ".")
-    raw = raw.drop(columns=list(drop))
-    place = RowNumbers("the DataFrame" if isinstance(source, pd.DataFrame) else str(source))
-    kinds: dict[str, Kind] = {"f": "number", "i": "integer", "b": "boolean", "M": "date"}
-    fields = []
-    for name, column in raw.items() if schema is None else ():
-        kind = kinds.get(column.dtype.kind, "category")
-        levels = tuple(sorted(map(str, column.dropna().unique()))) if kind == "category" else ()
-        fields.append(Field(name, kind, levels, not column.isna().any()))
-    known = Schema(tuple(fields)) if schema is None else Schema.of(schema).without(*drop)
-    types = {"number": "float64", "integer": "Int64", "boolean": "boolean", "text": "string"}
-    frame = {}
-    for field in known.fields:
-        column = raw[field.name]
-        if field.kind == "date":
-            typed = (pd.to_datetime(column) - pd.Timestamp(0)) / pd.Timedelta(days=1)
-        elif field.kind == "category":
-            codes = pd.Index(field.levels).get_indexer(column.astype(str))
-            typed = pd.Series(pd.Categorical.from_codes(codes, field.levels))
-        else:
-            typed = column.astype(types[field.kind])
-        wrong = typed.isna() & (column.notna() | field.is_required)
-        if field.minimum is not None:
-            wrong |= (typed < field.minimum).fillna(False)
-        if field.maximum is not None:
-            wrong |= (typed > field.maximum).fillna(False)
-        if wrong.any():
-            raise DataError(f"{place(wrong.argmax())}, column {field.name!r}: outside the schema")
-        frame[field.name] = typed
-    return Table(known, pd.DataFrame(frame), place)
+    return Table(*typed_frame(source, options))
+
+
+def require_pandas() -> None:
+    require_extra("tables", "pandas", "pyarrow")
+
+
+def is_frame(source: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(source, pandas.DataFrame)

@@ -1,171 +1,206 @@
-"""A CSV, TSV or text table: one example a row."""
+"""A table as examples, one to a row: its features encoded as inputs, and its labels."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
-from pathlib import Path
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
+import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from hushtorch.data.cells import SAMPLE_ROWS, Row, read_rows
-from hushtorch.data.decimals import NumberReader
-from hushtorch.data.labels import checked_labels
-from hushtorch.data.layout import TableLayout
-from hushtorch.data.parts import LabelColumn, Part, Values, require_finite
-from hushtorch.errors import DataError, UsageError
+from hushtorch.data.casting import gaps_in
+from hushtorch.data.columns import Column, Mask
+from hushtorch.data.dates import date_format
+from hushtorch.data.encoding import EncodedRows, Encoding, TypedColumn
+from hushtorch.data.inference import found_levels, infer_field, kind_of
+from hushtorch.data.parts import LabelColumn, Part
+from hushtorch.data.raw_table import RawTable, open_table
+from hushtorch.data.schema import Field, Notation, Schema
+from hushtorch.data.selection import Selection, select
+from hushtorch.data.table_labels import MISSING_LABEL, read_classes
+from hushtorch.data.table_options import TableOptions
+from hushtorch.errors import DataError, DataWarning
+from hushtorch.wording import counted, listed
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
-_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+_EXACT_FLOAT32 = 2**24
+_with = msgspec.structs.replace
 
 
 def read_table(
-    path: Path,
-    *,
-    label: str | int | None = None,
-    labelled: bool = True,
-    decimal: str | None = None,
-    columns: Sequence[str] | None = None,
-    label_column: LabelColumn | None = None,
-    trusted: bool = False,
+    path: Any, *, label_column: LabelColumn | None = None, trusted: bool = False, **options: Any
 ) -> Part:
-    """Given another table's `columns` and `label_column`, it reads this one to match.
-
-    `trusted` is for a caller that checks the labels against a list of classes.
-    """
-    if decimal not in (None, ".", ","):
-        raise UsageError(f'decimal must be "." or ",", not {decimal!r}')
-    separator, rows = read_rows(path)
-    sample = list(islice(rows, SAMPLE_ROWS))
-    layout = TableLayout.of(path, sample, label)
-    if label_column is not None:
-        label = _same_label(layout, label_column)
-    features, label_at = _choose_columns(layout, label, labelled, columns)
-    places = _CellLocations(layout, [])
-
-    def cell_place(row: int, position: int) -> str:
-        return places.cell(row, features[position])
-
-    numbers = NumberReader(decimal, cell_place)
-    written = []
-    needed = max(*features, label_at or 0) + 1
-    for number, cells, _ in _data_rows(layout, chain(sample, rows), needed):
-        places.numbers.append(number)
-        numbers.add([cells[at] for at in features])
-        if label_at is not None:
-            written.append(cells[label_at])
-    flat = numbers.finish(points_are_decimal=separator in ", ")
-    values = np.frombuffer(flat, np.float32).reshape(-1, len(features))
-    require_finite(values, cell_place)
-
-    labels = None
-    if label_at is not None:
-        labels = checked_labels(written, lambda row: places.cell(row, label_at), trusted=trusted)
-        if not trusted:
-            _check_ends(labels, places)
-        label_column = LabelColumn(layout.names[label_at], layout.used.index(label_at))
-    names = tuple(layout.names[at] for at in features) if layout.header else None
-    return Part(
-        str(path), Values(torch.from_numpy(values)), labels, places.row, names, label_column
-    )
+    """Reads a table with the options of `load`, and leaves its labels as text."""
+    return read_examples(path, replace(TableOptions.of(**options), trusted=trusted), label_column)
 
 
-@dataclass(frozen=True)
-class _CellLocations:
-    layout: TableLayout
-    numbers: list[int]
-
-    def row(self, index: int) -> str:
-        return f"{self.layout.path}, row {self.numbers[index]}"
-
-    def cell(self, index: int, at: int) -> str:
-        return f"{self.row(index)}, {self.layout.column(at)}"
+def read_examples(source: Any, options: TableOptions, like: LabelColumn | None = None) -> Part:
+    """Given another table's label column, it takes the same one."""
+    table = open_table(source, options, is_lenient=options.encoded_as is not None)
+    (part,) = parts_of([select(table, options, like)], options)
+    return part
 
 
-def _same_label(layout: TableLayout, other: LabelColumn) -> str | int:
-    if layout.header and other.name:
-        return other.name
-    return layout.used[min(other.position, len(layout.used) - 1)] + 1
+def parts_of(selections: Sequence[Selection], options: TableOptions) -> list[Part]:
+    """Encodes tables alike. Their features are the same columns, in the same order."""
+    encoding = options.encoded_as or _encoding(selections, options.schema)
+    read = [_read(each, encoding, options) for each in selections]
+    if encoding.is_inferred and options.encoded_as is None:
+        encoding = _with(encoding, fills=_means([rows for rows, _ in read]))
+        _warn_of_rounding(selections[0], read[0][0])
+    parts = []
+    for each, (rows, targets) in zip(selections, read, strict=True):
+        labels = classes = None
+        if each.label is not None and targets is None:
+            field = _described(each, options).get(each.label)
+            labels, classes = read_classes(each.table, each.label, field, options.trusted)
+        inputs, names = EncodedRows(encoding, torch.from_numpy(rows)), _names(each, encoding)
+        place, label = each.table.place, each.label_column
+        parts.append(Part(each.origin, inputs, labels, place, names, label, classes, encoding, targets))
+    return parts
 
 
-def _choose_columns(
-    layout: TableLayout, label: str | int | None, labelled: bool, columns: Sequence[str] | None
-) -> tuple[list[int], int | None]:
-    label_at = layout.label_column(label)
-    if label is None and label_at is not None and layout.names[label_at] in (columns or ()):
-        label_at = None  # A feature, in spite of its name.
-    if label_at is not None and label_at not in layout.used:
-        raise DataError(
-            f"{layout.path}, {layout.column(label_at)} is empty or an index, not labels"
-        )
-    features = [at for at in layout.used if at != label_at]
-    if columns is not None:
-        features = layout.matched(columns, features)
-    if labelled and label_at is None:
-        spare = [at for at in layout.used if at not in features]
-        label_at = (spare or layout.used)[-1]
-        features = [at for at in features if at != label_at]
-    if columns is not None and len(features) != len(columns):
-        raise DataError(
-            f"{layout.path} has {len(features)} features{' and a label' * labelled}, and the "
-            f"training data has {len(columns)}. Give both the same columns."
-        )
-    if not features:
-        raise DataError(
-            f"{layout.path} has only one column, and needs features as well as labels. "
-            "Separate them with commas, semicolons or tabs."
-        )
-    return features, label_at if labelled else None
-
-
-def _data_rows(layout: TableLayout, rows: Iterable[Row], needed: int) -> Iterator[Row]:
-    """Each as wide as the table, though cells past the first `needed` may be empty."""
-    width = len(layout.names)
-    for row in rows:
-        if row.number < layout.first_row or (layout.header and row.cells == layout.header.cells):
-            continue  # Files that were joined end to end repeat their header.
-        place = f"{layout.path}, row {row.number}"
-        if len(row.cells) > width:
+def _encoding(selections: Sequence[Selection], schema: Schema | None) -> Encoding:
+    first = selections[0]
+    label = first.label_column.name if first.label_column else None
+    if schema is not None:
+        described = first.table.fields_of(schema)
+        encoding = Encoding.of(Schema(tuple(described[at] for at in first.features)))
+        return _with(encoding, label=label)
+    fields = []
+    for position, name in enumerate(first.names or [""] * len(first.features)):
+        columns = [each.column(position) for each in selections]
+        if (kind := kind_of(name, columns)) == "text":
             raise DataError(
-                f"{place} has {len(row.cells)} cells, and the table has {width} columns. Name "
-                "every column, and put quotation marks around a cell that holds the separator."
+                f"{first.origin}, {columns[0].title} looks like ids or free text, such as "
+                f"{max(columns[0].distinct[0][:2], key=len)[:40]!r}, as few rows share a value. "
+                f"Leave it out with drop=[{name or first.features[position] + 1!r}] (--drop on "
+                'the command), or list its "categories" in a schema.'
             )
-        if len(row.cells) < needed or row.length < width:
-            raise DataError(
-                f"{place}, {layout.column(len(row.cells))}: the cell is empty, as the row ends "
-                f"after {len(row.cells)} of {width} columns. Fill it in, or delete the row."
+        fields.append(infer_field(name, columns, kind))
+    return Encoding(tuple(fields), (0.0,) * len(fields), is_inferred=True, label=label or None)
+
+
+def _described(selection: Selection, options: TableOptions) -> dict[int, Field]:
+    return {} if options.schema is None else selection.table.fields_of(options.schema)
+
+
+def _names(selection: Selection, encoding: Encoding) -> tuple[str, ...] | None:
+    if encoding.is_plain and encoding.is_inferred:
+        return selection.names
+    return encoding.names if any(encoding.columns) else None
+
+
+def _read(
+    selection: Selection, encoding: Encoding, options: TableOptions
+) -> tuple[NDArray[np.float64], torch.Tensor | None]:
+    """The features as `EncodedRows` holds them, and the labels of a regression."""
+    table, described = selection.table, _described(selection, options)
+    own = [
+        (at, described.get(at) or _as_found(table.columns[at], field, encoding))
+        for at, field in zip(selection.features, encoding.fields, strict=True)
+    ]
+    target = []
+    if (label := selection.label) is not None and options.task == "regression":
+        target = [(label, _target_field(table, label, described.get(label)))]
+    typed = table.typed([*own, *target])
+    rows = np.empty((len(table), len(own)))
+    for position, ((at, field), wanted) in enumerate(zip(own, encoding.fields, strict=True)):
+        rows[:, position] = _conformed(table.columns[at], next(typed), field, wanted, encoding)
+    for (at, _), (values, gaps) in zip(target, typed, strict=True):
+        table.columns[at].require_none(gaps, MISSING_LABEL)
+        return rows, torch.from_numpy(_within_float32(table.columns[at], values.astype(float)))
+    return rows, None
+
+
+def _target_field(table: RawTable, at: int, field: Field | None) -> Field:
+    column = table.columns[at]
+    if field is not None and field.notation.has_numeric_codes:
+        next(table.typed([(at, field)]))  # Checks the values, which are then read as numbers.
+        return Field(field.name, notation=field.notation)
+    kind = field.kind if field else kind_of("", [replace(column, levels=None)])
+    if kind in ("category", "text"):
+        raise DataError(
+            f"{table.layout.origin}, {column.title} is the label and holds text, and "
+            'task="regression" needs numbers. Name another column with label=, or leave out task=.'
+        )
+    return field or Field("", kind)
+
+
+def _as_found(column: Column, field: Field, encoding: Encoding) -> Field:
+    """The field to read a column with. One that was inferred from other rows does not bind it."""
+    if not encoding.is_inferred:
+        return field
+    field = _with(field, is_required=False)
+    if field.kind == "category":
+        return _with(field, levels=tuple(dict.fromkeys([*field.levels, *found_levels(column)])))
+    if field.kind == "date":
+        written = date_format(column, gaps_in(column, field), field.notation.date_format)
+        return _with(field, notation=Notation(date_format=written))
+    return field
+
+
+def _conformed(
+    column: Column, typed: TypedColumn, own: Field, wanted: Field, encoding: Encoding
+) -> NDArray[np.float64]:
+    """With the levels numbered as the encoding has them, and NaN in the gaps."""
+
+    def notice(rows: Mask, what: str, handling: str) -> None:
+        if not encoding.is_inferred:
+            column.require_none(rows, f"CELL is {what} that the model's schema does not allow")
+        elif rows.any():
+            row = int(rows.argmax())
+            warnings.warn(
+                f"{column.place(row)}: {column.cell(row)!r} is {what} that the training data did "
+                f"not have. In {counted(int(rows.sum()), 'such row')}, {handling}.",
+                DataWarning,
+                stacklevel=2,
             )
-        for at in layout.empty:
-            if at < len(row.cells) and row.cells[at].strip():
-                raise DataError(
-                    f"{place}, {layout.column(at)}: {row.cells[at]!r} is in a column that is "
-                    "empty above it. Fill in the column, or delete it."
-                )
-        yield row
+
+    if own.kind != wanted.kind and not {own.kind, wanted.kind} <= {"number", "integer", "boolean"}:
+        raise DataError(
+            f"{column.title} has the type {own.kind} in the schema, and had {wanted.kind} in the "
+            "training data. Give it the same."
+        )
+    values, gaps = typed
+    if wanted.kind == "category":
+        indices = {level: index for index, level in enumerate(wanted.levels)}
+        values = np.array([*(indices.get(level, -1) for level in own.levels), -1])[values]
+        handling = f"none of {listed(wanted.levels)} is set"
+        notice((values < 0) & ~gaps, "a category", handling)
+    else:
+        handling = "the gap is filled with the training data's mean"
+    if wanted.is_required:
+        notice(gaps, "a gap", handling)
+    return _within_float32(column, np.where(gaps, np.nan, values))
 
 
-def _check_ends(labels: list[str], places: _CellLocations) -> None:
-    """A class with one example, at either end, may not be a class at all."""
-    first, last = labels[0], labels[-1]
-    if places.layout.header is None and not first.lstrip("-").isdigit():
-        others_repeat = len(labels) > 3 * len(set(labels))
-        if labels.count(first) == 1 and others_repeat:
-            raise DataError(
-                f"{places.row(0)} may be a header or data, as no other row has the label "
-                f"{first!r}. Give the table a header of words, or list the classes."
+def _within_float32(column: Column, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    with np.errstate(over="ignore"):
+        is_too_large = np.isinf(values.astype(np.float32))
+    column.require_none(is_too_large, "CELL is too large for float32. Correct it, or rescale.")
+    return values
+
+
+def _means(matrices: list[NDArray[np.float64]]) -> tuple[float, ...]:
+    """Of each column, over all the matrices. It is 0 for a column with no values."""
+    known = [~np.isnan(each) for each in matrices]
+    sums = sum(each.sum(0, where=mask) for each, mask in zip(matrices, known, strict=True))
+    return tuple((sums / np.maximum(sum(mask.sum(0) for mask in known), 1)).tolist())
+
+
+def _warn_of_rounding(selection: Selection, rows: NDArray[np.float64]) -> None:
+    for position in np.flatnonzero(np.fmax.reduce(rows) > _EXACT_FLOAT32):
+        values = rows[~np.isnan(rows[:, position]), position]
+        distinct = np.unique(values)
+        rounded = distinct.astype(np.float32)
+        is_id = len(distinct) == len(values) or (np.diff(rounded) == 0).any()
+        if is_id and (distinct == np.floor(distinct)).all() and (rounded != distinct).any():
+            warnings.warn(
+                f"{selection.origin}, {selection.column(position).title} has whole numbers that a "
+                "float32 input rounds. If they are ids, leave the column out with drop= (--drop "
+                "on the command).",
+                DataWarning,
+                stacklevel=2,
             )
-    if labels.count(last) > 1:
-        return
-    fix = "Correct or delete the row, or list the classes if it is one of them."
-    if last.lower().rstrip(":") in _SUMMARIES:
-        raise DataError(f"{places.row(-1)}: {last!r} looks like a sum of the rows above. {fix}")
-    longer = [name for name in labels if name.startswith(last) and name != last]
-    if longer and not longer[0][-1].isdigit() and not _ends_a_line(places.layout.path):
-        raise DataError(f"{places.row(-1)}: {last!r} looks like {longer[0]!r} cut short. {fix}")
-
-
-def _ends_a_line(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(-2, os.SEEK_END)  # Two bytes, for UTF-16.
-        return not set(file.read()).isdisjoint(b"\r\n")

@@ -11,7 +11,7 @@ from hushtorch.wording import listed
 _NEVER_DATA = re.compile(
     r"(readme|licen[cs]e|copying)\b.*|thumbs\.db|desktop\.ini|__macosx|__pycache__", re.IGNORECASE
 )
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
+_SPREADSHEETS = (".xlsb", ".ods", ".numbers")
 
 
 def unread_notice(names: Iterable[str], what_is_read: str) -> str | None:
