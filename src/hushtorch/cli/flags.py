@@ -17,6 +17,17 @@ def worker(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help=text)
 
 
+def schema(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a CSV, Excel or Parquet table")
+    parser.add_argument("--label", metavar="COLUMN", help="list its whole numbers as classes")
+    parser.add_argument(
+        "--drop", action="append", metavar="COLUMN", help="leave this out (may be repeated)"
+    )
+    parser.add_argument("--encoding", help="a text file's, such as cp1252 (default: UTF-8)")
+    parser.add_argument("--sheet", help="a workbook's sheet, by name or number from 1")
+    parser.add_argument("--decimal", choices=[".", ","], help="if the numbers do not show it")
+
+
 def certs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the party's name, as all the configs will have it")
     parser.add_argument("--dir", type=Path, default=Path(), help="where to write (default: here)")

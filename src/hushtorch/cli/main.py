@@ -61,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     add("federate", "federate.command", federate_flags.configure, summary, allow_abbrev=False)
     summary = "host data, hold shares or deal, for the coordinators in a config"
     add("worker", "worker", flags.worker, summary)
+    add(
+        "schema", "schema", flags.schema, "print a draft of a table's schema, for its owner to edit"
+    )
     add("certs", "certs", flags.certs, "make a party's key and certificate")
     summary = "see what waits to leave a worker, and release or refuse it"
     add("approve", "approve", flags.approve, summary)

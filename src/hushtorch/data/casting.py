@@ -73,7 +73,8 @@ def bare(column: Column, notation: Notation) -> Column:
     text = column.text
     if notation.has_units:
         # A sign before a currency stays. Brackets stay too, as they may mean a minus.
-        text = pc.replace_substring_regex(text, r"^(?:\pL+\.)?([-−]?)[^\d.,(−-]*", r"\1", max_replacements=1)
+        text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+        text = pc.replace_substring_regex(text, r"^(?:\pL+\.)?(-?)[^\d.,(-]*(.*)$", r"\1\2")
         text = pc.replace_substring_regex(text, r"(\d)[^\d)-]+$", r"\1")
         text = pc.if_else(column.matching(r"\d"), text, column.text)
     if notation.group not in (None, ".", ","):
@@ -102,7 +103,8 @@ def _booleans(column: Column, gaps: Mask, notation: Notation) -> NDArray[np.bool
         f"CELL is not one of {listed([*true, *false])}. Correct it, or list it in the schema's "
         '"trueValues", "falseValues" or "missingValues".',
     )
-    return np.equal(values, 1)
+    is_true: Mask = values == 1
+    return is_true
 
 
 def _level_indices(column: Column, gaps: Mask, field: Field) -> NDArray[np.int32]:

@@ -133,7 +133,7 @@ def cell_text(value: Any) -> str:
             return str(value)
         case _ if pd.isna(value) is True:
             return ""
-        case float() | np.floating() if value.is_integer() and abs(value) < EXACT_FLOATS:
+        case float() | np.floating() if value.is_integer() and abs(float(value)) < EXACT_FLOATS:
             return StoredNumber(int(value))
         case numbers.Real() | Decimal():
             return StoredNumber(value)

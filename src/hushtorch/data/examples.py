@@ -53,7 +53,9 @@ class Examples(Dataset[tuple[Tensor, Tensor] | Tensor]):
         inputs, labels = self.batch(torch.tensor([index]))
         return inputs[0] if labels is None else (inputs[0], labels[0])
 
-    def batch(self, indices: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor | None]:
+    def batch(
+        self, indices: Tensor, dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor | None]:
         """Reads several examples at once, into new memory.
 
         Args:

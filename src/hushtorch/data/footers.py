@@ -14,7 +14,9 @@ from hushtorch.data.layout import looks_like_a_date
 from hushtorch.data.numeric import DecimalMark, read_numbers
 from hushtorch.errors import DataError, DataWarning
 
-SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt|totale?):?", re.IGNORECASE)
+SUMMARY = re.compile(
+    r"((grand |sub)?totals?|sum|mean|average|summe|gesamt|totale?):?", re.IGNORECASE
+)
 _MOST_ROWS = 10
 
 

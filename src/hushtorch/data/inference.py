@@ -123,4 +123,6 @@ def _is_numeric(cell: str) -> bool:
 
 def _are_quantities(cells: Counter[str]) -> bool:
     """Such as 71 kg. A few, such as the doses of a trial, may be categories."""
-    return len(cells) > 10 and sum(bool(_QUANTITY.fullmatch(cell)) for cell in cells) > 0.9 * len(cells)
+    return len(cells) > 10 and sum(bool(_QUANTITY.fullmatch(cell)) for cell in cells) > 0.9 * len(
+        cells
+    )

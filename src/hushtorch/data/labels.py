@@ -97,7 +97,9 @@ def as_targets(labels: list[str], place: Place) -> Tensor:
     """For regression on a source that is not a table."""
     for row, label in enumerate(labels):
         if not _NUMBER.fullmatch(label):
-            raise DataError(f"{place(row)}: the label {label!r} is not a number, as regression needs")
+            raise DataError(
+                f"{place(row)}: the label {label!r} is not a number, as regression needs"
+            )
     return torch.tensor([float(label.replace(",", ".")) for label in labels], dtype=torch.float64)
 
 

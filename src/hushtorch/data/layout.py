@@ -29,6 +29,10 @@ _DATE = re.compile(
 )
 
 
+class NoRowsError(DataError):
+    """The table has no more than a title and a header."""
+
+
 @dataclass(frozen=True)
 class TableLayout:
     origin: str
@@ -48,7 +52,7 @@ class TableLayout:
     @classmethod
     def under(cls, origin: str, header: Row | None, body: list[Row]) -> Self:
         if not body:
-            raise DataError(f"{origin} has no rows of data")
+            raise NoRowsError(f"{origin} has no rows of data")
         if header is None:
             names = [""] * _headerless_width(body)
         else:
@@ -74,9 +78,7 @@ class TableLayout:
             for obvious in _LABEL_NAMES:
                 found = [at for at in self.used if self.names[at].lower() in obvious]
                 # Beside an x, and not at the end, a y is a coordinate.
-                if found and not (
-                    obvious == {"y"} and self.named("x") and found != self.used[-1:]
-                ):
+                if found and not (obvious == {"y"} and self.named("x") and found != self.used[-1:]):
                     return self._only(found, "may be the label. Name the one that is.")
             return None
         return self.find(label, "The label")
@@ -85,7 +87,9 @@ class TableLayout:
         """A column by its name, or by its number from 1. `role` is for the error."""
         if isinstance(column, str) and (found := self.named(column)):
             return self._only(found, "have one name. Give the column's number.")
-        if re.fullmatch(r"-?\d+", str(column)) and 0 < abs(number := int(column)) <= len(self.names):
+        if re.fullmatch(r"-?\d+", str(column)) and 0 < abs(number := int(column)) <= len(
+            self.names
+        ):
             return number - 1 if number > 0 else len(self.names) + number
         choices = f"one of {listed(self.names)}, or " if any(self.names) else ""
         raise DataError(

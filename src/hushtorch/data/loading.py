@@ -113,13 +113,8 @@ def load(
                 f"{first.origin} have {first.inputs.shape}. Give both the same columns, or for "
                 "images set an image size."
             )
-    is_regression = table.task == "regression"
-    are_inferred = names is None and first.classes is None and not is_regression
-    names = () if is_regression else names or found_classes(first, *others)
-    examples = {
-        split: replace(_examples(part, names, table), classes_are_inferred=are_inferred)
-        for split, part in parts.items()
-    }
+    names = names or found_classes(first, *others)
+    examples = {split: examples_of(part, names, table) for split, part in parts.items()}
     return Splits(examples.get("train"), examples.get("test"))
 
 
@@ -141,26 +136,34 @@ def _read_test(source: Source, options: _ReadOptions, like: Part) -> Part:
     return parts.get("test") or parts["train"]
 
 
-def _examples(part: Part, classes: tuple[str, ...], options: TableOptions) -> Examples:
-    labels = part.targets
+def examples_of(part: Part, classes: tuple[str, ...], options: TableOptions) -> Examples:
+    """Numbers the labels, or for regression keeps them as floats."""
+    labels, is_regression = part.targets, options.task == "regression"
     if options.labelled and part.labels:
-        if options.task == "regression":
+        if is_regression:
             labels = as_targets(part.labels, part.place)
         else:
             labels = numbered(part.labels, classes, part.place)
     rows = torch.arange(len(part.inputs))
-    examples = Examples(classes, labels, part.columns, part.inputs, part.place, rows)
-    label = part.label_column.title if part.label_column else None
-    return replace(examples, encoding=part.encoding, label=label)
+    return Examples(
+        () if is_regression else classes,
+        labels,
+        part.columns,
+        part.inputs,
+        part.place,
+        rows,
+        classes_are_inferred=not (is_regression or options.classes or part.classes),
+        encoding=part.encoding,
+        label=part.label_column.title if part.label_column else None,
+    )
 
 
 def _read(source: Source, options: _ReadOptions) -> Parts:
     if is_frame(source):
         return _read_table(source, options)
     if not isinstance(source, str | PathLike):
-        raise UsageError(
-            f"the source must be a name, a path or a pandas DataFrame, not a {type(source).__name__}"
-        )
+        kind = type(source).__name__
+        raise UsageError(f"the source must be a name, a path or a pandas DataFrame, not a {kind}")
     if isinstance(source, str) and source in NAMES:
         data_dir = Path(options.data_dir or named.default_data_dir()).expanduser()
         labelled = options.table.labelled
@@ -206,7 +209,10 @@ def _read_table(source: Any, options: _ReadOptions) -> Parts:
 
 def _read_file(path: Path, options: _ReadOptions) -> Parts:
     name, transform, labelled = path.name.lower(), options.transform, options.table.labelled
-    label, trusted = options.table.label, options.table.trusted or options.table.task == "regression"
+    label, trusted = (
+        options.table.label,
+        options.table.trusted or options.table.task == "regression",
+    )
     if table_files.is_table(path):
         return _read_table(path, options)
     if name.endswith(arrays.SUFFIXES):

@@ -82,7 +82,7 @@ def read_integers(column: Column, gaps: Mask, decimal: DecimalMark) -> NDArray[n
     if is_large.any():
         require_all_digits(column, is_large)
         rows = np.flatnonzero(is_large)
-        for row, cell in zip(rows, column.text.take(rows).to_pylist(), strict=True):
+        for row, cell in zip(rows.tolist(), column.text.take(rows).to_pylist(), strict=True):
             whole = int(cell) if cell.isdecimal() else Decimal(plainly(cell, decimal.mark) or cell)
             if whole != int(whole) or not -(2**63) <= whole < 2**63:
                 column.refuse(row, 'CELL does not fit 64 bits. Make the schema\'s type "string".')

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -19,7 +18,7 @@ from hushtorch.data.cells import SAMPLE_ROWS, Row, TextRows, sample_of
 from hushtorch.data.columns import Column, as_mask, cell_text, joined, stored_among, trimmed
 from hushtorch.data.encoding import TypedColumn
 from hushtorch.data.footers import rows_of_data
-from hushtorch.data.layout import TableLayout
+from hushtorch.data.layout import NoRowsError, TableLayout
 from hushtorch.data.numeric import DecimalMark, decimal_mark
 from hushtorch.data.parts import Place, RowNumbers, reading
 from hushtorch.data.schema import Field, Schema, tidy
@@ -55,16 +54,18 @@ class RawTable:
 
     def typed(self, fields: Sequence[tuple[int, Field]]) -> Iterator[TypedColumn]:
         """Reads each of these columns as its field says."""
+        mark = self.decimal_mark(fields)
+        return (cast(self.columns[at], field, mark) for at, field in fields)
+
+    def decimal_mark(self, fields: Sequence[tuple[int, Field]]) -> DecimalMark:
+        if self.decimal is not None:
+            return DecimalMark(self.decimal)
         numeric = (
             bare(self.columns[at], field.notation)
             for at, field in fields
             if field.kind in ("number", "integer") and not field.notation.decimal
         )
-        if self.decimal is None:
-            mark = decimal_mark(numeric, points_are_decimal=self.points_are_decimal)
-        else:
-            mark = DecimalMark(self.decimal)
-        return (cast(self.columns[at], field, mark) for at, field in fields)
+        return decimal_mark(numeric, points_are_decimal=self.points_are_decimal)
 
     def fields_of(self, schema: Schema) -> dict[int, Field]:
         """The schema's field for each column that it describes."""
@@ -168,7 +169,7 @@ def _from_rows(
         number += len(chunk)
     numbers = np.concatenate([chunk.numbers for chunk in chunks])
     if not len(numbers):
-        raise DataError(f"{origin} has no rows of data")
+        raise NoRowsError(f"{origin} has no rows of data")
 
     def place(index: int) -> str:
         return f"{origin}, row {numbers[index]}"
@@ -201,10 +202,11 @@ class _Chunk:
         owners = np.repeat(np.arange(len(rows)), lengths)[filled]
         if (is_extra := filled - starts[owners] >= width).any():
             row = owners[is_extra.argmax()]
+            count = filled[owners == row][-1] - starts[row] + 1
             raise DataError(
-                f"{layout.origin}, row {first + row} has {filled[owners == row][-1] - starts[row] + 1} "
-                f"cells, and the table has {width} columns. Name every column, and put quotation "
-                "marks around a cell that holds the separator."
+                f"{layout.origin}, row {first + row} has {count} cells, and the table has {width} "
+                "columns. Name every column, and put quotation marks around a cell that holds the "
+                "separator."
             )
         positions = np.arange(width)[:, None]
         indices = np.where(positions < lengths, starts + positions, len(flat) - 1)

@@ -32,7 +32,9 @@ class Selection:
         layout, at = self.table.layout, self.label
         if at is None:
             return None
-        return LabelColumn(layout.names[at], layout.used.index(at), layout.names[at] or layout.column(at))
+        return LabelColumn(
+            layout.names[at], layout.used.index(at), layout.names[at] or layout.column(at)
+        )
 
     def column(self, position: int) -> Column:
         return self.table.columns[self.features[position]]
@@ -50,7 +52,9 @@ def select(table: RawTable, options: TableOptions, like: LabelColumn | None = No
     elif options.schema is not None and columns is None:
         names = table.kept_of(options.schema, options.drop).names
         is_absent = not options.labelled and isinstance(label, str) and not layout.named(label)
-        layout.matched([each for each in names if not (is_absent and each == label)], [], "the schema")
+        layout.matched(
+            [each for each in names if not (is_absent and each == label)], [], "the schema"
+        )
         label = None if is_absent else label
     features, label_at = _choose_columns(layout, label, options.labelled, columns)
     if encoding is not None:

@@ -25,7 +25,9 @@ def is_table(path: Path) -> bool:
     if path.suffix.lower() == ".zip" and path.is_file():
         names = zipped_files(path)
         return len(names) == 1 and names[0].lower().endswith((*CSV, *OTHER_TEXT))
-    return table_suffix(path) is not None or (not path.suffix and path.exists() and not path.is_dir())
+    return table_suffix(path) is not None or (
+        not path.suffix and path.exists() and not path.is_dir()
+    )
 
 
 def stem(path: Path) -> str:

@@ -54,7 +54,9 @@ class TableOptions:
         if isinstance(options.encoding, Encoding):
             raise UsageError('encoding= is for text, such as "cp1252". Pass this as encoded_as=.')
         if not isinstance(options.encoded_as, Encoding | None):
-            raise UsageError("encoded_as must be the .encoding of the examples that were trained on")
+            raise UsageError(
+                "encoded_as must be the .encoding of the examples that were trained on"
+            )
         return options
 
     @property

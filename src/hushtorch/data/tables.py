@@ -57,7 +57,9 @@ def parts_of(selections: Sequence[Selection], options: TableOptions) -> list[Par
             labels, classes = read_classes(each.table, each.label, field, options.trusted)
         inputs, names = EncodedRows(encoding, torch.from_numpy(rows)), _names(each, encoding)
         place, label = each.table.place, each.label_column
-        parts.append(Part(each.origin, inputs, labels, place, names, label, classes, encoding, targets))
+        parts.append(
+            Part(each.origin, inputs, labels, place, names, label, classes, encoding, targets)
+        )
     return parts
 
 
@@ -191,7 +193,7 @@ def _means(matrices: list[NDArray[np.float64]]) -> tuple[float, ...]:
 
 
 def _warn_of_rounding(selection: Selection, rows: NDArray[np.float64]) -> None:
-    for position in np.flatnonzero(np.fmax.reduce(rows) > _EXACT_FLOAT32):
+    for position in np.flatnonzero(np.fmax.reduce(rows) > _EXACT_FLOAT32).tolist():
         values = rows[~np.isnan(rows[:, position]), position]
         distinct = np.unique(values)
         rounded = distinct.astype(np.float32)

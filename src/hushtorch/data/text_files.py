@@ -24,7 +24,7 @@ def zipped_files(path: Path) -> list[str]:
     """The files in a zip, without those that macOS adds."""
     with reading(path, "a zip file"), zipfile.ZipFile(path) as archive:
         names = archive.namelist()
-    return [name for name in names if not name.endswith("/") and not Path(name).name[0] == "."]
+    return [name for name in names if name[-1:] != "/" and Path(name).name[:1] != "."]
 
 
 def _unzipped(path: Path, mode: str) -> Any:
@@ -50,7 +50,7 @@ def open_text(path: Path, encoding: str | None, kind: str) -> Iterator[TextIO]:
             text = io.TextIOWrapper(file, encoding or "utf-8-sig", newline="")
         except (LookupError, TypeError):
             raise UsageError(
-                f'encoding must be the name of one, such as "utf-8" or "cp1252", not {encoding!r:.60}'
+                f'encoding must be a name such as "utf-8" or "cp1252", not {encoding!r:.60}'
             ) from None
         try:
             yield text
@@ -58,4 +58,6 @@ def open_text(path: Path, encoding: str | None, kind: str) -> Iterator[TextIO]:
             near = ""
             if isinstance(error, UnicodeDecodeError):
                 near = f", near {error.object[max(error.start - 12, 0) : error.end + 8]!r}"
-            raise DataError(f"{path} is not in {encoding or 'UTF-8'}{near}. {ENCODING_FIX}") from None
+            raise DataError(
+                f"{path} is not in {encoding or 'UTF-8'}{near}. {ENCODING_FIX}"
+            ) from None

@@ -53,7 +53,12 @@ class TomlFile:
         if len(content) > _MOST_BYTES:
             raise ConfigError(f"{self.path} is past the limit of 1 MiB. Is it the right file?")
         try:
-            return tomllib.loads(re.sub("\r\n?", "\n", _text(content)))
+            return tomllib.loads(re.sub("\r\n?", "\n", content.decode("utf-8-sig")))
+        except UnicodeDecodeError as error:
+            line = content.count(b"\n", 0, error.start) + 1
+            raise ConfigError(
+                f"{self.path}, line {line} is not in UTF-8, as TOML must be. Save it as UTF-8."
+            ) from None
         except (ValueError, RecursionError) as error:
             raise ConfigError(
                 f"{self.path} is not valid TOML: {error}. Text needs straight quotes, a path "
@@ -101,15 +106,6 @@ class TomlFile:
 def joined(prefix: str, key: str) -> str:
     shown = key if _BARE_KEY.fullmatch(key) else repr(key)
     return f"{prefix}.{shown}" if prefix else shown
-
-
-def _text(content: bytes) -> str:
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
 
 
 def _describe(kind: inspect.Type) -> str:

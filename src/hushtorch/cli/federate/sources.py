@@ -8,16 +8,16 @@ from typing import Any
 from hushtorch import data
 from hushtorch.cli.options import class_names, flag, given
 from hushtorch.cli.printing import note
-from hushtorch.data import tables
 from hushtorch.data.loading import holds_a_data_set
 from hushtorch.data.parts import reading
+from hushtorch.data.table_files import is_table
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated import clients as readers
 from hushtorch.federated.clients import Clients
 from hushtorch.federated.clients.files import files_in
 from hushtorch.federated.clients.leaf_files import find_files, nothing_found
 from hushtorch.federated.clients.plays import is_play
-from hushtorch.federated.clients.tables import find_tables
+from hushtorch.federated.clients.table_folders import find_tables
 
 _TABLE = ("label", "classes", "decimal")
 _PARTITIONING = ("partition", "clients", "alpha", "shards", "column")
@@ -163,7 +163,7 @@ def _by_column(options: Namespace) -> Clients:
         raise UsageError("--partition column needs --column, the one that names each row's client")
     for name in given(options, "clients", "test_data"):
         raise UsageError(f"{flag(name)} does not go with --column, whose values are the clients")
-    if options.data.lower().endswith(tables.SUFFIXES):
+    if is_table(Path(options.data).expanduser()):
         return readers.load_csv(options.data, options.column, **_table_settings(options))
     if not options.column.isdecimal() or int(options.column) < 1:
         raise UsageError(f"{options.data} is not a table, so --column must be a number from 1")

@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hushtorch.data.encoding import Encoding
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.clients.samples import Pair, Rows, SampleSet, as_samples, as_tensor
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.rng import generator_for
 from hushtorch.ranges import require_count, require_fraction
 
-_FACTS = ("hierarchies", "classes", "class_names", "columns", "vocabulary", "dataset", "inferred")
+_FACTS = (
+    *("hierarchies", "classes", "class_names", "columns", "vocabulary", "dataset", "inferred"),
+    "encoding",
+)
 """What a split or a transform passes on unchanged."""
 
 
@@ -33,7 +37,9 @@ class Clients(SampleSet):
         columns: For a table, the name of each feature.
         vocabulary: For text, the token that each number in x stands for.
         dataset: Which of LEAF's sets the samples are like, if any.
-        inferred: Which of "classes" and "vocabulary" were read from the samples, and not given.
+        inferred: Which of "classes", "vocabulary" and "schema" were read from the samples, and not
+            given.
+        encoding: For a table, how its columns became the features.
 
     Raises:
         DataError: If no client has samples, or a client's x and y do not match.
@@ -54,6 +60,7 @@ class Clients(SampleSet):
         vocabulary: Sequence[str] | None = None,
         dataset: str | None = None,
         inferred: Sequence[str] = (),
+        encoding: Encoding | None = None,
     ) -> None:
         samples = as_samples(train, "train")
         if not samples:
@@ -73,7 +80,7 @@ class Clients(SampleSet):
         self.classes = known or _classes(train, test, val, held_out)
         self.columns = None if columns is None else tuple(columns)
         self.vocabulary = None if vocabulary is None else tuple(vocabulary)
-        self.dataset, self.inferred = dataset, tuple(inferred)
+        self.dataset, self.inferred, self.encoding = dataset, tuple(inferred), encoding
 
     def split(self, test_fraction: float = 0.1, by: str = "sample", seed: int = 0) -> "Clients":
         """Sets some samples aside for testing.

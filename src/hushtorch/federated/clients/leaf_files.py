@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from hushtorch.data.cells import encoding_of
 from hushtorch.data.labels import class_name
 from hushtorch.data.parts import reading
 from hushtorch.data.unread import warn_of_unread
@@ -86,20 +85,20 @@ def read_users(files: list[Path]) -> Iterator[User]:
 
 
 def _parsed(path: Path) -> Any:
-    with reading(path, "JSON"):
-        text = path.read_text(encoding=encoding_of(path))
+    with reading(path, "JSON in UTF-8"):
+        content = path.read_bytes()
         try:
-            return msgspec.json.decode(text)
-        except msgspec.DecodeError:
-            return _parsed_slowly(path, text)
+            return msgspec.json.decode(content)
+        except ValueError:
+            return _parsed_slowly(path, content)
 
 
-def _parsed_slowly(path: Path, text: str) -> Any:
+def _parsed_slowly(path: Path, content: bytes) -> Any:
     """Python's own parser says where the fault is, and lets NaN through to be named later."""
     try:
-        return json.loads(text)
+        return json.loads(content)
     except json.JSONDecodeError as error:
-        keys = _USER_KEY.findall(text, max(text.find('"user_data"'), 0), error.pos)
+        keys = _USER_KEY.findall(error.doc, max(error.doc.find('"user_data"'), 0), error.pos)
         user = f", in or after user {keys[-1]!r}" if keys[1:] else ""
         raise DataError(
             f"{path}, line {error.lineno}, column {error.colno}{user}: the JSON is broken or cut "

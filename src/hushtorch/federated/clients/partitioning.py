@@ -23,7 +23,7 @@ from hushtorch.wording import listed
 
 Integers: TypeAlias = NDArray[np.int64]
 PARTITIONS = ("iid", "dirichlet", "shards", "column")
-_LARGEST_EXACT_FLOAT32 = 2**24
+_EXACT_BELOW = {torch.float32: 2**24, torch.float64: 2**53}
 
 
 def partition(
@@ -105,6 +105,7 @@ def partition(
         class_names=source.class_names,
         columns=source.columns,
         inferred=source.inferred,
+        encoding=source.encoding,
     )
 
 
@@ -150,6 +151,8 @@ def _keyed(source: IndexedDataset, column: Any) -> tuple[list[ClientId], Integer
 
 def _feature(source: IndexedDataset, column: str | int) -> Any:
     if isinstance(column, str):
+        if (levels := _levels(source, column)) is not None:
+            return levels
         if column not in (source.columns or ()):
             known = f"The features are {listed(source.columns)}." if source.columns else ""
             raise UsageError(f"there is no column {column!r}. {known or 'Give its index in x.'}")
@@ -158,12 +161,32 @@ def _feature(source: IndexedDataset, column: str | int) -> Any:
     if len(shape) != 1 or not -shape[0] <= column < shape[0]:
         raise UsageError(f"inputs of shape {tuple(shape)} have no column {column}")
     values = source.feature(column)
-    if values.dtype == torch.float32 and values.abs().max() >= _LARGEST_EXACT_FLOAT32:
+    if source.encoding and (flag := source.encoding.flags.get(column % shape[0])):
+        values = values.masked_fill(source.feature(flag) == 1, math.nan)
+    if values.dtype in _EXACT_BELOW and values.abs().max() >= _EXACT_BELOW[values.dtype]:
         raise DataError(
-            f"column {column} has values too large for float32 to tell apart, so clients would "
-            "merge. Give column= one key for each sample."
+            f"column {column} has values too large for {str(values.dtype).removeprefix('torch.')} "
+            "to tell apart, so clients would merge. Give column= one key for each sample, or read "
+            "a table with load_csv."
         )
     return values.cpu().numpy()
+
+
+def _levels(source: IndexedDataset, name: str) -> Any:
+    """Each sample's category, if a table's column of this name is one-hot. None in a gap."""
+    if (encoding := source.encoding) is None or name not in encoding.columns:
+        return None
+    at = encoding.columns.index(name)
+    if not (levels := encoding.fields[at].levels):
+        return None
+    first = [feature.column for feature in encoding.features].index(at)
+    keys = np.full(len(source), None)
+    for rows in torch.arange(len(source)).split(4096):
+        is_set, level = source.take(rows)[0][:, first : first + len(levels)].max(1)
+        keys[rows.numpy()] = np.where(
+            is_set.numpy() == 1, np.array(levels, object)[level.numpy()], None
+        )
+    return keys
 
 
 def _iid(samples: int, clients: int, random: Generator) -> Integers:

@@ -7,8 +7,7 @@ from collections import defaultdict
 from os import PathLike
 from pathlib import Path
 
-from hushtorch.data.cells import encoding_of
-from hushtorch.data.parts import reading
+from hushtorch.data.text_files import open_text
 from hushtorch.errors import DataError, DataWarning
 from hushtorch.federated.clients.alphabet import ALPHABET, OTHER, WINDOW, encoded
 from hushtorch.federated.clients.clients import Clients
@@ -29,6 +28,7 @@ def shakespeare(
     window: int = WINDOW,
     stride: int = 1,
     min_samples: int = 1,
+    encoding: str | None = None,
 ) -> Clients:
     """Makes a client of each speaker in a play, for predicting the next character.
 
@@ -39,6 +39,7 @@ def shakespeare(
         window: How many characters x has. y is the one after them.
         stride: The number of characters from the start of one sample to the next.
         min_samples: Speakers with fewer samples are skipped.
+        encoding: The file's encoding, such as "cp1252". By default UTF-8.
 
     Returns:
         The clients, by speaker.
@@ -50,7 +51,7 @@ def shakespeare(
     for name, count in {"window": window, "stride": stride, "min_samples": min_samples}.items():
         require_count(name, count)
     path = Path(path).expanduser()
-    texts = {speaker: encoded(text) for speaker, text in _parts(path).items()}
+    texts = {speaker: encoded(text) for speaker, text in _parts(path, encoding).items()}
     sizes = {speaker: len(range(window, len(text), stride)) for speaker, text in texts.items()}
     short = [speaker for speaker, size in sizes.items() if size < min_samples]
     needed = window + 1 + (min_samples - 1) * stride
@@ -74,17 +75,17 @@ def shakespeare(
     return clients.split(test_fraction) if test_fraction else clients
 
 
-def is_play(path: Path) -> bool:
+def is_play(path: Path, encoding: str | None = None) -> bool:
     """Whether a text file is a play, and not a table, whose lines are mostly digits."""
-    with reading(path, "plain text"), path.open(encoding=encoding_of(path)) as file:
+    with open_text(path, encoding, "plain text") as file:
         start = file.read(10_000)
     return sum(map(str.isalpha, start)) > 10 * sum(map(str.isdigit, start))
 
 
-def _parts(path: Path) -> dict[ClientId, str]:
+def _parts(path: Path, encoding: str | None) -> dict[ClientId, str]:
     """Each speaker's lines, joined by spaces. What comes before the first speaker is a title."""
-    with reading(path, "plain text"):
-        text = path.read_text(encoding=encoding_of(path))
+    with open_text(path, encoding, "plain text") as file:
+        text = file.read()
     words: dict[ClientId, list[str]] = defaultdict(list)
     speaker, follows_a_gap = None, True
     for written in unicodedata.normalize("NFKC", text).translate(_TYPED).splitlines():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from hushtorch.data import Examples
+from hushtorch.data import Encoding, Examples
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.clients.samples import Pair, as_pair, as_tensor
 
@@ -22,6 +22,8 @@ class IndexedDataset:
     class_names: tuple[str, ...] | None = None
     columns: tuple[str, ...] | None = None
     inferred: tuple[str, ...] = ()
+    encoding: Encoding | None = None
+    take_unrounded: Callable[[Tensor], Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -33,7 +35,15 @@ class IndexedDataset:
 
     def feature(self, position: int) -> Tensor:
         chunks = torch.arange(len(self)).split(_CHUNK)
-        return torch.cat([self.take(rows)[0][:, position].clone() for rows in chunks])
+        take = self.take_unrounded or (lambda rows: self.take(rows)[0])
+        return torch.cat([take(rows)[:, position].clone() for rows in chunks])
+
+
+def inferred_by(examples: Examples) -> tuple[str, ...]:
+    """What a model would show of the samples: their classes, or their categories and gaps."""
+    encoding = examples.encoding
+    shows_values = encoding is not None and encoding.is_inferred and not encoding.is_plain
+    return ("classes",) * examples.classes_are_inferred + ("schema",) * shows_values
 
 
 def indexed(dataset: Any) -> IndexedDataset:
@@ -47,13 +57,21 @@ def indexed(dataset: Any) -> IndexedDataset:
     if isinstance(dataset, Examples):
         if (labels := dataset.labels) is None:
             raise DataError("the data set has no labels")
-        take = lambda rows: (dataset.batch(rows)[0], labels[rows])  # noqa: E731
-        inferred = ("classes",) if dataset.classes_are_inferred else ()
-        return IndexedDataset(take, labels, dataset.classes, dataset.columns, inferred)
+        return IndexedDataset(
+            dataset.batch,  # type: ignore[arg-type]
+            labels,
+            dataset.classes or None,
+            dataset.columns,
+            inferred_by(dataset),
+            dataset.encoding,
+            (lambda rows: dataset.batch(rows, torch.float64)[0]) if dataset.encoding else None,
+        )
     if type(dataset) is Subset and isinstance(dataset.dataset, Examples | TensorDataset):
         whole, chosen = indexed(dataset.dataset), torch.as_tensor(dataset.indices)
         take = lambda rows: whole.take(chosen[rows])  # noqa: E731
-        return replace(whole, take=take, labels=whole.labels[chosen])
+        exact = whole.take_unrounded
+        exact_rows = exact and (lambda rows: exact(chosen[rows]))
+        return replace(whole, take=take, labels=whole.labels[chosen], take_unrounded=exact_rows)
     # Not a subclass, which may transform its items.
     tensors = dataset.tensors if type(dataset) is TensorDataset else dataset
     is_pair = isinstance(tensors, tuple) and len(tensors) == 2
