@@ -51,3 +51,12 @@ def write_images():
         return root
 
     return write
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write

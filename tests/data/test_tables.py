@@ -14,24 +14,12 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 BODY = CLEAN.partition("\n")[2]
 VALUES = [[1.5, 1200], [-2.25, 30], [4, 0.5]]
 
-
-@pytest.fixture
-def table(tmp_path):
-    def write(content, name="table.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
 SAVED = {
     "clean": CLEAN,
     "semicolons and decimal commas": GERMAN,
     "tabs": CLEAN.replace(",", "\t"),
     "aligned with spaces": CLEAN.replace(",", "   "),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "utf-16": GERMAN.replace(";", "\t").encode("utf-16"),
-    "cp1252": GERMAN.encode("cp1252"),
     "sep line": "sep=;\n" + GERMAN,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -77,15 +65,13 @@ def test_a_header_may_hold_numbers(text, table, everything):
 
 
 REFUSED = [
-    (CLEAN.replace("30", ""), r"row 3, column 2 \('mass'\): the cell is empty"),
-    (CLEAN.replace("30", "NaN"), r"row 3, column 2 \('mass'\): the value is NaN"),
+    (CLEAN.replace("30", "3O"), r"row 3, column 2 \('mass'\): '3O' is not a number"),
     (CLEAN.replace("30", "-inf"), "row 3, column 2 .* infinite"),
     (CLEAN.replace("30", "1e39"), "row 3, column 2 .* too large"),
     (CLEAN.replace("30", "3_0"), "row 3, column 2 .* not a number"),
     ("Title\n\n" + CLEAN.replace("30", "3 kg"), "row 5, column 2 .* '3 kg' is not a number"),
     ("sep=;\n" + GERMAN.replace("30", "x"), "row 3, column 2"),
     (BODY.replace("1.5", "x"), "row 1, column 1: 'x' is not a number"),
-    (",a,b,kind\nx,NA,NA,tea\ny,1,2,tea\nz,1,2,tea\n", "row 2, column 2 .* 'NA'"),
     (CLEAN.replace(".", ","), "row 2 has 4 cells"),
     (CLEAN[:-7], "row 4, column 3 .* ends after 2 of 3"),
     (CLEAN[:-2], "row 4: 'te' looks like 'tea' cut short"),
@@ -229,7 +215,7 @@ def test_unknown_sources(table):
     with pytest.raises(DataError, match="Did you mean cifar10"):
         data.load("CIFAR-10")
     with pytest.raises(DataError, match="Save a table as CSV"):
-        data.load(table("", "table.xlsx"))
+        data.load(table("", "table.ods"))
 
 
 def test_a_known_feature_is_not_taken_for_the_label(table):

@@ -203,11 +203,19 @@ def test_a_file_that_is_not_toml(folder, wrong, text):
     assert message.startswith(str(folder / "worker.toml")) and text in message
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252", "cp1251"])
+def test_a_config_that_is_not_in_utf_8_is_refused(folder, encoding):
+    (folder / "worker.toml").write_text("# \N{SECTION SIGN}1\n", encoding)
+    with pytest.raises(ConfigError, match=r"worker\.toml, line 1 .* Save it as UTF-8"):
+        read_setup(folder / "worker.toml")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_files_as_windows_saves_them(folder, encoding):
     expected = read_setup(folder / "worker.toml")
     for name in ("worker.toml", "north.key", "north.crt", "south.crt"):
-        (folder / name).write_text((folder / name).read_text("utf-8"), encoding, newline="\r\n")
+        saved_as = "utf-8-sig" if name == "worker.toml" else encoding
+        (folder / name).write_text((folder / name).read_text("utf-8"), saved_as, newline="\r\n")
     setup = read_setup(folder / "worker.toml")
     assert (setup.config, setup.peers) == (expected.config, expected.peers)
 

@@ -35,9 +35,8 @@ def text_of(clients, x, y):
     [
         PLAY.encode(),
         PLAY.replace("\n", " \r\n").encode("utf-8-sig"),
-        PLAY.encode("utf-16"),
         PLAY.replace("speaks", "sp\N{LATIN SMALL LETTER E WITH GRAVE}aks").encode(),
-        PLAY.replace("'", "\N{RIGHT SINGLE QUOTATION MARK}").encode("cp1252"),
+        PLAY.replace("'", "\N{RIGHT SINGLE QUOTATION MARK}").encode(),
         PLAY.replace("ROMEO:\n", "ROMEO: ").encode(),
     ],
 )
@@ -47,6 +46,15 @@ def test_a_play_has_a_client_for_each_speaker(tmp_path, content):
     texts = {speaker: text_of(clients, *pair) for speaker, pair in clients.items()}
     assert texts == {"ROMEO": ROMEO, "First Maid": "Ay, isn't it so?"}
     assert clients.classes == len(set(clients.vocabulary)) == 80
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_play_in_another_encoding_needs_the_option(tmp_path, encoding):
+    (path := tmp_path / "play.txt").write_text(PLAY.replace("'", "\u2019"), encoding)
+    with pytest.raises(DataError, match="encoding="):
+        shakespeare(path)
+    clients = shakespeare(path, window=8, test_fraction=0, encoding=encoding)
+    assert text_of(clients, *clients["First Maid"]) == "Ay, isn't it so?"
 
 
 @pytest.mark.parametrize("stride", [1, 3, 8, 9])

@@ -34,15 +34,16 @@ def test_text_tables_are_clients_and_a_readme_is_not(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("south.xlsx", "PK\0", "did not read 'south.xlsx'.*Save a spreadsheet as CSV"),
+        ("south.ods", "PK\0", "did not read 'south.ods'.*Save a spreadsheet as CSV"),
+        ("south.xlsx", "PK\0", "not read as a client.*not an Excel workbook"),
         ("notes.txt", README, "did not read 'notes.txt'"),
         ("south.dat", "\0\1", "did not read 'south.dat'"),
         ("validation/south.csv", TABLE, "did not read 'validation/'"),
         ("test/south.npz", "PK", "did not read 'test/south.npz'"),
         ("log.txt", "1 0.9 0\n2 0.7 1\n", "log.txt is not read as a client.*no header"),
         ("south.txt", TABLE.replace("dose", "bmi"), "not read as a client.*north.csv has 'dose'"),
-        ("south.txt", TABLE + "5,6,ill\n?,1,ill\n", "not read as a client.*row 5"),
-        ("south.txt", "who,age,dose,outcome\nann,1,2,ill\n", "not read as a client.*'ann'"),
+        ("south.txt", TABLE + "5,6,ill\nx,1,ill\n", "not read as a client.*row 5"),
+        ("south.txt", "who,age,dose,outcome\nann,1,2,ill\n", "not read as a client.*'who'"),
         ("north.txt", TABLE, "not read as a client.*the same client"),
     ],
 )
@@ -57,10 +58,10 @@ def test_tables_beside_a_train_folder_are_named(tmp_path):
 
 
 def test_with_no_csv_file_a_fault_is_an_error(tmp_path):
-    with pytest.raises(DataError, match=r"no CSV files.*'north\.xlsx'.*Save a spreadsheet"):
-        load_csv_folder(write(tmp_path, {"north.xlsx": "PK"}))
+    with pytest.raises(DataError, match=r"no CSV files.*'north\.ods'.*Save a spreadsheet"):
+        load_csv_folder(write(tmp_path, {"north.ods": "PK"}))
     write(tmp_path, {"a.txt": TABLE, "b.txt": TABLE.replace("dose", "bmi")})
-    with pytest.warns(DataWarning, match="xlsx"), pytest.raises(DataError, match="columns differ"):
+    with pytest.warns(DataWarning, match="ods"), pytest.raises(DataError, match="columns differ"):
         load_csv_folder(tmp_path)
 
 

@@ -14,7 +14,7 @@ from hushtorch.data.dates import read_dates
 from hushtorch.data.encoding import TypedColumn
 from hushtorch.data.gaps import GAPS, NUMBER_GAPS
 from hushtorch.data.labels import class_name
-from hushtorch.data.numeric import DecimalMark, read_integers, read_numbers, require_all_digits
+from hushtorch.data.numeric import DecimalMark, read_integers, read_numbers
 from hushtorch.data.schema import Field, Notation, tidy
 from hushtorch.wording import listed
 
@@ -123,7 +123,6 @@ def _level_indices(column: Column, gaps: Mask, field: Field) -> NDArray[np.int32
 
 
 def _texts(column: Column, gaps: Mask, notation: Notation) -> NDArray[np.object_]:
-    require_all_digits(column, ~gaps)
     values: NDArray[np.object_] = column.text.to_numpy(zero_copy_only=False)
     shortest, longest = notation.min_length or 0, notation.max_length or np.inf
     lengths = pc.utf8_length(column.text).to_numpy()

@@ -176,12 +176,13 @@ def _is_like_the_rows_below(row: Row, below: list[Row], label: str | int | None)
     columns = [_cells_of(below, at) for at in range(max(len(cells), _usual_width(below)))]
     cells += [""] * (len(columns) - len(cells))
     pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if column]
+    if any(looks_like_a_date(cell) and looks_like_a_date(column[0]) for cell, column in pairs):
+        return True
     above_values = [cell for cell, column in pairs if _holds_values(column)]
-    if not all(cell in NUMBER_GAPS or looks_like_a_date(cell) for cell in above_values):
+    if not NUMBER_GAPS.issuperset(above_values):
         return False
     recur = [cell in column for cell, column in pairs if cell and not _holds_values(column)]
-    marks = sum(map(bool, above_values))
-    if above_values and (any(recur) or marks > 1 or (len(above_values) > 1 and not cells[0])):
+    if above_values and (any(recur) or sum(map(bool, above_values)) > 1):
         return True
     return 2 * sum(recur) > len(recur) and any(each.cells != row.cells for each in below)
 

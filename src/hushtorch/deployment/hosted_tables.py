@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hushtorch.data.encoding import Encoding
+from hushtorch.data.examples import Splits
 from hushtorch.data.labels import class_name, numbered
 from hushtorch.data.schema import Field, Notation, Schema
 from hushtorch.data.table import Table, read_table
@@ -36,6 +37,16 @@ def needing_schema(path: Path) -> Iterator[None]:
             f"dates or gaps, run `hushtorch schema {path.name} > schema.json`, edit that draft, "
             'and add schema = "schema.json" to the config.'
         ) from error
+
+
+def require_only_numbers(path: Path, splits: Splits) -> None:
+    """`data.load` finds categories and gaps in the values, which a listing must not show."""
+    encoding = splits.train.encoding if splits.train else None
+    with needing_schema(path):
+        for field in encoding.fields if encoding else ():
+            if field.kind != "number" or not field.is_required:
+                found = "has gaps" if field.kind == "number" else f"is a {field.kind}"
+                raise DataError(f"{path}: the column {field.name!r} {found}.")
 
 
 def schema_of(config: DataConfig) -> tuple[Schema, str | None]:

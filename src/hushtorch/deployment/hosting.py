@@ -128,7 +128,7 @@ class HostedData(GuardedDataset):
         with self.hiding_read_errors(), torch.inference_mode(False):
             if config.kind == "weights":
                 return read_weights(config.path)
-            return data.load(
+            splits = data.load(
                 config.path,
                 test=config.test,
                 label=config.label,
@@ -138,6 +138,8 @@ class HostedData(GuardedDataset):
                 columns=config.columns,
                 **config.reading,
             )
+            hosted_tables.require_only_numbers(config.path, splits)
+            return splits
 
 
 class HostedWords:
