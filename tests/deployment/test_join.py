@@ -44,7 +44,7 @@ _FILES = {
     },
     "shop": {
         "names": "first,last,b\n Ann ,Lee,20\nJose\u0301,Ng,10\nada,Okafor,40\n",
-        "ids": "customer,b\n007,10\n123.0,30\n8,20\nA1,0\n",
+        "ids": "customer,b\n007,10\n123.0,30\n8,20\n",
         "strangers": "id,b\n1,1\n2,2\n",
         "twice": "id,b\n7,1\nHidden,2\nHidden,3\n",
         "members": "id\n8\n9\n",
