@@ -62,6 +62,15 @@ def read_table(
     return Table(*typed_frame(source, options))
 
 
+def column_names(source: Any, **options: Any) -> tuple[str, ...]:
+    """Those that `read_table` would give, whatever types their values suggest."""
+    require_pandas()
+    from hushtorch.data.frames import unique_names
+    from hushtorch.data.raw_table import open_table
+
+    return tuple(unique_names(open_table(source, TableOptions.of(**options))))
+
+
 def require_pandas() -> None:
     require_extra("tables", "pandas", "pyarrow")
 

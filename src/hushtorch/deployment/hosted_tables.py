@@ -12,7 +12,7 @@ from hushtorch.data.encoding import Encoding
 from hushtorch.data.examples import Splits
 from hushtorch.data.labels import class_name, numbered
 from hushtorch.data.schema import Field, Notation, Schema
-from hushtorch.data.table import Table, read_table
+from hushtorch.data.table import Table, column_names, read_table
 from hushtorch.deployment.config import DataConfig
 from hushtorch.errors import DataError
 from hushtorch.training.targets import classes_of
@@ -55,7 +55,7 @@ def schema_of(config: DataConfig) -> tuple[Schema, str | None]:
         whole = Schema.of(config.schema)
         names = whole.names
     else:
-        names = read_table(config.path, **config.reading).schema.names
+        names = column_names(config.path, **config.reading)
     label = _label(config, names)
     names = tuple(name for name in names if name not in config.drop)
     roles = [*config.key_names, *filter(None, [label])]
