@@ -46,6 +46,7 @@ from hushtorch.tensors.remote.plans import Plan, PlanPointer, func2plan
 from hushtorch.tensors.remote.search import PrivateGridNetwork, borrow
 from hushtorch.tensors.saving import delete_save, has_save, load, save
 from hushtorch.tensors.shared import SharedTensor
+from hushtorch.tensors.shuffling import shuffle
 from hushtorch.training.fitting import FitResult, fit, predict
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.workers import VirtualWorker, Worker, local_cluster, local_worker
@@ -117,6 +118,7 @@ __all__ = [
     "send_",
     "share",
     "share_table",
+    "shuffle",
     "synchronize",
     "tag",
     "traffic",

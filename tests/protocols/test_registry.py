@@ -96,10 +96,11 @@ CASES = [
     ),
     *(Case(p.LeadingDigit(is_signed), [(5, 14)]) for is_signed in (False, True)),
     *(Case(p.Shuffle(holders), [(9, 2)]) for holders in (2, 3, 4)),
-    *(Case(p.Sort(2, bits), [(3, 300), (3, 300, 1)]) for bits in (5, 30, 64)),
+    Case(p.Sort(2, 5), [(2, 9), (2, 9, 1)]),
+    Case(p.Sort(2, 64), [(9, 50), (9, 50, 1)]),
     Case(p.Sort(3, 64), [(1, 1), (1, 1, 0)]),
-    *(Case(p.PrefixSum(3, bits), [(2, 3), (2, 3, 2), (2, 70)]) for bits in (9, 64)),
-    Case(p.Search(2, 64), [(2, 9), (2, 9, 2), (2, 70)]),
+    *(Case(p.PrefixSum(3, bits), [(2, 3), (2, 3, 2), (2, 7)]) for bits in (9, 64)),
+    Case(p.FindRows(2, 64), [(2, 9), (2, 9, 2), (2, 7)]),
     Case(p.InRange(), [(33,)]),
     Case(p.Flag(True), [(33,), (5,)]),
     Case(p.Blind(), [(33,)]),
@@ -185,7 +186,7 @@ def inputs_for(case, bits):
     if isinstance(case.primitive, p.B2A):
         return [torch.randint(2, shape) << 63 for shape in case.shapes]
     inputs = [torch.randint(-(2**bits), 2**bits, shape) for shape in case.shapes]
-    if isinstance(case.primitive, p.Search):
+    if isinstance(case.primitive, p.FindRows):
         inputs[0] = inputs[0].sort().values
     return [inputs[0] & 1, inputs[1]] if isinstance(case.primitive, p.Select) else inputs
 

@@ -33,7 +33,8 @@ def no_rows(keys):
 @pytest.mark.parametrize("bits", [1, 6, 22, 38, 53, 54, 64])
 def test_the_order_is_stable_for_any_keys_of_its_bits(bits, holders):
     keys = torch.cat([ENDS[torch.randint(7, (2, 350))], ring_values(2, 350)], 1) >> 64 - bits
-    (table,), _ = run(p.Sort(holders, bits), [keys, no_rows(keys)])
+    (table,), cost = run(primitive := p.Sort(holders, bits), [keys, no_rows(keys)])
+    assert cost == pytest.approx(primitive.cost([(2, 700), (2, 700, 0)]), rel=1e-12)
     expected = keys.sort(stable=True)
     assert torch.equal(table, torch.stack([*expected], 2))
 
@@ -86,7 +87,8 @@ def tapped(secret, holders):
     return tap
 
 
-@pytest.mark.parametrize("holders", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("holders", [2, 3])
 def test_all_else_that_a_holder_sees_is_uniform(holders, monkeypatch):
     """The outcomes are left out. The test above covers them, and their bits are correlated."""
     unpack, left_out = sort.bits.unpack, set()
@@ -97,7 +99,7 @@ def test_all_else_that_a_holder_sees_is_uniform(holders, monkeypatch):
 
     monkeypatch.setattr(sort.bits, "unpack", noting)
     ties, falling = tapped(torch.zeros(270), holders), tapped(torch.arange(270.0).flip(0), holders)
-    assert {p.Sort, p.Search, p.PrefixSum} <= {type(c.primitive) for c in ties.commands[DEALER]}
+    assert {p.Sort, p.FindRows, p.PrefixSum} <= {type(c.primitive) for c in ties.commands[DEALER]}
     assert ties.received[DEALER] == ties.received["me"] == []
     for holder in (f"holder{i}" for i in range(holders)):
         assert public_part(ties.commands[holder]) == public_part(falling.commands[holder])

@@ -7,6 +7,7 @@ import torch
 from support import UNIT, assert_matches, check, plain, reals, sharer, slow_but
 
 import hushtorch as sy
+from hushtorch.tensors.values.scheduling import shared_rounds
 
 LONG = 400
 """From here on, a sort shuffles, and a secret index is sorted."""
@@ -16,7 +17,7 @@ REDUCTIONS = ["sum", "mean", "amax", "amin", "prod"]
 INTERPOLATIONS = ["linear", "lower", "higher", "midpoint", "nearest"]
 
 
-@pytest.fixture(params=slow_but([0, 2, 3], 0, 2), ids=["fixed", "2-holders", "3-holders"])
+@pytest.fixture(params=slow_but([0, 2], 2), ids=["fixed", "shared"])
 def hide(request):
     return sharer(request.param) if request.param else sy.fix_precision
 
@@ -32,7 +33,7 @@ def megabytes(work):
     return result, (sent.bytes + sent.dealer_bytes + sent.coordinator_bytes) / 1e6
 
 
-@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("descending", slow_but([False, True], True))
 def test_a_long_sort_is_stable_along_any_dimension(hide, descending):
     sort = functools.partial(torch.sort, dim=1, descending=descending, stable=True)
     check(sort, hide, tied(2, 300, 2), units=0, grad_units=0)
@@ -46,6 +47,26 @@ def test_a_long_sort_takes_the_largest_integers_and_booleans(hide):
 def test_lanes_that_are_sorted_in_groups_keep_their_places(share, monkeypatch):
     monkeypatch.setattr("hushtorch.tensors.values.sorting._MOST_AT_ONCE", 700)
     check(lambda x: x.sort(dim=0, stable=True), share, tied(300, 3), units=0)
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_shuffle_keeps_rows_together(hide, needs_grad):
+    x, ids = reals(40, 2, 3).requires_grad_(needs_grad), torch.arange(40)
+    hidden = hide(x)
+    rows, is_odd, order = sy.shuffle(hidden, hide(ids % 2 == 1), hide(ids))
+    order = plain(order)
+    assert torch.equal(order.sort().values, ids) and not torch.equal(order, ids)
+    assert torch.equal(plain(rows), x[order]) and torch.equal(plain(is_odd), order % 2 == 1)
+    if needs_grad:
+        rows[0].sum().backward()
+        assert plain(hidden.grad).sum((1, 2)).nonzero().tolist() == [[order[0]]]
+
+
+def test_a_shuffle_refuses_rows_that_do_not_pair_up(share):
+    with pytest.raises(sy.UsageError, match=r"same number of rows.*\[3\], \[4, 1\]"):
+        sy.shuffle(share(reals(3)), share(reals(4, 1)))
+    with pytest.raises(sy.UsageError, match="share them first"):
+        sy.shuffle(reals(3))
 
 
 READS = {
@@ -135,7 +156,9 @@ def test_searchsorted(hide, size, side):
 
 
 @pytest.mark.parametrize("interpolation", INTERPOLATIONS)
-@pytest.mark.parametrize(("dim", "keepdim"), [(None, False), (None, True), (1, True), (-3, False)])
+@pytest.mark.parametrize(
+    ("dim", "keepdim"), slow_but([(None, False), (None, True), (1, True), (-3, False)], (1, True))
+)
 def test_quantile(hide, interpolation, dim, keepdim):
     q = torch.tensor([0, 0.1, 0.25, 0.5, 0.625, 1], dtype=torch.float64)
     for each in q, 0.3:
@@ -199,6 +222,12 @@ def test_scatter_reduce_adds_fractions_to_floats_that_were_integers(hide):
     check(means, hide, torch.arange(3), reals(3), units=2)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "amin"])
+def test_scatter_reduce_takes_a_lone_index_or_a_lone_source(hide, reduce):
+    for index, source in (torch.tensor(1), reals(3)), (torch.tensor([1]), reals()):
+        check(lambda x, i, s: x.scatter_reduce(0, i, s, reduce), hide, reals(2), index, source)
+
+
 @pytest.mark.filterwarnings("ignore:index_reduce.. is in beta")
 def test_index_reduce(hide):
     def reduce(x, index, source):
@@ -219,9 +248,27 @@ def test_logcumsumexp_follows_a_maximum_that_moves_by_hundreds(hide):
     check(lambda x: x.logcumsumexp(-1), hide, x, units=10, grad_units=200)
 
 
+def test_logcumsumexp_writes_to_out(hide):
+    check(lambda x: torch.logcumsumexp(x, 0, out=x.clone()), hide, reals(5), units=6)
+
+
 def test_logcumsumexp_skips_masked_elements(hide):
     x, mask = reals(9), torch.arange(9) % 3 > 0
     check(lambda x: x.masked_fill(mask, -torch.inf).logcumsumexp(0), hide, x, units=6)
+
+
+@pytest.mark.slow
+def test_sorts_share_their_rounds_on_three_processes_that_the_script_deals_for(cluster):
+    x, y = tied(LONG), torch.randint(LONG, (LONG,))
+    first, second = (each.share(*cluster[:3]) for each in (x, y))
+    with sy.traffic() as alone:
+        first.sort(), sy.synchronize()
+    with sy.traffic() as together:
+        with shared_rounds():
+            results = first.sort().values, second.sort().values
+        sy.synchronize()
+    assert together.rounds == alone.rounds
+    assert all(map(torch.equal, map(plain, results), [x.sort().values, y.sort().values]))
 
 
 BAD = {

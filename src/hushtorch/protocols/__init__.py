@@ -22,7 +22,7 @@ from hushtorch.protocols.registry import PRIMITIVES, register
 from hushtorch.protocols.select import Select
 from hushtorch.protocols.sharing import Refresh, Reveal, Share
 from hushtorch.protocols.shuffle import Shuffle
-from hushtorch.protocols.sort import PrefixSum, Search, Sort
+from hushtorch.protocols.sort import FindRows, PrefixSum, Sort
 from hushtorch.protocols.tree import NarrowCompare, TreeCompare
 from hushtorch.protocols.truncate import Truncate
 from hushtorch.protocols.wide_multiply import WideMultiply
@@ -44,6 +44,7 @@ __all__ = [
     "Compare",
     "Concatenate",
     "Cost",
+    "FindRows",
     "Flag",
     "FssCompare",
     "InRange",
@@ -60,7 +61,6 @@ __all__ = [
     "Put",
     "Refresh",
     "Reveal",
-    "Search",
     "Select",
     "Share",
     "Shuffle",

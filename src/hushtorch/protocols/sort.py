@@ -257,7 +257,7 @@ class PrefixSum(_Sorting, frozen=True, tag="PrefixSum"):
 
 
 @register
-class Search(PrefixSum, frozen=True, tag="Search"):
+class FindRows(PrefixSum, frozen=True, tag="FindRows"):
     """For keys in order: the row of the last key that is at most each query, or else zeros."""
 
     def terms(self, rows: Tensor) -> Tensor:

@@ -137,7 +137,7 @@ def index_copy(
 @rule(aten.scatter.src, aten.scatter.value)
 def scatter(x: Value | Tensor, dim: int, index: Any, source: Operand, adds: bool = False) -> Value:
     if isinstance(source, Value | Tensor):
-        source = source[tuple(map(slice, index.shape))]
+        source = secret_indexing.scattered_part(source, index)
     if isinstance(index, Value):
         return secret_indexing.scatter(x, dim, index, share_plain(source), adds)
     return _put(x, positions_read(shape_of(x), aten.gather.default, dim, index), source, adds)

@@ -70,7 +70,7 @@ def _totals(
 def _scatter_reduced(x: Input, dim: int, index: Input, source: Input, reduce: str) -> Value:
     """`scatter`, where the elements that share an index are first reduced to one."""
     reduction = _REDUCTIONS[reduce]
-    rows = secret(share_plain(source[tuple(map(slice, index.shape))]))
+    rows = secret(share_plain(secret_indexing.scattered_part(source, index)))
 
     def merge(row: Value, earlier: Value, is_same: Value) -> Value:
         return reduction(row, logic.where(is_same, earlier, 1 if reduce == "prod" else row))

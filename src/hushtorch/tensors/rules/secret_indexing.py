@@ -64,6 +64,12 @@ def scatter(
     return result if x.ndim else result[0]
 
 
+def scattered_part(source: Any, index: Table) -> Any:
+    """What `scatter` reads of its source, which may be larger than its index."""
+    part = _at_least_1d(source)[tuple(map(slice, _at_least_1d(index).shape))]
+    return part if index.ndim else part[0]
+
+
 class Advanced:
     """`x[a, :, b]`, as one secret index into the dimensions that are indexed, merged."""
 

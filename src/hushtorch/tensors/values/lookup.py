@@ -57,7 +57,9 @@ def read(table: Value | Tensor, index: Value) -> Value:
     """[batch, count, width]"""
     if _is_cheaper_to_sort(table.shape, index.shape[1]):
         positions, bits = _positions(index, table.shape[1])
-        return primitives.search(positions, secret(table), in_bounds(index, table.shape[1]), bits)
+        return primitives.find_rows(
+            positions, secret(table), in_bounds(index, table.shape[1]), bits
+        )
     hits = one_hot(index, table.shape[1])
     with checks.proven():
         rows = _pick(hits, table)
@@ -102,7 +104,7 @@ def write_merged(
         rows, reach = primitives.concatenate(align(rows[:, :reach], later), 1), 2 * reach
     # A position below all the keys finds zeros, so each key goes along as one more than it is.
     keyed = primitives.concatenate([add(keys, 1), rows.read_as(EXACT)], 2)
-    found = primitives.search(keys[..., 0], keyed, positions, bits)
+    found = primitives.find_rows(keys[..., 0], keyed, positions, bits)
     found_keys = checks.bounded(primitives.compact(found[..., :1]), length + 1)
     is_hit = logic.equal(found_keys, add(positions, 1)[..., None])
     table, rows = align(table, found[..., 1:].read_as(rows.format))

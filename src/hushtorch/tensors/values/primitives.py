@@ -271,6 +271,11 @@ def select(bit: Value, value: Value) -> Value:
     return launch(value.backend, op, shape, value.format)
 
 
+def shuffle(rows: Value) -> Value:
+    op = op_of(protocols.Shuffle(rows.backend.holders), rows)
+    return launch(rows.backend, op, rows.shape, rows.format)
+
+
 def sort(keys: Value, rows: Value, bits: int) -> Value:
     """See `protocols.Sort`. The keys are ring values of so many bits, with the sign."""
     op = op_of(protocols.Sort(keys.backend.holders, bits), keys, rows)
@@ -283,9 +288,9 @@ def prefix_sums(keys: Value, rows: Value, queries: Value, bits: int) -> Value:
     return launch(keys.backend, op, (*queries.shape, rows.shape[2]), rows.format)
 
 
-def search(keys: Value, rows: Value, queries: Value, bits: int) -> Value:
-    """See `protocols.Search`."""
-    op = op_of(protocols.Search(keys.backend.holders, bits), keys, rows, queries)
+def find_rows(keys: Value, rows: Value, queries: Value, bits: int) -> Value:
+    """See `protocols.FindRows`."""
+    op = op_of(protocols.FindRows(keys.backend.holders, bits), keys, rows, queries)
     return launch(keys.backend, op, (*queries.shape, rows.shape[2]), rows.format)
 
 
