@@ -89,6 +89,25 @@ def test_a_long_secret_index_moves_the_largest_integers_and_keeps_the_last_write
     check(lambda t, i, r: (t[i], t.scatter(0, i, r)), hide, table, index, rows, units=0)
 
 
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, i: x.sort().values[:3],
+        lambda x, i: x[i],
+        lambda x, i: x.gather(0, i),
+        lambda x, i: x.index_select(0, i),
+    ],
+    ids=["sort", "index", "gather", "index_select"],
+)
+@SIZES
+def test_a_small_public_gradient_keeps_its_digits_at_a_secret_index(hide, pick, size):
+    x, index = reals(size).requires_grad_(), torch.randint(size, (size,))
+    hidden = hide(x)
+    for each, at in (x, index), (hidden, hide(index)):
+        (pick(each, at).sum() * 3e-7).backward()
+    torch.testing.assert_close(plain(hidden.grad), x.grad, rtol=1e-5, atol=0)
+
+
 @pytest.mark.slow
 def test_five_thousand_rows_follow_a_sort_in_under_sixty_megabytes(share):
     x, y = reals(5000), reals(5000, 3)

@@ -18,11 +18,15 @@ from hushtorch.tensors.operands import to_operand
 from hushtorch.tensors.rules import secret_indexing
 from hushtorch.tensors.rules.secret_indexing import Advanced
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
-from hushtorch.tensors.values import logic, primitives
+from hushtorch.tensors.values import arithmetic, logic, primitives
 from hushtorch.tensors.values.arithmetic import align, masked, secret, share_plain, weighted_sum
+from hushtorch.tensors.values.call import current_call, is_in_backward
 from hushtorch.tensors.values.layout import contiguous
 from hushtorch.tensors.values.value import Number, Operand, Value, shape_of
 from hushtorch.torch_internals import OpOverload
+
+_SMALL_GRADIENT = 2.0**-8
+"""At 20 bits, a smaller one would keep fewer than four digits."""
 
 
 @rule(aten.cat.default)
@@ -96,7 +100,7 @@ def index_put(x: Value | Tensor, indices: Any, source: Operand, accumulate: bool
         result = logic.where(mask[(..., *[None] * (x.ndim - mask.ndim))], share_plain(source), x)
         return result.read_as(result.format, x.dtype)
     if _has_secret([indices]):
-        result = Advanced(x.shape, indices).write(x, secret(share_plain(source)), accumulate)
+        result = Advanced(x.shape, indices).write(x, secret(_shared_source(source)), accumulate)
         return logic.cast(result, x.dtype) if accumulate else result.read_as(result.format, x.dtype)
     return _put(x, positions_read(shape_of(x), aten.index.Tensor, indices), source, accumulate)
 
@@ -122,7 +126,8 @@ def index_fill(op: OpOverload, x: Tensor, dim: int, index: Tensor, filler: Any) 
 
 @rule(aten.index_add.default)
 def index_add(x: Value | Tensor, dim: int, index: Any, source: Operand, alpha: Number = 1) -> Value:
-    return index_copy(x, dim, index, weighted_sum((alpha, share_plain(source))), adds=True)
+    shared = _shared_source(source) if isinstance(index, Value) else share_plain(source)
+    return index_copy(x, dim, index, weighted_sum((alpha, shared)), adds=True)
 
 
 @rule(aten.index_copy.default)
@@ -130,7 +135,7 @@ def index_copy(
     x: Value | Tensor, dim: int, index: Any, source: Operand, adds: bool = False
 ) -> Value:
     if isinstance(index, Value):
-        return secret_indexing.index_write(x, dim, index, secret(share_plain(source)), adds)
+        return secret_indexing.index_write(x, dim, index, secret(_shared_source(source)), adds)
     return _put(x, positions_read(shape_of(x), aten.index_select.default, dim, index), source, adds)
 
 
@@ -139,7 +144,7 @@ def scatter(x: Value | Tensor, dim: int, index: Any, source: Operand, adds: bool
     if isinstance(source, Value | Tensor):
         source = secret_indexing.scattered_part(source, index)
     if isinstance(index, Value):
-        return secret_indexing.scatter(x, dim, index, share_plain(source), adds)
+        return secret_indexing.scatter(x, dim, index, _shared_source(source), adds)
     return _put(x, positions_read(shape_of(x), aten.gather.default, dim, index), source, adds)
 
 
@@ -170,6 +175,17 @@ def _put(x: Value | Tensor, positions: Tensor, source: Operand, adds: bool) -> V
     if adds:
         return logic.cast(result, x.dtype)
     return result.read_as(result.format, x.dtype)
+
+
+def _shared_source(source: Operand) -> Operand:
+    """`share_plain`, with extra bits for a small public gradient, such as that of a long mean."""
+    if isinstance(source, Tensor) and is_in_backward():
+        size = arithmetic.public_magnitude(source)
+        if 0 < size < _SMALL_GRADIENT:
+            bits = arithmetic.extra_bits_after(size)
+            format = arithmetic.with_extra_bits(arithmetic.default_precision(), bits)
+            return arithmetic.encode(source, format, current_call.get().backend)
+    return share_plain(source)
 
 
 def _has_secret(args: Sequence[Any]) -> bool:
