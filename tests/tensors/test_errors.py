@@ -98,7 +98,11 @@ def test_operands_on_different_holders(trio):
 @pytest.mark.parametrize(
     ("error", "cause", "attempt"),
     [
-        (sy.UnsupportedError, "_linalg_svd: there is no rule", lambda x: torch.linalg.svd(x)),
+        (
+            sy.UnsupportedError,
+            "linalg_eig: there is no rule",
+            lambda x: torch.linalg.eig(x[:2, :2]),
+        ),
         (sy.UnsupportedError, r"aten.lgamma: there is no rule", lambda x: x.lgamma()),
         (sy.UnsupportedError, "shape of its result would reveal", lambda x: x.nonzero()),
         (sy.UnsupportedError, "secret index or mask", lambda x: x[x > 0]),

@@ -137,23 +137,28 @@ def _element_count(op: OpOverload, tensors: list[Tensor]) -> int:
 def _run(
     op: OpOverload, args: Any, kwargs: dict[str, Any], widen: Callable[[torch.dtype], torch.dtype]
 ) -> Any:
-    """Tries dummies of zeros, which suit an index, then ones for a divisor, then public values."""
+    """Tries zeros for an index, ones for a divisor, identity matrices, and then public values."""
 
-    def attempt(filler: int, uses_public_values: bool = False) -> Any:
+    def attempt(fill: Callable[[Tensor], Tensor], uses_public_values: bool = False) -> Any:
         def dummy(tensor: Tensor) -> Tensor:
             dtype = widen(tensor.dtype)
             if uses_public_values and (public := public_values(tensor)) is not None:
                 return public.to(CPU, dtype, copy=True)
             made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=CPU)
-            return made.fill_(filler)
+            return fill(made)
 
         return _call(guarded(op), dummy, args, kwargs)
 
     with keeping_generators(CPU), warnings.catch_warnings(action="ignore"):
-        for filler in 0, 1:
+        for fill in Tensor.zero_, lambda made: made.fill_(1), _fill_with_identity:
             with contextlib.suppress(Exception):
-                return attempt(filler)
-        return attempt(0, uses_public_values=True)
+                return attempt(fill)
+        return attempt(Tensor.zero_, uses_public_values=True)
+
+
+def _fill_with_identity(dummy: Tensor) -> Tensor:
+    torch.atleast_2d(dummy.zero_()).diagonal(0, -2, -1).fill_(1)
+    return dummy
 
 
 def public_values(tensor: Tensor) -> Tensor | None:

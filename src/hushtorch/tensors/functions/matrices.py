@@ -10,10 +10,12 @@ from typing import NamedTuple
 import torch
 
 from hushtorch import protocols
+from hushtorch.protocols.leading_digit import SPREAD
 from hushtorch.ring.bilinear import Elementwise, Matmul
 from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors.functions.reduction import Normalised
+from hushtorch.tensors.functions.tables import WORKING
 from hushtorch.tensors.functions.wide_matmul import limbs
 from hushtorch.tensors.values import checks, logic, primitives
 from hushtorch.tensors.values.arithmetic import add, encode, rescale, subtract
@@ -45,9 +47,26 @@ def diagonal(x: Value) -> Value:
     return x.view(lambda meta: meta.diagonal(0, -2, -1))
 
 
-def identity(like: Value, size: int, scale: int) -> Value:
-    eye = encode(torch.eye(size, dtype=torch.float64), bits(scale), like.backend)
+def symmetric(x: Value, is_upper: bool) -> Value:
+    """From one of its triangles."""
+    places = torch.arange(math.prod(x.shape)).view(x.shape)
+    return primitives.take(x, (torch.minimum if is_upper else torch.maximum)(places, places.mT))
+
+
+@checks.proven()
+def magnitude(x: Value) -> Value:
+    return primitives.larger(x, rescale(x, x.format, -1))[0]
+
+
+def identity(like: Value, size: int, scale: int, factor: float = 1) -> Value:
+    eye = encode(factor * torch.eye(size, dtype=torch.float64), bits(scale), like.backend)
     return eye.expand((like.shape[0], size, size))
+
+
+@checks.proven()
+def from_identity(x: Value, factor: float = 1) -> Value:
+    """factor * I - x."""
+    return subtract(identity(x, x.shape[2], x.scale, factor), x)
 
 
 @checks.proven()
@@ -59,14 +78,14 @@ def times(left: Value, right: Value, scale: int) -> Value:
     return launch(left.backend, op, broadcast_shape(left.shape, right.shape), bits(scale))
 
 
-@checks.proven()
-def matmul(left: Value, right: Value, scale: int) -> Value:
-    """The matrix product, to a few units of a scale that drops up to about 52 bits. 3 rounds.
+def matmul(left: Value, right: Value, scale: int, factor: float = 1) -> Value:
+    """The matrix product times a factor, to a few units of a scale that drops up to 52 bits.
 
-    The result must fit, and so must each operand times the number of terms.
+    With up to 128 terms it can drop 55. The result must fit, and so must each operand times the
+    root of the number of terms. Outside `proven`, that is checked. 3 rounds.
     """
     dropped = left.scale + right.scale - scale
-    cut, (batch, height, _), width = -(-dropped // 2), left.shape, right.shape[2]
+    cut, (batch, height, _), width = max(0, -(-dropped // 2)), left.shape, right.shape[2]
     columns = transposed(right)
     is_gram = columns.buffer is left.buffer and columns.layout == left.layout
     with shared_rounds():
@@ -75,13 +94,20 @@ def matmul(left: Value, right: Value, scale: int) -> Value:
             Matmul(), rows, transposed(rows if is_gram else limbs(columns, cut))
         )
         blocks = primitives.reshape(dots, (batch, 2, height, 2, width))
-        mixed = add(blocks[:, 0, :, 1], blocks[:, 1, :, 0])
-        terms = [
-            (1 << 2 * cut - dropped, blocks[:, 1, :, 1]),
-            (1, primitives.truncate(mixed, 2.0 ** (cut - dropped), EXACT)),
-            (1, primitives.truncate(blocks[:, 0, :, 0], 2.0**-dropped, EXACT)),
+        parts = blocks[:, 0, :, 0], add(blocks[:, 0, :, 1], blocks[:, 1, :, 0]), blocks[:, 1, :, 1]
+        terms = [(math.ldexp(factor, cut * i - dropped), part) for i, part in enumerate(parts)]
+        whole = [
+            (int(each), part) if each.is_integer() else (1, primitives.truncate(part, each, EXACT))
+            for each, part in terms
         ]
-        return primitives.combine(left.backend, terms, 0, (batch, height, width), bits(scale))
+        return primitives.combine(left.backend, whole, 0, (batch, height, width), bits(scale))
+
+
+@checks.proven()
+def short_matmul(left: Value, right: Value, scale: int, factor: float = 1) -> Value:
+    """`matmul` in 2 rounds and a quarter of the bytes, where the exact product fits."""
+    factor = math.ldexp(factor, scale - left.scale - right.scale)
+    return primitives.rounded_product(Matmul(), left, right, factor, bits(scale))
 
 
 class Elimination(NamedTuple):
@@ -100,11 +126,11 @@ class Elimination(NamedTuple):
 
 
 @checks.proven()
-def eliminate(a: Value, threshold: float, newton_steps: int = 1) -> Elimination:
+def eliminate(a: Value, threshold: float, is_precise: bool = False) -> Elimination:
     """Gaussian elimination of [A | I], for a symmetric A. See `inverse_and_pivots`.
 
-    A column takes 14 rounds. Its pivot's reciprocal then has 43 bits, and all 55 after a second
-    Newton step, which takes 4 more.
+    A column takes 14 rounds. Its pivot's reciprocal then has 43 bits. If it `is_precise`, a second
+    Newton step gives all 55, in 4 more rounds.
     """
     batch, size, _ = a.shape
     # The identity is read at a finer scale than it has, so that one product serves both halves.
@@ -113,10 +139,16 @@ def eliminate(a: Value, threshold: float, newton_steps: int = 1) -> Elimination:
     for done in range(size):
         with shared_rounds():
             block = primitives.concatenate([block, unit[:, done:, done : done + 1]], 2)
-            row, mantissa, reciprocal, is_kept = _pivot_row(block[:, :1], done, threshold)
+            row = block[:, :1]
+            factors, reciprocal, is_kept = _pivot(row, done, threshold)
+            if is_precise:  # There is a round to spare, so a row that is left out cannot overflow.
+                row = times(row, primitives.select(is_kept, factors[0]), FINEST)
+            else:
+                row = primitives.select(is_kept, times(row, factors[0], FINEST))
+            mantissa = times(block[:, :1, :1], factors[1], FINEST)
             if is_more := done + 1 < size:
                 outer = times(transposed(row[:, :, 1 : size - done]), row[:, :, 1:], FINEST)
-            for _ in range(newton_steps):
+            for _ in range(1 + is_precise):
                 square = times(reciprocal, reciprocal, FINEST + 1)
                 twice = rescale(reciprocal, bits(FINEST), 2)
                 reciprocal = subtract(twice, times(mantissa, square, FINEST))
@@ -130,8 +162,8 @@ def eliminate(a: Value, threshold: float, newton_steps: int = 1) -> Elimination:
     return Elimination(both[:, :, :size], both[:, :, size:].read_as(bits(INVERSE_SCALE)), *others)
 
 
-def _pivot_row(row: Value, done: int, threshold: float) -> tuple[Value, Value, Value, Value]:
-    """The row over about its pivot's root, the mantissa, a first reciprocal, and the bit `kept`."""
+def _pivot(row: Value, done: int, threshold: float) -> tuple[Value, Value, Value]:
+    """A power of two near the pivot's inverse root and its square, about 1 / m, and `is_kept`."""
     pivot, weights = row[:, :, :1], row[:, :, -1 - done :].read_as(bits(INVERSE_SCALE))
     normalised = Normalised(pivot)
     assert normalised.digits is not None
@@ -144,8 +176,40 @@ def _pivot_row(row: Value, done: int, threshold: float) -> tuple[Value, Value, V
     least = rescale(least, EXACT, max(1, round(threshold / LEAST_THRESHOLD)))
     is_kept = logic.less(least.read_as(pivot.format), pivot)
     guess = normalised.mantissa_power(-1, format=bits(28))  # Its square needs no rounding.
-    scaled = primitives.select(is_kept, times(row, factors[0], FINEST))
-    return scaled, times(pivot, factors[1], FINEST), guess, is_kept
+    return factors, guess, is_kept
+
+
+@checks.proven()
+def cholesky_factors(steps: Elimination) -> tuple[Value, Value]:
+    """The upper triangular R for which A = R'R, and its inverse. 10 rounds."""
+    mantissas = Normalised(steps.mantissas, FINEST, FINEST + SPREAD)
+    guess = mantissas.mantissa_power(-0.5, format=bits(28))
+    near_one = times(times(guess, guess, 56), steps.mantissas, FINEST)
+    roots = times(guess, subtract(3, near_one).read_as(bits(FINEST + 1)), FINEST)  # Newton's step.
+    with shared_rounds():
+        inverse = times(steps.lower_inverse, roots, INVERSE_SCALE)
+        return times(steps.upper, roots, FINEST), transposed(inverse)
+
+
+def count_left_out(steps: Elimination) -> Value:
+    return primitives.total(primitives.flip(steps.is_kept), range(3))
+
+
+@checks.proven()
+def orthogonalised(x: Value, least: float) -> Value:
+    """The polar factor of square matrices whose singular values are from `least` to 1.
+
+    This is the scaled Newton-Schulz iteration, in which the least grows 2.5 times a step.
+    """
+    multiply = short_matmul if x.scale <= WORKING.scale else matmul
+    while least < 1 - 2.0 ** (3 - x.scale):
+        # The best cubic would send the largest value so near zero that it lost its digits.
+        aim = max(least, 1 / 16)
+        centre = 1 + aim + aim**2
+        gain = 1.5 * math.sqrt(3 / centre) / centre
+        x = multiply(x, from_identity(multiply(transposed(x), x, x.scale), centre), x.scale, gain)
+        least = gain * min(least * (centre - least**2), centre - 1)
+    return x
 
 
 class PivotedInverse(NamedTuple):

@@ -12,6 +12,8 @@ from hushtorch.tensors.rules import (  # noqa: F401
     elementwise,
     functions,
     indexing,
+    linalg_factors,
+    linalg_systems,
     linear,
     losses,
     normalisation,
