@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +16,23 @@ from torch.optim import Optimizer
 from hushtorch.data import Examples
 from hushtorch.errors import DataError, HushError, UsageError
 from hushtorch.ranges import require_between, require_count, require_fraction
-from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tables import SharedTable
+from hushtorch.torch_internals import BatchNormBase
 from hushtorch.training import scaling
 from hushtorch.training.checkpoint import Checkpointer, LoopState
+from hushtorch.training.checks import DataChecks
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.loop import EpochRecord, Loop, Loss
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource, digest
-from hushtorch.training.scaling import Standardised, dtype_of
-from hushtorch.training.task import ClassWeight, LabelCheck, Task
+from hushtorch.training.scaling import Standardised, TableModel, dtype_of
+from hushtorch.training.table_data import TableDataset
+from hushtorch.training.targets import classes_of
+from hushtorch.training.task import ClassWeight, Task, is_logistic
 from hushtorch.workers import VirtualWorker
 from hushtorch.workers.cluster import ProcessWorker
 
+_Unseen = HostedDataset | TableDataset
 _DEFAULT_LR = 0.01
 _ADVICE = "Lower lr or, if the data is in raw units, pass standardise=True."
 _FACTORY = "Pass a class such as torch.optim.Adam, or lambda parameters, lr: Adam(parameters, lr)."
@@ -39,14 +44,14 @@ class FitResult:
 
     Attributes:
         model: The trained model, in eval mode. It is shared if the model or the data was.
-        history: For each epoch, its `epoch`, `loss`, `test_loss` and `accuracy` on the test set.
-            A score is None while it is secret, and where it does not apply.
+        history: For each epoch, its `epoch` and `loss`, and the test set's `test_loss`, `accuracy`
+            and `auc`. A score is None while it is secret, and where it does not apply.
     """
 
     model: nn.Module
     history: list[EpochRecord]
     _loop: Loop
-    _labels: LabelCheck
+    _checks: DataChecks
 
     def reveal(self, *secrets: Tensor | nn.Module) -> list[Any]:
         """Reveals the scores in `history`, and any other secrets, with one approval by each owner.
@@ -60,10 +65,9 @@ class FitResult:
         Raises:
             PrivacyError: An owner refused.
             RangeError: Training diverged or overflowed.
-            DataError: A label was not one of the model's classes.
+            DataError: A label was not one of the model's classes, or no row had a label.
         """
-        self._labels.passes, *shown = self._loop.reveal(self._labels.passes, *secrets)
-        self._labels.require()
+        shown = self._loop.reveal(*secrets, checks=self._checks)
         self.history = self._loop.history()
         return shown
 
@@ -75,15 +79,18 @@ class FitResult:
 
 def fit(
     model: nn.Module,
-    data: tuple[Tensor, Tensor] | Examples | HostedDataset,
+    data: tuple[Tensor, Tensor] | Examples | HostedDataset | SharedTable,
     *,
+    label: str | None = None,
+    task: Literal["classification", "regression"] | None = None,
     epochs: int = 1,
     batch_size: int | None = 64,
     optimizer: Callable[..., Optimizer] | None = None,
     lr: float | Callable[[int], float] | None = None,
     loss: Loss | None = None,
     class_weight: ClassWeight | None = None,
-    test: tuple[Tensor, Tensor] | Examples | float | None = None,
+    test: tuple[Tensor, Tensor] | Examples | SharedTable | float | None = None,
+    auc: bool | None = None,
     standardise: bool | None = None,
     shuffle: bool = True,
     seed: int = 0,
@@ -99,8 +106,12 @@ def fit(
 
     Args:
         model: It is left as it is. If it is in training mode, its layers in eval mode stay so.
-        data: Inputs and targets with a row for each sample, a split of `data.load`, or the rows
-            that owners host.
+        data: Inputs and targets with a row for each sample, a split of `data.load`, the rows that
+            owners host, or a shared table.
+        label: A table's column to predict. The others are the inputs, and there are
+            `len(table.drop(label).features())` of those. A first `nn.LazyLinear` finds that out.
+        task: For a table whose label is a number. By default it is classification if the model
+            has several outputs, or the label's range is 0 to 1, or there is a `class_weight`.
         epochs: Passes over the data, counting those of a checkpoint that is resumed.
         batch_size: Samples in a batch; the last may have fewer. None makes one batch of all.
         optimizer: Called as `optimizer(parameters, lr=lr)`. By default plain SGD, at 0.01.
@@ -110,9 +121,10 @@ def fit(
         class_weight: For the default loss: a weight for each class, or "balanced".
         test: Data to score after each epoch, or a fraction of `data` to hold out for that. By
             default the owners' test rows.
+        auc: Whether the test also gives the area under the ROC curve. By default for a table.
         standardise: Scales each column to mean 0 and deviation 1, and the targets too if the loss
             depends only on the errors. `result.model` still works in raw units, and keeps its
-            scaling if it is trained again. By default only hosted tables are standardised.
+            scaling if it is trained again. By default only tables are, if shared or hosted.
         shuffle: False keeps the rows in order.
         seed: For the order of the rows, and for dropout.
         reveal: Whether each epoch's scores are revealed as it ends. By default they are, but not
@@ -153,11 +165,19 @@ def fit(
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(int(seed))
-        is_scaled = isinstance(model, Standardised)
-        if standardise is None or is_scaled:
-            standardise = is_scaled or (isinstance(data, HostedDataset) and len(data.shape) == 1)
-        sets = _training_sets(data, test, int(seed))
-        placement = _place(model, sets, data)
+        own, rows = copy.deepcopy(model), _unseen_rows(model, data, label, test)
+        table = rows if isinstance(rows, TableDataset) else None
+        if isinstance(model, Standardised):
+            standardise = model.inputs is not None
+        elif standardise is None:
+            standardise = rows is not None and len(rows.shape) == 1
+        if table:
+            table._require_trainable()
+            _choose_task(table, own, task, class_weight, loss)
+        elif label is not None or task is not None:
+            raise UsageError("label and task are for a table, such as sy.share_table gives")
+        sets = _training_sets(rows or data, None if isinstance(test, SharedTable) else test, seed)
+        placement = _place(own, sets, rows)
         if checkpoint is not None and not placement.holders:
             raise UsageError("a checkpoint is made of shares: share the model or the data")
         if reveal is None:
@@ -166,19 +186,22 @@ def fit(
         names = (source.classes, source.columns) if source else (None, sets[0].shape)
         description = digest(sets, *names)
 
-        whole = placement.put(copy.deepcopy(model))
+        whole = placement.put(own)
         own = whole.model if isinstance(whole, Standardised) else whole
         kept_in_eval = [each for each in own.modules() if own.training and not each.training]
         stepper = new_optimizer(optimizer, own, lr, epoch=1)
-        whole, task = _prepare(whole, sets, placement, loss, class_weight, standardise)
-        if reveal or not isinstance(task.labels.passes, EncodedTensor):
-            task.labels.require()
+        whole, goal = _prepare(whole, sets, placement, loss, class_weight, standardise, table)
+        if auc and not (goal.classify and sets[1:]):
+            raise UsageError("auc needs labels that are classes, and a test set, as in test=0.2")
+        if reveal or not goal.checks.are_secret:
+            goal.checks.require()
 
         state, checkpointer, size = None, None, int(batch_size or len(sets[0]))
         if checkpoint is not None:
             settings = stepper.defaults | {"batch_size": size, "seed": seed, "shuffle": shuffle}
             settings |= {"loss": loss, "class_weight": class_weight, "standardise": standardise}
             settings["precision_bits"] = placement.precision_bits
+            settings |= {"label": table.label} if table else {}
             checkpointer = Checkpointer(
                 name=checkpoint,
                 every=checkpoint_every,
@@ -195,15 +218,16 @@ def fit(
             placement=placement,
             train_set=sets[0],
             test_set=sets[1] if sets[1:] else None,
-            loss=task.loss,
-            classify=task.classify,
+            loss=goal.loss,
+            classify=goal.classify,
             batch_size=size,
             test_batch_size=size,
             state=state or LoopState.first(int(seed)),
             reveals=reveal,
             shuffles=shuffle,
             measures_test_loss=True,
-            first_loss=0 if loss is None and (standardise or task.classify) else None,
+            measures_auc=bool(goal.classify and (table if auc is None else auc)),
+            first_loss=0 if loss is None and (standardise or goal.classify) else None,
             kept_in_eval=kept_in_eval,
             advice="Lower lr." if standardise else _ADVICE,
         )
@@ -218,18 +242,19 @@ def fit(
             for record in loop.train(stepper, epochs, checkpointer, set_rates):
                 if on_epoch:
                     on_epoch(record)
-    return FitResult(whole.eval(), loop.history(), loop, task.labels)
+    return FitResult(whole.eval(), loop.history(), loop, goal.checks)
 
 
 def predict(
-    model: nn.Module, x: Tensor | Examples | HostedDataset, *, batch_size: int = 256
+    model: nn.Module, x: Tensor | Examples | HostedDataset | SharedTable, *, batch_size: int = 256
 ) -> Tensor:
     """Runs a copy of the model on `x` in batches, in eval mode and without gradients.
 
     Args:
         model: It is left as it is. If only `x` is shared, the copy is shared with its holders.
         x: A row for each sample, a split of `data.load`, or all the rows that owners host, in the
-            order of its `repr`. If only the model is shared, each batch is shared likewise.
+            order of its `repr`. If only the model is shared, each batch is shared likewise. For a
+            model that `fit` trained on a table, a table's columns are matched by name.
         batch_size: Samples in a batch.
 
     Returns:
@@ -237,6 +262,7 @@ def predict(
 
     Raises:
         UsageError: `x` is not a tensor of rows, or `batch_size` is not a count.
+        DataError: The table lacks one of the model's columns.
         PlacementError: The model or `x` is a pointer, or they have different holders.
 
     Examples:
@@ -245,14 +271,17 @@ def predict(
         torch.Size([5])
     """
     require_count("batch_size", batch_size)
-    has_rows = x.ndim if isinstance(x, Tensor) else isinstance(x, Examples | HostedDataset)
-    if not (isinstance(model, nn.Module) and has_rows):
+    kinds = Examples | HostedDataset | SharedTable
+    if not (isinstance(model, nn.Module) and (x.ndim if isinstance(x, Tensor) else isinstance(x, kinds))):
         raise UsageError("predict needs an nn.Module, and a tensor with a row for each sample")
-    sets = [BatchSource.of_tensors(x, None)] if isinstance(x, Tensor) else _data_sets(x)
+    rows = _unseen_rows(model, x, None, None, is_labelled=False)
+    sets = [BatchSource.of_tensors(x, None)] if isinstance(x, Tensor) else _data_sets(rows or x)
     is_scaled, outputs = isinstance(model, Standardised), []
     with torch.no_grad():
-        placement = _place(model, sets, x)
+        placement = _place(model, sets, rows)
         own = placement.put(copy.deepcopy(model)).eval()
+        if isinstance(own, TableModel):
+            scaling.fill(sets, own.means)
         for each in sets:
             each.dtype, each.targets = torch.float64 if is_scaled else dtype_of(own), None
             for places in torch.arange(len(each)).split(int(batch_size)):
@@ -260,19 +289,64 @@ def predict(
     return torch.cat(outputs)
 
 
-def _data_sets(data: Examples | HostedDataset) -> list[BatchSource]:
-    splits = data._stand_ins().values() if isinstance(data, HostedDataset) else [data]
+def _unseen_rows(
+    model: nn.Module, data: object, label: str | None, test: object, is_labelled: bool = True
+) -> HostedDataset | TableDataset | None:
+    """The data, if it is of a kind that has stand-ins."""
+    if isinstance(data, HostedDataset) and data._tables:
+        tables, label = dict(data._tables), label or data._label
+    elif isinstance(data, SharedTable):
+        tables = {"train": data}
+    elif isinstance(test, SharedTable):
+        raise UsageError("test may be a table only if the training data is one")
+    else:
+        return data if isinstance(data, HostedDataset) else None
+    if isinstance(test, SharedTable):
+        tables["test"] = test
+    elif not isinstance(test, int | float | None):
+        raise UsageError("for a table, test must be another table, or a fraction to hold out")
+    if not is_labelled and label:
+        tables, label = {split: each.drop(label) for split, each in tables.items()}, None
+    return TableDataset(tables, label, model.encoding if isinstance(model, TableModel) else None)
+
+
+def _choose_task(
+    table: TableDataset, model: nn.Module, task: object, class_weight: object, loss: object
+) -> None:
+    """Gives the table its classes, unless this is regression. It also sizes any lazy layers."""
+    if task not in (None, "classification", "regression"):
+        raise UsageError(f'task must be "classification" or "regression", not {task!r}')
+    label, (width,) = table.field, table.shape
+    assert label
+    modes = {layer: layer.training for layer in model.modules()}
+    where = Placement.of(model)
+    advice = f"The table gives {width} inputs, which nn.LazyLinear would find out by itself."
+    outputs = _try(model, where.put(torch.zeros(2, width, dtype=dtype_of(model))), advice)[0].numel()
+    for layer, is_training in modes.items():
+        layer.training = is_training
+    own = model.classes if isinstance(model, TableModel) else classes_of(label)
+    if label.kind == "category" and task == "regression":
+        raise UsageError(f"{label.name!r} is a category, so it cannot be the label of a regression")
+    is_binary = own in (("0", "1"), ("False", "True")) or is_logistic(loss)
+    suggests_classes = label.kind == "category" or outputs > 1 or is_binary or class_weight is not None
+    if task == "classification" or (task is None and suggests_classes):
+        is_named = label.kind in ("category", "boolean") or len(own) == max(2, outputs)
+        table._use_classes(own if is_named else [*map(str, range(max(2, outputs)))])
+
+
+def _data_sets(data: object) -> list[BatchSource]:
+    splits = data._stand_ins().values() if isinstance(data, _Unseen) else [cast(Examples, data)]
     return [*map(BatchSource.of_examples, splits)]
 
 
 def _training_sets(data: object, test: object, seed: int) -> list[BatchSource]:
     """The training set, followed by the test set if there is one."""
-    if isinstance(data, HostedDataset):
+    if isinstance(data, _Unseen):
         data._require_trainable()
-    sets = _data_sets(data) if isinstance(data, HostedDataset) else [_labelled("data", data)]
+    sets = _data_sets(data) if isinstance(data, _Unseen) else [_labelled("data", data)]
     if isinstance(test, int | float):
         require_fraction("test", test)
-        return sets[0].hold_out(test, seed, "test")
+        return sets[0].hold_out(test, int(seed), "test")
     return sets if test is None else [sets[0], _labelled("test", test)]
 
 
@@ -295,13 +369,15 @@ def _labelled(name: str, data: object) -> BatchSource:
     )
 
 
-def _place(model: nn.Module, sets: list[BatchSource], data: object) -> Placement:
+def _place(
+    model: nn.Module, sets: list[BatchSource], rows: HostedDataset | TableDataset | None
+) -> Placement:
     """Finds where to compute, and has any owners share their rows there."""
     tensors = [t for each in sets for t in (each.inputs, each.targets) if t is not None]
     placement = Placement.of(model, *tensors)
-    if isinstance(data, HostedDataset):
-        placement = placement if placement.holders else Placement.on(data._cluster)
-        data._share(sets, placement)
+    if rows:
+        placement = placement if placement.holders else rows._placement()
+        rows._share(sets, placement)
     return placement
 
 
@@ -312,38 +388,56 @@ def _prepare(
     loss: Loss | None,
     class_weight: ClassWeight | None,
     standardises: bool,
+    table: TableDataset | None,
 ) -> tuple[nn.Module, Task]:
     """Converts the sets to suit the model and the loss. The model returned takes raw units."""
     _require_alike(sets[0], sets[-1])
     inputs = targets = None
+    means = model.means if isinstance(model, TableModel) else None
     if isinstance(model, Standardised):
         inputs, targets, model = model.inputs, model.targets, model.model
     is_new = inputs is None
+    if sets[0].mask is not None and any(isinstance(m, BatchNormBase) for m in model.modules()):
+        raise UsageError(
+            "some rows may be masked out or have no label, and batch norm would count them. Use "
+            "nn.LayerNorm, or no such layer, as the columns are standardised."
+        )
     for each in sets:
         each.dtype = dtype_of(model)
+    if table:
+        if means is None:
+            scaler = inputs or scaling.table_scaler(sets[0], table.encoding)
+            means, inputs = scaler.mean.clone(), scaler if standardises else None
+        scaling.fill(sets, means)
     if standardises:
         inputs = scaling.standardise(sets, "inputs", placement, inputs)
-    two = sets[0].batch(torch.arange(len(sets[0]))[:2])[0]
+    two = placement.put(sets[0].batch(torch.arange(len(sets[0]))[:2])[0])
+    outputs = _try(model, two, "A table needs a row for each sample, and floats.")
+    task = Task(outputs, sets, placement, loss, class_weight, table.checks if table else DataChecks())
+    if targets and not task.is_regression:
+        raise UsageError("this model was fitted to standardised targets: use a regression loss")
+    if targets or (standardises and task.is_regression and is_new):
+        targets = scaling.standardise(sets, "targets", placement, targets)
+    scaled = Standardised(model, inputs, targets)
+    if table and means is not None:
+        return TableModel(scaled, table.encoding, means, table.classes), task
+    return scaled if standardises else model, task
+
+
+def _try(model: nn.Module, batch: Tensor, advice: str) -> Tensor:
+    """The model's outputs. It is left in eval mode."""
     try:
         with torch.no_grad():
-            outputs = model.eval()(placement.put(two))
+            outputs = model.eval()(batch)
     except RuntimeError as error:
         if isinstance(error, HushError):
             raise
         raise UsageError(
-            f"the model cannot take a batch of {[*two.shape]} and {two.dtype}: {error}. A table "
-            "needs a row for each sample, and floats."
+            f"the model cannot take a batch of {[*batch.shape]} and {batch.dtype}: {error}. {advice}"
         ) from error
-    if not isinstance(outputs, Tensor) or outputs.shape[:1] != two.shape[:1]:
+    if not isinstance(outputs, Tensor) or outputs.shape[:1] != batch.shape[:1]:
         raise UsageError("the model must return one tensor, with a row for each sample")
-    task = Task(outputs, sets, placement, loss, class_weight)
-    if inputs is None:
-        return model, task
-    if targets and not task.is_regression:
-        raise UsageError("this model was fitted to standardised targets: use a regression loss")
-    if targets or (task.is_regression and is_new):
-        targets = scaling.standardise(sets, "targets", placement, targets)
-    return Standardised(model, inputs, targets), task
+    return outputs
 
 
 def _require_alike(train: BatchSource, test: BatchSource) -> None:

@@ -1,11 +1,7 @@
 """Data that its owners host. This script learns its sizes and names, and never a value."""
 
-import bisect
-import collections
-import itertools
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +13,9 @@ from hushtorch.errors import DataError, DataWarning
 from hushtorch.tensors.remote.movement import get
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
-from hushtorch.wording import difference, listed, some_of
+from hushtorch.training.stand_ins import Noise, by_source
+from hushtorch.training.table_data import require_outputs
+from hushtorch.wording import difference, listed
 
 
 class OwnerRows(NamedTuple):
@@ -108,12 +106,7 @@ class HostedDataset:
 
     def _use_classes(self, classes: Sequence[str]) -> None:
         for part in self._parts:
-            if unknown := sorted({*part.classes} - {*classes}):
-                raise DataError(
-                    f"{part.owner!r} has the classes {some_of(unknown)}, which the model has no "
-                    "output for. Name each output, in order, with classes= (--classes on the "
-                    "command)."
-                )
+            require_outputs(repr(part.owner), part.classes, classes)
         self.classes = tuple(classes)
 
     def _require_trainable(self) -> None:
@@ -126,28 +119,23 @@ class HostedDataset:
                 "column to predict, as in sy.HostedDataset(cluster, tag, label=)."
             )
 
+    def _placement(self) -> Placement:
+        return Placement.on(self._cluster)
+
     def _stand_ins(self) -> dict[str, Examples]:
         """Noise in the shape of each split, to choose rows and try a model on before `_share`."""
         found = {}
         for split in dict.fromkeys(part.split for part in self._parts):
-            noise = _Noise(self.shape, [p for p in self._parts if p.split == split])
-            rows, classes = torch.arange(len(noise)), self.classes or ()
-            labels = rows % len(classes) if classes else None
-            found[split] = Examples(classes, labels, self.columns, noise, noise.place, rows)
+            sizes = [(part.owner, len(part.inputs)) for part in self._parts if part.split == split]
+            noise = Noise(split, self.shape, sizes)
+            found[split] = noise.examples(self.classes or (), self.columns)
         return found
-
-    def _sizes(self, sets: Sequence[BatchSource]) -> dict[str, int]:
-        """How many rows each owner shares for these sets."""
-        sizes = collections.Counter[str]()
-        for part in itertools.chain(*(noise.parts for noise in _sources(sets))):
-            sizes[part.owner] += len(part.inputs)
-        return sizes
 
     def _share(self, sets: Sequence[BatchSource], placement: Placement) -> None:
         """Has the owners share their rows straight to the holders, in place of the stand-ins."""
-        for noise, users in _sources(sets).items():
+        for noise, users in by_source(sets).items():
             inputs, is_class = [], []
-            for part in noise.parts:
+            for part in [each for each in self._parts if each.split == noise.split]:
                 shared = get(placement.put(part.inputs))
                 order = column_order(self._wanted, "the model", part.columns, repr(part.owner))
                 inputs.append(shared[:, order] if order else shared)
@@ -163,34 +151,6 @@ class HostedDataset:
                 elif is_class:
                     numbers = torch.arange(len(self.classes or ()))
                     each.targets = (torch.cat(is_class)[each.rows] * numbers).sum(1)
-
-
-@dataclass(frozen=True, eq=False)
-class _Noise:
-    """Inputs that stand in for the owners' rows of one split."""
-
-    shape: tuple[int, ...]
-    parts: list[OwnerRows]
-
-    def __len__(self) -> int:
-        return sum(len(part.inputs) for part in self.parts)
-
-    def take(self, indices: Tensor) -> Tensor:
-        return torch.randn(len(indices), *self.shape, generator=torch.Generator().manual_seed(0))
-
-    def place(self, row: int) -> str:
-        starts = [0, *itertools.accumulate(len(part.inputs) for part in self.parts)]
-        number = bisect.bisect_right(starts, row) - 1
-        return f"{self.parts[number].owner}, item {row - starts[number] + 1}"
-
-
-def _sources(sets: Sequence[BatchSource]) -> dict[_Noise, list[BatchSource]]:
-    """Groups the hosted sets by their source. Held-out rows have the training set's."""
-    found: dict[_Noise, list[BatchSource]] = {}
-    for each in sets:
-        if each.examples and isinstance(noise := each.examples._inputs, _Noise):
-            found.setdefault(noise, []).append(each)
-    return found
 
 
 def _find(cluster: Any, tag: str, labelled: bool) -> list[OwnerRows]:

@@ -19,6 +19,7 @@ from hushtorch.tensors.releases import check_unless_private, request
 from hushtorch.torch_internals import BatchNormBase, tree_leaves
 from hushtorch.training.auc import UNDEFINED, auc
 from hushtorch.training.checkpoint import Checkpointer, LoopState, Total
+from hushtorch.training.checks import DataChecks
 from hushtorch.training.placement import Placement, reveal
 
 _ABSURD_LOSS, _ABSURD_GROWTH = 1000, 100
@@ -174,15 +175,16 @@ class Loop:
     def history(self) -> list[EpochRecord]:
         return [self.record(epoch + 1) for epoch in range(self.state.epochs)]
 
-    def reveal(self, *secrets: Tensor | nn.Module) -> list[Any]:
-        """Reveals the scores and these secrets, which it returns. Each owner is asked once."""
+    def reveal(self, *secrets: Tensor | nn.Module, checks: DataChecks) -> list[Any]:
+        """Reveals the scores, the checks and the secrets that it returns. Owners are asked once."""
         stacked = {
             name: torch.stack([torch.as_tensor(each, dtype=torch.float64) for each in totals])
             for name in ("losses", "test_losses", "rights", "aucs")
             if (totals := getattr(self.state, name))
         }
         with self._advising("at the results") if self.train_set else contextlib.nullcontext():
-            request(*stacked.values(), *secrets)
+            request(*stacked.values(), *checks.passed, *secrets)
+            checks.require()
             for name, totals in stacked.items():
                 setattr(self.state, name, reveal(totals).tolist())
             for record in self.history():

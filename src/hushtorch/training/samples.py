@@ -34,6 +34,8 @@ class BatchSource:
     """The number of classes, if batches are to have one-hot targets in place of labels."""
     mask: Tensor | None = None
     """Which rows count, if not all do. It is as secret as the rows."""
+    gaps: Tensor | None = None
+    """For a table, the cells of `inputs` that stand for no value."""
 
     @staticmethod
     def of_tensors(inputs: Tensor, targets: Tensor | None) -> "BatchSource":

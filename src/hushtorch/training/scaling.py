@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hushtorch.data.encoding import Encoding
 from hushtorch.errors import UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.training.placement import Placement
@@ -39,16 +40,33 @@ class Scaler(nn.Module):
 class Standardised(nn.Module):
     """Wraps a model that works in standard scores, so that it takes and gives raw units."""
 
-    def __init__(self, model: nn.Module, inputs: Scaler, targets: Scaler | None) -> None:
+    def __init__(self, model: nn.Module, inputs: Scaler | None, targets: Scaler | None) -> None:
         super().__init__()
         self.inputs, self.model, self.targets = inputs, model, targets
 
     def forward(self, rows: Tensor) -> Tensor:
-        outputs: Tensor = self.model(self.inputs(rows).to(dtype_of(self.model)))
+        scores = self.inputs(rows) if self.inputs else rows
+        outputs: Tensor = self.model(scores.to(dtype_of(self.model)))
         if self.targets is None:
             return outputs
         raw = self.targets.inverse(outputs.reshape(-1, *self.targets.mean.shape))
         return raw.reshape(outputs.shape).to(outputs.dtype)
+
+
+class TableModel(Standardised):
+    """A model that was fitted to a table, with what `predict` needs to encode another alike.
+
+    Attributes:
+        encoding: Its `names` are the inputs, in order.
+        means: Each input's mean over the training rows, which fills its gaps.
+        classes: The name of each output. It is empty for regression.
+    """
+
+    def __init__(
+        self, scaled: Standardised, encoding: Encoding, means: Tensor, classes: Sequence[str]
+    ) -> None:
+        super().__init__(scaled.model, scaled.inputs, scaled.targets)
+        self.encoding, self.means, self.classes = encoding, nn.Buffer(means), tuple(classes)
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:
@@ -65,46 +83,64 @@ def standardise(
             "pass standardise=False"
         )
     raw: list[Any] = [each.read() if part == "inputs" else each.targets for each in sets]
-    rows = torch.cat([placement.put(each.double()) for each in raw])
-    if scaler:
-        scores = scaler(rows)
-    else:
-        mask = sets[0].mask
-        counted = None if mask is None else mask.reshape(-1, *[1] * (rows.ndim - 1))
-        scores, scaler = standard_scores(rows, len(sets[0]), counted)
+    rows, count = torch.cat([placement.put(each.double()) for each in raw]), len(sets[0])
+    if not scaler and (mask := sets[0].mask) is not None:
+        scaler = scaler_within(mask.reshape(-1, *[1] * (rows.ndim - 1)), rows[:count])
+    scores, scaler = (scaler(rows), scaler) if scaler else standard_scores(rows, count)
     for each, own in zip(sets, scores.split([*map(len, sets)]), strict=True):
         setattr(each, part, own.to(each.dtype))
     return scaler
 
 
-def standard_scores(
-    rows: Tensor, count: int, counted: Tensor | None = None
-) -> tuple[Tensor, Scaler]:
-    """All the rows' scores, by the mean and deviation of the first `count`, and their scaler.
-
-    Of those first rows, the cells outside the mask `counted` are left out, and score 0.
-    """
-    if counted is not None:
-        rows = torch.cat([hide_unless(counted, rows[:count]), rows[count:]])
+def standard_scores(rows: Tensor, count: int) -> tuple[Tensor, Scaler]:
+    """All the rows' scores, by the mean and deviation of the first `count`, and their scaler."""
     _, shifted, unit = _shrunk((rows[:count] - rows[0]).abs().amax(0), rows - rows[0])
-    if counted is None:
-        deviation, mean = torch.std_mean(shifted[:count], 0, correction=0)
-    else:  # The hidden cells equal the first row's, so they add nothing to the sum.
-        sizes = counted.sum(0).clamp(min=1).double()
-        mean = shifted[:count].sum(0) / sizes
-        shifted = torch.cat([torch.where(counted, shifted[:count], mean), shifted[count:]])
-        deviation = shifted[:count].std(0, correction=0) * (count / sizes).sqrt()
+    deviation, mean = torch.std_mean(shifted[:count], 0, correction=0)
     deviation = torch.where(deviation < _NARROWEST, 1.0, deviation)
     return (shifted - mean) / deviation, Scaler(rows[0] + mean * unit, deviation * unit)
 
 
-def hide_unless(mask: Tensor, rows: Tensor) -> Tensor:
-    """Gives the cells outside the mask the value of their column's first one within it.
+def scaler_within(mask: Tensor, rows: Tensor) -> Scaler:
+    """By each column's cells within the mask. How many those are stays secret."""
+    first = (rows * (mask & (mask.long().cumsum(0) == 1))).sum(0)
+    shifted = (rows - first) * mask
+    _, shifted, unit = _shrunk(shifted.abs().amax(0), shifted)
+    sizes = mask.sum(0).clamp(min=1).double()
+    mean = shifted.sum(0) / sizes
+    deviation = ((shifted - mean) * mask).std(0, correction=0) * (len(rows) / sizes).sqrt()
+    deviation = torch.where(deviation < _NARROWEST, 1.0, deviation)
+    return Scaler(first + mean * unit, deviation * unit)
 
-    Unlike 0, that is a value which the column can have, so nothing can overflow or fail on it.
+
+def table_scaler(train: BatchSource, encoding: Encoding) -> Scaler:
+    """It skips gaps, and leaves 0 and 1 as they are in one-hot columns and flags.
+
+    Scaled, a rare category would be a large input.
     """
-    is_first = mask & (mask.long().cumsum(0) == 1)
-    return torch.where(mask, rows, (rows * is_first).sum(0).to(rows.dtype))
+    rows, features = train.read().double(), encoding.features
+    numeric = [at for at, each in enumerate(features) if each.level is None and not each.is_flag]
+    mean, deviation = torch.zeros_like(rows[0]), torch.ones_like(rows[0])
+    if not numeric:
+        return Scaler(mean, deviation)
+    if (blanks := _blanks(train)) is None:
+        own = standard_scores(rows[:, numeric], len(rows))[1]
+    else:
+        own = scaler_within(~blanks.expand(rows.shape)[:, numeric], rows[:, numeric])
+    mean[numeric], deviation[numeric] = own.mean, own.deviation
+    return Scaler(mean, deviation)
+
+
+def fill(sets: Sequence[BatchSource], means: Tensor) -> None:
+    """Puts the means in the gaps, and in the rows that do not count."""
+    for each in sets:
+        if (blanks := _blanks(each)) is not None:
+            each.inputs = torch.where(blanks, means, each.read().double())
+
+
+def _blanks(samples: BatchSource) -> Tensor | None:
+    if samples.mask is None:
+        return samples.gaps
+    return ~samples.mask[:, None] if samples.gaps is None else ~samples.mask[:, None] | samples.gaps
 
 
 def _shrunk(width: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,7 +6,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,35 +14,12 @@ from torch.nn import functional
 
 from hushtorch.errors import DataError, UsageError
 from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.training.checks import DataChecks
 from hushtorch.training.loop import Loss, as_scores
-from hushtorch.training.placement import Placement, reveal
+from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
 
 ClassWeight = str | Sequence[float] | Tensor
-
-
-@dataclass
-class LabelCheck:
-    """Whether the labels can be trained on. Real workers would go on if they could not."""
-
-    problem: str = ""
-    passes: Tensor = field(default_factory=lambda: torch.tensor(True))
-    """One bit, which is shared if the labels are."""
-
-    @staticmethod
-    def of_masks(sets: Sequence[BatchSource]) -> "LabelCheck":
-        check = LabelCheck(
-            "the training set or the test set has no row that is kept and has a label. Widen the "
-            "condition of `where`, or choose another label or a larger test set."
-        )
-        for mask in [each.mask for each in sets if each.mask is not None]:
-            check.passes = mask.any() & check.passes
-        return check
-
-    def require(self) -> None:
-        self.passes = reveal(self.passes)
-        if not self.passes:
-            raise DataError(self.problem)
 
 
 class Task:
@@ -56,6 +32,7 @@ class Task:
         placement: Placement,
         loss: Loss | None,
         class_weight: ClassWeight | None,
+        checks: DataChecks,
     ) -> None:
         targets: list[Any] = [each.targets for each in sets]
         is_integer, classes = not targets[0].is_floating_point(), as_scores(outputs).shape[1]
@@ -72,17 +49,14 @@ class Task:
         self.classify: Callable[[Tensor], Tensor] | None = None
         is_label = not (shape or dtype.is_floating_point)
         has_scores = loss is None or outputs.shape[1:] == (classes,)
-        is_logistic = outputs[0].numel() == 1 and (
-            isinstance(loss, nn.BCEWithLogitsLoss)
-            or loss is functional.binary_cross_entropy_with_logits
-        )
-        if (is_label and has_scores) or (is_integer and is_logistic):
+        is_one_logit = outputs[0].numel() == 1 and is_logistic(loss)
+        if (is_label and has_scores) or (is_integer and is_one_logit):
             self.classify = lambda outputs: as_scores(outputs).argmax(1).reshape(-1, *shape)
         self.is_regression = dtype.is_floating_point and (
             loss is None or _ignores_shifts(loss, outputs, shape)
         )
         """Whether the loss depends only on the errors, so that the targets may be standardised."""
-        self.labels = LabelCheck.of_masks(sets)
+        self.checks = checks
         if self.classify:
             self._check_labels(sets, targets, loss, classes)
         if is_integer and loss is None:
@@ -103,16 +77,21 @@ class Task:
                 is_class = (own >= 0) & (own < classes)
                 if loss is not None:
                     is_class = is_class | (own == getattr(loss, "ignore_index", -100))
-                self.labels.passes = is_class.all() & self.labels.passes
-                self.labels.problem = (
+                self.checks.add(
+                    is_class.all(),
                     f"the model has scores for {classes} classes, so the labels must run from 0 "
-                    f"to {classes - 1}, and some do not. For regression, pass y.float()."
+                    f"to {classes - 1}, and some do not. For regression, pass y.float().",
                 )
             elif len(names := each.examples.classes) != classes:
                 raise DataError(
                     f"the model has scores for {classes} classes, and the data has {len(names)}: "
                     f"{[*names]}. Change its last layer."
                 )
+
+
+def is_logistic(loss: object) -> bool:
+    function = functional.binary_cross_entropy_with_logits
+    return isinstance(loss, nn.BCEWithLogitsLoss) or loss is function
 
 
 def weighted_sum(losses: Tensor, mask: Tensor | None, weights: Tensor | None = None) -> Tensor:
