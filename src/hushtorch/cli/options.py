@@ -40,9 +40,26 @@ def require_at_least(least: int, **values: float | None) -> None:
             raise UsageError(f"{flag(name)} must be at least {least}, not {value}")
 
 
-def class_names(text: str) -> tuple[str, ...]:
+def add_table_flags(add: FlagGroup) -> None:
+    add.option("label", str, "COLUMN", "the column of a table that has the labels")
+    add.option("drop", column_names, "A,B,...", "a table's columns to leave out", action="extend")
+    add.option("columns", column_names, "A,B,...", "its only columns to use", action="extend")
+    text = "regression predicts a number (default: classification)"
+    add.option("task", str, "TASK", text, choices=["classification", "regression"])
+    add.option("schema", Path, "FILE", "a table's types and categories, as from `hushtorch schema`")
+    add.option("sheet", str, "NAME", "a workbook's sheet, by its name or its number from 1")
+    add.option("encoding", str, "NAME", "a text file's encoding, such as cp1252 (default: UTF-8)")
+    add.option("decimal", str, "MARK", "a table's decimal mark: . or ,", choices=[".", ","])
+
+
+def column_names(text: str) -> list[str]:
+    """Separated by commas, as in a CSV file: a name that has one goes in quotation marks."""
     cells = next(csv.reader([text.replace("\n", ",").replace("\r", "")], skipinitialspace=True), [])
-    names = tuple(cell.strip() for cell in cells)
+    return [cell.strip() for cell in cells]
+
+
+def class_names(text: str) -> tuple[str, ...]:
+    names = tuple(column_names(text))
     if len(names) < 2 or len(set(names)) < len(names) or "" in names:
         raise UsageError(f"--classes needs two or more different names with commas, not {text!r}")
     return names

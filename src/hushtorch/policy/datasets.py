@@ -62,6 +62,7 @@ class Listing(msgspec.Struct, frozen=True):
     """For a table with a header, every column that is hosted, with its label and its key."""
     label: str | None = None
     key: tuple[str, ...] = ()
+    has_test: bool = False
     has_own_schema: bool = False
     """False if the owner wrote none. The table then has only numbers, its label and its key."""
 

@@ -272,7 +272,9 @@ def predict(
     """
     require_count("batch_size", batch_size)
     kinds = Examples | HostedDataset | SharedTable
-    if not (isinstance(model, nn.Module) and (x.ndim if isinstance(x, Tensor) else isinstance(x, kinds))):
+    if not (
+        isinstance(model, nn.Module) and (x.ndim if isinstance(x, Tensor) else isinstance(x, kinds))
+    ):
         raise UsageError("predict needs an nn.Module, and a tensor with a row for each sample")
     rows = _unseen_rows(model, x, None, None, is_labelled=False)
     sets = [BatchSource.of_tensors(x, None)] if isinstance(x, Tensor) else _data_sets(rows or x)
@@ -321,14 +323,18 @@ def _choose_task(
     modes = {layer: layer.training for layer in model.modules()}
     where = Placement.of(model)
     advice = f"The table gives {width} inputs, which nn.LazyLinear would find out by itself."
-    outputs = _try(model, where.put(torch.zeros(2, width, dtype=dtype_of(model))), advice)[0].numel()
+    outputs = _try(model, where.put(torch.zeros(2, width, dtype=dtype_of(model))), advice)[
+        0
+    ].numel()
     for layer, is_training in modes.items():
         layer.training = is_training
     own = model.classes if isinstance(model, TableModel) else classes_of(label)
     if label.kind == "category" and task == "regression":
         raise UsageError(f"{label.name!r} is a category, so it cannot be the label of a regression")
     is_binary = own in (("0", "1"), ("False", "True")) or is_logistic(loss)
-    suggests_classes = label.kind == "category" or outputs > 1 or is_binary or class_weight is not None
+    suggests_classes = (
+        label.kind == "category" or outputs > 1 or is_binary or class_weight is not None
+    )
     if task == "classification" or (task is None and suggests_classes):
         is_named = label.kind in ("category", "boolean") or len(own) == max(2, outputs)
         table._use_classes(own if is_named else [*map(str, range(max(2, outputs)))])
@@ -413,7 +419,9 @@ def _prepare(
         inputs = scaling.standardise(sets, "inputs", placement, inputs)
     two = placement.put(sets[0].batch(torch.arange(len(sets[0]))[:2])[0])
     outputs = _try(model, two, "A table needs a row for each sample, and floats.")
-    task = Task(outputs, sets, placement, loss, class_weight, table.checks if table else DataChecks())
+    task = Task(
+        outputs, sets, placement, loss, class_weight, table.checks if table else DataChecks()
+    )
     if targets and not task.is_regression:
         raise UsageError("this model was fitted to standardised targets: use a regression loss")
     if targets or (standardises and task.is_regression and is_new):

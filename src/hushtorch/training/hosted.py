@@ -1,7 +1,7 @@
 """Data that its owners host. This script learns its sizes and names, and never a value."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +9,15 @@ from torch import Tensor
 
 from hushtorch.data import Examples
 from hushtorch.data.matching import column_order, positions
-from hushtorch.errors import DataError, DataWarning
+from hushtorch.errors import DataError, DataWarning, UsageError
+from hushtorch.tables import SharedTable
 from hushtorch.tensors.remote.movement import get
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.stand_ins import Noise, by_source
 from hushtorch.training.table_data import require_outputs
-from hushtorch.wording import difference, listed
+from hushtorch.training.targets import classes_of, encoding_of
+from hushtorch.wording import all_of, difference, listed
 
 
 class OwnerRows(NamedTuple):
@@ -33,7 +35,7 @@ class HostedDataset:
     """The rows of every owner who hosts a data set, for `fit` and `predict`.
 
     Owners may order their columns and classes differently: they are matched by name. No row is
-    shared until `fit` or `predict` needs it.
+    shared until `fit` or `predict` needs it, but a table that has a schema or a key is at once.
 
     Args:
         cluster: What `connect` gave.
@@ -52,6 +54,10 @@ class HostedDataset:
         DataError: No owner hosts it, or the owners' columns, shapes or classes differ.
     """
 
+    columns: tuple[str, ...] | None
+    classes: tuple[str, ...] | None
+    shape: tuple[int, ...]
+
     def __init__(
         self,
         cluster: Any,
@@ -62,12 +68,17 @@ class HostedDataset:
         classes: Sequence[str] | None = None,
         labelled: bool = True,
     ) -> None:
-        self._cluster, self._parts = cluster, _find(cluster, tag, labelled and label is None)
+        self._cluster, self._label, listings = cluster, label, cluster.catalogue(tag).values()
+        self._tables: dict[str, SharedTable] = {}
+        if any(map(is_typed, listings)):
+            self._take_tables(tag, listings, columns, classes)
+            return
+        self._parts = _find(cluster, tag, labelled and label is None)
         first = self._parts[0]
         source = "the model" if columns and first.columns else repr(first.owner)
         self.columns = tuple(columns) if columns and first.columns else first.columns
         self.shape = tuple(first.inputs.shape[1:])
-        self._label, self._wanted = label, self.columns
+        self._wanted = self.columns
         if label is not None:
             if not (found := positions([label], first.columns or ())):
                 raise DataError(
@@ -88,7 +99,7 @@ class HostedDataset:
                     f"the inputs of {part.owner!r} have shape {list(part.inputs.shape[1:])}, and "
                     f"those of {first.owner!r} {list(first.inputs.shape[1:])}. Give them the same."
                 )
-        self.classes: tuple[str, ...] | None = None
+        self.classes = None
         if all(part.labels is not None for part in self._parts):
             for part in () if classes else self._parts:
                 pairs = repr(first.owner), first.classes, repr(part.owner), part.classes
@@ -99,8 +110,25 @@ class HostedDataset:
                         "command)."
                     )
             self._use_classes(classes or first.classes)
+        self._label_name = next(iter(listings)).label if self.classes else None
+
+    def _take_tables(self, tag: str, listings: Any, columns: Any, classes: Any) -> None:
+        """A table that has a schema is shared as `cluster.table` does it."""
+        if classes:
+            raise UsageError(f"{tag!r} has its classes in its schema: leave classes out")
+        self._label = label = self._label or common_label(listings)
+        self._tables = shared_tables(self._cluster, tag)
+        if columns:
+            chosen = [*columns, *filter(None, [label])]
+            self._tables = {split: each[chosen] for split, each in self._tables.items()}
+        schema = self._tables["train"].schema
+        self.columns = encoding_of(schema, label).names
+        self.classes = (classes_of(schema[label]) or None) if label else None
+        self.shape = (len(self.columns),)
 
     def __repr__(self) -> str:
+        if self._tables:
+            return f"HostedDataset({', '.join(f'{len(t):,} {s} rows' for s, t in self._tables.items())})"
         sizes = (f"{len(part.inputs):,} {part.split} rows at {part.owner}" for part in self._parts)
         return f"HostedDataset({', '.join(sizes)})"
 
@@ -128,7 +156,7 @@ class HostedDataset:
         for split in dict.fromkeys(part.split for part in self._parts):
             sizes = [(part.owner, len(part.inputs)) for part in self._parts if part.split == split]
             noise = Noise(split, self.shape, sizes)
-            found[split] = noise.examples(self.classes or (), self.columns)
+            found[split] = noise.examples(self.classes or (), self.columns, self._label_name)
         return found
 
     def _share(self, sets: Sequence[BatchSource], placement: Placement) -> None:
@@ -151,6 +179,30 @@ class HostedDataset:
                 elif is_class:
                     numbers = torch.arange(len(self.classes or ()))
                     each.targets = (torch.cat(is_class)[each.rows] * numbers).sum(1)
+
+
+def is_typed(listing: Any) -> bool:
+    """Whether it is a table with more than numbers and a column of classes."""
+    return bool(listing.has_own_schema or listing.key or (listing.label and not listing.classes))
+
+
+def common_label(listings: Iterable[Any]) -> str | None:
+    """The label that the owners' configs name."""
+    labels = sorted({each.label for each in listings if each.label})
+    if labels[1:]:
+        raise UsageError(
+            f"the owners' configs name the labels {all_of(labels)}. Choose one, with label= "
+            "(--label on the command)."
+        )
+    return labels[0] if labels else None
+
+
+def shared_tables(cluster: Any, tag: str) -> dict[str, SharedTable]:
+    """The owners' training rows, and the test rows of those who have any."""
+    tables = {"train": cluster.table(tag)}
+    if owners := [owner for owner, each in cluster.catalogue(tag).items() if each.has_test]:
+        tables["test"] = cluster.table(tag, owners, split="test")
+    return tables
 
 
 def _find(cluster: Any, tag: str, labelled: bool) -> list[OwnerRows]:

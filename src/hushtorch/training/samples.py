@@ -55,22 +55,26 @@ class BatchSource:
         """None unless the inputs and labels are read from a data set."""
         if not self.examples or self.examples.labels is None or self.inputs is not None:
             return None
-        return [self.examples.classes[each] for each in self.examples.labels[self.rows].tolist()]
+        labels, classes = self.examples.labels[self.rows].tolist(), self.examples.classes
+        return [classes[each] if classes else repr(each) for each in labels]
 
-    def read(self, places: Tensor | slice = slice(None)) -> Tensor:
-        """These inputs, in the source's shape and dtype."""
-        if self.inputs is not None:
-            return self.inputs[places]
-        assert self.examples
-        return self.examples.batch(self.rows[places])[0]
+    def read(
+        self, places: Tensor | slice = slice(None), dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """These inputs, in the source's shape. Floats get the dtype."""
+        if self.inputs is None:
+            assert self.examples
+            return self.examples.batch(self.rows[places], dtype)[0]
+        inputs = self.inputs[places]
+        return inputs.to(dtype) if inputs.is_floating_point() else inputs
 
     def batch(self, places: Tensor) -> tuple[Tensor, Tensor | None]:
-        inputs = self.read(places).reshape(len(places), *self.shape)
+        inputs = self.read(places, self.dtype).reshape(len(places), *self.shape)
         targets = None if self.targets is None else self.targets[places]
         if self.one_hot and targets is not None and not targets.is_floating_point():
             # Before sharing, as afterwards this would cost a comparison for each class.
             targets = nn.functional.one_hot(targets, self.one_hot).float()
-        return inputs.to(self.dtype) if inputs.is_floating_point() else inputs, targets
+        return inputs, targets
 
     def split(self, count: int, seed: int) -> list["BatchSource"]:
         """A random sample and the rest, each in the data's order. A file may be sorted by class."""

@@ -68,6 +68,10 @@ class TableModel(Standardised):
         super().__init__(scaled.model, scaled.inputs, scaled.targets)
         self.encoding, self.means, self.classes = encoding, nn.Buffer(means), tuple(classes)
 
+    def forward(self, rows: Tensor) -> Tensor:
+        gaps = gaps_of(rows, self.encoding, self.encoding)
+        return super().forward(rows if gaps is None else torch.where(gaps, self.means, rows))
+
 
 def dtype_of(model: nn.Module) -> torch.dtype:
     return next((each.dtype for each in model.parameters()), torch.float32)
@@ -82,7 +86,9 @@ def standardise(
             f"columns are standardised at {DEFAULT_PRECISION} bits: leave precision_bits out, or "
             "pass standardise=False"
         )
-    raw: list[Any] = [each.read() if part == "inputs" else each.targets for each in sets]
+    raw: list[Any] = [
+        each.read(dtype=torch.float64) if part == "inputs" else each.targets for each in sets
+    ]
     rows, count = torch.cat([placement.put(each.double()) for each in raw]), len(sets[0])
     if not scaler and (mask := sets[0].mask) is not None:
         scaler = scaler_within(mask.reshape(-1, *[1] * (rows.ndim - 1)), rows[:count])
@@ -117,7 +123,7 @@ def table_scaler(train: BatchSource, encoding: Encoding) -> Scaler:
 
     Scaled, a rare category would be a large input.
     """
-    rows, features = train.read().double(), encoding.features
+    rows, features = train.read(dtype=torch.float64), encoding.features
     numeric = [at for at, each in enumerate(features) if each.level is None and not each.is_flag]
     mean, deviation = torch.zeros_like(rows[0]), torch.ones_like(rows[0])
     if not numeric:
@@ -130,11 +136,23 @@ def table_scaler(train: BatchSource, encoding: Encoding) -> Scaler:
     return Scaler(mean, deviation)
 
 
+def gaps_of(rows: Tensor, own: Encoding, wanted: Encoding) -> Tensor | None:
+    """For each of the wanted inputs, whether these rows' flags say that it stands for a gap."""
+    flags = {own.names[value]: flag for value, flag in own.flags.items()}
+    if not flags:
+        return None
+    return columns_or_zeros(rows, [flags.get(name) for name in wanted.names]) > 0.5
+
+
+def columns_or_zeros(rows: Tensor, places: Sequence[int | None]) -> Tensor:
+    return nn.functional.pad(rows, (0, 1))[:, [-1 if each is None else each for each in places]]
+
+
 def fill(sets: Sequence[BatchSource], means: Tensor) -> None:
     """Puts the means in the gaps, and in the rows that do not count."""
     for each in sets:
         if (blanks := _blanks(each)) is not None:
-            each.inputs = torch.where(blanks, means, each.read().double())
+            each.inputs = torch.where(blanks, means, each.read(dtype=torch.float64))
 
 
 def _blanks(samples: BatchSource) -> Tensor | None:

@@ -32,10 +32,14 @@ class Noise:
         number = bisect.bisect_right(starts, row) - 1
         return f"{self.sizes[number][0]}, item {row - starts[number] + 1}"
 
-    def examples(self, classes: Sequence[str], columns: tuple[str, ...] | None) -> Examples:
+    def examples(
+        self, classes: Sequence[str], columns: tuple[str, ...] | None, label: str | None = None
+    ) -> Examples:
+        """With a label and no classes, they are for regression."""
         rows = torch.arange(len(self))
-        labels = rows % len(classes) if classes else None
-        return Examples(tuple(classes), labels, columns, self, self.place, rows)
+        numbers = torch.linspace(-1, 1, len(self), dtype=torch.float64) if label else None
+        labels = rows % len(classes) if classes else numbers
+        return Examples(tuple(classes), labels, columns, self, self.place, rows, label=label)
 
 
 def by_source(sets: Sequence[BatchSource]) -> dict[Noise, list[BatchSource]]:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from hushtorch.data import Examples
@@ -13,6 +14,7 @@ from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.tables import SharedTable
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
+from hushtorch.training.scaling import columns_or_zeros, gaps_of
 from hushtorch.training.stand_ins import Noise, by_source
 from hushtorch.training.targets import classes_of, encoding_of
 from hushtorch.training.checks import DataChecks
@@ -36,7 +38,7 @@ class TableDataset:
         self._tables, self._source, self.label = tables, source, label
         first = next(iter(tables.values()))
         self.field = None if label is None else first.schema[label]
-        self.encoding = encoding or encoding_of(first.schema, label)
+        self.encoding = encoding or replace(encoding_of(first.schema, label), label=label)
         if not self.encoding.fields:
             raise UsageError(f"the table has no column but its label, {label!r}")
         if label in self.encoding.columns:
@@ -46,9 +48,6 @@ class TableDataset:
         self.checks = DataChecks()
         for table in tables.values():
             _require_columns(self.encoding, table.schema)
-
-    def __repr__(self) -> str:
-        return ", ".join(f"{len(table):,} {split} rows" for split, table in self._tables.items())
 
     def _use_classes(self, classes: Sequence[str]) -> None:
         assert self.label
@@ -75,19 +74,26 @@ class TableDataset:
 
     def _stand_ins(self) -> dict[str, Examples]:
         noises = (Noise(s, self.shape, [(self._source, len(t))]) for s, t in self._tables.items())
-        return {noise.split: noise.examples(self.classes, self.columns) for noise in noises}
+        return {
+            noise.split: noise.examples(self.classes, self.columns, self.label) for noise in noises
+        }
 
     def _share(self, sets: Sequence[BatchSource], placement: Placement) -> None:
         """Puts the rows in place of the stand-ins."""
         for noise, users in by_source(sets).items():
             table, names = self._tables[noise.split], self.encoding.columns
             own = Encoding.of(Schema(tuple(table.schema[name] for name in names)))
-            inputs, gaps = match(table.tensor(*names), own, self.encoding)
+            rows, places = table.tensor(*names), {name: at for at, name in enumerate(own.names)}
+            inputs = columns_or_zeros(rows, [*map(places.get, self.encoding.names)])
+            gaps = gaps_of(rows, own, self.encoding)
             mask = table.has(*filter(None, [self.label]))
             targets = self._targets(table, mask) if self.label else None
             for each in users:
                 parts = (None if t is None else t[each.rows] for t in (inputs, gaps, targets, mask))
                 each.inputs, each.gaps, each.targets, each.mask = parts
+                if each.one_hot and each.targets is not None:
+                    is_class = each.targets[:, None] == torch.arange(each.one_hot)
+                    each.targets = is_class.to(each.dtype)
                 if each.mask is not None and self.label:
                     self.checks.add(each.mask.any(), _NO_ROWS)
 
@@ -95,7 +101,7 @@ class TableDataset:
         assert self.label
         field, values = table.schema[self.label], table.tensor(self.label)
         if not self.classes:
-            return values[:, 0].double()
+            return values[:, :1].double()
         is_class = _is_class(field, values, self.classes)
         if field.kind not in ("category", "boolean"):
             is_known = is_class.any(1) if mask is None else is_class.any(1) | ~mask
@@ -122,18 +128,6 @@ def require_outputs(subject: str, own: Sequence[str], classes: Sequence[str]) ->
         )
 
 
-def match(rows: Tensor, own: Encoding, wanted: Encoding) -> tuple[Tensor, Tensor | None]:
-    """Rearranges encoded rows, by name, into the wanted inputs. It also marks the filled gaps.
-
-    The two encodings have the same columns, but may differ in their categories and their flags.
-    """
-    padded, none = torch.nn.functional.pad(rows, (0, 1)), rows.shape[1]
-    places = {name: place for place, name in enumerate(own.names)}
-    inputs = padded[:, [places.get(name, none) for name in wanted.names]]
-    flags = {own.names[value]: flag for value, flag in own.flags.items()}
-    return inputs, padded[:, [flags.get(n, none) for n in wanted.names]] > 0.5 if flags else None
-
-
 def _require_columns(encoding: Encoding, schema: Schema) -> None:
     if missing := [name for name in encoding.columns if name not in schema]:
         raise DataError(
@@ -155,8 +149,8 @@ def _require_columns(encoding: Encoding, schema: Schema) -> None:
 def _is_class(label: Field, values: Tensor, classes: Sequence[str]) -> Tensor:
     """[rows, classes], from the label's own encoding."""
     if label.kind == "category":
-        places = [label.levels.index(name) if name in label.levels else -1 for name in classes]
-        return torch.nn.functional.pad(values, (0, 1))[:, places] > 0.5
+        places = {name: at for at, name in enumerate(label.levels)}
+        return columns_or_zeros(values, [*map(places.get, classes)]) > 0.5
     own = classes_of(label) if label.kind == "boolean" else ()
     numbers = [(own.index(c) if c in own else -1) if own else _number(c) for c in classes]
     return values[:, :1].double() == torch.tensor(numbers, dtype=torch.float64)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import secrets
@@ -9,10 +10,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
+from hushtorch.data.encoding import Encoding
 from hushtorch.errors import DataError, UsageError
 from hushtorch.extras import require_extra
 from hushtorch.tensors.wrapper import WrapperTensor
@@ -20,13 +24,37 @@ from hushtorch.torch_internals import STATE_DICT_METADATA
 from hushtorch.wording import some_of
 from hushtorch.zoo.quantized import dequantize, is_float8
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NOTES = "hushtorch"
 _NOTES_KEY = ".hushtorch"
 """Our key in a state dict's metadata. The other keys are module paths, which start with no dot."""
 _SAFETENSORS, _STATE_DICTS = ".safetensors", (".pt", ".pth")
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _PARALLEL_PREFIX = "module."
+
+
+class Folded(msgspec.Struct, frozen=True):
+    """The standardisation that was folded into a linear layer, and that layer's bias before."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    bias: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        is_finite = all(map(math.isfinite, (*self.mean, *self.deviation, *self.bias)))
+        if len(self.mean) != len(self.deviation) or not is_finite or min(self.deviation) <= 0:
+            raise ValueError("each mean needs a deviation above 0")
+
+
+class _Notes(msgspec.Struct, omit_defaults=True):
+    """Our metadata, as JSON. Version 1 has only the names."""
+
+    version: int
+    classes: tuple[str, ...] | None
+    columns: tuple[str, ...] | None
+    encoding: Encoding | None = None
+    task: Literal["classification", "regression"] = "classification"
+    scaling: dict[str, Folded] = {}
 
 
 @dataclass(frozen=True)
@@ -38,12 +66,18 @@ class Weights:
         tensors: Its state dict.
         classes: The name of each output, if the file has them.
         columns: The name of each input, if the model was trained on a table.
+        encoding: How that table's raw columns become the inputs, for `data.load(encoded_as=)`.
+        task: "classification" or "regression".
+        scaling: The standardisation of the "inputs" and "targets", which the tensors include.
     """
 
     source: str
     tensors: Mapping[str, Tensor] = field(repr=False)
     classes: tuple[str, ...] | None = None
     columns: tuple[str, ...] | None = None
+    encoding: Encoding | None = field(default=None, repr=False)
+    task: str = "classification"
+    scaling: Mapping[str, Folded] = field(default_factory=dict, repr=False)
 
     def other_outputs(self, model: nn.Module) -> int | None:
         """Tells whether these weights were trained for another number of classes.
@@ -150,6 +184,9 @@ def save_weights(
     *,
     classes: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
+    encoding: Encoding | None = None,
+    task: Literal["classification", "regression"] = "classification",
+    scaling: Mapping[str, Folded] | None = None,
 ) -> None:
     """Writes the whole file or nothing.
 
@@ -158,6 +195,9 @@ def save_weights(
         path: Its suffix chooses the format: .safetensors, .pt or .pth.
         classes: The name of each output.
         columns: The name of each input.
+        encoding: That of the examples which it was trained on, so that `infer` takes raw rows.
+        task: With "regression", `infer` gives the output itself, and not a class.
+        scaling: What `hushtorch train` folded into the model.
 
     Raises:
         UsageError: The model is not plain, or the file cannot be written.
@@ -170,7 +210,12 @@ def save_weights(
         raise UsageError("only a plain model can be saved: call get() and float_precision() first")
     if broken := _not_finite(state):
         raise DataError(f"{str(path)!r} was not written: NaN or infinity in {some_of(broken)}")
-    notes = json.dumps({"version": FORMAT_VERSION, "classes": classes, "columns": columns})
+    if task not in ("classification", "regression"):
+        raise UsageError(f'task must be "classification" or "regression", not {task!r}')
+    version = FORMAT_VERSION if encoding or scaling or task == "regression" else 1
+    names = (None if each is None else tuple(each) for each in (classes, columns))
+    content = _Notes(version, next(names), next(names), encoding, task, dict(scaling or {}))
+    notes = json.dumps(msgspec.to_builtins(content))
     target = path.resolve()
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -218,24 +263,24 @@ def _read_safetensors(name: str) -> Weights:
             notes = (file.metadata() or {}).get(_NOTES)
     except (SafetensorError, OSError) as error:
         raise DataError(f"{name!r} is truncated or damaged ({error})") from error
-    return Weights(name, tensors, *_names(name, notes))
+    return _with_notes(name, tensors, notes)
 
 
-def _names(name: str, text: str | None) -> list[tuple[str, ...] | None]:
-    """The classes and the columns."""
+def _with_notes(name: str, tensors: Mapping[str, Tensor], text: str | None) -> Weights:
     if text is None:
-        return [None, None]
+        return Weights(name, tensors)
     try:
-        notes = json.loads(text)
-        version = notes["version"]
-        if version == FORMAT_VERSION:
-            lists = notes["classes"], notes["columns"]
-            return [None if each is None else tuple(map(str, each)) for each in lists]
-    except (ValueError, KeyError, TypeError) as error:
+        content = json.loads(text)
+        if (version := content["version"]) in range(1, FORMAT_VERSION + 1):
+            for key in ("classes", "columns"):
+                content[key] = content[key] and [*map(str, content[key])]
+            notes = msgspec.convert(content, _Notes)
+            return Weights(name, tensors, *msgspec.structs.astuple(notes)[1:])
+    except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         raise DataError(f"the class and column names in {name!r} are damaged") from error
     raise DataError(
-        f"{name!r} has format version {version!r}, and this hushtorch reads {FORMAT_VERSION}: "
-        "upgrade it"
+        f"{name!r} has format version {version!r}, and this hushtorch reads up to "
+        f"{FORMAT_VERSION}: upgrade it"
     )
 
 
@@ -261,7 +306,7 @@ def _read_state_dict(name: str) -> Weights:
     if others := [str(key) for key, each in found.items() if not _is_dense(each)]:
         raise DataError(f"{name!r} is not a state dict. Not plain tensors: {some_of(others)}")
     notes = getattr(found, STATE_DICT_METADATA, {}).get(_NOTES_KEY, {}).get(_NOTES)
-    return Weights(name, {str(key): each for key, each in found.items()}, *_names(name, notes))
+    return _with_notes(name, {str(key): each for key, each in found.items()}, notes)
 
 
 def _is_dense(value: object) -> bool:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from hushtorch.cli.choices import ALGORITHMS, LEAF_MODELS, LEAF_SETS, MODELS, PARTITIONS
-from hushtorch.cli.options import FlagGroup
+from hushtorch.cli.options import FlagGroup, add_table_flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("split", float, "F", "set this part aside for testing", nargs="?", const=0.1)
     add.option("split-by", str, None, "how to", choices=["sample", "user"], default="sample")
     add.option("hold-out", float, "F", "the part of the clients that never train")
-    add.option("label", str, "COLUMN", "the column of a table that has the labels")
+    add_table_flags(add)
     add.option("classes", str, "N|A,B,...", "how many classes there are, or their names in order")
-    add.option("decimal", str, "MARK", "a table's decimal mark: . or ,", choices=[".", ","])
     add.option("image-size", int, "N", "resize a folder's images to N by N")
     add.option("images", Path, "DIR", "celeba's images")
     add.option("vocabulary-size", int, "N", "words of sent140 and reddit (default: 10000)")

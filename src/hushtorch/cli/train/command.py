@@ -5,12 +5,13 @@ import contextlib
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from hushtorch.cli.options import flag, given
 from hushtorch.cli.printing import note
-from hushtorch.cli.train import report, trial
+from hushtorch.cli.train import report, trial, units
 from hushtorch.cli.train.job import Job, prepare
 from hushtorch.cli.train.monitor import CostMonitor
 from hushtorch.cli.train.settings import TrainFlags
@@ -20,14 +21,15 @@ from hushtorch.extras import require_extra
 from hushtorch.tensors.remote.movement import get
 from hushtorch.tensors.remote.search import borrow
 from hushtorch.training.checkpoint import Checkpointer, LoopState
-from hushtorch.training.folding import fold
+from hushtorch.training.checks import DataChecks
 from hushtorch.training.loop import Loop
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import digest
-from hushtorch.training.scaling import Scaler, standardise
+from hushtorch.training.table_data import TableDataset
 from hushtorch.workers import VirtualWorker, Worker, local_cluster
 
 _LASTING = ("batch_size", "lr", "momentum", "optimizer", "seed", "precision_bits", "hosted")
+_LASTING += ("join", "class_weight")
 """The flags that a resumed run must have as they were."""
 
 
@@ -37,11 +39,12 @@ def run(options: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         cluster = _open_cluster(flags, stack) if flags.cluster else None
         job = prepare(flags, cluster)
+        units.choose(job)
         trial.try_model(job)
         report.print_plan(job)
         if flags.test and not flags.train:
             (clear := _loop(job, Placement())).test("In the clear")
-            job.clear_accuracy = clear.record(0).accuracy
+            job.in_the_clear = clear.record(0)
 
         placement = _start_workers(flags, cluster, stack)
         if cluster and flags.hosted_weights:
@@ -51,13 +54,15 @@ def run(options: argparse.Namespace) -> None:
             placement.put(job.model)
         if job.hosted:
             job.hosted._share(job.sets, placement)
-        scaler = standardise(job.sets, "inputs", placement) if job.standardises else None
+            units.apply(job, placement)
+        units.follow_checkpoint(job, placement)
+        job.weigh_classes(placement)
         loop = _loop(job, placement)
         if flags.train:
-            predictions = _train(job, loop, scaler, stack)
+            predictions = _train(job, loop, stack)
         else:
             loop.test("Inference")
-            predictions = _reveal(job, loop, scaler)
+            predictions = _reveal(job, loop)
         report.finish(job, loop, predictions)
 
 
@@ -92,14 +97,17 @@ def _start_workers(
 def _loop(job: Job, placement: Placement) -> Loop:
     flags = job.flags
     preprocesses = flags.preprocess and bool(placement.holders)
-    other_loss = ", pass --loss cross-entropy" if job.loss == "mse" else ""
-    other_data = "" if job.standardises else ", or standardise the data"
+    other_loss = ", pass --loss cross-entropy" if job.loss == "mse" and job.classes else ""
+    other_data = "" if job.standardised else ", or standardise the data"
     return Loop(
         model=job.model,
         placement=placement,
         train_set=job.train,
         test_set=job.test,
         loss=job.summed_loss,
+        classify=None if job.is_regression else lambda scores: scores.argmax(1),
+        measures_test_loss=job.is_regression,
+        measures_auc=job.measures_auc,
         batch_size=flags.batch_size,
         test_batch_size=flags.test_batch_size,
         state=LoopState.first(flags.seed),
@@ -113,18 +121,19 @@ def _loop(job: Job, placement: Placement) -> Loop:
     )
 
 
-def _train(job: Job, loop: Loop, scaler: Scaler | None, stack: contextlib.ExitStack) -> list[int]:
+def _train(job: Job, loop: Loop, stack: contextlib.ExitStack) -> list[Any]:
     flags, name = job.flags, job.flags.checkpoint or f"unnamed-{secrets.token_hex(4)}"
     optimizer = flags.new_optimizer(job.model)
     settings = {each: getattr(flags, each) for each in _LASTING}
+    settings["label"] = job.label if isinstance(job.hosted, TableDataset) else None
     checkpointer = Checkpointer(
         name=name,
         every=flags.checkpoint_every,
         holders=loop.placement.holders,
         model=job.model,
         optimizer=optimizer,
-        settings=settings | {"loss": job.loss, "no_standardise": not scaler},
-        data=digest(job.sets, job.classes, job.columns),
+        settings=settings | {"loss": job.loss, "no_standardise": not job.standardised},
+        data=job.digest or digest(job.sets, job.classes, job.columns),
         spell=lambda each, value=True: flag(each) + f" {value}" * (value is not True),
     )
     if flags.checkpoint and (state := checkpointer.start(flags.resume, flags.epochs)):
@@ -136,41 +145,46 @@ def _train(job: Job, loop: Loop, scaler: Scaler | None, stack: contextlib.ExitSt
     with _naming_checkpoint(flags.checkpoint):
         started = time.perf_counter()
         for record in loop.train(optimizer, flags.epochs, flags.checkpoint and checkpointer):
-            report.print_epoch(record, time.perf_counter() - started)
+            report.print_epoch(job, record, time.perf_counter() - started)
             started = time.perf_counter()
     if flags.is_private and not flags.checkpoint:
         stack.enter_context(checkpointer.kept_meanwhile(loop.state))
         note(f"Until its results are written, the holders keep this run as {name!r}.")
     with _naming_checkpoint(name if flags.is_private else flags.checkpoint):
-        predictions = _reveal(job, loop, scaler)
+        predictions = _reveal(job, loop)
     if flags.is_private:
         print()
         for record in loop.history():
-            report.print_epoch(record, None)
+            report.print_epoch(job, record, None)
     return predictions
 
 
-def _reveal(job: Job, loop: Loop, scaler: Scaler | None) -> list[int]:
-    """Reveals the scores, and with --save the model. It returns any predicted classes."""
-    flags, scale = job.flags, scaler if job.flags.save else None
-    wanted = {}
+def _reveal(job: Job, loop: Loop) -> list[Any]:
+    """Reveals the scores, and with --save the model. It returns any predictions."""
+    flags, state, wanted = job.flags, loop.state, {}
+    predicted = "each item's prediction" if job.is_regression else "each item's class"
     if loop.predictions:
-        wanted["each item's class"] = torch.cat(loop.predictions)
-    if scale:
-        wanted["the columns' means and deviations"] = torch.stack([scale.mean, scale.deviation])
+        wanted[predicted] = torch.cat(loop.predictions)
+    wanted |= units.secrets(job)
+    checks = job.hosted.checks if isinstance(job.hosted, TableDataset) else DataChecks()
     sums = {
-        "each epoch's loss": loop.state.losses,
-        "the counts of right answers": loop.state.rights,
+        "each epoch's loss": state.losses,
+        "each test's loss": state.test_losses,
+        "the counts of right answers": state.rights,
+        "each test's AUC": state.aucs,
+        "whether the labels are usable": checks.passed,
     }
     asked = [f"{what} [{len(each)}]" for what, each in sums.items() if each]
     asked += [f"{what} {[*each.shape]}" for what, each in wanted.items()]
     if flags.is_private and (asked := asked + ["the weights"] * bool(flags.save)):
         note(f"Asking for: {', '.join(asked)}.")
         note("Each owner who must agree runs `hushtorch approve`.")
-    shown = loop.reveal(*wanted.values(), *[job.model] * bool(flags.save))
-    if scale:
-        fold(job.model, *shown[-2])
-    return shown[0].tolist() if loop.predictions else []
+    revealed = loop.reveal(*wanted.values(), *[job.model] * bool(flags.save), checks=checks)
+    units.take_revealed(job, shown := dict(zip(wanted, revealed, strict=False)))
+    if not loop.predictions:
+        return []
+    targets = job.scalers.get("targets")
+    return (targets.inverse(shown[predicted]) if targets else shown[predicted]).flatten().tolist()
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from hushtorch.cli import choices
-from hushtorch.cli.options import FlagGroup
+from hushtorch.cli.options import FlagGroup, add_table_flags, column_names
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,18 +19,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("save", Path, "FILE", "reveal the weights, and write .safetensors, .pt or .pth")
 
     add = FlagGroup(parser, "the data")
-    text = f"{', '.join(choices.DATA_SETS)}, or your own CSV file, NumPy file or folder of images"
+    text = f"{', '.join(choices.DATA_SETS)}, or your own table, NumPy file or folder of images"
     add.option("dataset", str, "SOURCE", text)
     add.option("hosted", str, "TAG", "instead, what the workers of --cluster host under this tag")
-    add.switch("no-standardise", "train on a hosted table's columns as they are")
+    add.option("join", str, "TAG", "another owner's table, to join with that of --hosted")
+    add.option("on", column_names, "A,B,...", "the key of the join (default: the owners' own)")
+    add.switch("no-standardise", "train on a table's columns as they are")
     add.option("data-dir", Path, "DIR", "where named data sets are kept")
     add.option("test-data", Path, "SOURCE", "your own test set")
     add.option("test-fraction", float, "F", "what to hold out if there is no test set", default=0.2)
     add.option("train-items", int, "N", "train on a sample of at most N items")
     add.option("test-items", int, "N", "test or infer on a sample of at most N items")
-    add.option("label", str, "COLUMN", "the column of a table that has the labels")
+    add_table_flags(add)
     add.option("classes", str, "A,B,...", "the class names, in the order of the model's outputs")
-    add.option("decimal", str, "MARK", "a table's decimal mark: . or ,", choices=[".", ","])
     add.option("image-size", int, "N", "resize a folder's images to N by N")
     add.switch("unlabelled", "the data has no labels (infer only)")
 
@@ -46,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("optimizer", str, "NAME", text)
     text = "default: mse for network1, lenet and resnet18, else cross-entropy"
     add.option("loss", str, None, text, choices=choices.LOSSES)
+    add.option("class-weight", str, "F,F,...", "each class's weight in the loss, or balanced")
     add.option("seed", int, "N", "for the first weights, the order and the samples", default=0)
 
     add = FlagGroup(parser, "checkpoints, of which each holder keeps its own share")
@@ -69,8 +71,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = FlagGroup(parser, "the results")
     add.option("log-interval", int, "N", "show loss or accuracy every N batches", default=10)
+    add.switch("auc", "score the area under the ROC curve, as is the default for most tables")
+    add.switch("no-auc", "do not")
     add.switch("comm-info", "also show the total traffic, by kind")
     add.switch("verbose", "also show each layer's range and cost, and a line at each log interval")
     add.option("json", Path, "FILE", "write the settings and results")
     add.option("plot", Path, "FILE", "draw the curves")
-    add.option("predictions", Path, "FILE", "reveal each test item's predicted class, as CSV")
+    add.option(
+        "predictions", Path, "FILE", "reveal each test item's predicted class or number, as CSV"
+    )

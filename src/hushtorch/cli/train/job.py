@@ -1,31 +1,40 @@
 """The model and the data that the flags name, checked against each other before any sharing."""
 
-import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn import functional
 
 from hushtorch import data
 from hushtorch.cli import models
-from hushtorch.cli.options import given
+from hushtorch.cli.options import flag
 from hushtorch.cli.printing import note
+from hushtorch.cli.train import sources
 from hushtorch.cli.train.settings import TrainFlags
 from hushtorch.cli.user_code import reporting, shape_text
+from hushtorch.data.encoding import Encoding
 from hushtorch.deployment.connection import Cluster
 from hushtorch.errors import DataError, UsageError
 from hushtorch.extras import require_extra
-from hushtorch.ring.encoding import DEFAULT_PRECISION, limit
-from hushtorch.training import folding
 from hushtorch.training.hosted import HostedDataset
-from hushtorch.training.samples import BatchSource
-from hushtorch.wording import some_of
+from hushtorch.training.loop import EpochRecord
+from hushtorch.training.placement import Placement
+from hushtorch.training.samples import BatchSource, digest
+from hushtorch.training.scaling import Scaler
+from hushtorch.training.table_data import TableDataset
+from hushtorch.training.task import class_weights, weighted_sum
+from hushtorch.wording import listed, some_of
 from hushtorch.zoo.weights import Weights, read_weights
 
-LOSSES: dict[str, Callable[..., Tensor]] = {"mse": mse_loss, "cross-entropy": cross_entropy}
+LOSSES: dict[str, Callable[..., Tensor]] = {
+    "mse": functional.mse_loss,
+    "cross-entropy": functional.cross_entropy,
+}
+_MOST_CLASSES_FOR_AUC = 10
+"""Unless it is asked for, as each class costs two sorts of the test set."""
 _HUB_PREFIX = "hf:"
 
 
@@ -35,50 +44,148 @@ class Job:
     model: nn.Module
     loss: str
     classes: tuple[str, ...]
-    """The name of each output."""
+    """The name of each output. It is empty for regression."""
     columns: tuple[str, ...] | None
     train: BatchSource | None
     test: BatchSource | None
-    hosted: HostedDataset | None
+    hosted: HostedDataset | TableDataset | None
     """If there is one, the sets are its stand-ins until the owners share their rows."""
-    standardises: bool = False
+    weights: Weights | None
+    encoding: Encoding | None
+    label: str | None
+    test_labels: list[str] | None
+    digest: str | None
+    """These two are of the data as it was read."""
+    standardised: set[str] = field(default_factory=set)
+    """Which of the "inputs" and the "targets" are. `units.py` sets this and the next two."""
+    scalers: dict[str, Scaler] = field(default_factory=dict)
+    means: Tensor | None = None
+    """What fills the gaps."""
+    class_weights: Tensor | None = None
     first_loss: float = 0.0
     """An item's loss before any training."""
-    clear_accuracy: float | None = None
+    in_the_clear: EpochRecord | None = None
 
     @property
     def sets(self) -> list[BatchSource]:
         return [each for each in (self.train, self.test) if each]
 
-    def summed_loss(self, logits: Tensor, one_hot: Tensor) -> Tensor:
-        return LOSSES[self.loss](logits, one_hot, reduction="sum")
+    @property
+    def is_regression(self) -> bool:
+        return not self.classes
+
+    @property
+    def measures_auc(self) -> bool:
+        """Not unasked where a released version ran, and an owner may have approved its plan."""
+        flags, is_shared_table = self.flags, isinstance(self.hosted, TableDataset)
+        is_usual = is_shared_table or bool(self.encoding and not flags.is_private)
+        is_cheap = 1 < len(self.classes) <= _MOST_CLASSES_FOR_AUC
+        return bool(flags.auc or (is_usual and is_cheap and not flags.no_auc))
+
+    def summed_loss(self, outputs: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The targets are one-hot, or for regression a column."""
+        if mask is None and self.class_weights is None:
+            return LOSSES[self.loss](outputs, targets, reduction="sum")
+        losses = LOSSES[self.loss](outputs, targets, reduction="none").reshape(len(targets), -1)
+        weights = None if self.class_weights is None else targets @ self.class_weights
+        return weighted_sum(losses.sum(1), mask, weights)
+
+    def weigh_classes(self, placement: Placement) -> None:
+        """Comes after any sharing, as "balanced" counts the labels."""
+        if self.flags.class_weight and (train := self.train) and train.targets is not None:
+            one_hot = (
+                train.targets
+                if self.hosted
+                else functional.one_hot(train.targets, train.one_hot or 0)
+            )
+            weights = class_weights(self.flags.class_weight, one_hot.float(), train.mask)
+            self.class_weights = placement.put(weights)
 
 
 def prepare(flags: TrainFlags, cluster: Cluster | None) -> Job:
     weights, hosted = _read_weights(flags), None
-    columns = weights.columns if weights else None
+    if weights and weights.task == "regression" and not flags.classes:
+        flags.task = flags.task or "regression"
     asked = flags.classes or (weights.classes if weights and not flags.train else None)
-    if flags.hosted:
-        hosted = HostedDataset(
-            cluster, flags.hosted, columns=columns, classes=asked, labelled=not flags.unlabelled
-        )
+    _check_task(flags, weights)
+    if cluster and flags.hosted:
+        hosted = sources.open_hosted(flags, cluster, weights, asked)
+        _check_task(flags, weights)  # The owners' configs may have settled it.
         if flags.train:
             hosted._require_trainable()
-    splits = hosted._stand_ins() if hosted else vars(_read_files(flags, asked, columns))
+    splits = hosted._stand_ins() if hosted else vars(sources.read_files(flags, weights, asked))
     spec, sets = flags.model_spec, _choose_items(flags, splits)
     for items in sets.values():
         items.shape = models.input_shape(spec, items.shape)
-    if flags.predictions and "test" not in sets:
-        raise UsageError("--predictions needs a test set: pass --test-data or --test-fraction")
+    if (flags.predictions or flags.auc) and "test" not in sets:
+        needy = "--predictions" if flags.predictions else "--auc"
+        raise UsageError(f"{needy} needs a test set: pass --test-data or --test-fraction")
     if not flags.train and not flags.predictions and sets["test"].targets is None:
         note("There are no labels to score. To see the predictions, pass --predictions FILE.csv.")
+    examples = next(iter(sets.values())).examples
+    assert examples
+
+    torch.manual_seed(flags.seed)
+    is_regression = flags.task == "regression"
+    model, classes = (_regressor if is_regression else _classifier)(flags, weights, sets)
+    _start_from(weights, model, flags)
+    if hosted and hosted.classes:
+        hosted._use_classes(classes)
+    if isinstance(flags.class_weight, list) and len(flags.class_weight) != len(classes):
+        raise UsageError(f"--class-weight needs a weight for each of {listed(classes)}, in order")
+    columns = examples.columns or (weights.columns if weights else None)
+    encoding = sources.encoding_of(hosted, examples, weights)
+    return Job(
+        flags,
+        model,
+        "mse" if is_regression else flags.loss or spec.loss,
+        classes,
+        columns,
+        sets.get("train"),
+        sets.get("test"),
+        hosted,
+        weights,
+        encoding,
+        examples.label if examples.labels is not None else None,
+        test_labels=sets["test"].label_names if "test" in sets and not hosted else None,
+        digest=None if hosted or not flags.train else digest([*sets.values()], classes, columns),
+    )
+
+
+def _check_task(flags: TrainFlags, weights: Weights | None) -> None:
+    if flags.task == "regression":
+        for name in [each for each in ("classes", "class_weight", "auc") if getattr(flags, each)]:
+            raise UsageError(f"{flag(name)} is for classes, and the task is regression")
+        if flags.loss == "cross-entropy":
+            raise UsageError("cross-entropy is for classes, and the task is regression")
+    learned = weights and ("regression" if weights.task == "regression" else weights.classes)
+    if learned and not flags.train and (learned == "regression") != (flags.task == "regression"):
+        raise UsageError(
+            f"{flags.load} was trained for another task: leave --task and --classes out"
+        )
+
+
+def _regressor(
+    flags: TrainFlags, weights: Weights | None, sets: dict[str, BatchSource]
+) -> tuple[nn.Module, tuple[str, ...]]:
     first = next(iter(sets.values()))
+    model = models.new_model(flags.model_spec, 1, first.shape)
+    if (count := _count_outputs(model, first, flags)) != 1:
+        raise UsageError(f"{flags.model} has {count} outputs, and a regression needs one")
+    for items in sets.values():
+        items.targets = None if items.targets is None else items.targets[:, None]
+    return model, ()
+
+
+def _classifier(
+    flags: TrainFlags, weights: Weights | None, sets: dict[str, BatchSource]
+) -> tuple[nn.Module, tuple[str, ...]]:
+    """Also gives the name of each output, and numbers the sets' labels by those."""
+    spec, first = flags.model_spec, next(iter(sets.values()))
     assert first.examples
     names = _output_names(flags, weights, first.examples.classes or None, [*sets.values()])
     if flags.train and names and len(names) < 2:
         raise DataError(f"every label is {names[0]!r}: training needs two classes or more")
-
-    torch.manual_seed(flags.seed)
     model = models.new_model(spec, len(names or first.examples.classes) or None, first.shape)
     if weights and not names and (count := weights.other_outputs(model)):
         model = models.new_model(spec, count, first.shape)
@@ -88,21 +195,11 @@ def prepare(flags: TrainFlags, cluster: Cluster | None) -> Job:
             f"{flags.model} has {count} outputs, but there are {len(names)} classes "
             f"({some_of(names)}). Change its last layer, or name every output with --classes."
         )
-    _start_from(weights, model, flags)
     classes = names or tuple(map(str, range(count)))
     for name, items in sets.items():
         items.targets = _outputs_for(items, classes)
         items.one_hot = len(classes) if name == "train" else None
-    columns = first.examples.columns or columns
-    if weights and columns and not flags.public:
-        _note_lost_digits(model, columns, flags.precision_bits)
-    loss = flags.loss or spec.loss
-    job = Job(flags, model, loss, classes, columns, sets.get("train"), sets.get("test"), hosted)
-    if hosted and hosted.classes:
-        hosted._use_classes(classes)
-    if hosted and flags.train and len(hosted.shape) == 1:
-        job.standardises = _standardises(flags, model, hosted.shape[0])
-    return job
+    return model, classes
 
 
 def _read_weights(flags: TrainFlags) -> Weights | None:
@@ -116,26 +213,6 @@ def _read_weights(flags: TrainFlags) -> Weights | None:
         with reporting(f"cannot fetch model.safetensors from {source!r}"):
             source = hf_hub_download(source.removeprefix(_HUB_PREFIX), "model.safetensors")
     return read_weights(Path(source))
-
-
-def _read_files(
-    flags: TrainFlags, classes: Sequence[str] | None, columns: Sequence[str] | None
-) -> data.Splits:
-    def load(labelled: bool, columns: Sequence[str] | None) -> data.Splits:
-        reading = given(flags, "data_dir", "label", "image_size", "decimal")
-        reading |= {"test": flags.test_data, "classes": classes}
-        return data.load(flags.source, labelled=labelled, columns=columns, **reading)
-
-    try:
-        return load(not flags.unlabelled, columns)
-    except DataError:
-        if columns and not (flags.train or flags.test or flags.label):
-            with contextlib.suppress(DataError):
-                table = load(labelled=False, columns=None).train
-                if table and set(table.columns or ()) == set(columns):
-                    note("The table has only the columns that the weights take, so no labels.")
-                    return load(labelled=False, columns=columns)
-        raise
 
 
 def _choose_items(flags: TrainFlags, splits: dict[str, data.Examples]) -> dict[str, BatchSource]:
@@ -158,35 +235,6 @@ def _choose_items(flags: TrainFlags, splits: dict[str, data.Examples]) -> dict[s
         if most and name in sets:
             sets[name] = sets[name].split(most, flags.seed)[0]
     return sets
-
-
-def _standardises(flags: TrainFlags, model: nn.Module, width: int) -> bool:
-    if flags.no_standardise or flags.load:  # Loaded weights expect the columns as they are.
-        note("The columns are not standardised, and nobody can see them overflow.")
-        return False
-    if flags.precision_bits != DEFAULT_PRECISION:
-        raise UsageError(
-            f"hosted columns are standardised at {DEFAULT_PRECISION} bits: leave "
-            "--precision-bits out, or pass --no-standardise"
-        )
-    if flags.save and not folding.is_foldable(model, width):
-        raise UsageError(
-            "the columns are standardised under encryption, and that cannot be folded into "
-            f"{flags.model} for --save: its inputs must go only to its first nn.Linear, which "
-            "needs a bias. Change it, or pass --no-standardise if it begins with BatchNorm1d or "
-            "the columns are near 1."
-        )
-    return True
-
-
-def _note_lost_digits(model: nn.Module, columns: Sequence[str], precision: int) -> None:
-    column, size, wanted = folding.smallest_weights(model, len(columns)) or (0, 0, 0)
-    if precision < wanted:
-        note(
-            f"Warning: the weights of {columns[column]!r} are about {size:.1g}, and "
-            f"{precision} bits round much of that away. Pass --precision-bits {wanted}, if each "
-            f"layer's outputs stay below {limit(2 * wanted):,.0f}."
-        )
 
 
 def _count_outputs(model: nn.Module, items: BatchSource, flags: TrainFlags) -> int:

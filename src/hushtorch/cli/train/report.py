@@ -1,23 +1,28 @@
 """The results of `train` and `infer`: as text, and in the files that the flags name."""
 
+import collections
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
 from hushtorch.cli.curves import plot, plot_inference
 from hushtorch.cli.printing import print_line, print_written
+from hushtorch.cli.train import units
 from hushtorch.cli.train.job import Job
 from hushtorch.cli.train.monitor import CostMonitor
 from hushtorch.cli.train.settings import TrainFlags
 from hushtorch.cli.user_code import shape_text
 from hushtorch.outputs import write_table, writing
+from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.loop import EpochRecord, Loop
 from hushtorch.training.samples import BatchSource
+from hushtorch.training.stand_ins import by_source
 from hushtorch.wording import counted, listed
 from hushtorch.zoo import save_weights
 
 FORMAT_VERSION = 1
-_TRAINING_SETTINGS = ("batch_size", "epochs", "lr", "momentum", "optimizer")
+_TRAINING_SETTINGS = ("batch_size", "epochs", "lr", "momentum", "optimizer", "class_weight")
 _SHARING_SETTINGS = ("protocol", "holders", "preprocess", "latency_ms", "bandwidth_mbps")
 
 
@@ -25,16 +30,25 @@ def print_plan(job: Job) -> None:
     flags, items = job.flags, job.sets[0]
     sizes = [(job.train, "train on"), (job.test, "test" if flags.train else "classify")]
     parameters = sum(each.numel() for each in job.model.parameters())
+    outputs = "a number to predict" if job.is_regression else f"{len(job.classes):,} classes"
     print_line("Model", f"{flags.model}, with {parameters:,} parameters")
     print_line(
         "Data",
-        f"{flags.source}: inputs of {shape_text(items.shape)}, {len(job.classes):,} classes, "
+        f"{flags.source}: inputs of {shape_text(items.shape)}, {outputs}, "
         + ", ".join(f"{counted(len(each), 'item')} to {verb}" for each, verb in sizes if each),
     )
-    if job.hosted:
-        owners = job.hosted._sizes(job.sets).items()
-        text = ", ".join(f"{owner} with {size:,} items" for owner, size in owners)
-        print_line("Owners", text + "; columns standardised under encryption" * job.standardises)
+    if job.label:
+        print_line("Label", job.label + "; to choose another, pass --label" * (not flags.label))
+    if job.encoding and job.columns:
+        how = " under encryption" * bool(job.hosted)
+        scaled = f"; standardised{how}" * ("inputs" in job.standardised)
+        print_line("Columns", listed(job.encoding.columns) + scaled)
+    if isinstance(job.hosted, HostedDataset):
+        sizes_by_owner = collections.Counter[str]()
+        for owner, size in [each for noise in by_source(job.sets) for each in noise.sizes]:
+            sizes_by_owner[owner] += size
+        owners = (f"{owner} with {size:,} items" for owner, size in sizes_by_owner.items())
+        print_line("Owners", ", ".join(owners))
     if flags.train:
         optimizer = f"{flags.optimizer or 'SGD'} at {flags.lr}"
         optimizer += "" if flags.optimizer else f" with momentum {flags.momentum}"
@@ -42,38 +56,75 @@ def print_plan(job: Job) -> None:
     print_line("Numbers", _describe_mode(flags))
 
 
-def print_epoch(record: EpochRecord, seconds: float | None) -> None:
+def print_epoch(job: Job, record: EpochRecord, seconds: float | None) -> None:
     parts = [
         "results still secret" if record.loss is None else f"loss {record.loss:.4f}",
         None if record.accuracy is None else f"test accuracy {record.accuracy:.2%}",
+        None if record.auc is None else f"AUC {_area(record.auc)}",
+        None if (error := _rmse(job, record)) is None else f"test RMSE {error:,.6g}",
         None if seconds is None else f"{seconds:,.1f} s",
     ]
     print_line(f"Epoch {record.epoch}", ", ".join(filter(None, parts)))
 
 
-def finish(job: Job, loop: Loop, predictions: list[int]) -> None:
-    flags, accuracy = job.flags, loop.record(loop.state.epochs).accuracy
+def _area(auc: float) -> str:
+    return "undefined, as the test set has one class" if math.isnan(auc) else f"{auc:.4f}"
+
+
+def _rmse(job: Job, record: EpochRecord | None) -> float | None:
+    """The root of the mean squared error, in the label's own unit."""
+    if record is None or record.test_loss is None:
+        return None
+    targets = job.scalers.get("targets")
+    return math.sqrt(max(record.test_loss, 0)) * (float(targets.deviation) if targets else 1)
+
+
+def _print_scores(job: Job, last: EpochRecord) -> None:
+    clear, test = job.in_the_clear, job.test
+    if test and last.accuracy is not None:
+        right = f" ({round(last.accuracy * len(test)):,} of {len(test):,})" * (test.mask is None)
+        beside = (
+            f"; {clear.accuracy:.2%} in the clear" if clear and clear.accuracy is not None else ""
+        )
+        print_line("Accuracy", f"{last.accuracy:.2%}{right}{beside}")
+    if last.auc is not None:
+        how = ", the mean of each class against the rest" * (len(job.classes) > 2)
+        print_line("AUC", _area(last.auc) + how * (not math.isnan(last.auc)))
+    if (error := _rmse(job, last)) is not None:
+        beside = f"; {_rmse(job, clear):,.6g} in the clear" if clear else ""
+        print_line("RMSE", f"{error:,.6g}{beside}")
+
+
+def finish(job: Job, loop: Loop, predictions: list[Any]) -> None:
+    flags, last = job.flags, loop.record(loop.state.epochs)
     training, testing = cast(CostMonitor, loop.training), cast(CostMonitor, loop.testing)
     print()
-    if job.test and accuracy is not None:
-        text = f"{accuracy:.2%} ({round(accuracy * len(job.test)):,} of {len(job.test):,})"
-        clear = "" if job.clear_accuracy is None else f"; {job.clear_accuracy:.2%} in the clear"
-        print_line("Accuracy", text + clear)
-        testing.accuracy_after.setdefault(len(job.test), accuracy)
+    _print_scores(job, last)
+    if job.test and last.accuracy is not None:
+        testing.accuracy_after.setdefault(len(job.test), last.accuracy)
     costs = {"training": _costs(training), "inference": _costs(testing)}
     for (title, each), monitor in zip(costs.items(), (training, testing), strict=True):
         for line, text in enumerate(_describe_costs(each, monitor, flags) if each else ()):
             print_line("" if line else title.capitalize(), text)
 
     if flags.save:  # First, as it took the longest to make.
-        save_weights(job.model, flags.save, classes=job.classes, columns=job.columns)
+        scaling = units.fold(job)
+        save_weights(
+            job.model,
+            flags.save,
+            classes=job.classes or None,
+            columns=job.columns,
+            encoding=job.encoding,
+            task="regression" if job.is_regression else "classification",
+            scaling=scaling,
+        )
         print_written("Weights", flags.save)
         if job.columns:
             print_line("Its inputs", listed(job.columns))
     if flags.predictions and job.test:
         _write_predictions(job, job.test, predictions)
     if flags.json:
-        _write_json(job, loop.history(), accuracy, costs)
+        _write_json(job, loop.history(), last, costs)
     if flags.plot:
         if job.train:
             plot({flags.model: loop.history()}, flags.plot)
@@ -84,22 +135,22 @@ def finish(job: Job, loop: Loop, predictions: list[int]) -> None:
         print_written("Plot", flags.plot)
 
 
-def _write_predictions(job: Job, items: BatchSource, predictions: list[int]) -> None:
+def _write_predictions(job: Job, items: BatchSource, predictions: list[Any]) -> None:
     assert items.examples
     rows = items.rows.tolist()
     columns: dict[str, Sequence[object]] = {
         "item": [row + 1 for row in rows],
         "source": [items.examples.place(row) for row in rows],
-        "prediction": [job.classes[number] for number in predictions],
+        "prediction": [job.classes[each] for each in predictions] if job.classes else predictions,
     }
-    if labels := items.label_names:
-        columns["label"] = labels
+    if labels := job.test_labels:
+        columns["label"] = labels if job.classes else [*map(float, labels)]
     write_table(job.flags.predictions, [*columns], zip(*columns.values(), strict=True))
     print_written("Predictions", job.flags.predictions)
 
 
 def _write_json(
-    job: Job, history: list[EpochRecord], accuracy: float | None, costs: dict[str, Any]
+    job: Job, history: list[EpochRecord], last: EpochRecord, costs: dict[str, Any]
 ) -> None:
     """Every key is always there, and is null where it does not apply."""
     flags = job.flags
@@ -111,20 +162,24 @@ def _write_json(
         "format_version": FORMAT_VERSION,
         "command": "train" if flags.train else "infer",
         "settings": {
-            **settings(["model", "load", "dataset", "hosted", "mode"]),
+            **settings(["model", "load", "dataset", "hosted", "join", "mode"]),
             **settings(["precision_bits"], not flags.public),
             **settings(_SHARING_SETTINGS, flags.is_shared),
             **settings(_TRAINING_SETTINGS, flags.train),
             "loss": job.loss if flags.train else None,
             **settings(["test_batch_size", "seed"]),
         },
+        "task": "regression" if job.is_regression else "classification",
+        "label": job.label,
         "classes": job.classes,
         "train_items": len(job.train or ()),
         "test_items": len(job.test or ()),
         "loss_by_epoch": [each.loss for each in history],
         "accuracy_by_epoch": [each.accuracy for each in history if each.accuracy is not None],
-        "accuracy": accuracy,
-        "clear_accuracy": job.clear_accuracy,
+        "accuracy": last.accuracy,
+        "clear_accuracy": job.in_the_clear and job.in_the_clear.accuracy,
+        "auc": None if last.auc is None or math.isnan(last.auc) else last.auc,
+        "rmse": _rmse(job, last),
         **costs,
     }
     with writing(flags.json):

@@ -1,6 +1,8 @@
 """What the flags of `train` and `infer` ask for, and whether it can be done."""
 
 import argparse
+import contextlib
+import math
 
 from torch import nn
 from torch.optim import SGD, Optimizer
@@ -41,15 +43,27 @@ _CONFLICTS = [
     ("hosted", "dataset", "choose the owners' data or your own"),
     *(
         ("hosted", reading, "each owner's config says how its files are read")
-        for reading in ("data_dir", "test_data", "label", "decimal", "image_size")
+        for reading in (
+            "data_dir",
+            "test_data",
+            "decimal",
+            "image_size",
+            "schema",
+            "sheet",
+            "encoding",
+        )
     ),
+    ("auc", "no_auc", "drop one of them"),
+    ("auc", "unlabelled", "it needs labels"),
 ]
 _NEEDS = {
     "resume": "checkpoint",
     "checkpoint_every": "checkpoint",
     "checkpoint": "train",
     "hosted": "cluster",
-    "no_standardise": "hosted",
+    "join": "hosted",
+    "on": "join",
+    "class_weight": "train",
 }
 _HOSTED_PREFIX, _MOMENTUM = "hosted:", 0.9
 
@@ -64,6 +78,8 @@ class TrainFlags(argparse.Namespace):
             flags.test_batch_size = flags.batch_size
         if flags.classes is not None:
             flags.classes = options.class_names(flags.classes)
+        if flags.class_weight not in (None, "balanced"):
+            flags.class_weight = _weights(flags.class_weight)
         if flags.momentum is None and flags.optimizer is None:
             flags.momentum = _MOMENTUM
         flags.check()
@@ -86,7 +102,8 @@ class TrainFlags(argparse.Namespace):
 
     @property
     def source(self) -> str:
-        return self.dataset or f"{_HOSTED_PREFIX}{self.hosted}"
+        joined = f" joined with {self.join}" if self.join else ""
+        return self.dataset or f"{_HOSTED_PREFIX}{self.hosted}{joined}"
 
     @property
     def hosted_weights(self) -> tuple[str, str] | None:
@@ -156,5 +173,12 @@ class TrainFlags(argparse.Namespace):
         outputs = given(self, "save", "json", "plot", "predictions")
         for path in outputs.values():
             require_writable(path)
-        inputs = given(self, "dataset", "test_data", "load", "cluster")
+        inputs = given(self, "dataset", "test_data", "load", "cluster", "schema")
         options.require_no_overwrite(outputs | inputs, outputs)
+
+
+def _weights(text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        if all(0 < each < math.inf for each in (weights := [*map(float, text.split(","))])):
+            return weights
+    raise UsageError(f"--class-weight is balanced, or numbers above 0 as in 1,5, not {text!r}")

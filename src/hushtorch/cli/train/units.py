@@ -1,0 +1,160 @@
+"""From a table's raw units to standard scores for the run, and back for its results."""
+
+import copy
+
+import msgspec
+import torch
+from torch import Tensor
+
+from hushtorch.cli.printing import note
+from hushtorch.cli.train.job import Job
+from hushtorch.errors import UsageError
+from hushtorch.ring.encoding import DEFAULT_PRECISION, limit
+from hushtorch.training import folding, scaling
+from hushtorch.training.checkpoint import saved_settings
+from hushtorch.training.placement import Placement
+from hushtorch.training.scaling import Scaler, gaps_of
+from hushtorch.training.table_data import TableDataset
+from hushtorch.zoo.weights import Folded
+
+_FAR_FROM_ZERO = 10_000
+"""A mean of this many deviations leaves a column three digits in float32."""
+
+
+def choose(job: Job) -> None:
+    """Decides what is standardised. A local table then is, in the clear."""
+    flags, (width, *others) = job.flags, job.sets[0].shape or (0, 0)
+    if others or not (job.hosted or job.encoding):
+        return
+    is_usual = flags.precision_bits == DEFAULT_PRECISION
+    if isinstance(job.hosted, TableDataset) and not is_usual:
+        raise UsageError(
+            f"a table is shared at {DEFAULT_PRECISION} bits: leave --precision-bits out"
+        )
+    if job.weights and not flags.no_standardise and (is_usual or not job.hosted):
+        notes = job.weights.scaling.items()
+        foldable = {
+            part: each for part, each in notes if folding.is_foldable(job.model, width, part)
+        }
+        job.scalers = folding.unfold(job.model, foldable)
+    job.standardised = {*job.scalers}
+    if flags.train and not job.scalers:
+        job.standardised = _parts_to_standardise(job, width)
+    if job.weights and job.columns and not (flags.public or "inputs" in job.scalers):
+        _note_lost_digits(job, job.columns)
+    if not job.hosted:
+        apply(job, Placement())
+
+
+def apply(job: Job, placement: Placement) -> None:
+    """Fills the gaps with the means, and scales. The job keeps what it found."""
+    known = {part: placement.put(copy.deepcopy(each)) for part, each in job.scalers.items()}
+    encoding, is_table = job.encoding, not job.hosted or isinstance(job.hosted, TableDataset)
+    if encoding and is_table and len(job.sets[0].shape) == 1:
+        for each in job.sets if encoding.flags and not job.hosted else ():
+            each.gaps = gaps_of(each.read(), encoding, encoding)
+        if job.weights and job.weights.encoding:
+            fills = [encoding.fills[each.column] for each in encoding.features]
+            scaling.fill(job.sets, torch.tensor(fills, dtype=torch.float64))
+        elif job.train:
+            scaler = scaling.table_scaler(job.train, encoding)
+            scaling.fill(job.sets, scaler.mean)
+            job.means, known = scaler.mean, {"inputs": scaler} | known
+    for part in sorted(job.standardised):
+        scaler = scaling.standardise(job.sets, part, placement, known.get(part))
+        job.scalers.setdefault(part, scaler)
+
+
+def follow_checkpoint(job: Job, placement: Placement) -> None:
+    """Earlier releases left a local table raw, so a run that one of them began stays so."""
+    flags, is_plain = job.flags, job.encoding and job.encoding.is_plain
+    if not (flags.resume and is_plain and job.standardised == {"inputs"}) or job.hosted:
+        return
+    if saved_settings(flags.checkpoint, placement.holders).get("no_standardise"):
+        note(f"{flags.checkpoint!r} was begun on raw columns, so they are not standardised.")
+        job.standardised, job.scalers = set(), {}
+        for each in job.sets:
+            each.inputs = None
+
+
+def secrets(job: Job) -> dict[str, Tensor]:
+    """What the results need of the hosted rows' statistics, by their names in a request."""
+    wanted = {}
+    for part, name in _NAMES.items():
+        scaler = job.scalers.get(part)
+        if scaler and type(scaler.mean) is not Tensor and (job.flags.save or part == "targets"):
+            wanted[name] = torch.stack([scaler.mean, scaler.deviation])
+    if job.hosted and job.flags.save and job.means is not None and "inputs" not in job.scalers:
+        wanted[_MEANS] = job.means
+    return wanted
+
+
+def take_revealed(job: Job, shown: dict[str, Tensor]) -> None:
+    job.scalers |= {part: Scaler(*shown[name]) for part, name in _NAMES.items() if name in shown}
+    job.means = shown.get(_MEANS, job.means)
+
+
+def fold(job: Job) -> dict[str, Folded]:
+    """Makes the revealed model and its encoding work on raw rows."""
+    inputs = job.scalers.get("inputs")
+    if job.encoding and (means := inputs.mean if inputs else job.means) is not None:
+        columns = [each.column for each in job.encoding.features]
+        fills = tuple(float(means[columns.index(at)]) for at in range(len(job.encoding.fields)))
+        job.encoding = msgspec.structs.replace(job.encoding, fills=fills)
+    if inputs and (distances := inputs.mean.abs() / inputs.deviation).max() > _FAR_FROM_ZERO:
+        at = int(distances.argmax())
+        note(
+            f"Warning: {job.columns[at] if job.columns else at + 1!r} varies so little for its size "
+            "that the saved model loses digits in plain float32. `hushtorch infer` keeps them. For "
+            "plain torch, subtract a round number from that column first, or drop it."
+        )
+    return folding.fold(job.model, job.scalers)
+
+
+_MEANS = "the columns' means"
+_NAMES = {
+    "inputs": "the columns' means and deviations",
+    "targets": "the label's mean and deviation",
+}
+
+
+def _parts_to_standardise(job: Job, width: int) -> set[str]:
+    flags = job.flags
+    if flags.no_standardise or flags.load:  # Loaded weights expect the columns as they are.
+        if job.hosted:
+            note("The columns are not standardised, and nobody can see them overflow.")
+        return set()
+    if job.hosted and flags.precision_bits != DEFAULT_PRECISION:
+        raise UsageError(
+            f"hosted columns are standardised at {DEFAULT_PRECISION} bits: leave "
+            "--precision-bits out, or pass --no-standardise"
+        )
+    if flags.save and job.is_regression and not folding.is_foldable(job.model, width, "targets"):
+        raise UsageError(
+            f"the label is standardised, and that cannot be folded into {flags.model} for --save: "
+            "it must end in an nn.Linear with a bias. Change it, or pass --no-standardise."
+        )
+    parts = {"targets"} if job.is_regression else set()
+    if not flags.save or folding.is_foldable(job.model, width):
+        return {"inputs", *parts}
+    problem = (
+        f"that cannot be folded into {flags.model} for --save: its inputs must go only to its "
+        "first nn.Linear, which needs a bias."
+    )
+    if job.hosted:
+        raise UsageError(
+            f"the columns are standardised under encryption, and {problem} Change it, or pass "
+            "--no-standardise if it begins with BatchNorm1d or the columns are near 1."
+        )
+    note(f"Warning: the columns are not standardised, as {problem}")
+    return parts
+
+
+def _note_lost_digits(job: Job, columns: tuple[str, ...]) -> None:
+    column, size, wanted = folding.smallest_weights(job.model, len(columns)) or (0, 0, 0)
+    if (precision := job.flags.precision_bits) < wanted:
+        note(
+            f"Warning: the weights of {columns[column]!r} are about {size:.1g}, and "
+            f"{precision} bits round much of that away. Pass --precision-bits {wanted}, if each "
+            f"layer's outputs stay below {limit(2 * wanted):,.0f}."
+        )
