@@ -1,6 +1,7 @@
 """Declaring and checking flags, alike for every command."""
 
 import argparse
+import contextlib
 import csv
 import itertools
 import math
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from hushtorch.errors import UsageError
+
+LABEL_HINT = "; to choose another, pass --label"
 
 
 class FlagGroup:
@@ -63,6 +66,15 @@ def class_names(text: str) -> tuple[str, ...]:
     if len(names) < 2 or len(set(names)) < len(names) or "" in names:
         raise UsageError(f"--classes needs two or more different names with commas, not {text!r}")
     return names
+
+
+def class_weight(text: str) -> str | list[float]:
+    if text == "balanced":
+        return text
+    with contextlib.suppress(ValueError):
+        if all(0 < each < math.inf for each in (weights := [*map(float, text.split(","))])):
+            return weights
+    raise UsageError(f"--class-weight is balanced, or numbers above 0 as in 1,5, not {text!r}")
 
 
 def given(options: object, *names: str) -> dict[str, Any]:

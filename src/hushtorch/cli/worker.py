@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hushtorch.deployment import checks, keys
 from hushtorch.deployment.config_files import WorkerSetup, read_setup
-from hushtorch.deployment.hosting import HostedData, HostedWords
+from hushtorch.deployment.hosting import HostedData
 from hushtorch.deployment.logs import log_to_stderr
 from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.server import Server
@@ -36,8 +36,8 @@ def _check(setup: WorkerSetup, path: Path) -> None:
         shapes = [list(t.shape) for t, _ in hosted.tensors()]
         print(f"data {name}: policy {config.policy}, tensors of {', '.join(map(str, shapes))}")
         if (listing := hosted.listing()).schema:
-            if config.is_typed:
-                HostedWords(hosted).tensors()
+            for words in hosted.words() if config.is_typed else ():
+                words.tensors()
             label = f"the label is {listing.label!r}" if listing.label else "there is no label"
             kind = f", of {listed(listing.classes)}" if listing.classes else ", a number"
             key = f"; the key is {all_of(listing.key)}" * bool(listing.key)

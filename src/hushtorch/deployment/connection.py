@@ -123,12 +123,15 @@ class Cluster(WorkerPool):
                     found[name] = listings[0]
         return found
 
-    def table(self, tag: str, owners: Sequence[str] | None = None) -> SharedTable:
+    def table(
+        self, tag: str, owners: Sequence[str] | None = None, *, split: str = "train"
+    ) -> SharedTable:
         """Has the owners of a table share their rows with the holders. Nothing is revealed.
 
         Args:
             tag: The data set's name, or one of its tags.
             owners: Those whose rows to take. By default all who host it.
+            split: "test" takes the owners' `test` files.
 
         Returns:
             All their rows, with columns matched by name. Keys and free text are left out.
@@ -137,7 +140,7 @@ class Cluster(WorkerPool):
             DataError: It is not hosted, or not a table, or the owners' schemas differ.
             PrivacyError: An owner does not allow the cluster file's holders and dealer.
         """
-        return pooled_table(self, tag, owners)
+        return pooled_table(self, tag, owners, split)
 
     def join(
         self,

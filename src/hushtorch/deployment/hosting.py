@@ -32,6 +32,14 @@ class HostedData(GuardedDataset):
         self.config = config
         self._tables: dict[SplitName, Table] = {}
 
+    @property
+    def _splits(self) -> tuple[SplitName, ...]:
+        """Those of a table."""
+        return _SPLITS if self.config.test else _SPLITS[:1]
+
+    def words(self) -> list["HostedWords"]:
+        return [HostedWords(self, split) for split in self._splits]
+
     def may_match(self, tags: Sequence[str]) -> bool:
         if self.config.kind == "weights":
             return {*tags} <= {*self.tags, WEIGHTS}
@@ -45,7 +53,8 @@ class HostedData(GuardedDataset):
             return inputs, labels
         is_number = labels.is_floating_point()
         has_label = ~labels.isnan() if is_number else labels != hosted_tables.NO_LABEL
-        return inputs[has_label].float(), (labels.float() if is_number else labels)[has_label]
+        targets = labels.float()[:, None] if is_number else labels
+        return inputs[has_label].float(), targets[has_label]
 
     def tensors(self) -> list[tuple[Tensor, Metadata]]:
         if self.config.kind == "weights":
@@ -78,6 +87,7 @@ class HostedData(GuardedDataset):
         config = self.config
         terms = self.name, config.policy, config.description
         bare = Listing(*terms, None, None, None, tuple(config.holders), config.dealer)
+        bare = replace(bare, has_test=bool(config.test))
         if config.kind == "weights":
             return replace(bare, classes=self._content.classes, columns=self._content.columns)
         if not config.is_typed:
@@ -110,7 +120,7 @@ class HostedData(GuardedDataset):
         if config.kind == "weights":
             return {}
         if config.is_typed:
-            return {split: self._encoded(split) for split in _SPLITS[: 1 + bool(config.test)]}
+            return {split: self._encoded(split) for split in self._splits}
         found = {split: getattr(self._content, split) for split in _SPLITS}
         with self.hiding_read_errors(), torch.inference_mode(False):
             return {s: each.batch(torch.arange(len(each))) for s, each in found.items() if each}
@@ -145,17 +155,18 @@ class HostedData(GuardedDataset):
 class HostedWords:
     """A hosted table as `cluster.table` shares it: all its columns but the key."""
 
-    def __init__(self, hosted: HostedData) -> None:
-        self.source, self._hosted = hosted.source, hosted
+    def __init__(self, hosted: HostedData, split: SplitName) -> None:
+        self.source, self._hosted, self._split = hosted.source, hosted, split
+        self._tag = words_tag(hosted.name, split)
 
     def may_match(self, tags: Sequence[str]) -> bool:
-        return [*tags] == [words_tag(self._hosted.name)]
+        return [*tags] == [self._tag]
 
     def tensors(self) -> list[tuple[Tensor, Metadata]]:
-        table, key = self._hosted.table(), self._hosted.listing().key
+        table, key = self._hosted.table(self._split), self._hosted.listing().key
         with self._hosted.hiding_read_errors(), torch.inference_mode(False):
             words = words_of(table, table.schema.without(*key).names)
-        return [(words, Metadata([words_tag(self._hosted.name)], None))]
+        return [(words, Metadata([self._tag], None))]
 
 
 class HostedTensors:

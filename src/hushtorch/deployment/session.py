@@ -21,7 +21,7 @@ from torch import Tensor
 
 from hushtorch.deployment import handshake
 from hushtorch.deployment.config_files import WorkerSetup
-from hushtorch.deployment.hosting import CATALOGUE, HostedData, HostedWords
+from hushtorch.deployment.hosting import CATALOGUE, HostedData
 from hushtorch.deployment.listener import Coordinator
 from hushtorch.deployment.peering import PEERING, Peering, open_link
 from hushtorch.deployment.probe import start_device
@@ -65,7 +65,7 @@ class Session:
         transport.on_loss = self._note_loss
         self._hosted = {n: HostedData(config.name, n, data) for n, data in config.data.items()}
         hosted: list[SearchableData] = [*self._hosted.values(), *others]
-        hosted += map(HostedWords, self._hosted.values())
+        hosted += [words for each in self._hosted.values() for words in each.words()]
         store = GuardedStore(config.name, hosted, parse_device(config.device))
         self._approvals = ApprovalQueue(
             StateFolder(setup.state),

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from hushtorch.data.matching import require_same_schema
 from hushtorch.data.schema import Schema, SchemaLike
 from hushtorch.data.table import read_table
 from hushtorch.errors import DataError, UsageError
@@ -63,15 +64,21 @@ def share_table(
     return SharedTable(table.schema, words, values)
 
 
-def words_tag(name: str) -> str:
+def words_tag(name: str, split: str) -> str:
     """The only tag of a hosted table's words, so that no other search finds them."""
-    return f"#words:{name}"
+    return f"#{split}-words:{name}"
 
 
-def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None) -> SharedTable:
+def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None, split: str) -> SharedTable:
     """The owners' rows, in the order of their names, with the first one's order of columns."""
     require_extra("tables", "pandas")
+    if split not in ("train", "test"):
+        raise UsageError(f'split must be "train" or "test", not {split!r}')
     listings = cluster.catalogue(tag)
+    if split == "test" and listings:
+        listings = {owner: each for owner, each in listings.items() if each.has_test}
+        if not listings:
+            raise DataError(f"no owner's config gives {tag!r} a `test` file")
     if isinstance(owners, str) or (owners is not None and not owners):
         raise UsageError('owners must list their names, as in owners=["north", "south"]')
     names = sorted(listings if owners is None else {getattr(each, "id", each) for each in owners})
@@ -87,16 +94,14 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None) -> Shared
             raise DataError(f"what {name!r} hosts as {tag!r} is not a table with a header")
     schemas = {name: listings[name].schema.without(*listings[name].key) for name in names}
     schema = schemas[names[0]]
-    for name in names[1:]:
-        if how := schema.difference(schemas[name], names[0], name):
-            raise DataError(f"the owners' schemas differ: {how}. Have them use the same one.")
+    require_same_schema(schemas)
     _require_words(schema, repr(tag))
     if len(cluster.holders) < 2 or cluster.dealer is None:
         raise UsageError("the cluster file must name two or more holders and a dealer")
 
     parts, order = [], word_names(schema.fields)
     for name in names:
-        (pointer,) = cluster[name].search(words_tag(listings[name].name))
+        (pointer,) = cluster[name].search(words_tag(listings[name].name, split))
         words = get(share(pointer, *cluster.holders, crypto_provider=cluster.dealer))
         own = word_names(schemas[name].fields)
         parts.append(words if own == order else words[:, [*map(own.index, order)]])

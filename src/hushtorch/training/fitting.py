@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from hushtorch.data import Examples
 from hushtorch.errors import DataError, HushError, UsageError
 from hushtorch.ranges import require_between, require_count, require_fraction
-from hushtorch.tables import SharedTable
+from hushtorch.tables.table import SharedTable
 from hushtorch.torch_internals import BatchNormBase
 from hushtorch.training import scaling
 from hushtorch.training.checkpoint import Checkpointer, LoopState
@@ -27,7 +27,6 @@ from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource, digest
 from hushtorch.training.scaling import Standardised, TableModel, dtype_of
 from hushtorch.training.table_data import TableDataset
-from hushtorch.training.targets import classes_of
 from hushtorch.training.task import ClassWeight, Task, is_logistic
 from hushtorch.workers import VirtualWorker
 from hushtorch.workers.cluster import ProcessWorker
@@ -328,7 +327,7 @@ def _choose_task(
     ].numel()
     for layer, is_training in modes.items():
         layer.training = is_training
-    own = model.classes if isinstance(model, TableModel) else classes_of(label)
+    own = model.classes if isinstance(model, TableModel) else table.possible_classes
     if label.kind == "category" and task == "regression":
         raise UsageError(f"{label.name!r} is a category, so it cannot be the label of a regression")
     is_binary = own in (("0", "1"), ("False", "True")) or is_logistic(loss)

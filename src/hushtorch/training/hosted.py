@@ -10,7 +10,7 @@ from torch import Tensor
 from hushtorch.data import Examples
 from hushtorch.data.matching import column_order, positions
 from hushtorch.errors import DataError, DataWarning, UsageError
-from hushtorch.tables import SharedTable
+from hushtorch.tables.table import SharedTable
 from hushtorch.tensors.remote.movement import get
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
@@ -200,8 +200,8 @@ def common_label(listings: Iterable[Any]) -> str | None:
 def shared_tables(cluster: Any, tag: str) -> dict[str, SharedTable]:
     """The owners' training rows, and the test rows of those who have any."""
     tables = {"train": cluster.table(tag)}
-    if owners := [owner for owner, each in cluster.catalogue(tag).items() if each.has_test]:
-        tables["test"] = cluster.table(tag, owners, split="test")
+    if any(each.has_test for each in cluster.catalogue(tag).values()):
+        tables["test"] = cluster.table(tag, split="test")
     return tables
 
 

@@ -11,7 +11,7 @@ from hushtorch.data import Examples
 from hushtorch.data.encoding import Encoding
 from hushtorch.data.schema import Field, Schema
 from hushtorch.errors import DataError, DataWarning, UsageError
-from hushtorch.tables import SharedTable
+from hushtorch.tables.table import SharedTable
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.scaling import columns_or_zeros, gaps_of
@@ -48,6 +48,13 @@ class TableDataset:
         self.checks = DataChecks()
         for table in tables.values():
             _require_columns(self.encoding, table.schema)
+
+    @property
+    def possible_classes(self) -> tuple[str, ...]:
+        """The label's values, if the script knows them to be few and they could be classes."""
+        assert self.field
+        known = next(iter(self._tables.values()))._rows.values or {}
+        return classes_of(self.field, known.get(self.field.name, ()))
 
     def _use_classes(self, classes: Sequence[str]) -> None:
         assert self.label

@@ -12,8 +12,10 @@ from hushtorch.cli.federate.hosted import train_hosted
 from hushtorch.cli.federate.models import build_model, try_model
 from hushtorch.cli.federate.settings import check_outputs, data_settings, training_settings
 from hushtorch.cli.federate.sources import load_clients
+from hushtorch.cli.options import LABEL_HINT
 from hushtorch.cli.printing import print_line, print_written
 from hushtorch.cli.user_code import reporting
+from hushtorch.data.encoding import Encoding
 from hushtorch.errors import DataError
 from hushtorch.extras import require_extra
 from hushtorch.federated.training_loop import UNTRAINED, why_untrained
@@ -32,13 +34,14 @@ def run(options: Namespace) -> None:
             check_outputs(options)
         clients: Mapping[Any, Any] = {}
         if options.cluster:
-            result = train_hosted(options, settings)
+            result, encoding = train_hosted(options, settings)
         else:
             result, clients = _simulate(options, settings)
+            encoding = clients.encoding
         if reason := why_untrained(result.history):
             raise DataError(f"{reason} No weights, metrics or plot were written.")
         if is_first_process or options.cluster:
-            _write_files(options, result, clients)
+            _write_files(options, result, clients, encoding)
 
 
 def _simulate(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, fl.Clients]:
@@ -47,6 +50,8 @@ def _simulate(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, 
     settings = data_settings(options, clients) | settings
     try_model(name, model, clients, settings)
     print_line("Data", f"{options.data}: {clients.description(with_samples=not options.dp)}")
+    if clients.encoding and clients.encoding.label:
+        print_line("Label", clients.encoding.label + LABEL_HINT * (not options.label))
     print_model(name, model)
     rounds, cohort = settings["rounds"], settings["clients_per_round"]
     plan = f"{counted(rounds, 'round')} of {counted(cohort, 'client')}"
@@ -57,11 +62,14 @@ def _simulate(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, 
     return result, clients
 
 
-def _write_files(options: Namespace, result: fl.Result, clients: Mapping[Any, Any]) -> None:
+def _write_files(
+    options: Namespace, result: fl.Result, clients: Mapping[Any, Any], encoding: Encoding | None
+) -> None:
     print()
     if options.save:  # First, as it took the longest to make.
-        model = result.model.cpu()
-        save_weights(model, options.save, classes=result.classes, columns=result.columns)
+        table = {"encoding": encoding, "task": options.task or "classification"}
+        names = {"classes": result.classes or None, "columns": result.columns}
+        save_weights(result.model.cpu(), options.save, **names, **table)
         print_written("Weights", options.save)
     for path in fl.write_metrics(result, clients, options.metrics_dir, options.metrics_name):
         print_written("Metrics", path)

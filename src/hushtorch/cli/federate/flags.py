@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Underscores work too, as in --num_rounds."
 
     add = FlagGroup(parser, "the data")
-    text = "a LEAF folder, a folder of CSV files, a play, synthetic, or a data set to --partition"
+    text = "a LEAF folder, a folder of tables, a play, synthetic, or a data set to --partition"
     add.option("data", str, "SOURCE", text)
     text = f"which of LEAF's sets it is: {', '.join(LEAF_SETS)}"
     add.option("dataset", str, "NAME", text, choices=LEAF_SETS, also=["-dataset"])
@@ -61,6 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("lr-decay", float, "F", "multiply the rate by this after each round")
     add.option("optimizer", str, "NAME", "one of torch.optim, as in sgd:momentum=0.9, or your own")
     add.option("loss", str, "MODULE:FUNCTION", "your own loss(output, y)")
+    add.option("class-weight", str, "F,F,...", "each class's weight in the loss, or balanced")
     add.option("accuracy", str, "MODULE:FUNCTION", "your own accuracy(output, y), for each sample")
     add.option("seed", int, "N", "for the first weights, the data and the rounds", default=0)
     add.switch("no-batching", "train the clients one at a time")

@@ -4,26 +4,31 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from hushtorch import federated as fl
 from hushtorch.cli.federate.console import print_model, round_progress
 from hushtorch.cli.federate.models import build_for_hosted
-from hushtorch.cli.federate.settings import names_in, schedule
+from hushtorch.cli.federate.settings import names_in, schedule, task_settings
 from hushtorch.cli.federate.sources import EVERY_FLAG
 from hushtorch.cli.options import flag, given
 from hushtorch.cli.printing import print_line
 from hushtorch.cli.user_code import reporting
+from hushtorch.data.encoding import Encoding
 from hushtorch.data.matching import require_same_schema
 from hushtorch.deployment.connection import connect
 from hushtorch.errors import DataError, UsageError
 from hushtorch.federated.remote.matching import common_names
 from hushtorch.policy.datasets import Listing
+from hushtorch.training.targets import encoding_of
 from hushtorch.wording import all_of, counted
 
 _FOR_FILES = ("data", "dataset", "split", "hold_out", "use_val_set", "time", *EVERY_FLAG)
 _FOR_SIMULATION = ("stragglers", "dropouts", "corrupted", "dp", "eval_clients", "no_batching")
 
 
-def train_hosted(options: Namespace, settings: dict[str, Any]) -> fl.Result:
+def train_hosted(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, Encoding | None]:
+    """Also gives the encoding of the owners' table, if they wrote a schema."""
     _check(options)
     settings = {k: v for k, v in settings.items() if k not in (*_FOR_SIMULATION, "batched")}
     settings |= given(options, "clients_per_round", "model_name", "deadline", "quorum")
@@ -37,6 +42,9 @@ def train_hosted(options: Namespace, settings: dict[str, Any]) -> fl.Result:
                 {o: e.schema.without(*e.key) for o, e in listings.items() if e.schema}
             )
         names = common_names({owner: each.names for owner, each in listings.items()})
+        if first.label and not first.classes:
+            options.task = "regression"
+        settings = task_settings(options, bool(options.task), len(names.classes)) | settings
         name, model = build_for_hosted(options, first.shape or (), names.classes, names.columns)
         settings |= {"columns": names.columns, "classes": names.classes}
         is_guarded = any(each.policy == "aggregate" for each in listings.values())
@@ -45,6 +53,8 @@ def train_hosted(options: Namespace, settings: dict[str, Any]) -> fl.Result:
             settings["secure"] = fl.SecureAggregation(*aggregators)
         owners = ", ".join(f"{owner} ({each.policy})" for owner, each in listings.items())
         print_line("Data", f"{options.hosted}, at {owners}")
+        if first.label:
+            print_line("Label", first.label)
         print_model(name, model)
         plan = f"{options.algorithm}, {counted(settings['rounds'], 'round')}"
         if secure := settings.get("secure"):
@@ -52,7 +62,10 @@ def train_hosted(options: Namespace, settings: dict[str, Any]) -> fl.Result:
         print_line("Training", plan)
         progress = round_progress(settings["rounds"], names_absent=True)
         with progress as on_round, reporting("the run failed"):
-            return fl.train(model, cluster, **settings, on_round=on_round)
+            result = fl.train(model, cluster, **settings, on_round=on_round)
+    if not (first.has_own_schema and first.schema):
+        return result, None
+    return result, replace(encoding_of(first.schema, first.label, *first.key), label=first.label)
 
 
 def _check(options: Namespace) -> None:

@@ -29,7 +29,8 @@ def build_model(options: Namespace, clients: Clients) -> tuple[str, nn.Module, C
     spec = _find_spec(options.model, clients, shape)
     if (wanted := input_shape(spec, shape)) != shape:
         clients = clients.transformed(lambda x: x.reshape(len(x), *wanted))
-    model = _build(options, spec, wanted, clients.classes, clients.class_names, clients.columns)
+    count = 1 if options.task == "regression" else clients.classes
+    model = _build(options, spec, wanted, count, clients.class_names, clients.columns)
     return spec.name, model, clients
 
 
@@ -43,7 +44,7 @@ def build_for_hosted(
     spec = _find_spec(options.model, None, shape)
     if spec.arguments == ("classes",):  # The user's own factory.
         spec = replace(spec, arguments=("classes", "features"))
-    count = len(classes) if classes else None
+    count = len(classes) if classes else 1 if options.task == "regression" else None
     return spec.name, _build(options, spec, input_shape(spec, shape), count, classes, columns)
 
 

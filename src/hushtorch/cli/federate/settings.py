@@ -1,15 +1,22 @@
 """From the flags to the arguments of `simulate`."""
 
+import functools
 import math
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
 
 from hushtorch import federated as fl
 from hushtorch import zoo
 from hushtorch.cli.federate import specs
 from hushtorch.cli.options import (
+    class_weight,
     flag,
     given,
     require_at_least,
@@ -19,6 +26,7 @@ from hushtorch.cli.options import (
 )
 from hushtorch.errors import UsageError
 from hushtorch.federated.clients import Clients
+from hushtorch.federated.losses import weighted_cross_entropy
 from hushtorch.federated.metrics import metrics_paths
 from hushtorch.outputs import require_plottable, require_writable
 from hushtorch.zoo.weights import require_weights_suffix
@@ -27,6 +35,7 @@ _PRIVACY = ("clip", "noise_multiplier", "delta", "weight_cap", "bounds")
 _NEEDS = {"resume": "checkpoint", "attack": "corrupted"}
 _NEEDS |= dict.fromkeys(("hosted", "model_name", "deadline"), "cluster")
 _NEEDS |= dict.fromkeys(_PRIVACY, "dp")
+_CONFLICTS = [("minibatch", "num_epochs"), ("use_val_set", "eval_sets"), ("class_weight", "loss")]
 _ROUNDS, _EVALUATIONS, _COHORT = 100, 10, 10
 # LEAF's -t: the rounds, and the rounds between evaluations. Each round has two clients.
 _IMAGE_TIMES = {"small": (30, 10), "medium": (100, 10), "large": (400, 20)}
@@ -85,7 +94,43 @@ def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
         settings["eval_sets"] = [*sets, "held_out"] if clients.held_out else sets
     if clients.dataset == "reddit":
         settings |= {"loss": zoo.reddit_loss, "accuracy": zoo.reddit_accuracy}
-    return settings
+    counts = functools.partial(_class_sizes, clients)
+    return settings | task_settings(options, options.task == "regression", clients.classes, counts)
+
+
+def task_settings(
+    options: Namespace,
+    is_regression: bool,
+    classes: int | None,
+    class_sizes: Callable[[], Tensor] | None = None,
+) -> dict[str, Any]:
+    """The loss that --task and --class-weight ask for."""
+    if options.class_weight is None:
+        squared_error = functional.mse_loss if options.cluster else _squared_error
+        return {"loss": squared_error} if is_regression else {}
+    if is_regression or not classes:
+        raise UsageError("--class-weight is for labels that are classes")
+    weights = class_weight(options.class_weight)
+    if weights == "balanced":
+        if class_sizes is None or options.dp or options.secure is not None:
+            raise UsageError(
+                "--class-weight balanced would count the clients' labels, which are private: "
+                "give the weights, as in 1,5"
+            )
+        sizes = class_sizes().double()
+        weights = (sizes.sum() / classes / sizes.clamp(min=1)).tolist()
+    if len(weights) != classes:
+        raise UsageError(f"--class-weight needs a weight for each of the {classes} classes")
+    return {"loss": functools.partial(weighted_cross_entropy, weight=tuple(weights))}
+
+
+def _class_sizes(clients: Clients) -> Tensor:
+    sizes = (y.flatten().bincount(minlength=clients.classes or 0) for _, y in clients.values())
+    return torch.stack([*sizes]).sum(0)
+
+
+def _squared_error(output: Tensor, y: Tensor) -> Tensor:
+    return functional.mse_loss(output, y.reshape(output.shape))
 
 
 def schedule(options: Namespace, rounds: int = _ROUNDS, every: int = 0) -> dict[str, Any]:
@@ -110,7 +155,7 @@ def check_outputs(options: Namespace) -> None:
     for path in metrics_paths(options.metrics_dir, options.metrics_name):
         # Folders that are missing are made when there is something to write.
         require_writable(next(p for p in [path, *path.parents] if os.path.lexists(p.parent)))
-    require_no_overwrite(outputs | given(options, "data", "test_data", "load"), outputs)
+    require_no_overwrite(outputs | given(options, "data", "test_data", "load", "schema"), outputs)
 
 
 def names_in(text: str) -> list[str]:
@@ -131,6 +176,6 @@ def _check(options: Namespace) -> None:
             raise UsageError(f"{flag(name)} needs {flag(_NEEDS[name])}")
     if options.quorum is not None and options.secure is None and not options.cluster:
         raise UsageError("--quorum needs --secure")
-    for first, second in [("minibatch", "num_epochs"), ("use_val_set", "eval_sets")]:
+    for first, second in _CONFLICTS:
         if getattr(options, first) and getattr(options, second):
             raise UsageError(f"{flag(first)} does not go with {flag(second)}: drop one of them")

@@ -19,7 +19,7 @@ from hushtorch.federated.clients.leaf_files import find_files, nothing_found
 from hushtorch.federated.clients.plays import is_play
 from hushtorch.federated.clients.table_folders import find_tables
 
-_TABLE = ("label", "classes", "decimal")
+_TABLE = ("label", "classes", "decimal", "drop", "columns", "schema", "encoding", "sheet", "task")
 _PARTITIONING = ("partition", "clients", "alpha", "shards", "column")
 _DATA_SET = (*_TABLE, *_PARTITIONING, "data_dir", "test_data", "image_size")
 EVERY_FLAG = (*_DATA_SET, "beta", "images", "vocabulary", "vocabulary_size", "stride")

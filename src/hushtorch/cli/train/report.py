@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from hushtorch.cli.curves import plot, plot_inference
+from hushtorch.cli.options import LABEL_HINT
 from hushtorch.cli.printing import print_line, print_written
 from hushtorch.cli.train import units
 from hushtorch.cli.train.job import Job
@@ -38,7 +39,7 @@ def print_plan(job: Job) -> None:
         + ", ".join(f"{counted(len(each), 'item')} to {verb}" for each, verb in sizes if each),
     )
     if job.label:
-        print_line("Label", job.label + "; to choose another, pass --label" * (not flags.label))
+        print_line("Label", job.label + LABEL_HINT * (not flags.label))
     if job.encoding and job.columns:
         how = " under encryption" * bool(job.hosted)
         scaled = f"; standardised{how}" * ("inputs" in job.standardised)

@@ -1,8 +1,6 @@
 """What the flags of `train` and `infer` ask for, and whether it can be done."""
 
 import argparse
-import contextlib
-import math
 
 from torch import nn
 from torch.optim import SGD, Optimizer
@@ -78,8 +76,8 @@ class TrainFlags(argparse.Namespace):
             flags.test_batch_size = flags.batch_size
         if flags.classes is not None:
             flags.classes = options.class_names(flags.classes)
-        if flags.class_weight not in (None, "balanced"):
-            flags.class_weight = _weights(flags.class_weight)
+        if flags.class_weight is not None:
+            flags.class_weight = options.class_weight(flags.class_weight)
         if flags.momentum is None and flags.optimizer is None:
             flags.momentum = _MOMENTUM
         flags.check()
@@ -175,10 +173,3 @@ class TrainFlags(argparse.Namespace):
             require_writable(path)
         inputs = given(self, "dataset", "test_data", "load", "cluster", "schema")
         options.require_no_overwrite(outputs | inputs, outputs)
-
-
-def _weights(text: str) -> list[float]:
-    with contextlib.suppress(ValueError):
-        if all(0 < each < math.inf for each in (weights := [*map(float, text.split(","))])):
-            return weights
-    raise UsageError(f"--class-weight is balanced, or numbers above 0 as in 1,5, not {text!r}")

@@ -14,7 +14,7 @@ from hushtorch.data.table_files import is_table
 from hushtorch.data.table_options import TableOptions
 from hushtorch.deployment.connection import Cluster
 from hushtorch.errors import DataError, UsageError
-from hushtorch.tables import SharedTable
+from hushtorch.tables.table import SharedTable
 from hushtorch.training.hosted import HostedDataset, common_label, is_typed, shared_tables
 from hushtorch.training.table_data import TableDataset
 from hushtorch.training.targets import classes_of

@@ -16,6 +16,7 @@ from hushtorch.errors import UsageError
 from hushtorch.federated.algorithms import ALGORITHMS, Algorithm
 from hushtorch.federated.local.flat import FlatModel, bytes_of, named_tensors
 from hushtorch.federated.local.scoring import Accuracy
+from hushtorch.federated.losses import weighted_cross_entropy
 from hushtorch.federated.remote.wire import Code, PartSpec, RunSetup, Setting
 from hushtorch.federated.settings import RunSettings
 
@@ -26,7 +27,7 @@ LOSSES = {
         *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
         *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
     ]
-}
+} | {"weighted_cross_entropy": weighted_cross_entropy}
 OPTIMIZERS = {
     name: each
     for name, each in vars(torch.optim).items()

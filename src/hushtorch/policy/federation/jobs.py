@@ -97,6 +97,8 @@ class MatchedSamples:
         x, y = self["train"]
         if not self.order.is_reordered:
             return x, y
+        if y.is_floating_point():
+            return x.new_zeros(2, *x.shape[1:]), y.new_zeros(2, *y.shape[1:])
         return x.new_zeros(len(self._labels), *x.shape[1:]), torch.tensor(self._labels)
 
 
@@ -132,7 +134,7 @@ class LocalRun:
     def trainer(self) -> Trainer:
         """It is tried on the owner's own first weights, so a coordinator cannot make that fail."""
         x, y = self._reshaped(*self._matched.for_trial())
-        model = self._model_spec.build(len(self._matched.classes), tuple(x.shape[1:]))
+        model = self._model_spec.build(len(self._matched.classes) or 1, tuple(x.shape[1:]))
         if any(map(nn.parameter.is_lazy, model.parameters())):
             model.eval()(x[:1])
         self._configure(model.to(self._device))
