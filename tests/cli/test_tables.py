@@ -88,14 +88,16 @@ def test_a_saved_model_takes_raw_units_with_the_training_mean_in_a_gap(hushtorch
 
 
 def test_a_regression_reports_and_predicts_in_raw_units(hushtorch, people):
-    ran = hushtorch(f"{REGRESS} --fp-only --save m.safetensors --predictions out.csv")
+    ran = hushtorch(f"{REGRESS} --fp-only --save m.pt --predictions out.csv")
     tested = predictions()
     assert tested["label"].tolist() == pytest.approx(people["cost"][tested["item"] - 1].tolist())
     error = ((tested["prediction"] - tested["label"]) ** 2).mean() ** 0.5
     assert ran.json["rmse"] == pytest.approx(error, rel=1e-3) and error < people["cost"].std() / 2
     people.drop(columns="cost").iloc[tested["item"] - 1].to_csv("new.csv.gz", index=False)
-    hushtorch("infer --model mlp --load m.safetensors --dataset new.csv.gz --virtual --predictions out.csv")
-    assert predictions()["prediction"].tolist() == pytest.approx(tested["prediction"].tolist(), abs=1)
+    hushtorch("infer --model mlp --load m.pt --dataset new.csv.gz --virtual --predictions out.csv")
+    assert predictions()["prediction"].tolist() == pytest.approx(
+        tested["prediction"].tolist(), abs=1
+    )
 
 
 def test_class_weights_are_those_of_torch(hushtorch, table):
@@ -163,6 +165,10 @@ def test_weights_from_federate_take_raw_rows_too(hushtorch, capsys, people, flag
     people.to_csv("new.csv", index=False)
     hushtorch("infer --model mlp --load m.pt --dataset new.csv --public --predictions out.csv")
     expected = in_plain_torch(people, outputs)
-    wanted = expected[:, 0].tolist() if outputs == 1 else [["ill", "well"][i] for i in expected.argmax(1)]
+    wanted = (
+        expected[:, 0].tolist()
+        if outputs == 1
+        else [["ill", "well"][i] for i in expected.argmax(1)]
+    )
     assert predictions()["prediction"].tolist() == pytest.approx(wanted, abs=1e-5)
     assert json.loads(Path("results.json").read_text())["label"] == flags.split()[1]

@@ -103,6 +103,10 @@ def test_columns_choose_and_order_the_features(host):
     [
         (FULL.replace("cook", "spy"), TYPED, "'job'"),
         (FULL.replace("20", "-20"), TYPED, "'income'"),
+        (FULL.replace("A2", "A1"), TYPED, "has the same 'id'"),
+        (FULL.replace("A2", ""), TYPED, "it is empty"),
+        (FULL, {"key": "id"}, "hushtorch schema rows.csv"),
+        (FULL, {"drop": ["id"], "classes": ["ill", "well"]}, "hushtorch schema rows.csv"),
         (NUMBERS.replace("20", ""), {"key": "id"}, "hushtorch schema rows.csv"),
         (FULL, TYPED | {"label": "result"}, "'result'"),
         (FULL, TYPED | {"label": "id"}, "is a key"),
@@ -113,7 +117,7 @@ def test_columns_choose_and_order_the_features(host):
 )
 def test_only_the_owner_hears_what_is_wrong_with_its_table(host, caplog, rows, options, cause):
     with pytest.raises(WorkerError) as raised:
-        host(rows, **options).tensors()
+        host(rows, **options).check()
     assert str(raised.value) == "worker 'north' cannot read its data 'patients'. Its log says why."
     assert cause in caplog.text
 

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hushtorch.errors import UsageError
 
@@ -68,11 +68,12 @@ def class_names(text: str) -> tuple[str, ...]:
     return names
 
 
-def class_weight(text: str) -> str | list[float]:
+def class_weight(text: str) -> Literal["balanced"] | list[float]:
     if text == "balanced":
-        return text
+        return "balanced"
     with contextlib.suppress(ValueError):
-        if all(0 < each < math.inf for each in (weights := [*map(float, text.split(","))])):
+        weights = [*map(float, text.split(","))]
+        if all(0 < each < math.inf for each in weights):
             return weights
     raise UsageError(f"--class-weight is balanced, or numbers above 0 as in 1,5, not {text!r}")
 

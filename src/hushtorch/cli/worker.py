@@ -33,11 +33,10 @@ def _check(setup: WorkerSetup, path: Path) -> None:
             print(f"{role} {name}: {keys.fingerprint(certificate)}", *[problem] * bool(problem))
     for name, config in setup.config.data.items():
         hosted = HostedData(setup.config.name, name, config)
+        hosted.check()
         shapes = [list(t.shape) for t, _ in hosted.tensors()]
         print(f"data {name}: policy {config.policy}, tensors of {', '.join(map(str, shapes))}")
         if (listing := hosted.listing()).schema:
-            for words in hosted.words() if config.is_typed else ():
-                words.tensors()
             label = f"the label is {listing.label!r}" if listing.label else "there is no label"
             kind = f", of {listed(listing.classes)}" if listing.classes else ", a number"
             key = f"; the key is {all_of(listing.key)}" * bool(listing.key)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hushtorch import data
+from hushtorch.data.keys import keys_of
 from hushtorch.data.table import Table
 from hushtorch.deployment import hosted_tables
 from hushtorch.deployment.config import DataConfig
@@ -36,6 +37,16 @@ class HostedData(GuardedDataset):
     def _splits(self) -> tuple[SplitName, ...]:
         """Those of a table."""
         return _SPLITS if self.config.test else _SPLITS[:1]
+
+    def check(self) -> None:
+        """Reads all that a session could. The owner's log gets the text of an error."""
+        self.tensors()
+        for words in self.words() if self.config.is_typed else ():
+            words.tensors()
+        if key := self.config.key_names:
+            table = self.table()
+            with self.hiding_read_errors():
+                keys_of(table, key)
 
     def words(self) -> list["HostedWords"]:
         return [HostedWords(self, split) for split in self._splits]
@@ -92,9 +103,7 @@ class HostedData(GuardedDataset):
             return replace(bare, classes=self._content.classes, columns=self._content.columns)
         if not config.is_typed:
             found = self._content.train or self._content.test
-            label = (
-                str(getattr(found, "label", config.label or "label")) if config.labelled else None
-            )
+            label = found.label if config.labelled else None
             names = [*(found.columns or ()), *filter(None, [label])]
             schema = found.columns and hosted_tables.numbers_only(names, label, found.classes)
             bare = replace(bare, classes=found.classes, columns=found.columns, shape=found.shape)

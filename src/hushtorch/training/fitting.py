@@ -7,6 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Literal, cast
 
 import torch
@@ -14,24 +15,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushtorch.data import Examples
-from hushtorch.errors import DataError, HushError, UsageError
-from hushtorch.ranges import require_between, require_count, require_fraction
+from hushtorch.data.table import is_frame
+from hushtorch.errors import UsageError
+from hushtorch.ranges import require_between, require_count
 from hushtorch.tables.table import SharedTable
-from hushtorch.torch_internals import BatchNormBase
 from hushtorch.training import scaling
 from hushtorch.training.checkpoint import Checkpointer, LoopState
 from hushtorch.training.checks import DataChecks
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.loop import EpochRecord, Loop, Loss
-from hushtorch.training.placement import Placement
+from hushtorch.training.preparing import choose_task, prepare
 from hushtorch.training.samples import BatchSource, digest
 from hushtorch.training.scaling import Standardised, TableModel, dtype_of
-from hushtorch.training.table_data import TableDataset
-from hushtorch.training.task import ClassWeight, Task, is_logistic
+from hushtorch.training.sets import data_sets, place, training_sets, unseen_rows
+from hushtorch.training.table_data import TableDataset, read_like
+from hushtorch.training.task import ClassWeight
 from hushtorch.workers import VirtualWorker
 from hushtorch.workers.cluster import ProcessWorker
 
-_Unseen = HostedDataset | TableDataset
 _DEFAULT_LR = 0.01
 _ADVICE = "Lower lr or, if the data is in raw units, pass standardise=True."
 _FACTORY = "Pass a class such as torch.optim.Adam, or lambda parameters, lr: Adam(parameters, lr)."
@@ -164,7 +165,7 @@ def fit(
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(int(seed))
-        own, rows = copy.deepcopy(model), _unseen_rows(model, data, label, test)
+        own, rows = copy.deepcopy(model), unseen_rows(model, data, label, test)
         table = rows if isinstance(rows, TableDataset) else None
         if isinstance(model, Standardised):
             standardise = model.inputs is not None
@@ -172,11 +173,11 @@ def fit(
             standardise = rows is not None and len(rows.shape) == 1
         if table:
             table._require_trainable()
-            _choose_task(table, own, task, class_weight, loss)
+            choose_task(table, own, task, class_weight, loss)
         elif label is not None or task is not None:
             raise UsageError("label and task are for a table, such as sy.share_table gives")
-        sets = _training_sets(rows or data, None if isinstance(test, SharedTable) else test, seed)
-        placement = _place(own, sets, rows)
+        sets = training_sets(rows or data, None if isinstance(test, SharedTable) else test, seed)
+        placement = place(own, sets, rows)
         if checkpoint is not None and not placement.holders:
             raise UsageError("a checkpoint is made of shares: share the model or the data")
         if reveal is None:
@@ -189,7 +190,7 @@ def fit(
         own = whole.model if isinstance(whole, Standardised) else whole
         kept_in_eval = [each for each in own.modules() if own.training and not each.training]
         stepper = new_optimizer(optimizer, own, lr, epoch=1)
-        whole, goal = _prepare(whole, sets, placement, loss, class_weight, standardise, table)
+        whole, goal = prepare(whole, sets, placement, loss, class_weight, standardise, table)
         if auc and not (goal.classify and sets[1:]):
             raise UsageError("auc needs labels that are classes, and a test set, as in test=0.2")
         if reveal or not goal.checks.are_secret:
@@ -245,7 +246,10 @@ def fit(
 
 
 def predict(
-    model: nn.Module, x: Tensor | Examples | HostedDataset | SharedTable, *, batch_size: int = 256
+    model: nn.Module,
+    x: Tensor | Examples | HostedDataset | SharedTable | Any,
+    *,
+    batch_size: int = 256,
 ) -> Tensor:
     """Runs a copy of the model on `x` in batches, in eval mode and without gradients.
 
@@ -253,7 +257,8 @@ def predict(
         model: It is left as it is. If only `x` is shared, the copy is shared with its holders.
         x: A row for each sample, a split of `data.load`, or all the rows that owners host, in the
             order of its `repr`. If only the model is shared, each batch is shared likewise. For a
-            model that `fit` trained on a table, a table's columns are matched by name.
+            model that `fit` trained on a table, a table's columns are matched by name, and it may
+            also be a DataFrame or a file.
         batch_size: Samples in a batch.
 
     Returns:
@@ -271,15 +276,18 @@ def predict(
     """
     require_count("batch_size", batch_size)
     kinds = Examples | HostedDataset | SharedTable
-    if not (
-        isinstance(model, nn.Module) and (x.ndim if isinstance(x, Tensor) else isinstance(x, kinds))
-    ):
+    has_rows = x.ndim if isinstance(x, Tensor) else isinstance(x, kinds)
+    is_raw = isinstance(model, TableModel) and (is_frame(x) or isinstance(x, str | PathLike))
+    if not (isinstance(model, nn.Module) and (has_rows or is_raw)):
         raise UsageError("predict needs an nn.Module, and a tensor with a row for each sample")
-    rows = _unseen_rows(model, x, None, None, is_labelled=False)
-    sets = [BatchSource.of_tensors(x, None)] if isinstance(x, Tensor) else _data_sets(rows or x)
+    rows = unseen_rows(model, x, None, None, is_labelled=False)
+    if isinstance(model, TableModel) and is_raw:
+        sets = [read_like(x, model.encoding)]
+    else:
+        sets = [BatchSource.of_tensors(x, None)] if isinstance(x, Tensor) else data_sets(rows or x)
     is_scaled, outputs = isinstance(model, Standardised), []
     with torch.no_grad():
-        placement = _place(model, sets, rows)
+        placement = place(model, sets, rows)
         own = placement.put(copy.deepcopy(model)).eval()
         if isinstance(own, TableModel):
             scaling.fill(sets, own.means)
@@ -288,178 +296,6 @@ def predict(
             for places in torch.arange(len(each)).split(int(batch_size)):
                 outputs.append(own(placement.put(each.batch(places)[0])))
     return torch.cat(outputs)
-
-
-def _unseen_rows(
-    model: nn.Module, data: object, label: str | None, test: object, is_labelled: bool = True
-) -> HostedDataset | TableDataset | None:
-    """The data, if it is of a kind that has stand-ins."""
-    if isinstance(data, HostedDataset) and data._tables:
-        tables, label = dict(data._tables), label or data._label
-    elif isinstance(data, SharedTable):
-        tables = {"train": data}
-    elif isinstance(test, SharedTable):
-        raise UsageError("test may be a table only if the training data is one")
-    else:
-        return data if isinstance(data, HostedDataset) else None
-    if isinstance(test, SharedTable):
-        tables["test"] = test
-    elif not isinstance(test, int | float | None):
-        raise UsageError("for a table, test must be another table, or a fraction to hold out")
-    if not is_labelled and label:
-        tables, label = {split: each.drop(label) for split, each in tables.items()}, None
-    return TableDataset(tables, label, model.encoding if isinstance(model, TableModel) else None)
-
-
-def _choose_task(
-    table: TableDataset, model: nn.Module, task: object, class_weight: object, loss: object
-) -> None:
-    """Gives the table its classes, unless this is regression. It also sizes any lazy layers."""
-    if task not in (None, "classification", "regression"):
-        raise UsageError(f'task must be "classification" or "regression", not {task!r}')
-    label, (width,) = table.field, table.shape
-    assert label
-    modes = {layer: layer.training for layer in model.modules()}
-    where = Placement.of(model)
-    advice = f"The table gives {width} inputs, which nn.LazyLinear would find out by itself."
-    outputs = _try(model, where.put(torch.zeros(2, width, dtype=dtype_of(model))), advice)[
-        0
-    ].numel()
-    for layer, is_training in modes.items():
-        layer.training = is_training
-    own = model.classes if isinstance(model, TableModel) else table.possible_classes
-    if label.kind == "category" and task == "regression":
-        raise UsageError(f"{label.name!r} is a category, so it cannot be the label of a regression")
-    is_binary = own in (("0", "1"), ("False", "True")) or is_logistic(loss)
-    suggests_classes = (
-        label.kind == "category" or outputs > 1 or is_binary or class_weight is not None
-    )
-    if task == "classification" or (task is None and suggests_classes):
-        is_named = label.kind in ("category", "boolean") or len(own) == max(2, outputs)
-        table._use_classes(own if is_named else [*map(str, range(max(2, outputs)))])
-
-
-def _data_sets(data: object) -> list[BatchSource]:
-    splits = data._stand_ins().values() if isinstance(data, _Unseen) else [cast(Examples, data)]
-    return [*map(BatchSource.of_examples, splits)]
-
-
-def _training_sets(data: object, test: object, seed: int) -> list[BatchSource]:
-    """The training set, followed by the test set if there is one."""
-    if isinstance(data, _Unseen):
-        data._require_trainable()
-    sets = _data_sets(data) if isinstance(data, _Unseen) else [_labelled("data", data)]
-    if isinstance(test, int | float):
-        require_fraction("test", test)
-        return sets[0].hold_out(test, int(seed), "test")
-    return sets if test is None else [sets[0], _labelled("test", test)]
-
-
-def _labelled(name: str, data: object) -> BatchSource:
-    match data:
-        case Examples() if data and data.labels is not None:
-            return BatchSource.of_examples(data)
-        case [Tensor() as x, Tensor() as y] if x.ndim and y.ndim and len(x) == len(y) > 0:
-            if not all(type(each) is not Tensor or each.isfinite().all() for each in (x, y)):
-                raise DataError(f"{name} has NaN or infinity. Fill those in, or drop their rows.")
-            return BatchSource.of_tensors(x.detach(), y.detach())
-        case [Tensor() as x, Tensor() as y]:
-            raise UsageError(
-                f"{name} needs one target for each input, and at least one, but they have the "
-                f"shapes {[*x.shape]} and {[*y.shape]}"
-            )
-    raise UsageError(
-        f"{name} must be a pair of tensors, (x, y), or a split with labels, such as "
-        "sy.data.load(file).train. For arrays, use torch.as_tensor."
-    )
-
-
-def _place(
-    model: nn.Module, sets: list[BatchSource], rows: HostedDataset | TableDataset | None
-) -> Placement:
-    """Finds where to compute, and has any owners share their rows there."""
-    tensors = [t for each in sets for t in (each.inputs, each.targets) if t is not None]
-    placement = Placement.of(model, *tensors)
-    if rows:
-        placement = placement if placement.holders else rows._placement()
-        rows._share(sets, placement)
-    return placement
-
-
-def _prepare(
-    model: nn.Module,
-    sets: list[BatchSource],
-    placement: Placement,
-    loss: Loss | None,
-    class_weight: ClassWeight | None,
-    standardises: bool,
-    table: TableDataset | None,
-) -> tuple[nn.Module, Task]:
-    """Converts the sets to suit the model and the loss. The model returned takes raw units."""
-    _require_alike(sets[0], sets[-1])
-    inputs = targets = None
-    means = model.means if isinstance(model, TableModel) else None
-    if isinstance(model, Standardised):
-        inputs, targets, model = model.inputs, model.targets, model.model
-    is_new = inputs is None
-    if sets[0].mask is not None and any(isinstance(m, BatchNormBase) for m in model.modules()):
-        raise UsageError(
-            "some rows may be masked out or have no label, and batch norm would count them. Use "
-            "nn.LayerNorm, or no such layer, as the columns are standardised."
-        )
-    for each in sets:
-        each.dtype = dtype_of(model)
-    if table:
-        if means is None:
-            scaler = inputs or scaling.table_scaler(sets[0], table.encoding)
-            means, inputs = scaler.mean.clone(), scaler if standardises else None
-        scaling.fill(sets, means)
-    if standardises:
-        inputs = scaling.standardise(sets, "inputs", placement, inputs)
-    two = placement.put(sets[0].batch(torch.arange(len(sets[0]))[:2])[0])
-    outputs = _try(model, two, "A table needs a row for each sample, and floats.")
-    task = Task(
-        outputs, sets, placement, loss, class_weight, table.checks if table else DataChecks()
-    )
-    if targets and not task.is_regression:
-        raise UsageError("this model was fitted to standardised targets: use a regression loss")
-    if targets or (standardises and task.is_regression and is_new):
-        targets = scaling.standardise(sets, "targets", placement, targets)
-    scaled = Standardised(model, inputs, targets)
-    if table and means is not None:
-        return TableModel(scaled, table.encoding, means, table.classes), task
-    return scaled if standardises else model, task
-
-
-def _try(model: nn.Module, batch: Tensor, advice: str) -> Tensor:
-    """The model's outputs. It is left in eval mode."""
-    try:
-        with torch.no_grad():
-            outputs = model.eval()(batch)
-    except RuntimeError as error:
-        if isinstance(error, HushError):
-            raise
-        raise UsageError(
-            f"the model cannot take a batch of {[*batch.shape]} and {batch.dtype}: {error}. {advice}"
-        ) from error
-    if not isinstance(outputs, Tensor) or outputs.shape[:1] != batch.shape[:1]:
-        raise UsageError("the model must return one tensor, with a row for each sample")
-    return outputs
-
-
-def _require_alike(train: BatchSource, test: BatchSource) -> None:
-    shapes = [[[*s.shape], [*cast(Tensor, s.targets).shape[1:]]] for s in (train, test)]
-    if shapes[0] != shapes[1]:
-        raise UsageError(
-            f"a test sample's input and target have the shapes {shapes[1]}, and a training "
-            f"sample's {shapes[0]}. Give them the same."
-        )
-    one, other = train.examples, test.examples
-    if one and other and (one.classes, one.columns) != (other.classes, other.columns):
-        raise UsageError(
-            "the test set's classes or columns are not the training set's, in the same order. "
-            "Load it with classes= and columns=, or both with sy.data.load(file, test=)."
-        )
 
 
 @contextlib.contextmanager
@@ -474,7 +310,7 @@ def _refusing_gradients(*modules: object) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for each in nn.ModuleList(m for m in modules if isinstance(m, nn.Module)).parameters():
-            if each.requires_grad:
+            if each.requires_grad and not nn.parameter.is_lazy(each):
                 stack.enter_context(each.register_hook(refuse))
         yield
 

@@ -128,8 +128,9 @@ class HostedDataset:
 
     def __repr__(self) -> str:
         if self._tables:
-            return f"HostedDataset({', '.join(f'{len(t):,} {s} rows' for s, t in self._tables.items())})"
-        sizes = (f"{len(part.inputs):,} {part.split} rows at {part.owner}" for part in self._parts)
+            sizes = [f"{len(table):,} {split} rows" for split, table in self._tables.items()]
+        else:
+            sizes = [f"{len(p.inputs):,} {p.split} rows at {p.owner}" for p in self._parts]
         return f"HostedDataset({', '.join(sizes)})"
 
     def _use_classes(self, classes: Sequence[str]) -> None:

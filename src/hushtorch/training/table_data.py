@@ -1,23 +1,25 @@
 """A shared table as a model's inputs and labels."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hushtorch.data import Examples
+from hushtorch.data import Examples, load
 from hushtorch.data.encoding import Encoding
 from hushtorch.data.schema import Field, Schema
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.tables.table import SharedTable
+from hushtorch.training.checks import DataChecks
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.scaling import columns_or_zeros, gaps_of
 from hushtorch.training.stand_ins import Noise, by_source
 from hushtorch.training.targets import classes_of, encoding_of
-from hushtorch.training.checks import DataChecks
 from hushtorch.wording import listed, some_of
 
 
@@ -90,9 +92,7 @@ class TableDataset:
         for noise, users in by_source(sets).items():
             table, names = self._tables[noise.split], self.encoding.columns
             own = Encoding.of(Schema(tuple(table.schema[name] for name in names)))
-            rows, places = table.tensor(*names), {name: at for at, name in enumerate(own.names)}
-            inputs = columns_or_zeros(rows, [*map(places.get, self.encoding.names)])
-            gaps = gaps_of(rows, own, self.encoding)
+            inputs, gaps = _matched(table.tensor(*names), own, self.encoding)
             mask = table.has(*filter(None, [self.label]))
             targets = self._targets(table, mask) if self.label else None
             for each in users:
@@ -133,6 +133,26 @@ def require_outputs(subject: str, own: Sequence[str], classes: Sequence[str]) ->
             f"{subject} has the classes {some_of(unknown)}, which the model has no output for. "
             "Name each output, in order, with classes= (--classes on the command)."
         )
+
+
+def read_like(source: Any, encoding: Encoding) -> BatchSource:
+    """A file's or a DataFrame's rows. Any column may have gaps, and any number a fraction."""
+    fields = tuple(
+        replace(each, is_required=False, kind="number" if each.kind == "integer" else each.kind)
+        for each in encoding.fields
+    )
+    own = replace(encoding, fields=fields)
+    examples = load(source, encoded_as=own, labelled=False).train
+    assert examples
+    rows, _ = examples.batch(torch.arange(len(examples)), torch.float64)
+    inputs, gaps = _matched(rows, own, encoding)
+    return dataclasses.replace(BatchSource.of_tensors(inputs, None), gaps=gaps)
+
+
+def _matched(rows: Tensor, own: Encoding, wanted: Encoding) -> tuple[Tensor, Tensor | None]:
+    """The wanted inputs and their gaps, from rows that may have other categories and flags."""
+    places = {name: at for at, name in enumerate(own.names)}
+    return columns_or_zeros(rows, [*map(places.get, wanted.names)]), gaps_of(rows, own, wanted)
 
 
 def _require_columns(encoding: Encoding, schema: Schema) -> None:

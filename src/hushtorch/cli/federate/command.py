@@ -67,9 +67,14 @@ def _write_files(
 ) -> None:
     print()
     if options.save:  # First, as it took the longest to make.
-        table = {"encoding": encoding, "task": options.task or "classification"}
-        names = {"classes": result.classes or None, "columns": result.columns}
-        save_weights(result.model.cpu(), options.save, **names, **table)
+        save_weights(
+            result.model.cpu(),
+            options.save,
+            classes=result.classes or None,
+            columns=result.columns,
+            encoding=encoding,
+            task=options.task or "classification",
+        )
         print_written("Weights", options.save)
     for path in fl.write_metrics(result, clients, options.metrics_dir, options.metrics_name):
         print_written("Metrics", path)

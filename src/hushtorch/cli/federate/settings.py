@@ -111,7 +111,7 @@ def task_settings(
     if is_regression or not classes:
         raise UsageError("--class-weight is for labels that are classes")
     weights = class_weight(options.class_weight)
-    if weights == "balanced":
+    if isinstance(weights, str):
         if class_sizes is None or options.dp or options.secure is not None:
             raise UsageError(
                 "--class-weight balanced would count the clients' labels, which are private: "

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -28,8 +28,10 @@ from hushtorch.training.samples import digest
 from hushtorch.training.table_data import TableDataset
 from hushtorch.workers import VirtualWorker, Worker, local_cluster
 
-_LASTING = ("batch_size", "lr", "momentum", "optimizer", "seed", "precision_bits", "hosted")
-_LASTING += ("join", "class_weight")
+_LASTING = (
+    *("batch_size", "lr", "momentum", "optimizer", "class_weight", "seed", "precision_bits"),
+    *("hosted", "join"),
+)
 """The flags that a resumed run must have as they were."""
 
 
@@ -167,7 +169,7 @@ def _reveal(job: Job, loop: Loop) -> list[Any]:
         wanted[predicted] = torch.cat(loop.predictions)
     wanted |= units.secrets(job)
     checks = job.hosted.checks if isinstance(job.hosted, TableDataset) else DataChecks()
-    sums = {
+    sums: dict[str, Sized] = {
         "each epoch's loss": state.losses,
         "each test's loss": state.test_losses,
         "the counts of right answers": state.rights,

@@ -84,6 +84,7 @@ class Job:
 
     def summed_loss(self, outputs: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
         """The targets are one-hot, or for regression a column."""
+        targets = targets.to(outputs.dtype)
         if mask is None and self.class_weights is None:
             return LOSSES[self.loss](outputs, targets, reduction="sum")
         losses = LOSSES[self.loss](outputs, targets, reduction="none").reshape(len(targets), -1)

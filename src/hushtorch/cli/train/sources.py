@@ -43,7 +43,7 @@ def read_files(
 
 
 def _has_no_labels(flags: TrainFlags, weights: Weights) -> bool:
-    """Whether it is a table that lacks the weights' label, or has only as many columns as inputs."""
+    """Whether it is a table that lacks the weights' label, or has no column to spare."""
     encoding, path = weights.encoding, Path(flags.source).expanduser()
     if not (path.is_file() and is_table(path) and (encoding or weights.columns)):
         return False

@@ -60,7 +60,8 @@ def apply(job: Job, placement: Placement) -> None:
             scaler = scaling.table_scaler(job.train, encoding)
             scaling.fill(job.sets, scaler.mean)
             job.means, known = scaler.mean, {"inputs": scaler} | known
-    for part in sorted(job.standardised):
+    has_targets = job.sets[0].targets is not None
+    for part in [each for each in sorted(job.standardised) if each == "inputs" or has_targets]:
         scaler = scaling.standardise(job.sets, part, placement, known.get(part))
         job.scalers.setdefault(part, scaler)
 
@@ -102,11 +103,11 @@ def fold(job: Job) -> dict[str, Folded]:
         fills = tuple(float(means[columns.index(at)]) for at in range(len(job.encoding.fields)))
         job.encoding = msgspec.structs.replace(job.encoding, fills=fills)
     if inputs and (distances := inputs.mean.abs() / inputs.deviation).max() > _FAR_FROM_ZERO:
-        at = int(distances.argmax())
+        name = (job.columns or range(1, len(distances) + 1))[int(distances.argmax())]
         note(
-            f"Warning: {job.columns[at] if job.columns else at + 1!r} varies so little for its size "
-            "that the saved model loses digits in plain float32. `hushtorch infer` keeps them. For "
-            "plain torch, subtract a round number from that column first, or drop it."
+            f"Warning: the column {name!r} varies so little for its size that the saved model "
+            "loses digits in plain float32. `hushtorch infer` keeps them. For plain torch, "
+            "subtract a round number from that column first, or drop it."
         )
     return folding.fold(job.model, job.scalers)
 

@@ -39,6 +39,7 @@ def load_csv_folder(
     by: str = "sample",
     seed: int = 0,
     drop: Dropped = None,
+    columns: Sequence[str] | None = None,
     schema: "SchemaLike | None" = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
@@ -55,6 +56,7 @@ def load_csv_folder(
         by: "sample" or "user", as in `Clients.split`.
         seed: Fixes the split.
         drop: As in `data.load`.
+        columns: As in `data.load`.
         schema: As in `data.load`. Without one, the categories are found in all clients' rows.
         encoding: As in `data.load`.
         sheet: As in `data.load`.
@@ -71,6 +73,7 @@ def load_csv_folder(
         classes=None if classes is None else given_classes(classes),
         decimal=decimal,
         drop=drop,
+        columns=columns,
         schema=schema,
         encoding=encoding,
         sheet=sheet,
@@ -123,6 +126,7 @@ def load_csv(
     classes: Sequence[str] | None = None,
     decimal: str | None = None,
     drop: Dropped = None,
+    columns: Sequence[str] | None = None,
     schema: "SchemaLike | None" = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
@@ -137,6 +141,7 @@ def load_csv(
         classes: As in `data.load`.
         decimal: As in `data.load`.
         drop: As in `data.load`.
+        columns: As in `data.load`.
         schema: As in `data.load`. Without one, the categories are found in all clients' rows.
         encoding: As in `data.load`.
         sheet: As in `data.load`.
@@ -153,6 +158,7 @@ def load_csv(
         classes=None if classes is None else given_classes(classes),
         decimal=decimal,
         drop=drop,
+        columns=columns,
         schema=schema,
         encoding=encoding,
         sheet=sheet,
