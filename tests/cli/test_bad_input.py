@@ -55,7 +55,10 @@ def no_workers():
         ("--predictions p.csv --test-fraction 0", "needs a test set"),
         ("--dataset absent.csv", "absent.csv"),
         ("--dataset one.csv", "two classes"),
-        ("--dataset huge.csv", "would fail on this data with --precision-bits 20, at 0 (Linear)"),
+        (
+            "--dataset huge.csv --no-standardise",
+            "would fail on this data with --precision-bits 20, at 0 (Linear)",
+        ),
         ("--load absent.pt", "No such file"),
         ("--load cut.safetensors", "truncated"),
         ("--load other.pt", "does not fit this model"),

@@ -172,3 +172,9 @@ def test_weights_from_federate_take_raw_rows_too(hushtorch, capsys, people, flag
     )
     assert predictions()["prediction"].tolist() == pytest.approx(wanted, abs=1e-5)
     assert json.loads(Path("results.json").read_text())["label"] == flags.split()[1]
+
+
+def test_a_private_federated_run_saves_no_column_means():
+    line = "federate --data flowers.csv --clients 5 --model mlp --rounds 1 --save m.pt"
+    assert main(f"{line} --dp --classes aster,iris,rose".split()) == 0
+    assert zoo.read_weights("m.pt").encoding is None

@@ -98,8 +98,8 @@ def test_only_what_is_shown_is_revealed(hushtorch, models):
             hushtorch(f"train --virtual --batch-size 8 --epochs 1 --log-interval 3 {flags}")
         return values_in(frames) // 2
 
-    sums = 2 + 1  # Of five batches' losses, and of two test batches' right answers.
-    assert revealed("") == sums
+    sums = 2 + 1 + 1  # Of five batches' losses, of two test batches' right answers, and the AUC.
+    assert revealed("") == sums == revealed("--no-auc") + 1
     assert revealed("--save w.pt") == sums + sum(map(torch.numel, models.mlp().parameters()))
 
 

@@ -134,10 +134,13 @@ def test_one_approval_each_gives_a_model_for_raw_columns(hushtorch, parties, ora
     assert not [*parties.root.glob("*/*-state/saves/analyst/unnamed-*")]
 
     line = "infer --hosted patients --load risk.pt"
-    advice = re.search(r"'income'.*(--precision-bits \d+)", hushtorch(line).err)[1]
-    ran = hushtorch(f"{line} {advice}")
-    assert ran.asked == ["north", "south"] and "'income'" not in ran.err
-    assert ran.json["accuracy"] == (oracle.logits.argmax(1) == LABELS)[60:].sum().item() / 20
+    # At another precision the scaling stays folded into the weights.
+    coarse = hushtorch(f"{line} --precision-bits 19").err
+    for flags in ("", re.search(r"'income'.*(--precision-bits \d+)", coarse)[1]):
+        ran = hushtorch(f"{line} {flags}")
+        assert ran.asked == ["north", "south"] and "'income'" not in ran.err
+        assert ran.json["accuracy"] == (oracle.logits.argmax(1) == LABELS)[60:].sum().item() / 20
+        assert ran.json["auc"] is None  # It would change a plan that an owner may have approved.
 
 
 def test_a_refusal_reveals_nothing_and_loses_nothing(hushtorch, parties, oracle):

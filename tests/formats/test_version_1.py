@@ -101,6 +101,9 @@ def test_a_checkpoint_of_train_goes_on_as_plain_torch_does(tmp_path, monkeypatch
         assert main(f"{usual} --epochs 2 --json out.json {flags}".split()) == 0
         return json.loads(Path("out.json").read_text())
 
-    resumed, plain = train("--virtual --checkpoint run --resume"), train("--public")
+    resumed, plain = (
+        train("--virtual --checkpoint run --resume"),
+        train("--public --no-standardise"),
+    )
     assert resumed["training"]["batches"] == 2
     assert resumed["loss_by_epoch"] == pytest.approx(plain["loss_by_epoch"], abs=1e-4)

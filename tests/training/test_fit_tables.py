@@ -122,9 +122,9 @@ def test_a_lazy_layer_finds_the_width_and_zeros_and_ones_are_classes(shared):
     frame = people(gaps=False).drop(columns="cost")
     frame["outcome"] = labels(frame).numpy()
     table = shared(frame)
-    result = sy.fit(nn.LazyLinear(1), table, label="outcome", test=0.25, **OPTIONS)
+    result = sy.fit(nn.LazyLinear(1), table, label="outcome", test=table, epochs=8, lr=1)
     assert result.model.model.in_features == len(table.drop("outcome").features()) == 5
-    assert result.model.classes == ("0", "1") and result.history[-1].auc > 0.5
+    assert result.model.classes == ("0", "1") and result.history[-1].auc > 0.8
 
 
 def test_a_run_on_a_table_resumes(shared, trio, tmp_path, monkeypatch):

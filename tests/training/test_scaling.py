@@ -6,8 +6,8 @@ from support import counting_reveals, plain
 from torch import nn
 
 from hushtorch import zoo
-from hushtorch.training.folding import fold, is_foldable
-from hushtorch.training.scaling import standard_scores
+from hushtorch.training.folding import fold, is_foldable, unfold
+from hushtorch.training.scaling import Scaler, standard_scores
 
 # A trace element, an age, an income, a turnover, a time in milliseconds, and a constant.
 MEANS = torch.tensor([0.01, 55, 4e4, -3e7, 1e12, 7], dtype=torch.float64)
@@ -37,8 +37,17 @@ def test_raw_columns_of_any_size_are_standardised_with_no_reveal_or_overflow(sha
 def test_a_folded_model_takes_raw_columns():
     model, scores = zoo.mlp(3, 5).double(), torch.randn(9, 5, dtype=torch.float64)
     assert is_foldable(model, 5)
-    fold(folded := copy.deepcopy(model), MEANS[:5], SPREADS[:5])
+    fold(folded := copy.deepcopy(model), {"inputs": Scaler(MEANS[:5], SPREADS[:5])})
     torch.testing.assert_close(folded(scores * SPREADS[:5] + MEANS[:5]), model(scores))
+
+
+@pytest.mark.parametrize("model", [nn.Linear(2, 1), zoo.mlp(1, 2)])
+def test_unfolding_restores_what_float32_cannot_hold(model):
+    ids, cents = torch.tensor([[1e12, 55], [40, 15]]).double(), torch.tensor([[1e9], [3]]).double()
+    scalers = {"inputs": Scaler(*ids), "targets": Scaler(*cents)}
+    notes = fold(folded := copy.deepcopy(model), scalers)
+    assert unfold(folded, notes).keys() == scalers.keys()
+    torch.testing.assert_close(folded.state_dict(), model.state_dict())
 
 
 class Skipping(nn.Linear):

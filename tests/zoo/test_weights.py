@@ -98,9 +98,9 @@ def test_a_missing_file_or_a_later_format_is_refused(tmp_path):
     path = tmp_path / "w.safetensors"
     assert_refused(path, "No such file")
     safetensors.torch.save_file(
-        small().state_dict(), path, {"hushtorch": json.dumps({"version": 2})}
+        small().state_dict(), path, {"hushtorch": json.dumps({"version": 3})}
     )
-    assert_refused(path, "version 2")
+    assert_refused(path, "version 3")
 
 
 def test_only_the_last_layer_may_start_afresh(tmp_path):

@@ -37,7 +37,7 @@ def run(options: Namespace) -> None:
             result, encoding = train_hosted(options, settings)
         else:
             result, clients = _simulate(options, settings)
-            encoding = clients.encoding
+            encoding = _savable(options, clients.encoding)
         if reason := why_untrained(result.history):
             raise DataError(f"{reason} No weights, metrics or plot were written.")
         if is_first_process or options.cluster:
@@ -60,6 +60,13 @@ def _simulate(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, 
         result = fl.simulate(model.to(device), clients, **settings, on_round=on_round)
     result.classes, result.columns = clients.class_names, clients.columns
     return result, clients
+
+
+def _savable(options: Namespace, encoding: Encoding | None) -> Encoding | None:
+    """An inferred one has the columns' exact means, so a private run omits it where it can."""
+    is_private = options.dp or options.secure is not None
+    is_needless = encoding and encoding.is_inferred and encoding.is_plain
+    return None if is_private and is_needless else encoding
 
 
 def _write_files(
