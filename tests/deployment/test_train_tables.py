@@ -139,7 +139,7 @@ def test_fit_reveals_its_auc_with_one_approval_each(parties):
             (logits,) = result.reveal(sy.predict(result.model, test))
         assert sy.HostedDataset(cluster, "patients").columns == result.model.encoding.names
     assert sorted(owner for owner, _ in asked) == ["north", "south"]
-    known = PEOPLE["outcome"][48:].notna().to_numpy()
+    known = PEOPLE["outcome"][48:].notna().tolist()
     expected = roc_auc_score(PEOPLE["outcome"][48:][known] == "well", logits.softmax(1)[known, 1])
     assert result.history[-1].auc == pytest.approx(expected, abs=1e-4)
 
