@@ -68,7 +68,7 @@ def shared(trio):
     return lambda frame: sy.share_table(frame, *trio[:2], crypto_provider=trio[2])
 
 
-@pytest.mark.parametrize("weight", [None, "balanced"])
+@pytest.mark.parametrize("weight", [pytest.param(None, marks=pytest.mark.slow), "balanced"])
 def test_rows_that_are_left_out_or_have_no_label_carry_no_weight(shared, weight):
     frame, other = people().drop(columns="cost"), people(1).drop(columns="cost")
     frame.loc[5, "income"] = 1e12  # It would overflow a layer, if `where` did not leave it out.
@@ -97,6 +97,7 @@ def test_rows_that_are_left_out_or_have_no_label_carry_no_weight(shared, weight)
     assert result.model.classes == ("ill", "well")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [None, nn.HuberLoss(), lambda o, y: (o - y).abs().mean()])
 def test_a_regression_predicts_raw_units_for_a_table_in_another_order(shared, loss):
     frame, model = people().drop(columns="outcome"), nn.Linear(6, 1)
@@ -118,6 +119,7 @@ def test_a_regression_predicts_raw_units_for_a_table_in_another_order(shared, lo
     )
 
 
+@pytest.mark.slow
 def test_a_lazy_layer_finds_the_width_and_zeros_and_ones_are_classes(shared):
     frame = people(gaps=False).drop(columns="cost")
     frame["outcome"] = labels(frame).numpy()
@@ -127,6 +129,7 @@ def test_a_lazy_layer_finds_the_width_and_zeros_and_ones_are_classes(shared):
     assert result.model.classes == ("0", "1") and result.history[-1].auc > 0.8
 
 
+@pytest.mark.slow
 def test_a_run_on_a_table_resumes(shared, trio, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table, model = shared(people().drop(columns="cost")), nn.Linear(6, 2)
