@@ -18,7 +18,7 @@ from hushtorch.wording import all_of, listed
 
 _EXACT_DIGITS = 15
 """A spreadsheet rounds a number with more."""
-_WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)\.0")
+_WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,]0")
 _SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+")
 _ROUNDED = (
     "it is a number that may have lost digits, so it could match someone else. Export the column "
