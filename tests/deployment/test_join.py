@@ -11,6 +11,7 @@ from parties import Parties
 import hushtorch as sy
 from hushtorch.runtime.coordinator import rpc
 
+pytestmark = pytest.mark.slow
 OWNERS = ["bank", "shop"]
 ROLES = {"holders": OWNERS, "dealer": "dealer"}
 RNG = np.random.default_rng(0)
