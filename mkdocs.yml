@@ -68,6 +68,7 @@ nav:
       - glossary.md
       - api.md
       - tensors.md
+      - linalg.md
       - modules.md
       - flags.md
       - models.md

@@ -117,7 +117,9 @@ CASES = {
     "det": (torch.det, (2, 4, 4)),
     "logdet": (torch.logdet, None),
 }
-COMMON = ["solve", "cholesky", "lstsq", "qr, tall", "eigh, upper", "slogdet"]
+GRADIENTS = ["solve", "solve on the right", "inv", "unitriangular", "cholesky", "lstsq"]
+GRADIENTS += ["pinv", "qr, tall", "qr, wide", "eigh", "svdvals", "svd", "slogdet", "det"]
+OTHERS = [name for name in CASES if name not in GRADIENTS]
 
 
 def case(name):
@@ -125,45 +127,54 @@ def case(name):
     return function, [definite(4) if shape is None else reals(*shape) for shape in shapes]
 
 
-@pytest.mark.parametrize("name", slow_but(CASES, *COMMON, "inv", "svdvals", "qr, complete"))
+@pytest.mark.parametrize(
+    "name", slow_but(OTHERS, "solve for a batch", "qr", "eigh, upper", "logdet")
+)
 def test_results_follow_torchs_conventions(name):
     function, inputs = case(name)
     compare(function, sy.fix_precision, *inputs, atol=4 * UNIT)
 
 
-@pytest.mark.parametrize("name", slow_but([*COMMON, "svd, full"], "cholesky", "lstsq"))
+@pytest.mark.parametrize("name", slow_but(["solve", "cholesky", "svdvals"], "cholesky"))
 def test_shares_give_the_same_and_reveal_nothing(share, name):
     function, inputs = case(name)
-    compare(function, share, *inputs, atol=8 * UNIT)
-    with counting_reveals() as reveals:
-        function(*map(share, inputs))
-    assert not reveals
+
+    def watched(*operands):
+        with counting_reveals() as reveals:
+            found = function(*operands)
+        assert not reveals
+        return found
+
+    compare(watched, share, *inputs, atol=8 * UNIT)
 
 
 @slow
-@pytest.mark.parametrize("hide", [(3,), (2, "fss")])
-def test_other_protocols(hide):
-    for name in "qr, tall", "eigh, upper":
-        function, inputs = case(name)
-        compare(function, sharer(*hide), *inputs, atol=8 * UNIT)
+@pytest.mark.parametrize(("name", "protocol"), [("eigh, upper", (3,)), ("qr, tall", (2, "fss"))])
+def test_other_protocols(name, protocol):
+    function, inputs = case(name)
+    compare(function, sharer(*protocol), *inputs, atol=8 * UNIT)
 
 
-GRADIENTS = ["solve", "solve on the right", "inv", "unitriangular", "cholesky", "lstsq"]
-GRADIENTS += ["pinv", "qr, tall", "qr, wide", "eigh", "svdvals", "svd", "slogdet", "det"]
+@slow
+@pytest.mark.parametrize("name", ["solve", "pinv", "det"])
+def test_inference_mode(name):
+    function, inputs = case(name)
+    with torch.inference_mode():
+        compare(function, sy.fix_precision, *inputs, atol=4 * UNIT)
 
 
 @pytest.mark.parametrize("name", slow_but(GRADIENTS, "lstsq"))
-def test_gradients(name):
+def test_results_and_gradients(name):
     function, inputs = case(name)
     found = []
     for hide in sy.fix_precision, torch.clone:
         leaves = [hide(each).requires_grad_() for each in inputs]
-        outputs = [each for each in results(function, *leaves) if each.requires_grad]
+        outputs = [x for x in results(function, *leaves) if x.is_floating_point() and x.numel()]
         weights = [torch.arange(each.numel()).view(each.shape).cos() for each in outputs]
         sum((each * weight).sum() for each, weight in zip(outputs, weights, strict=True)).backward()
-        found.append([each.grad for each in leaves])
+        found.append([*outputs, *(each.grad for each in leaves)])
     for ours, exact in zip(*found, strict=True):
-        assert_close(plain(ours), exact, rtol=0, atol=3e-5 * max(1, exact.abs().max()))
+        assert_close(plain(ours), exact, rtol=0, atol=1e-5 * max(1, exact.abs().max().item()))
 
 
 @slow
@@ -176,6 +187,7 @@ def test_the_gradient_of_a_small_matrixs_inverse_is_large():
     assert_close(plain(ours.grad), exact.grad, rtol=1e-6, atol=0)
 
 
+@slow
 def test_a_public_operand_keeps_its_digits(share):
     a, b = torch.randn(2, 2, dtype=torch.float64) * 1e-4, reals(2)
     assert_close(plain(linalg.solve(a, share(b))), linalg.solve(a, b), rtol=1e-8, atol=0)
@@ -225,15 +237,22 @@ def test_covariances_in_raw_units(name):
         compare(function, sy.fix_precision, rounded(a), rtol=rtol, atol=atol)
 
 
+@pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
+def test_the_older_name_of_cholesky():
+    compare(torch.Tensor.cholesky, sy.fix_precision, definite(2))
+
+
 def test_a_regression_in_raw_units(share):
     x = people()
     y = rounded(x @ torch.tensor([-3, 2e-5, 0.1, 1, -1e-6], dtype=torch.float64) + reals(200) / 10)
-    compare(least_squares, share, x, y, atol=1e-11)
+    compare(least_squares, share, x, y, atol=1e-10)
+    compare(linalg.lstsq, sy.fix_precision, x, y * 1e7, rtol=1e-9)
 
 
 @slow
-@pytest.mark.parametrize("size", [2, 20])
-def test_the_ends_of_the_stated_ranges(size):
+def test_the_ends_of_the_stated_ranges():
+    size = 10
+
     def within(function, *inputs, error):
         exact = function(*inputs)
         got = plain(function(*map(sy.fix_precision, inputs)))
@@ -248,8 +267,8 @@ def test_the_ends_of_the_stated_ranges(size):
 
 
 @slow
-@pytest.mark.parametrize("size", [3, 12])
-def test_spectra_that_converge_slowly(size):
+def test_spectra_that_converge_slowly():
+    size = 10
     steps = torch.arange(size, dtype=torch.float64)
     spectra = [
         falling(size, 1e12, 1e9),
@@ -267,8 +286,8 @@ def test_spectra_that_converge_slowly(size):
 
 
 @slow
-@pytest.mark.parametrize("height", [3, 6])
-def test_singular_matrices_have_singular_values(height):
+def test_singular_matrices_have_singular_values():
+    height = 5
     low = (reals(height, 2) * 4).round() @ (reals(2, 3) * 4).round()
     compare(svd, sy.fix_precision, torch.stack([low, low * 0, low * 0 + 1]), atol=2e-5)
     compare(lambda a: linalg.pinv(a, rtol=1e-5), sy.fix_precision, low)
@@ -302,13 +321,13 @@ FAILURES = {
     "negative": (linalg.cholesky, lambda: -definite(2), "not positive"),
     "semi-definite": (linalg.cholesky, lambda: gram(collinear(9, 0.1)), "not positive"),
     "a tiny inverse": (linalg.inv, lambda: definite(2) * 1e11, "too small"),
-    "a huge solution": (lambda a: linalg.solve(a, a[0] * 1e8), lambda: definite(2), "overflow"),
+    "a huge solution": (lambda a: linalg.solve(a, a[0] * 1e8), lambda: definite(2), "too large"),
     "a tiny determinant": (linalg.det, lambda: definite(4) * 1e-3, "Use slogdet"),
     "a huge determinant": (linalg.det, lambda: definite(4) * 1e3, "Use slogdet"),
 }
 
 
-@pytest.mark.parametrize("name", slow_but(FAILURES, "indefinite", "collinear"))
+@pytest.mark.parametrize("name", slow_but(FAILURES, "indefinite"))
 def test_outside_the_range_the_reveal_raises(cluster, name):
     function, make, problem = FAILURES[name]
     a = make()

@@ -13,9 +13,8 @@ from hushtorch.tensors.values.arithmetic import add
 from hushtorch.tensors.values.value import EXACT, Value
 
 SINGULAR = (
-    "the matrix is singular or too ill-conditioned. Drop collinear columns, centre columns that "
-    "are far from zero, or add a small multiple of the identity. pinv and lstsq also take a "
-    "tolerance."
+    "the matrix is singular or too ill-conditioned. Standardise the columns, drop those that are "
+    "collinear, or add a small multiple of the identity. pinv and lstsq also take a tolerance."
 )
 
 

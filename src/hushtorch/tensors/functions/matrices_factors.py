@@ -52,8 +52,8 @@ VECTOR_SCALE = 40
 LEAST_SINGULAR_VALUE = 2.0**-22
 """That the iterations allow for, in an equilibrated matrix."""
 _NOT_DEFINITE = (
-    "the matrix is not positive definite, or is too ill-conditioned. Drop collinear columns, or "
-    "add a small multiple of the identity."
+    "the matrix is not positive definite, or is too ill-conditioned. Standardise the columns, drop "
+    "those that are collinear, or add a small multiple of the identity."
 )
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from hushtorch.ring.encoding import RANGE_BITS
+from hushtorch.ring.encoding import RANGE_BITS, limit
 from hushtorch.tensors.functions.matrices import (
     FINEST,
     bits,
@@ -13,6 +13,7 @@ from hushtorch.tensors.functions.matrices import (
 )
 from hushtorch.tensors.functions.matrices_checks import (
     SINGULAR,
+    blaming,
     count_beyond,
     require,
     require_regular,
@@ -117,17 +118,18 @@ def _in_raw_units(
     x: Value, format: Format, columns: Exponents | None, sizes: Exponents, logs_of_b: Value
 ) -> Value:
     """Undoes the scaling of A's columns and of b's. A solution that is too small is an error."""
-    result = ldexp(x, format, -columns if columns else None, sizes)
+    problem = (
+        f"the result is too large or too small: it is held to {2.0**-format.scale:.0e}, and must "
+        f"be below {limit(format.scale):.1e}. Change the units of either operand."
+    )
+    with blaming(problem):
+        result = ldexp(x, format, -columns if columns else None, sizes)
     if is_in_backward():  # A gradient that is below its last digit is no mistake.
         return result
     least = subtract(sizes.logs, largest_log(columns.logs, 1)[:, None]) if columns else sizes.logs
     with shared_rounds():
         is_lost = logic.less(least, (_FEWEST_BITS - format.scale) * math.log(2))
         had_digits = logic.less((_FEWEST_BITS - format.precision) * math.log(2), logs_of_b)
-    problem = (
-        f"the result is too small for fixed point, which holds it to {2.0**-format.scale:.0e}. "
-        "Use larger units for the matrix's largest columns, or solve in place of an inverse."
-    )
     return require(result, multiply(is_lost, had_digits), problem)
 
 

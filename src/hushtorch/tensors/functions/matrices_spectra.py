@@ -100,7 +100,7 @@ def _diagonalise(a: Value, is_rising: bool) -> tuple[Value, Value]:
     """
     size = a.shape[1]
     vectors = identity(a, size, WORKING.scale)
-    for _ in range(min(5 * (size - 1), round(5.5 * math.sqrt(size) + 7))):
+    for _ in range(min(6 * (size - 1), round(5.5 * math.sqrt(size) + 7))):
         rotation = _rotation(a)
         with shared_rounds():
             a = matmul(transposed(rotation), matmul(a, rotation, FINEST), FINEST)

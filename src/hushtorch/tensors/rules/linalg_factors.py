@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
@@ -10,7 +11,7 @@ from hushtorch.tensors.functions import inverses, matrices_factors, matrices_spe
 from hushtorch.tensors.functions.elementary import FINE_SCALE, public_value
 from hushtorch.tensors.functions.matrices import symmetric, times, transposed
 from hushtorch.tensors.functions.matrices_solve import complement
-from hushtorch.tensors.rules.table import aten, rule, tensor_rule
+from hushtorch.tensors.rules.table import aten, composite_rule, rule, tensor_rule
 from hushtorch.tensors.values import checks, primitives
 from hushtorch.tensors.values.arithmetic import encode, real_format, rescale, with_extra_bits
 from hushtorch.tensors.values.call import current_call
@@ -70,6 +71,12 @@ def cholesky_ex(a: Value, upper: bool = False, check_errors: bool = False) -> tu
     return factor if upper else transposed(factor), zeros_with_alarm(factor)
 
 
+@composite_rule(aten.cholesky.default)
+def cholesky(a: Tensor, upper: bool = False) -> Tensor:
+    factor: Tensor = torch.linalg.cholesky(a, upper=upper)
+    return factor
+
+
 @rule(aten.linalg_qr.default)
 def qr(a: Value, mode: str = "reduced") -> tuple[Value, Value]:
     q, r, reflected = matrices_factors.qr(as_matrices(a))
@@ -98,6 +105,13 @@ def svd(
         u = primitives.concatenate([u, complement(times(u, signs[:, None], u.scale))], 2)
     u, v = (v, u) if is_wide else (u, v)
     return _as_vectors(u, a), values, _as_vectors(transposed(v), a)
+
+
+@composite_rule(aten.linalg_svdvals.default)
+def svdvals(a: Tensor, driver: None = None) -> Tensor:
+    """For a subclass torch would always ask for the vectors, which only a gradient needs."""
+    values: Tensor = aten._linalg_svd(a, False, a.requires_grad and torch.is_grad_enabled())[1]
+    return values
 
 
 @checks.proven()

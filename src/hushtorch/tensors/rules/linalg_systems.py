@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
+from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.functions import inverses, matrices, matrices_factors, matrices_solve
 from hushtorch.tensors.functions.elementary import flag_domain, saturating_exp
@@ -19,7 +20,7 @@ from hushtorch.tensors.rules.linalg_factors import (
     zeros_with_alarm,
 )
 from hushtorch.tensors.rules.statistics import as_tensor_like, value_of
-from hushtorch.tensors.rules.table import aten, composite, on_values
+from hushtorch.tensors.rules.table import aten, composite_rule, on_values
 from hushtorch.tensors.values import logic, primitives
 from hushtorch.tensors.values.arithmetic import add, real_format, rescale
 from hushtorch.tensors.values.layout import contiguous
@@ -27,8 +28,8 @@ from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import Format, Value
 from hushtorch.torch_internals import OpOverload
 
-_SOLUTION_BITS, _PRODUCT_BITS, _DETERMINANT_BITS = 20, 10, 8
-"""Extra bits. At 20 bits they leave ranges of 4e6, 4e9 and 1.7e10."""
+_SOLUTION_BITS, _COEFFICIENT_BITS, _PRODUCT_BITS, _DETERMINANT_BITS = 20, 16, 10, 8
+"""Extra bits. At 20 bits they leave ranges of 4e6, 6.7e7, 4e9 and 1.7e10."""
 _LEAST_TOLERANCE = 1e-14
 """For singular values. A smaller one, as torch's default is, would cut nothing off."""
 
@@ -42,7 +43,7 @@ class _Solve(torch.autograd.Function):
     def forward(ctx: Any, op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
         with on_values(op, a, b):
             left, right = as_matrices(to_operand(a)), as_batch(to_operand(b))
-            format = with_spare_bits(max(map(real_format, (left, right))), _SOLUTION_BITS)
+            format = with_spare_bits(max(map(real_format, (left, right))), _result_bits(op))
             solution = primitives.for_notes(matrices_solve.solve(left, right, format))
             x = as_tensor_like(inverses.noted(solution), a, (*a.shape[:-2], *solution.shape[1:]))
         ctx.op = op
@@ -89,9 +90,14 @@ def _product(
     return x
 
 
-def _broadcast(*matrices: Tensor) -> list[Tensor]:
-    batch = torch.broadcast_shapes(*(each.shape[:-2] for each in matrices))
-    return [each.expand(*batch, *each.shape[-2:]) for each in matrices]
+def _result_bits(op: OpOverload) -> int:
+    """A regression's intercept is as large as its target, and an inverse can be tiny."""
+    return _COEFFICIENT_BITS if op is aten.linalg_lstsq.default else _SOLUTION_BITS
+
+
+def _broadcast(*operands: Tensor) -> list[Tensor]:
+    batch = broadcast_shape(*(tuple(each.shape[:-2]) for each in operands))
+    return [each.expand(*batch, *each.shape[-2:]) for each in operands]
 
 
 def _solve(op: OpOverload, a: Tensor, b: Tensor, left: bool = True) -> Tensor:
@@ -122,7 +128,7 @@ def _count_beside(op: OpOverload, x: Tensor, count: int, dtype: torch.dtype) -> 
         return to_tensor(counts, ResultSpec(contiguous(tuple(x.shape[:-2])), dtype))
 
 
-@composite(aten.linalg_solve_ex.default)
+@composite_rule(aten.linalg_solve_ex.default)
 def solve_ex(
     a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -131,14 +137,14 @@ def solve_ex(
     return x[..., 0] if is_vector else x, _count_beside(op, x, 0, torch.int32)
 
 
-@composite(aten.linalg_inv_ex.default)
+@composite_rule(aten.linalg_inv_ex.default)
 def inv_ex(a: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     op = aten.linalg_inv.default
     x = _solve(op, a, _identity(a))
     return x, _count_beside(op, x, 0, torch.int32)
 
 
-@composite(aten.linalg_solve_triangular.default)
+@composite_rule(aten.linalg_solve_triangular.default)
 def solve_triangular(
     a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
@@ -147,18 +153,18 @@ def solve_triangular(
     return _solve(op, kept + _identity(a) if unitriangular else kept, b, left)
 
 
-@composite(aten.cholesky_solve.default)
+@composite_rule(aten.cholesky_solve.default)
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     op, lower = aten.cholesky_solve.default, (factor.mT if upper else factor).tril()
     return _solve(op, lower.mT, _solve(op, lower, b))
 
 
-@composite(aten.cholesky_inverse.default)
+@composite_rule(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
     return cholesky_solve(_identity(factor), factor, upper)
 
 
-@composite(aten.linalg_lstsq.default)
+@composite_rule(aten.linalg_lstsq.default)
 def lstsq(
     a: Tensor, b: Tensor, rcond: float | None = None, driver: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -178,7 +184,7 @@ def lstsq(
     return x[..., 0] if is_vector else x, residuals, rank, values
 
 
-@composite(aten.linalg_pinv.atol_rtol_tensor)
+@composite_rule(aten.linalg_pinv.atol_rtol_tensor)
 def pinv(
     a: Tensor, atol: Tensor | None = None, rtol: Tensor | None = None, hermitian: bool = False
 ) -> Tensor:
@@ -190,7 +196,7 @@ def pinv(
     return _solve(op, a, _identity(a))
 
 
-@composite(aten.linalg_matrix_rank.atol_rtol_tensor, aten.linalg_matrix_rank.atol_rtol_float)
+@composite_rule(aten.linalg_matrix_rank.atol_rtol_tensor, aten.linalg_matrix_rank.atol_rtol_float)
 def matrix_rank(
     a: Tensor, atol: _Tolerance = None, rtol: _Tolerance = None, hermitian: bool = False
 ) -> Tensor:
@@ -225,7 +231,7 @@ def _truncated_solve(
     is_kept = _is_above(values.detach(), atol, rtol)
     divisors = torch.where(is_kept, values, 1).diag_embed()
     x = _solve(op, divisors, _product(op, u.mT, b) * is_kept[..., None])
-    return _product(op, vh.mT, x, _SOLUTION_BITS), is_kept.sum(-1)
+    return _product(op, vh.mT, x, _result_bits(op)), is_kept.sum(-1)
 
 
 class _Determinant(torch.autograd.Function):
@@ -272,6 +278,16 @@ def _determinant(op: OpOverload, a: Tensor) -> tuple[Tensor, Tensor]:
     return results
 
 
-for _op in aten.linalg_det.default, aten.logdet.default:
-    composite(_op)(lambda a, op=_op: _determinant(op, a)[1])
-composite(aten.linalg_slogdet.default)(lambda a: _determinant(aten.linalg_slogdet.default, a))
+@composite_rule(aten.linalg_slogdet.default)
+def slogdet(a: Tensor) -> tuple[Tensor, Tensor]:
+    return _determinant(aten.linalg_slogdet.default, a)
+
+
+@composite_rule(aten.linalg_det.default)
+def det(a: Tensor) -> Tensor:
+    return _determinant(aten.linalg_det.default, a)[1]
+
+
+@composite_rule(aten.logdet.default)
+def logdet(a: Tensor) -> Tensor:
+    return _determinant(aten.logdet.default, a)[1]

@@ -78,6 +78,19 @@ def composite(*ops: OpOverload, checks_arguments: bool = True) -> Callable[[_Fun
     return register
 
 
+def composite_rule(*ops: OpOverload) -> Callable[[_Function], _Function]:
+    """A `composite` that is a rule too, for calls that arrive below autograd.
+
+    So they do from inside another op in inference mode.
+    """
+
+    def register(function: _Function) -> _Function:
+        tensor_rule(*ops)(lambda op, *args, **kwargs: function(*args, **kwargs))
+        return composite(*ops)(function)
+
+    return register
+
+
 @contextlib.contextmanager
 def on_values(op: OpOverload, *tensors: Tensor) -> Iterator[None]:
     """Lets a composite work on values, as a rule does: it makes this op the current call."""
