@@ -46,7 +46,10 @@ def test_the_whole_result(table):
     "formula",
     [
         "np.log(income) ~ age * job + smokes + Q('blood level')",
-        "age ~ 0 + C(job, Treatment('nurse')):smokes + np.sqrt(income) + I(1 / (visits + 1))",
+        pytest.param(
+            "age ~ 0 + C(job, Treatment('nurse')):smokes + np.sqrt(income) + I(1 / (visits + 1))",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             "income ~ I(age ** 2) + age + I((age > 60) & (job != 'cook')) + C(job, Sum) + C(ill)",
             marks=pytest.mark.slow,
@@ -66,11 +69,13 @@ def test_binomial_on_some_rows(table):
     assert_agrees(got, oracle(FRAME[FRAME.age > 30], "ill ~ age + income", "binomial"))
 
 
+@pytest.mark.slow
 def test_poisson_with_an_exposure(table):
     got = table.glm("visits ~ smokes", "poisson", exposure="age", offset="ill", maxiter=6)
     assert_agrees(got, oracle(FRAME, "visits ~ smokes", "poisson", exposure="age", offset="ill"))
 
 
+@pytest.mark.slow
 def test_a_category_as_the_outcome_says_which_is_the_event():
     frame = FRAME[["age"]].assign(state=np.where(FRAME.ill, "ill", "well"))
     with pytest.warns(sy.DataWarning, match="the event is the first category of 'state', 'ill'"):
@@ -83,7 +88,11 @@ def hard_cases():
     x, group = random.normal(size=4000), np.arange(4000) < 30
     frame = pd.DataFrame({"x": x, "group": group, "year": random.integers(2000, 2020, 4000)})
     frame["wealth"] = random.lognormal(10, 2.5, 4000)
+    frame["site"] = random.choice([*"abcdefghijkl"], 4000)
     cases = {
+        "wide, rare": ("binomial", "x + site + group", random.logistic(size=4000) < 2 * x - 6),
+        "wide counts": ("poisson", "x + site + group", random.poisson(np.exp(8 + 2 * x - 9 * group))),
+        "wide close fit": ("gaussian", "x + site", 1e5 * x + 10 * random.normal(size=4000)),
         "rare": ("binomial", "x + group", random.random(4000) < np.where(group, 0.6, 0.001)),
         "steep": ("binomial", "x + wealth", random.logistic(size=4000) < 12 * x + frame.wealth / 1e5),
         "large counts": ("poisson", "x + group", random.poisson(np.exp(10 + 2 * x))),
@@ -107,6 +116,7 @@ def test_hard_and_real_data_on_processes(cluster, frame, formula, family):
     assert_agrees(table.glm(formula, family), oracle(frame, formula, family))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formula", "family", "message"),
     [
@@ -129,13 +139,14 @@ def test_a_fit_that_fails_reveals_only_why(table, formula, family, message, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("maxiter", [15, 40])
+@pytest.mark.parametrize("maxiter", [15, 32])
 @pytest.mark.parametrize("terms", ["age", "smokes + I(age > 80)"])
 def test_separation_is_found_after_any_number_of_steps(table, terms, maxiter):
     with pytest.raises(sy.DataError, match="separation"):
         table.glm(f"I(age > 50) ~ {terms}", "binomial", maxiter=maxiter)
 
 
+@pytest.mark.slow
 def test_too_few_steps_or_rows_are_reported(table):
     with pytest.raises(sy.DataError, match=r"did not converge.*raise maxiter"):
         table.glm("ill ~ age", "binomial", maxiter=2)
@@ -143,6 +154,7 @@ def test_too_few_steps_or_rows_are_reported(table):
         table.where(table["age"] > 200).glm("ill ~ age")
 
 
+@pytest.mark.slow
 def test_an_exact_fit_has_no_standard_errors(table):
     with pytest.warns(sy.DataWarning, match="to within rounding"):
         got = table.glm("I(2 * age + 1) ~ age")

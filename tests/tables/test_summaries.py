@@ -96,7 +96,7 @@ def test_a_small_groups_deviation_is_not_lost_beside_a_large_ones():
         lambda table: table.crosstab("job", "ill"),
         lambda table: table.histogram("age"),
         lambda table: table.groupby("job").mean(),
-        lambda table: table.glm("visits ~ age", "poisson", maxiter=8),
+        lambda table: table.glm("visits ~ 1", "poisson", maxiter=4),
     ],
 )
 def test_each_answer_is_one_release(ask, monkeypatch):

@@ -151,7 +151,7 @@ def _unless_gap(bits: Value, *operands: Cells) -> Value:
 
 def _largest(field: Field) -> float:
     if field.kind in ("category", "boolean"):
-        return max([1, *(abs(code) for code in layout.codes(field).values())])
+        return float(max([1, *(abs(code) for code in layout.codes(field).values())]))
     if field.minimum is None or field.maximum is None:
         return layout.LARGEST
     return float(min(max(-field.minimum, field.maximum) + 1, layout.LARGEST))

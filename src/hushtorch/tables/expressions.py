@@ -116,7 +116,7 @@ class Evaluator:
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
                 a, b = self.number(source, left), self.number(source, right)
                 if isinstance(op, ast.Div):
-                    self.note_undefined(source, b.is_zero())
+                    self.note_undefined(source, b.is_negligible())
                 return _ARITHMETIC[type(op)](a, b)
         if (call := called(node)) and len(call[1]) == 1 and not getattr(node, "keywords", None):
             return self._function(source, node, call[0], call[1][0])
@@ -168,6 +168,7 @@ class Evaluator:
             return abs(x) if name == "abs" else x
         x = x + 1 if name == "log1p" else x
         self.note_undefined(source, logic.invert(is_positive := x.is_positive()))
+        self.note_undefined(source, x.is_negligible())
         logarithm = logic.select(is_positive, x.log()).read_as(WORKING)
         return Floating.of(logarithm, blocks=[0]) / math.log(_LOG_BASES.get(name, math.e))
 
@@ -175,7 +176,7 @@ class Evaluator:
         if not isinstance(exponent := _constant(node), int | float) or not exponent:
             raise source.refusal(node)
         if exponent < 0:
-            self.note_undefined(source, x.is_zero())
+            self.note_undefined(source, x.is_negligible())
         if exponent == int(exponent) and abs(exponent) <= _MOST_PRODUCTS:
             power = functools.reduce(operator.mul, [x] * int(abs(exponent)))
             return power if exponent > 0 else power.reciprocal()

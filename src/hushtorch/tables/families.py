@@ -28,6 +28,8 @@ class Family(ABC):
     link: ClassVar[str]
     domain: ClassVar[str] = ""
     """What an outcome must be."""
+    least_weight: ClassVar[float]
+    """Where the weights are lower still, the steps are too short."""
 
     outcome: Value
     start: Value
@@ -43,16 +45,20 @@ class Family(ABC):
         """The mean, and the root of the weight."""
 
     @abstractmethod
-    def dispersion(self, residuals: Value, degrees: Floating) -> Floating:
+    def dispersion(self, predictor: Value, degrees: Floating) -> Floating:
         """An outcome's variance over its weight."""
+
+    def in_raw_units(self, params: Floating, variances: Floating) -> tuple[Floating, Floating]:
+        """Undoes the outcome's unit, where that is in the predictor too."""
+        return params, variances
 
 
 class Gaussian(Family):
-    link = "identity"
+    link, least_weight = "identity", 0.99
 
     def __init__(self, y: Floating, is_used: Value, centres: bool) -> None:
-        self.scores = scores.scores(y, is_used, scores.mean(y, is_used) * float(centres))
-        self.outcome = rescale(self.scores.values, LINEAR)
+        self._scores = scores.scores(y, is_used, scores.mean(y, is_used) * float(centres))
+        self.outcome = rescale(self._scores.values, LINEAR)
         self.start = primitives.constant(is_used.backend, 0, LINEAR, y.shape)
         self.is_invalid = self.start.read_as(EXACT)
 
@@ -60,13 +66,19 @@ class Gaussian(Family):
         one = primitives.constant(predictor.backend, 1 << SCORE.scale, SCORE, predictor.shape)
         return predictor, one
 
-    def dispersion(self, residuals: Value, degrees: Floating) -> Floating:
-        errors = Floating.of(residuals, blocks=[0])
+    def dispersion(self, predictor: Value, degrees: Floating) -> Floating:
+        errors = Floating.of(subtract(self.outcome, predictor), blocks=[0])
         return (errors * errors).sum(0) / degrees
+
+    def in_raw_units(self, params: Floating, variances: Floating) -> tuple[Floating, Floating]:
+        unit = self._scores.gain.reciprocal()
+        params = params * unit
+        intercept = params[:1] + self._scores.centre
+        return Floating.concatenate([intercept, params[1:]], 0), variances * (unit * unit)
 
 
 class Binomial(Family):
-    link, domain = "logit", "from 0 to 1"
+    link, domain, least_weight = "logit", "from 0 to 1", 2.0**-22
 
     def __init__(self, y: Floating, is_used: Value, centres: bool) -> None:
         self.is_invalid = add((-y).is_positive(), (y - 1).is_positive())
@@ -85,12 +97,12 @@ class Binomial(Family):
         mean = add(0.5, product_in(LINEAR, from_half, sign))
         return checks.bounded(mean, 1.001), product_in(SCORE, rescale(root, SCORE), larger)
 
-    def dispersion(self, residuals: Value, degrees: Floating) -> Floating:
-        return Floating.constant(residuals.backend, 1)[None, None]
+    def dispersion(self, predictor: Value, degrees: Floating) -> Floating:
+        return Floating.constant(predictor.backend, 1)[None, None]
 
 
 class Poisson(Family):
-    link, domain = "log", "at least 0"
+    link, domain, least_weight = "log", "at least 0", 2.0**-32
 
     def __init__(self, y: Floating, is_used: Value, centres: bool) -> None:
         self.is_invalid = (-y).is_positive()
@@ -112,7 +124,7 @@ class Poisson(Family):
         """Where the mean would be past its unit."""
         return logic.less(self._log_unit, predictor)
 
-    def dispersion(self, residuals: Value, degrees: Floating) -> Floating:
+    def dispersion(self, predictor: Value, degrees: Floating) -> Floating:
         return self._unit.reciprocal() * 2.0 ** -(BITS + 4)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Matmul
 from hushtorch.tensors.functions.elementary import product_in
+from hushtorch.tensors.functions.matrices import times
 from hushtorch.tensors.functions.reduction import Intervals, Normalised
 from hushtorch.tensors.functions.tables import WORKING
 from hushtorch.tensors.values import checks, logic, primitives, tournament
@@ -33,6 +34,7 @@ _LOG_BASE = _DIGIT * math.log(2)
 _EXPONENT_OF_ZERO = -1000
 """Below that of any float, so that adding a zero shifts no digits out."""
 _HALVINGS = 10
+_FEW_DIGITS = 1 << 12
 
 Real: TypeAlias = "Floating | float"
 
@@ -120,7 +122,8 @@ class Floating:
 
     def __mul__(self, other: Real) -> "Floating":
         other = self._like(other)
-        product = product_in(EXACT, self.mantissa, other.mantissa.read_as(MANTISSA))
+        product = times(self.mantissa, other.mantissa.read_as(MANTISSA), 0)
+        product = checks.bounded(product, 2.0 ** (BITS + 4))
         return normalise(product, add(add(self.exponent, other.exponent), _DIGITS))
 
     def __truediv__(self, other: Real) -> "Floating":
@@ -135,6 +138,10 @@ class Floating:
 
     def is_zero(self) -> Value:
         return logic.equal(self.mantissa, 0)
+
+    def is_negligible(self) -> Value:
+        """Whether it is zero, or so far below its block's largest that few digits are left."""
+        return logic.less(abs(self).mantissa, _FEW_DIGITS)
 
     def where(self, bit: Value) -> "Floating":
         """Zero where the bit is not set."""
@@ -209,8 +216,8 @@ class Floating:
         dropped = subtract(exponent, self.exponent)
         factors = [1 << BITS - _DIGIT * digits for digits in range(-1, _DIGITS + 1)]
         factor = Intervals.between(dropped, range(_DIGITS + 2)).pick([*factors, 0])[0]
-        mantissa = product_in(EXACT, self.mantissa, factor.read_as(MANTISSA))
-        return checks.bounded(mantissa, self.mantissa.bound * 2**_DIGIT + 1)
+        mantissa = times(self.mantissa, factor.read_as(MANTISSA), 0)
+        return checks.bounded(mantissa, min(self.mantissa.bound * 2**_DIGIT + 1, 2.0**61))
 
     def fixed(self, format: Format) -> Value:
         """In fixed point, at a scale that 4 divides. It must fit in 60 bits."""
@@ -247,7 +254,7 @@ def normalise(mantissa: Value, exponent: Value) -> Floating:
     digits = Intervals.between(size, [1 << _DIGIT * (length - 1) for length in lengths])
     factors = [0, *(1 << _DIGIT * (lengths[-1] - length) for length in lengths)]
     factor = digits.pick(factors)[0].read_as(Format(2 * _DIGIT, 2 * _DIGIT))
-    shifted = checks.bounded(product_in(EXACT, mantissa, factor), 2.0**BITS)
+    shifted = checks.bounded(times(mantissa, factor, 0), 2.0**BITS)
     change = digits.pick([_EXPONENT_OF_ZERO, *(length - _DIGITS for length in lengths)])[0]
     return Floating(shifted, add(exponent, change))
 

@@ -16,8 +16,10 @@ from hushtorch.tables.families import FAMILIES, LINEAR, Family, Gaussian, Poisso
 from hushtorch.tables.floating import Floating
 from hushtorch.tables.glm_result import GLMResult
 from hushtorch.tables.rows import Rows, reveal
+from hushtorch.tensors.functions import matrices
 from hushtorch.tensors.values import logic, primitives
 from hushtorch.tensors.values.arithmetic import encode, subtract
+from hushtorch.tensors.values.scheduling import shared_rounds
 from hushtorch.tensors.values.value import EXACT, Value
 from hushtorch.wording import listed
 
@@ -114,29 +116,23 @@ def _fit(
     shift = offset.fixed(LINEAR) if offset else None
     found = irls.solve(basis.columns, family, shift, is_used, steps)
 
-    # From the basis to the scores, and then to raw units, where the intercept takes the centres.
-    transform = Floating.of(basis.transform)
-    to_raw = z.gain.transposed() * transform
-    if _centres(design):
-        to_raw = Floating.concatenate([to_raw[:1] - centre @ to_raw, to_raw[1:]], 0)
-    coefficients, step = Floating.of(found.coefficients), Floating.of(found.step)
-    dispersion = family.dispersion(found.residuals, Floating.of(count) - width)
-    params = to_raw @ coefficients
-    variances = ((to_raw @ Floating.of(found.inverse.inverse)) * to_raw).sum(1) * dispersion
-    if isinstance(family, Gaussian):
-        unit = family.scores.gain.reciprocal()
-        params, variances = params * unit, variances * unit * unit
-        params = Floating.concatenate([params[:1] + family.scores.centre, params[1:]], 0)
+    with shared_rounds():
+        transform, coefficients = Floating.of(basis.transform), Floating.of(found.coefficients)
+        dispersion = family.dispersion(found.predictor, Floating.of(count) - width)
+        to_raw = z.gain.transposed() * transform
+        if _centres(design):  # The intercept takes the centres.
+            to_raw = Floating.concatenate([to_raw[:1] - centre @ to_raw, to_raw[1:]], 0)
+        variances = ((to_raw @ Floating.of(found.inverse)) * to_raw).sum(1) * dispersion
+        params, variances = family.in_raw_units(to_raw @ coefficients, variances)
 
-    noise = (
-        _squared_norm(transform @ coefficients) + _squared_norm(coefficients) + 1
-    ) * _SCORE_NOISE
-    trace = primitives.total(found.hessian.view(Tensor.diagonal)[:, None], [0], keepdim=True)
-    is_rounded = (noise * Floating.of(trace) / width - dispersion * _MOST_NOISE).is_positive()
-    problems = _problems_of_data(design, family, count, basis)
-    if not isinstance(family, Gaussian):
-        problems += _problems_of_fit(design, family, found, transform @ step, dispersion)
-    return problems, [params, variances.where(logic.invert(is_rounded)), is_rounded, count]
+        sizes = _squared_norm(transform @ coefficients) + _squared_norm(coefficients) + 1
+        weights = Floating.of(matrices.diagonal(found.hessian)[:, None], blocks=[0]).sum(0)
+        noise = sizes * (weights * (_SCORE_NOISE / width))
+        is_rounded = (noise - dispersion * _MOST_NOISE).is_positive()
+        problems = _problems_of_data(design, family, count, basis)
+        if not isinstance(family, Gaussian):
+            problems += _problems_of_fit(design, family, found, transform, dispersion)
+        return problems, [params, variances.where(logic.invert(is_rounded)), is_rounded, count]
 
 
 def _problems_of_data(
@@ -150,7 +146,8 @@ def _problems_of_data(
     for text, bits in design.evaluator.undefined.items():
         undefined = (
             f"{text} is not defined in some row: there is a logarithm or a root outside its "
-            "domain, a zero divisor, or a level that is not listed. Leave it out with where()."
+            "domain, a zero divisor, or a level that is not listed. A value below 1e-12 of its "
+            "column's largest counts as zero. Leave such rows out with where()."
         )
         problems.append(_Problem(_any(logic.select(design.is_used, bits)), undefined))
     invalid = f"the outcome {design.response.text} must be {family.domain} for this family"
@@ -167,7 +164,7 @@ def _problems_of_data(
 
 
 def _problems_of_fit(
-    design: Design, family: Family, found: irls.Solution, change: Floating, dispersion: Floating
+    design: Design, family: Family, found: irls.Solution, transform: Floating, dispersion: Floating
 ) -> list[_Problem]:
     step = Floating.of(found.step)
     decrement = (step * Floating.of(found.gradient)).sum(0)
@@ -175,12 +172,12 @@ def _problems_of_fit(
     failures = [
         is_rising,
         (_squared_norm(step) - _SMALL_STEP**2).is_positive(),
-        _any(logic.invert(found.inverse.is_kept)[:, None]),
+        _any(logic.invert(found.has_weight)[:, None]),
     ]
     if isinstance(family, Poisson):
         failures.append(_any(logic.select(design.is_used, family.is_beyond(found.predictor))))
     has_failed = _any(primitives.concatenate(failures, 0))
-    moves = (abs(change) - _SMALL_STEP).is_positive()
+    moves = (abs(transform @ step) - _SMALL_STEP).is_positive()
     cause = (
         "the fit did not converge{}. The usual cause is separation: a term predicts the outcome "
         "perfectly, in all rows or in one group, so that its coefficient is infinite. Leave it "

@@ -4,6 +4,7 @@ The columns are made orthonormal first, so that only the weights can make a step
 Each step corrects the coefficients from an exact gradient, so its rounding does not last.
 """
 
+import math
 from dataclasses import dataclass
 
 from hushtorch.ring.bilinear import Matmul
@@ -23,6 +24,9 @@ COLLINEAR = 1e-10
 _NO_WEIGHT = 2.0**-36
 _GRADIENT = Format(44, 44)
 _HALF_BITS = 20
+_FEW_COLUMNS = 12
+"""For so few, an exact inverse costs no more than a rough one."""
+_ROUGH, _ROUGH_ERROR = Format(48, 48), 1e-3
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,13 @@ class Solution:
 
     coefficients: Value
     predictor: Value
-    residuals: Value
     step: Value
-    """The last one. It, and the rest, are from just before the coefficients' last change."""
+    """The last one. The fields below are from just before it."""
     gradient: Value
     hessian: Value
-    inverse: matrices.PivotedInverse
+    inverse: Value
+    has_weight: Value
+    """For each column, whether the rows that tell it from the others still have any."""
 
 
 @checks.proven()
@@ -70,12 +75,35 @@ def solve(q: Value, family: Family, offset: Value | None, is_used: Value, steps:
         gradient = _times(q.movedim(0, 1), residuals, _GRADIENT)
         weighted = product_in(SCORE, q, checks.bounded(root, 1.001))
         hessian = rescale(scores.dots(weighted, weighted), matrices.bits(matrices.FINEST))
-        inverse = matrices.inverse_and_pivots(hessian, _NO_WEIGHT)
-        terms = product_in(LINEAR, inverse.inverse, gradient.movedim(0, 1))
+        if done < steps - 1 and q.shape[1] > _FEW_COLUMNS:
+            inverse = _rough_inverse(hessian, family.least_weight)
+        else:
+            inverse, _, has_weight = matrices.inverse_and_pivots(hessian, _NO_WEIGHT)
+        terms = product_in(LINEAR, inverse, gradient.movedim(0, 1))
         step = primitives.total(terms, [1], keepdim=True)
         coefficients = add(coefficients, step)
         predictor = add(_times(q, coefficients, LINEAR), offset or 0)
-    return Solution(coefficients, predictor, residuals, step, gradient, hessian, inverse)
+    return Solution(coefficients, predictor, step, gradient, hessian, inverse, has_weight)
+
+
+@checks.proven()
+def _rough_inverse(a: Value, least: float) -> Value:
+    """By the scaled Newton-Schulz iteration, in far fewer rounds than elimination takes.
+
+    The eigenvalues must be up to about 1. Any below `least` are taken as larger than they are.
+    """
+    size, largest = a.shape[0], 64 / least
+    scale = min(_ROUGH.scale, _ROUGH.scale + 10 - math.ceil(math.log2(largest)))
+    a = rescale(a, _ROUGH)[None]
+    # X A is stacked on X, so that one product takes both a step further.
+    both = primitives.concatenate([a, matrices.identity(a, size, scale).read_as(_ROUGH)], 1)
+    while least < 1 - _ROUGH_ERROR:
+        ends = 1 + max(least, 1 / 16)  # A lower aim would shrink the largest too far.
+        gain = 4 / ends**2
+        rest = matrices.from_identity(both[:, :size], ends)
+        both = matrices.matmul(both, rest, _ROUGH.scale, gain)
+        least = gain * min(least * (ends - least), ends - 1)
+    return checks.bounded(both[0, size:].read_as(matrices.bits(scale)), largest)
 
 
 def _times(matrix: Value, vector: Value, format: Format) -> Value:

@@ -22,6 +22,7 @@ from hushtorch.tensors.values import logic, primitives
 from hushtorch.tensors.values.backends import Backend
 from hushtorch.tensors.values.call import AtenCall, current_call
 from hushtorch.tensors.values.layout import contiguous
+from hushtorch.tensors.values.scheduling import shared_rounds
 from hushtorch.tensors.values.value import EXACT, Format, Value
 from hushtorch.wording import listed
 
@@ -119,7 +120,8 @@ def as_tensor(value: Value, dtype: torch.dtype) -> SharedTensor:
 
 def reveal(*secrets: Floating | Value) -> list[Tensor]:
     """As one release. A `Floating` gives float64, and a value its whole numbers."""
-    canonical = [each.canonical() if isinstance(each, Floating) else each for each in secrets]
+    with shared_rounds():
+        canonical = [each.canonical() if isinstance(each, Floating) else each for each in secrets]
     parts = [
         part
         for each in canonical

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hushtorch.ring.bilinear import Matmul
 from hushtorch.tables.floating import BITS, MANTISSA, Floating, normalise
-from hushtorch.tensors.functions.elementary import product_in
+from hushtorch.tensors.functions.matrices import times
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.values import checks, logic, primitives
 from hushtorch.tensors.values.arithmetic import subtract
@@ -42,10 +42,10 @@ def scores(x: Floating, is_present: Value, centre: Floating) -> UnitScores:
     coarse = primitives.truncate(deviations.mantissa, 2.0 ** (coarse_bits - BITS), EXACT)
     by_column = coarse.movedim(0, 1)
     squares = primitives.ring_product(Matmul(), by_column[:, None], by_column[:, :, None])
-    times = 2.0 ** (SCORE.scale + coarse_bits)
-    factor = Normalised(squares[None, :, 0, 0]).power(-0.5, EXACT, times=times)
+    norm = 2.0 ** (SCORE.scale + coarse_bits)
+    factor = Normalised(squares[None, :, 0, 0]).power(-0.5, EXACT, times=norm)
     factor = checks.bounded(logic.select(varies, factor), 2.0 ** (SCORE.scale + 5))
-    values = product_in(EXACT, deviations.mantissa, factor.read_as(MANTISSA)).read_as(SCORE)
+    values = times(deviations.mantissa, factor.read_as(MANTISSA), 0).read_as(SCORE)
     gain = normalise(factor, subtract(0, deviations.exponent)) * 2.0 ** -(BITS + SCORE.scale)
     return UnitScores(checks.bounded(values, 1.01), centre, gain)
 
