@@ -43,8 +43,11 @@ nav:
       - Overview: index.md
       - first-model.md
       - deployment.md
+      - hospitals.md
+      - bank-and-shop.md
   - How-to:
       - encrypted.md
+      - tables.md
       - training.md
       - command.md
       - join.md

@@ -34,6 +34,10 @@ tests=(
     tests/zoo/test_quantized.py
     tests/federated/test_metrics.py
     tests/federated/test_private_rounds.py::test_epsilon_counts_every_part_that_leaves
+    # pandas, its engines and formulaic
+    tests/data/test_tables.py
+    tests/tables/test_summaries.py
+    tests/tables/test_glm.py::test_the_whole_result
     # tqdm and huggingface_hub
     tests/cli/test_progress.py
 )

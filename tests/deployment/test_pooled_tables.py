@@ -29,10 +29,14 @@ def parties(tmp_path_factory):
         "open": typed | {"policy": "open"},
         "unlike": typed | {"schema": "own.json"},
         "plain": roles | {"path": "plain.csv", "policy": "open"},
-        "unshared": {"path": "plain.csv"},
+        "unshared": {"path": "plain.csv", "labelled": False},
     }
-    parties = Parties(root, {"north": {"data": data}, "south": {"data": data}, "dealer": {}}, **roles)
-    backwards = [f | {"categories": f["categories"][::-1]} if "categories" in f else f for f in FIELDS]
+    parties = Parties(
+        root, {"north": {"data": data}, "south": {"data": data}, "dealer": {}}, **roles
+    )
+    backwards = [
+        f | {"categories": f["categories"][::-1]} if "categories" in f else f for f in FIELDS
+    ]
     unlike = [FIELDS[0] | {"type": "number"}, *FIELDS[1:]]
     for owner, rows, same, own in [
         ("north", FRAME[:30], FIELDS, FIELDS),

@@ -17,7 +17,8 @@ def people(count=120, seed=0):
             "turnover": random.normal(3e14, 1e6, count),
             "job": random.choice(["cook", "nurse", "pilot"], count),
             "smokes": random.random(count) < 0.4,
-            "seen": pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(0, 400, count), "D"),
+            "seen": pd.Timestamp("2024-01-01")
+            + pd.to_timedelta(random.integers(0, 400, count), "D"),
             "ill": (random.random(count) < 1 / (1 + np.exp((50 - age) / 20))).astype(int),
             "visits": random.poisson(np.exp(age / 40)),
         }

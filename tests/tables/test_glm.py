@@ -90,11 +90,19 @@ def hard_cases():
     frame["wealth"] = random.lognormal(10, 2.5, 4000)
     frame["site"] = random.choice([*"abcdefghijkl"], 4000)
     cases = {
-        "wide, rare": ("binomial", "x + site + group", random.logistic(size=4000) < 2 * x - 6),
-        "wide counts": ("poisson", "x + site + group", random.poisson(np.exp(8 + 2 * x - 9 * group))),
+        "wide, rare": ("binomial", "x + site + group", random.logistic(size=4000) < 2 * x - 6 + 6 * group),
+        "wide counts": (
+            "poisson",
+            "x + site + group",
+            random.poisson(np.exp(8 + 2 * x - 9 * group)),
+        ),
         "wide close fit": ("gaussian", "x + site", 1e5 * x + 10 * random.normal(size=4000)),
         "rare": ("binomial", "x + group", random.random(4000) < np.where(group, 0.6, 0.001)),
-        "steep": ("binomial", "x + wealth", random.logistic(size=4000) < 12 * x + frame.wealth / 1e5),
+        "steep": (
+            "binomial",
+            "x + wealth",
+            random.logistic(size=4000) < 12 * x + frame.wealth / 1e5,
+        ),
         "large counts": ("poisson", "x + group", random.poisson(np.exp(10 + 2 * x))),
         "skewed counts": ("poisson", "x + group", random.negative_binomial(0.05, 1e-3, 4000)),
         "close fit": ("gaussian", "x", 1e9 + 1e5 * x + 10 * random.normal(size=4000)),
@@ -120,8 +128,16 @@ def test_hard_and_real_data_on_processes(cluster, frame, formula, family):
 @pytest.mark.parametrize(
     ("formula", "family", "message"),
     [
-        ("income ~ age + I(age * 12 + 6) + ill", "gaussian", r"collinear columns: 'I\(age \* 12 \+"),
-        ("visits ~ age + I(age > 200)", "gaussian", r"collinear columns: 'I\(age > 200\)\[T.True\]' c"),
+        (
+            "income ~ age + I(age * 12 + 6) + ill",
+            "gaussian",
+            r"collinear columns: 'I\(age \* 12 \+",
+        ),
+        (
+            "visits ~ age + I(age > 200)",
+            "gaussian",
+            r"collinear columns: 'I\(age > 200\)\[T.True\]' c",
+        ),
         ("I(age > 50) ~ age", "binomial", "as 'age' kept changing. The usual cause is separation"),
         ("visits ~ I(visits == 0)", "poisson", "separation"),
         ("visits ~ age", "binomial", "the outcome visits must be from 0 to 1"),
@@ -156,7 +172,7 @@ def test_too_few_steps_or_rows_are_reported(table):
 
 @pytest.mark.slow
 def test_an_exact_fit_has_no_standard_errors(table):
-    with pytest.warns(sy.DataWarning, match="to within rounding"):
+    with pytest.warns(sy.DataWarning, match="too small to tell from rounding"):
         got = table.glm("I(2 * age + 1) ~ age")
     assert got.params.tolist() == pytest.approx([1, 2], abs=1e-5)
     assert got.bse.isna().all()

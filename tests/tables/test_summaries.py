@@ -65,7 +65,10 @@ def test_a_value_on_an_edge_falls_as_in_numpy(bins):
 def test_histogram_of_dates():
     frame = people(30)
     got = shared(frame).histogram("seen", ["2024-01-01", "2024-07-01", "2026-01-01"])
-    assert got["count"].tolist() == [(frame.seen < "2024-07").sum(), (frame.seen >= "2024-07").sum()]
+    assert got["count"].tolist() == [
+        (frame.seen < "2024-07").sum(),
+        (frame.seen >= "2024-07").sum(),
+    ]
     assert got.index[1].left == pd.Timestamp("2024-07-01")
 
 

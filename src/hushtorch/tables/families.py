@@ -17,7 +17,9 @@ from hushtorch.tensors.values.arithmetic import add, negate, rescale, subtract
 from hushtorch.tensors.values.value import EXACT, Format, Value
 
 LINEAR = Format(36, 36)
-"""Of predictors, residuals and coefficients."""
+"""Of predictors and coefficients."""
+MEAN = Format(40, 40)
+"""Of outcomes, means and residuals."""
 _LOWEST = -64
 """A weight is zero long before its logarithm is this low."""
 
@@ -58,13 +60,13 @@ class Gaussian(Family):
 
     def __init__(self, y: Floating, is_used: Value, centres: bool) -> None:
         self._scores = scores.scores(y, is_used, scores.mean(y, is_used) * float(centres))
-        self.outcome = rescale(self._scores.values, LINEAR)
+        self.outcome = rescale(self._scores.values, MEAN)
         self.start = primitives.constant(is_used.backend, 0, LINEAR, y.shape)
         self.is_invalid = self.start.read_as(EXACT)
 
     def at(self, predictor: Value) -> tuple[Value, Value]:
         one = primitives.constant(predictor.backend, 1 << SCORE.scale, SCORE, predictor.shape)
-        return predictor, one
+        return rescale(predictor, MEAN), one
 
     def dispersion(self, predictor: Value, degrees: Floating) -> Floating:
         errors = Floating.of(subtract(self.outcome, predictor), blocks=[0])
@@ -83,8 +85,8 @@ class Binomial(Family):
     def __init__(self, y: Floating, is_used: Value, centres: bool) -> None:
         self.is_invalid = add((-y).is_positive(), (y - 1).is_positive())
         is_valid = logic.equal(primitives.total(self.is_invalid, [0], keepdim=True), 0)
-        self.outcome = checks.bounded(y.where(is_valid).fixed(LINEAR), 1.001)
-        self.start = add(-math.log(3), self.outcome, times=2 * math.log(3))
+        self.outcome = checks.bounded(y.where(is_valid).fixed(MEAN), 1.001)
+        self.start = rescale(subtract(self.outcome, 0.5), LINEAR, 2 * math.log(3))
 
     @checks.proven()
     def at(self, predictor: Value) -> tuple[Value, Value]:
@@ -93,8 +95,8 @@ class Binomial(Family):
         root = fine_exp(rescale(logic.maximum(negate(size), _LOWEST), MANTISSA, 0.5))
         odds = product_in(MANTISSA, root, root)
         larger = Normalised(add(odds, 1), BITS, BITS + 2).power(-1, MANTISSA)
-        from_half = subtract(0.5, product_in(LINEAR, rescale(odds, Format(36, 36)), larger))
-        mean = add(0.5, product_in(LINEAR, from_half, sign))
+        from_half = subtract(0.5, product_in(MEAN, rescale(odds, MEAN), larger))
+        mean = add(0.5, product_in(MEAN, from_half, sign))
         return checks.bounded(mean, 1.001), product_in(SCORE, rescale(root, SCORE), larger)
 
     def dispersion(self, predictor: Value, degrees: Floating) -> Floating:
@@ -110,7 +112,7 @@ class Poisson(Family):
         # The unit leaves room for a fitted mean of 16 times the largest outcome.
         self._unit = Floating(primitives.constant(is_used.backend, 1, EXACT, (1, 1)), y.exponent)
         self._log_unit = rescale(add(y.exponent, bits // 4), LINEAR, math.log(16))
-        self.outcome = rescale(y.mantissa.read_as(Format(bits, bits)), LINEAR)
+        self.outcome = rescale(y.mantissa.read_as(Format(bits, bits)), MEAN)
         middle = (y + scores.mean(y, is_used)) * 0.5
         self.start = rescale(logic.select(middle.is_positive(), middle.log()), LINEAR)
 
@@ -118,7 +120,7 @@ class Poisson(Family):
     def at(self, predictor: Value) -> tuple[Value, Value]:
         clamped = logic.maximum(logic.minimum(subtract(predictor, self._log_unit), 0), _LOWEST)
         root = fine_exp(rescale(checks.bounded(clamped, -_LOWEST), MANTISSA, 0.5))
-        return rescale(product_in(MANTISSA, root, root), LINEAR), rescale(root, SCORE)
+        return rescale(product_in(MANTISSA, root, root), MEAN), rescale(root, SCORE)
 
     def is_beyond(self, predictor: Value) -> Value:
         """Where the mean would be past its unit."""

@@ -12,7 +12,7 @@ from hushtorch.ranges import require_count
 from hushtorch.tables import irls, scores
 from hushtorch.tables.design import INTERCEPT, Design, design_of
 from hushtorch.tables.expressions import Expression
-from hushtorch.tables.families import FAMILIES, LINEAR, Family, Gaussian, Poisson
+from hushtorch.tables.families import FAMILIES, LINEAR, MEAN, Family, Gaussian, Poisson
 from hushtorch.tables.floating import Floating
 from hushtorch.tables.glm_result import GLMResult
 from hushtorch.tables.rows import Rows, reveal
@@ -27,7 +27,6 @@ _SMALL_STEP = 0.01
 """A step's change to the predictor, as a norm over all rows. Under separation it stays above 1."""
 _SMALL_DECREMENT = 0.01
 """A step's squared length in standard errors. What is left after it is far less."""
-_SCORE_NOISE = 2.0**-60 / 6
 _MOST_NOISE = 0.003**2
 """The variance that rounding may add to a coefficient, over that of its estimate."""
 
@@ -63,7 +62,8 @@ def glm(
         ) from error
     if is_rounded:
         warnings.warn(
-            "the model fits the outcome to within rounding, so its standard errors are NaN",
+            "the standard errors are NaN, as they are too small to tell from rounding. The model "
+            "may fit the outcome exactly.",
             DataWarning,
             stacklevel=3,
         )
@@ -125,14 +125,26 @@ def _fit(
         variances = ((to_raw @ Floating.of(found.inverse)) * to_raw).sum(1) * dispersion
         params, variances = family.in_raw_units(to_raw @ coefficients, variances)
 
-        sizes = _squared_norm(transform @ coefficients) + _squared_norm(coefficients) + 1
-        weights = Floating.of(matrices.diagonal(found.hessian)[:, None], blocks=[0]).sum(0)
-        noise = sizes * (weights * (_SCORE_NOISE / width))
+        noise = _rounding_noise(found, transform @ coefficients, coefficients)
         is_rounded = (noise - dispersion * _MOST_NOISE).is_positive()
         problems = _problems_of_data(design, family, count, basis)
         if not isinstance(family, Gaussian):
             problems += _problems_of_fit(design, family, found, transform, dispersion)
         return problems, [params, variances.where(logic.invert(is_rounded)), is_rounded, count]
+
+
+def _rounding_noise(found: irls.Solution, of_scores: Floating, of_basis: Floating) -> Floating:
+    """The variance that rounding adds to a coefficient, over its entry in the inverse Hessian.
+
+    The columns' rounding counts most where the weights are large, and the residuals' where small.
+    """
+    weights, inverses = (
+        Floating.of(matrices.diagonal(each)[:, None], blocks=[0]).sum(0)
+        for each in (found.hessian, found.inverse)
+    )
+    sizes = _squared_norm(of_scores) + _squared_norm(of_basis) + 1
+    in_columns = sizes * (weights * (4.0**-scores.SCORE.scale / 6 / of_basis.shape[0]))
+    return in_columns + inverses * (4.0**-MEAN.scale / 3)
 
 
 def _problems_of_data(

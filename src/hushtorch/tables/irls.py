@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from hushtorch.ring.bilinear import Matmul
 from hushtorch.tables import scores
-from hushtorch.tables.families import LINEAR, Family
+from hushtorch.tables.families import LINEAR, MEAN, Family
 from hushtorch.tables.floating import halves
 from hushtorch.tables.scores import SCORE
 from hushtorch.tensors.functions import matrices
@@ -70,7 +70,7 @@ def solve(q: Value, family: Family, offset: Value | None, is_used: Value, steps:
         residuals = logic.select(is_used, subtract(family.outcome, mean))
         if not done:  # The start is not a combination of the columns, so this step fits it too.
             missing = subtract(predictor, offset or 0)
-            weighted = product_in(LINEAR, product_in(LINEAR, missing, root), root)
+            weighted = product_in(MEAN, product_in(MEAN, missing, root), root)
             residuals = add(residuals, weighted)
         gradient = _times(q.movedim(0, 1), residuals, _GRADIENT)
         weighted = product_in(SCORE, q, checks.bounded(root, 1.001))
