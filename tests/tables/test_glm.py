@@ -90,7 +90,11 @@ def hard_cases():
     frame["wealth"] = random.lognormal(10, 2.5, 4000)
     frame["site"] = random.choice([*"abcdefghijkl"], 4000)
     cases = {
-        "wide, rare": ("binomial", "x + site + group", random.logistic(size=4000) < 2 * x - 6 + 6 * group),
+        "wide, rare": (
+            "binomial",
+            "x + site + group",
+            random.logistic(size=4000) < 2 * x - 6 + 6 * group,
+        ),
         "wide counts": (
             "poisson",
             "x + site + group",

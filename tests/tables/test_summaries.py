@@ -130,3 +130,13 @@ def test_a_question_that_cannot_work_is_refused(ask, message):
     table = shared(pd.DataFrame({"x": [1.5, 2.5], "job": ["a", "b"]}), schema=SCHEMA)
     with pytest.raises(sy.UsageError, match=message):
         ask(table)
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_categories_are_sorted_unless_their_order_has_a_meaning(is_ordered):
+    levels, frame = ["low", "high"], pd.DataFrame({"dose": ["high", "low", "low"]})
+    field = {"name": "dose", "categories": levels, "categoriesOrdered": is_ordered}
+    declared = frame.astype(pd.CategoricalDtype(levels)) if is_ordered else frame
+    expected = [*declared.groupby("dose", observed=True).size().items()]
+    for table in (shared(frame, schema={"fields": [field]}), shared(declared)):
+        assert [*table.groupby("dose").size().items()] == expected

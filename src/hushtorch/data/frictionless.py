@@ -43,6 +43,7 @@ class FieldDescriptor(msgspec.Struct, rename="camel"):
     format: str = "default"
     constraints: Constraints = msgspec.field(default_factory=Constraints)
     categories: list[Scalar | Labelled] | None = None
+    categories_ordered: bool = False
     missing_values: list[Scalar | Labelled] | None = None
     decimal_char: Literal[".", ","] | None = None
     group_char: str | None = None
@@ -95,7 +96,7 @@ def checked(content: Any, kind: type[_Struct], origin: str) -> _Struct:
             "`hushtorch schema FILE` prints."
         ) from None
     known = kind.__struct_encode_fields__
-    for key in sorted(set(content) - {*known, "foreignKeys", "categoriesOrdered", "rdfType"}):
+    for key in sorted(set(content) - {*known, "foreignKeys", "rdfType"}):
         if key in Constraints.__struct_encode_fields__:
             raise DataError(f'{origin}: "{key}" belongs in a field\'s "constraints". Move it.')
         if close := difflib.get_close_matches(key, known, 1, cutoff=0.8):

@@ -65,6 +65,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         minimum: The least value allowed. A date's is in days since 1970-01-01.
         maximum: The greatest.
         notation: How the values are written.
+        is_ordered: Whether the order of the levels has a meaning.
     """
 
     name: str
@@ -74,6 +75,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     minimum: float | None = None
     maximum: float | None = None
     notation: Notation = Notation()
+    is_ordered: bool = False
 
     def shown(self, value: float | None) -> str:
         """A value or a bound, as a message gives it."""
@@ -237,7 +239,8 @@ def _field(descriptor: FieldDescriptor, place: str) -> Field:
         return Field(name, kind, (), is_required, minimum, maximum, notation)
     codes, names = tuple(levels), tuple(levels.values())
     notation = replace(notation, codes=codes * (codes != names), has_numeric_codes=kind != "text")
-    return Field(name, "category", names, is_required, notation=notation)
+    is_ordered = descriptor.categories_ordered
+    return Field(name, "category", names, is_required, notation=notation, is_ordered=is_ordered)
 
 
 def _notation(descriptor: FieldDescriptor, kind: Kind, place: str) -> Notation:

@@ -15,6 +15,7 @@ from hushtorch.runtime.coordinator.rpc import RpcClient
 from hushtorch.runtime.coordinator.trace import refuse_while_tracing
 from hushtorch.runtime.joining import JOIN, JoinReply, JoinRequest, Side
 from hushtorch.tables.rows import as_tensor
+from hushtorch.tables.sharing import hosts_of, roles_for
 from hushtorch.tables.table import SharedTable
 from hushtorch.tensors.values.backends import SharedBackend, Shares
 from hushtorch.tensors.values.value import EXACT, Value
@@ -32,12 +33,12 @@ def join(
 ) -> SharedTable:
     """See `Cluster.join`."""
     refuse_while_tracing("join()")
-    catalogues = [cluster.catalogue(tag) for tag in tags]
+    catalogues = [hosts_of(cluster, tag) for tag in tags]
     owners = _owners(tags, [[*each] for each in catalogues], owners)
     listings = [found[owner] for found, owner in zip(catalogues, owners, strict=True)]
     left, right = map(_side, owners, listings, _keys(owners, listings, keys))
     schemas = _told_apart([*map(_fields, listings)], suffixes)
-    group = _group(cluster, listings)
+    group = Group.of(*roles_for(cluster, listings))
     results = [Shares(next_number(), group.network, group.roles) for _ in tags]
     request = JoinRequest((left, right), group.roles, (results[0].id, results[1].id))
     reply, *_ = RpcClient(group.network).call(JOIN, request, request.parties, JoinReply)
@@ -57,12 +58,6 @@ def join(
 def _owners(
     tags: tuple[str, str], hosts: Sequence[list[str]], named: Sequence[str] | None
 ) -> Sequence[str]:
-    for tag, found in zip(tags, hosts, strict=True):
-        if not found:
-            raise DataError(
-                f"no worker of the cluster hosts data as {tag!r}. Ask the owners for the name or "
-                "a tag that their configs give it."
-            )
     if named is None:
         if tags[0] == tags[1] and len(hosts[0]) == 2:
             return hosts[0]
@@ -137,16 +132,3 @@ def _told_apart(sides: Sequence[list[Field]], suffixes: Sequence[str]) -> list[S
             'as suffixes=("_left", "_right").'
         )
     return [Schema(tuple(fields)) for fields in renamed]
-
-
-def _group(cluster: Any, listings: Sequence[Any]) -> Group:
-    """The cluster file's holders and dealer, or else those that an owner's config names."""
-    named = next((each for each in listings if each.holders and each.dealer), None)
-    holders = cluster.holders or [cluster[name] for name in (named.holders if named else ())]
-    dealer = cluster.dealer or (named and cluster[named.dealer])
-    if not holders or dealer is None:
-        raise UsageError(
-            "a join needs holders, and a dealer that owns neither table. Name them in the cluster "
-            'file, as in holders = ["north", "south"] and dealer = "dealer".'
-        )
-    return Group.of(holders, dealer)

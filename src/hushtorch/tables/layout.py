@@ -21,7 +21,7 @@ from hushtorch.ring.encoding import RANGE_BITS
 from hushtorch.tables.floating import BITS
 
 Word: TypeAlias = tuple[str, Literal["whole", "fraction", "present"]]
-LARGEST = 2 ** (RANGE_BITS - 1)
+LARGEST = 1 << RANGE_BITS - 1
 _SMALLEST = 1e-10
 """A column whose values are all smaller would keep fewer than seven digits."""
 

@@ -79,7 +79,9 @@ class Rows:
         """The values that a column can have, as pandas would show them."""
         field = self.field(name)
         if field.kind == "category":
-            return sorted(map(int, field.levels)) if has_numbers(field) else [*field.levels]
+            if has_numbers(field):
+                return sorted(map(int, field.levels))
+            return [*field.levels] if field.is_ordered else sorted(field.levels)
         if field.kind == "boolean":
             return [False, True]
         values: Sequence[float] | None = (self.values or {}).get(name)

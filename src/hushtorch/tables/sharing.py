@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from hushtorch.data.matching import require_same_schema
 from hushtorch.data.schema import Schema, SchemaLike
@@ -61,7 +62,10 @@ def share_table(
         for field in table.schema.fields
         if field.kind in ("number", "integer", "date")
     }
-    return SharedTable(table.schema, words, values)
+    fields = table.schema.fields
+    if schema is None:  # The levels are then sorted, or in the order of a DataFrame's Categorical.
+        fields = tuple(replace(field, is_ordered=True) for field in fields)
+    return SharedTable(Schema(fields), words, values)
 
 
 def words_tag(name: str, split: str) -> str:
@@ -74,19 +78,14 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None, split: st
     require_extra("tables", "pandas")
     if split not in ("train", "test"):
         raise UsageError(f'split must be "train" or "test", not {split!r}')
-    listings = cluster.catalogue(tag)
-    if split == "test" and listings:
+    listings = hosts_of(cluster, tag)
+    if split == "test":
         listings = {owner: each for owner, each in listings.items() if each.has_test}
         if not listings:
             raise DataError(f"no owner's config gives {tag!r} a `test` file")
     if isinstance(owners, str) or (owners is not None and not owners):
         raise UsageError('owners must list their names, as in owners=["north", "south"]')
     names = sorted(listings if owners is None else {getattr(each, "id", each) for each in owners})
-    if not listings:
-        raise DataError(
-            f"no worker of the cluster hosts data as {tag!r}. Ask the owners for the name or a tag "
-            "that their configs give it."
-        )
     for name in names:
         if name not in listings:
             raise DataError(f"{name!r} hosts no data as {tag!r}. Only {listed([*listings])} do.")
@@ -96,16 +95,38 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None, split: st
     schema = schemas[names[0]]
     require_same_schema(schemas)
     _require_words(schema, repr(tag))
-    if len(cluster.holders) < 2 or cluster.dealer is None:
-        raise UsageError("the cluster file must name two or more holders and a dealer")
-
+    holders, dealer = roles_for(cluster, [listings[name] for name in names])
     parts, order = [], word_names(schema.fields)
     for name in names:
         (pointer,) = cluster[name].search(words_tag(listings[name].name, split))
-        words = get(share(pointer, *cluster.holders, crypto_provider=cluster.dealer))
+        words = get(share(pointer, *holders, crypto_provider=dealer))
         own = word_names(schemas[name].fields)
         parts.append(words if own == order else words[:, [*map(own.index, order)]])
     return SharedTable(schema, torch.cat(parts))
+
+
+def hosts_of(cluster: Any, tag: str) -> dict[str, Any]:
+    """The listing of each owner who hosts it."""
+    listings: dict[str, Any] = cluster.catalogue(tag)
+    if not listings:
+        raise DataError(
+            f"no worker of the cluster hosts data as {tag!r}. Ask the owners for the name or a tag "
+            "that their configs give it."
+        )
+    return listings
+
+
+def roles_for(cluster: Any, listings: Sequence[Any]) -> tuple[Sequence[Party], Party]:
+    """The cluster file's holders and dealer, or else those that an owner's config names."""
+    named = next((each for each in listings if each.holders and each.dealer), None)
+    holders = cluster.holders or [cluster[name] for name in (named.holders if named else ())]
+    dealer = cluster.dealer or (named and cluster[named.dealer])
+    if not holders or dealer is None:
+        raise UsageError(
+            "a table needs holders and a dealer. Name them in the cluster file, as in "
+            'holders = ["north", "south"] and dealer = "dealer".'
+        )
+    return holders, dealer
 
 
 def _require_words(schema: Schema, subject: str) -> None:
