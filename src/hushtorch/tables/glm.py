@@ -25,6 +25,7 @@ from hushtorch.wording import listed
 
 _SMALL_STEP = 0.01
 """A step's change to the predictor, as a norm over all rows. Under separation it stays above 1."""
+_LOST_STEP = 0.05
 _SMALL_DECREMENT = 0.01
 """A step's squared length in standard errors. What is left after it is far less."""
 _MOST_NOISE = 0.003**2
@@ -35,6 +36,14 @@ class _Problem(NamedTuple):
     bits: Value
     message: str
     """With {} for the names of the terms whose bits are set, if there is one for each."""
+
+
+class _RoundingNoise(NamedTuple):
+    """The variance that rounding adds to the fit."""
+
+    in_errors: Floating
+    """In squared standard errors, times the dispersion."""
+    in_step: Floating
 
 
 def glm(
@@ -126,25 +135,26 @@ def _fit(
         params, variances = family.in_raw_units(to_raw @ coefficients, variances)
 
         noise = _rounding_noise(found, transform @ coefficients, coefficients)
-        is_rounded = (noise - dispersion * _MOST_NOISE).is_positive()
+        is_rounded = (noise.in_errors - dispersion * _MOST_NOISE).is_positive()
         problems = _problems_of_data(design, family, count, basis)
         if not isinstance(family, Gaussian):
-            problems += _problems_of_fit(design, family, found, transform, dispersion)
+            problems += _problems_of_fit(design, family, found, transform, dispersion, noise)
         return problems, [params, variances.where(logic.invert(is_rounded)), is_rounded, count]
 
 
-def _rounding_noise(found: irls.Solution, of_scores: Floating, of_basis: Floating) -> Floating:
-    """The variance that rounding adds to a coefficient, over its entry in the inverse Hessian.
-
-    The columns' rounding counts most where the weights are large, and the residuals' where small.
-    """
+def _rounding_noise(
+    found: irls.Solution, of_scores: Floating, of_basis: Floating
+) -> _RoundingNoise:
+    """Rounding moves the predictor, which counts where weights are large, and the gradient."""
     weights, inverses = (
         Floating.of(matrices.diagonal(each)[:, None], blocks=[0]).sum(0)
         for each in (found.hessian, found.inverse)
     )
-    sizes = _squared_norm(of_scores) + _squared_norm(of_basis) + 1
-    in_columns = sizes * (weights * (4.0**-scores.SCORE.scale / 6 / of_basis.shape[0]))
-    return in_columns + inverses * (4.0**-MEAN.scale / 3)
+    in_scores, in_residuals = 4.0**-scores.SCORE.scale / 6, 4.0**-MEAN.scale / 3
+    in_predictor = (_squared_norm(of_scores) + _squared_norm(of_basis) + 1) * in_scores
+    in_gradient = _squared_norm(Floating.of(found.residuals, blocks=[0])) * in_scores + in_residuals
+    in_errors = in_predictor * (weights / of_basis.shape[0]) + in_gradient * inverses
+    return _RoundingNoise(in_errors, in_gradient * (inverses * inverses))
 
 
 def _problems_of_data(
@@ -176,7 +186,12 @@ def _problems_of_data(
 
 
 def _problems_of_fit(
-    design: Design, family: Family, found: irls.Solution, transform: Floating, dispersion: Floating
+    design: Design,
+    family: Family,
+    found: irls.Solution,
+    transform: Floating,
+    dispersion: Floating,
+    noise: _RoundingNoise,
 ) -> list[_Problem]:
     step = Floating.of(found.step)
     decrement = (step * Floating.of(found.gradient)).sum(0)
@@ -184,6 +199,8 @@ def _problems_of_fit(
     failures = [
         is_rising,
         (_squared_norm(step) - _SMALL_STEP**2).is_positive(),
+        # Under separation the steps do end, once the weights are down to rounding.
+        (noise.in_step - _LOST_STEP**2).is_positive(),
         _any(logic.invert(found.has_weight)[:, None]),
     ]
     if isinstance(family, Poisson):

@@ -45,6 +45,7 @@ class Solution:
     predictor: Value
     step: Value
     """The last one. The fields below are from just before it."""
+    residuals: Value
     gradient: Value
     hessian: Value
     inverse: Value
@@ -83,7 +84,9 @@ def solve(q: Value, family: Family, offset: Value | None, is_used: Value, steps:
         step = primitives.total(terms, [1], keepdim=True)
         coefficients = add(coefficients, step)
         predictor = add(_times(q, coefficients, LINEAR), offset or 0)
-    return Solution(coefficients, predictor, step, gradient, hessian, inverse, has_weight)
+    return Solution(
+        coefficients, predictor, step, residuals, gradient, hessian, inverse, has_weight
+    )
 
 
 @checks.proven()
