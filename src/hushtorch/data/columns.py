@@ -2,8 +2,8 @@
 
 import datetime
 import numbers
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, NoReturn, Self, TypeAlias
@@ -37,6 +37,7 @@ class Column:
     """Among strings, those that were stored as numbers."""
     levels: tuple[str, ...] | None = None
     """The categories that a DataFrame declares."""
+    _masks: dict[frozenset[str], Mask] = field(default_factory=dict, init=False)
 
     @classmethod
     def of_series(cls, series: Any, title: str, row_place: Place) -> Self:
@@ -86,7 +87,9 @@ class Column:
         """The rows that are empty, or hold one of these."""
         if not self.is_text and not any(text[-1:].isdigit() for text in texts):
             return as_mask(self.values.is_null())
-        return as_mask(pc.is_in(self.text, pa.array(["", *texts])))
+        if (key := frozenset(texts)) not in self._masks:
+            self._masks[key] = as_mask(pc.is_in(self.text, pa.array(["", *texts])))
+        return self._masks[key]
 
     def matching(self, pattern: str) -> Mask:
         """The rows in which RE2 finds the pattern."""
@@ -140,10 +143,6 @@ def cell_text(value: Any) -> str:
         case datetime.datetime():
             return value.isoformat(" ").removesuffix(" 00:00:00")
     return str(value)
-
-
-def joined(pieces: Sequence[Any]) -> Any:
-    return pa.concat_arrays(pieces) if pieces else pa.array([], pa.string())
 
 
 def _numbers(series: Any) -> Any:

@@ -150,7 +150,7 @@ class Encoding(msgspec.Struct, frozen=True, omit_defaults=True):
 class EncodedRows:
     """Rows that are encoded as they are taken, so that one-hot inputs need no memory until then.
 
-    `raw` is float64, with a column for each field, NaN in a gap, and a category as its index.
+    `raw` has a column of floats for each field, with NaN in a gap, and a category as its index.
     """
 
     def __init__(self, encoding: Encoding, raw: Tensor) -> None:
@@ -166,13 +166,14 @@ class EncodedRows:
         return len(self._raw)
 
     def take(self, indices: Tensor) -> Tensor:
-        return self.exact(indices).to(torch.float32)
+        return (self._raw[indices] if self._is_plain else self.exact(indices)).to(torch.float32)
 
     def exact(self, indices: Tensor | slice) -> Tensor:
         """As float64."""
+        rows = self._raw[indices].to(torch.float64)
         if self._is_plain:
-            return self._raw[indices]
-        rows = self._raw[indices][..., self._columns]
+            return rows
+        rows = rows[..., self._columns]
         gaps = rows.isnan()
         inputs = torch.where(self._levels < 0, self._fills.where(gaps, rows), rows == self._levels)
         return torch.where(self._flags, gaps, inputs)

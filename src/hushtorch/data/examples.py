@@ -1,5 +1,6 @@
 """What `load` returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -66,7 +67,9 @@ class Examples(Dataset[tuple[Tensor, Tensor] | Tensor]):
             The inputs, and the labels or None. Class numbers are int64.
         """
         chosen = self.subset(indices)
-        read = self._inputs.exact if isinstance(self._inputs, EncodedRows) else self._inputs.take
+        read: Callable[[Tensor], Tensor] = self._inputs.take
+        if dtype == torch.float64 and isinstance(self._inputs, EncodedRows):
+            read = self._inputs.exact
         labels = chosen.labels
         if labels is not None and labels.is_floating_point():
             labels = labels.to(dtype)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from hushtorch.data.columns import Column
 from hushtorch.data.decimals import is_number, parse
 from hushtorch.data.gaps import NUMBER_GAPS
-from hushtorch.data.layout import looks_like_a_date
+from hushtorch.data.headers import looks_like_a_date
 from hushtorch.data.numeric import DecimalMark, read_numbers
 from hushtorch.errors import DataError, DataWarning
 

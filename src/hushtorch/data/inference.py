@@ -17,7 +17,7 @@ from hushtorch.data.columns import Column
 from hushtorch.data.dates import date_format
 from hushtorch.data.decimals import is_number
 from hushtorch.data.gaps import GAPS, NUMBER_GAPS
-from hushtorch.data.layout import looks_like_a_date
+from hushtorch.data.headers import looks_like_a_date
 from hushtorch.data.numeric import CURRENCIES
 from hushtorch.data.schema import Field, Kind, Notation, tidy
 

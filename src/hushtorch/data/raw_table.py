@@ -2,32 +2,30 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice, tee
+from itertools import tee
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hushtorch.data import table_files
 from hushtorch.data.casting import bare, cast
 from hushtorch.data.cells import SAMPLE_ROWS, Row, TextRows, sample_of
-from hushtorch.data.columns import Column, as_mask, cell_text, joined, stored_among, trimmed
+from hushtorch.data.columns import Column, cell_text
 from hushtorch.data.encoding import TypedColumn
 from hushtorch.data.footers import rows_of_data
-from hushtorch.data.layout import NoRowsError, TableLayout
+from hushtorch.data.layout import TableLayout
 from hushtorch.data.numeric import DecimalMark, decimal_mark
 from hushtorch.data.parts import Place, RowNumbers, reading
 from hushtorch.data.schema import Field, Schema, tidy
 from hushtorch.data.sheets import read_sheet
 from hushtorch.data.table_options import TableOptions
+from hushtorch.data.transposing import columns_of
 from hushtorch.errors import DataError, UsageError
 from hushtorch.wording import listed
-
-_CHUNK_CELLS = 50_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,6 @@ class RawTable:
     """Its `used` columns leave out those that are dropped."""
     columns: list[Column]
     """One for each of the layout's names."""
-    place: Place
     decimal: str | None
     points_are_decimal: bool
     ends_a_line: bool = True
@@ -47,6 +44,10 @@ class RawTable:
 
     def __len__(self) -> int:
         return len(self.columns[0])
+
+    @property
+    def place(self) -> Place:
+        return self.columns[0].row_place
 
     def without(self, *dropped: int) -> Self:
         used = [at for at in self.layout.used if at not in dropped]
@@ -153,7 +154,7 @@ def _from_frame(frame: Any, origin: str, options: TableOptions, *, keeps_index: 
             Column.of_series(series, layout.column(at), place)
             for at, (_, series) in enumerate(frame.items())
         ]
-    return RawTable(layout, columns, place, options.decimal, points_are_decimal=True)
+    return RawTable(layout, columns, options.decimal, points_are_decimal=True)
 
 
 def _from_rows(
@@ -162,63 +163,8 @@ def _from_rows(
     head, rows = tee(rows)
     layout = TableLayout.of(origin, sample_of(head), options.label, options.known_names)
     del head  # Or `tee` would keep every row for it.
-    rows, width = islice(rows, layout.first_row - 1, None), len(layout.names)
-    chunks, number = [], layout.first_row
-    while chunk := list(islice(rows, max(_CHUNK_CELLS // width, 200))):
-        chunks.append(_Chunk.of(chunk, number, layout, is_sheet))
-        number += len(chunk)
-    numbers = np.concatenate([chunk.numbers for chunk in chunks])
-    if not len(numbers):
-        raise NoRowsError(f"{origin} has no rows of data")
-
-    def place(index: int) -> str:
-        return f"{origin}, row {numbers[index]}"
-
-    columns = []
-    for at in range(width):
-        # Each piece is let go as it is joined, so that the text is never held twice.
-        text = joined([chunk.columns.pop(at) for chunk in chunks])
-        stored = np.concatenate([chunk.stored[at] for chunk in chunks]) if is_sheet else None
-        columns.append(Column(text, layout.column(at), place, stored))
-    lengths = np.concatenate([chunk.lengths for chunk in chunks])
-    return RawTable(layout, columns, place, options.decimal, False, lengths=lengths)
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    """Some rows as Arrow columns, without blank rows and repeats of the header."""
-
-    numbers: NDArray[np.int64]
-    lengths: NDArray[np.int32]
-    columns: dict[int, Any]
-    stored: list[NDArray[np.bool_]]
-
-    @classmethod
-    def of(cls, rows: list[list[str]], first: int, layout: TableLayout, is_sheet: bool) -> Self:
-        width, lengths = len(layout.names), np.fromiter(map(len, rows), np.int32)
-        flat = [*chain.from_iterable(rows), ""]  # The last is what a short row gets.
-        cells, starts = trimmed(flat), np.cumsum(lengths) - lengths
-        filled = np.flatnonzero(pc.binary_length(cells).to_numpy())
-        owners = np.repeat(np.arange(len(rows)), lengths)[filled]
-        if (is_extra := filled - starts[owners] >= width).any():
-            row = owners[is_extra.argmax()]
-            count = filled[owners == row][-1] - starts[row] + 1
-            raise DataError(
-                f"{layout.origin}, row {first + row} has {count} cells, and the table has {width} "
-                "columns. Name every column, and put quotation marks around a cell that holds the "
-                "separator."
-            )
-        positions = np.arange(width)[:, None]
-        indices = np.where(positions < lengths, starts + positions, len(flat) - 1)
-        is_kept = np.bincount(owners, minlength=len(rows)) > 0
-        if layout.header is not None:  # Files that were joined end to end repeat it.
-            names = trimmed(layout.header.cells)
-            suspects = np.flatnonzero(as_mask(pc.equal(cells.take(indices[-1]), names[-1])))
-            is_kept[[row for row in suspects if cells.take(indices[:, row]).equals(names)]] = False
-        indices = indices[:, is_kept]
-        stored = list(stored_among(flat)[indices]) if is_sheet else []
-        columns = {at: cells.take(each) for at, each in enumerate(indices)}
-        return cls(first + np.flatnonzero(is_kept), lengths[is_kept], columns, stored)
+    columns, lengths = columns_of(rows, layout, is_sheet=is_sheet)
+    return RawTable(layout, columns, options.decimal, points_are_decimal=False, lengths=lengths)
 
 
 def _without_footer(table: RawTable, options: TableOptions) -> RawTable:

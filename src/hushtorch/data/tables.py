@@ -24,6 +24,7 @@ from hushtorch.data.table_options import TableOptions
 from hushtorch.errors import DataError, DataWarning
 from hushtorch.wording import counted, listed
 
+Matrix = NDArray[np.floating[Any]]
 _EXACT_FLOAT32 = 2**24
 _with = msgspec.structs.replace
 
@@ -96,7 +97,7 @@ def _names(selection: Selection, encoding: Encoding) -> tuple[str, ...] | None:
 
 def _read(
     selection: Selection, encoding: Encoding, options: TableOptions
-) -> tuple[NDArray[np.float64], torch.Tensor | None]:
+) -> tuple[Matrix, torch.Tensor | None]:
     """The features as `EncodedRows` holds them, and the labels of a regression."""
     table, described = selection.table, _described(selection, options)
     own = [
@@ -107,13 +108,17 @@ def _read(
     if (label := selection.label) is not None and options.task == "regression":
         target = [(label, _target_field(table, label, described.get(label)))]
     typed = table.typed([*own, *target])
-    rows = np.empty((len(table), len(own)))
+    rows: Matrix = np.empty((len(table), len(own)), np.float32)
     for position, ((at, field), wanted) in enumerate(zip(own, encoding.fields, strict=True)):
-        rows[:, position] = _conformed(table.columns[at], next(typed), field, wanted, encoding)
-    for (at, _), (values, gaps) in zip(target, typed, strict=True):
-        table.columns[at].require_none(gaps, MISSING_LABEL)
-        return rows, torch.from_numpy(_within_float32(table.columns[at], values.astype(float)))
-    return rows, None
+        values = _conformed(table.columns[at], next(typed), field, wanted, encoding)
+        if not np.array_equal(values.astype(rows.dtype), values, equal_nan=True):
+            rows = rows.astype(np.float64)  # Only if it must, as pixels and counts fit in half.
+        rows[:, position] = values
+    if not target:
+        return rows, None
+    column, (values, gaps) = table.columns[target[0][0]], next(typed)
+    column.require_none(gaps, MISSING_LABEL)
+    return rows, torch.from_numpy(_within_float32(column, values.astype(np.float64)))
 
 
 def _target_field(table: RawTable, at: int, field: Field | None) -> Field:
@@ -185,14 +190,16 @@ def _within_float32(column: Column, values: NDArray[np.float64]) -> NDArray[np.f
     return values
 
 
-def _means(matrices: list[NDArray[np.float64]]) -> tuple[float, ...]:
+def _means(matrices: list[Matrix]) -> tuple[float, ...]:
     """Of each column, over all the matrices. It is 0 for a column with no values."""
     known = [~np.isnan(each) for each in matrices]
-    sums = sum(each.sum(0, where=mask) for each, mask in zip(matrices, known, strict=True))
+    sums = sum(
+        each.sum(0, np.float64, where=mask) for each, mask in zip(matrices, known, strict=True)
+    )
     return tuple((sums / np.maximum(sum(mask.sum(0) for mask in known), 1)).tolist())
 
 
-def _warn_of_rounding(selection: Selection, rows: NDArray[np.float64]) -> None:
+def _warn_of_rounding(selection: Selection, rows: Matrix) -> None:
     for position in np.flatnonzero(np.fmax.reduce(rows) > _EXACT_FLOAT32).tolist():
         values = rows[~np.isnan(rows[:, position]), position]
         distinct = np.unique(values)
