@@ -76,6 +76,7 @@ nav:
       - flags.md
       - models.md
       - data.md
+      - schemas.md
       - clients.md
       - federated-options.md
       - algorithms.md

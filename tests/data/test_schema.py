@@ -174,6 +174,7 @@ def test_a_draft_fits_its_table_and_shows_no_ones_values(tmp_path, capsys):
         {
             "patient_id": 700 + np.arange(60) // 2,
             "surname": [f"Secret{n // 2 * 3 + n % 2}" for n in range(60)],
+            "person": [f"P{n // 6:03}" for n in range(60)],
             "income": random.uniform(18_250, 93_417, 60).round(2),
             "age": [20, 90, *random.integers(21, 90, 58)],
             "change": random.uniform(-0.031, 0.024, 60),
@@ -186,14 +187,14 @@ def test_a_draft_fits_its_table_and_shows_no_ones_values(tmp_path, capsys):
     assert not main(["schema", str(path)])
     out, err = capsys.readouterr()
     schema = data.Schema.of(json.loads(out))
-    ranges = {f.name: (f.shown(f.minimum), f.shown(f.maximum)) for f in schema.fields[2:6]}
+    ranges = {f.name: (f.shown(f.minimum), f.shown(f.maximum)) for f in schema.fields[3:7]}
     assert ranges == {
         "income": ("10000", "100000"),
         "age": ("10", "100"),
         "change": ("-0.04", "0.03"),
         "born": ("1945-01-01", "1970-01-01"),
     }
-    assert (schema["patient_id"].kind, schema["surname"].kind) == ("text", "text")
+    assert [field.kind for field in schema.fields[:3]] == ["text"] * 3
     assert (schema["ward"].levels, schema["label"].levels) == (("A", "B", "rare"), ("0", "1", "2"))
     assert "Secret" not in out and "fewer than 5 rows of 'rare'" in err
     assert len(read_table(path, schema=schema)) == 60

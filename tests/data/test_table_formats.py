@@ -1,6 +1,7 @@
 """The same table reads alike from text in any encoding, Excel, Parquet and a DataFrame."""
 
 import datetime
+import pickle
 import subprocess
 import sys
 
@@ -100,9 +101,16 @@ def test_a_damaged_file_is_named(name, table):
         data.load(table("a,b\n1,2\n", name))
 
 
-def test_a_sheet_with_titles_a_total_and_a_note(workbook):
+@pytest.mark.parametrize(
+    "footer",
+    [
+        [["Total", 6.125], [], ["Source: the ward's register"]],
+        [["Sum:", 6.1, 3], ["Mean", 2.04]],
+        [["Total (all wards)", 6.125], [], ["Confidential"]],
+    ],
+)
+def test_a_sheet_with_titles_totals_and_notes(footer, workbook):
     titles = [["Ward report"], ["Exported", datetime.date(2024, 3, 1)], []]
-    footer = [["Total", 6.125], [], ["Source: the ward's register"]]
     path = workbook(Data=[[None, *row] for row in titles + ROWS + footer])
     with pytest.warns(DataWarning, match="row 8: the rows from here on are left out"):
         assert inputs(path) == ROWS_AS_INPUTS
@@ -119,6 +127,28 @@ def test_a_sheet_with_titles_a_total_and_a_note(workbook):
 def test_a_sheets_faults_have_its_row_numbers(last, message, workbook):
     with pytest.raises(DataError, match=message):
         read_table(workbook(Data=[*ROWS, *ROWS[1:3], ["B", 23, "ill"], last]))
+
+
+def test_a_row_that_may_not_be_a_total_is_kept(workbook):
+    assert len(read_table(workbook(Data=[*ROWS, ["Total hip", 2, "ill"]]))) == 4
+    with pytest.warns(DataWarning, match="has the category 'Subtotal'"):
+        assert len(read_table(workbook(Data=[*ROWS, ["Subtotal", 6.125], ROWS[1]]))) == 5
+
+
+def test_formulas_that_were_never_calculated_are_warned_of(workbook):
+    with pytest.warns(DataWarning, match=r"\('b'\) has no values"):
+        data.load(workbook(Data=[["a", "b", "y"], [1, "=2*A2", 0]]))
+
+
+def test_examples_can_go_to_a_loaders_processes(workbook):
+    examples = pickle.loads(pickle.dumps(data.load(workbook(Data=ROWS)).train))
+    assert (examples[1][0].tolist(), examples.place(1)[-5:]) == (ROWS_AS_INPUTS[1], "row 3")
+
+
+def test_a_merged_cell_is_the_value_of_each_of_its_rows(tmp_path):
+    frame = pd.DataFrame(ROWS[1:], columns=ROWS[0]).sort_values("ward")
+    frame.set_index(["ward", "dose"]).to_excel(tmp_path / "t.xlsx", merge_cells=True)
+    assert inputs(tmp_path / "t.xlsx") == [[1, 0, 1.125], [1, 0, 3], [0, 1, 2]]
 
 
 def test_numbers_typed_as_text_beside_stored_ones(workbook):

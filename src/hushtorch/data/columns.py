@@ -27,6 +27,17 @@ class StoredNumber(str):
 
 
 @dataclass(frozen=True, eq=False)
+class RowPlaces:
+    """Says where a row of data is, as a spreadsheet numbers it."""
+
+    origin: str
+    numbers: NDArray[np.int64]
+
+    def __call__(self, index: int) -> str:
+        return f"{self.origin}, row {self.numbers[index]}"
+
+
+@dataclass(frozen=True, eq=False)
 class Column:
     values: Any
     """An Arrow array: of strings with no spaces around them, or of numbers with nulls."""
@@ -100,7 +111,7 @@ class Column:
         return replace(self, values=self.values[kept], stored=stored)
 
     def cell(self, row: int) -> str:
-        return str(self.rows(slice(row, row + 1 or None)).text[0].as_py())
+        return cell_text(self.values[row].as_py())
 
     def place(self, row: int) -> str:
         return f"{self.row_place(row)}, {self.title}"
@@ -134,7 +145,7 @@ def cell_text(value: Any) -> str:
     match value:
         case str() | bool() | np.bool_():
             return str(value)
-        case _ if pd.isna(value) is True:
+        case _ if value is None or pd.isna(value) is True:
             return ""
         case float() | np.floating() if value.is_integer() and abs(float(value)) < EXACT_FLOATS:
             return StoredNumber(int(value))

@@ -66,7 +66,8 @@ def _kind(name: str, column: Column) -> Kind:
         return "text" if distinct == rows and column.matching(r"\d{10}").any() else kind
     is_varied = distinct == rows > 1 or distinct > min(max(rows / 2, 5), _MOST_CATEGORIES)
     is_prose = column.matching(r"@|\S+(\s+\S+){7}").any()
-    return "text" if is_varied or is_prose else kind
+    are_codes = distinct > 5 and (column.matching(r"\d{3}") | gaps).all()
+    return "text" if is_varied or is_prose or are_codes else kind
 
 
 def _details(

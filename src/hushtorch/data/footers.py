@@ -7,16 +7,16 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from hushtorch.data.columns import Column
+from hushtorch.data.columns import Column, RowPlaces
 from hushtorch.data.decimals import is_number, parse
 from hushtorch.data.gaps import NUMBER_GAPS
 from hushtorch.data.headers import looks_like_a_date
 from hushtorch.data.numeric import DecimalMark, read_numbers
+from hushtorch.data.parts import Place
 from hushtorch.errors import DataError, DataWarning
 
-SUMMARY = re.compile(
-    r"((grand |sub)?totals?|sum|mean|average|summe|gesamt|totale?):?", re.IGNORECASE
-)
+TOTAL = re.compile(r"((grand |sub-?)?totals?|summe|gesamt|totale):?", re.IGNORECASE)
+SUMMARY = re.compile(rf"{TOTAL.pattern}|(sum|mean|average):?", re.IGNORECASE)
 _MOST_ROWS = 10
 
 
@@ -64,13 +64,25 @@ def _is_note(columns: Sequence[Column], row: int, known: Collection[str]) -> boo
     is_value = is_number(cell) or looks_like_a_date(cell) or cell in known
     # Two words may be a person's name.
     is_prose = len(cell.split()) > 2 or ": " in cell or cell[0] in "#*("
-    return is_first and is_prose and not is_value and _is_alone(column, cell)
+    is_note = is_prose or _is_under_a_blank(column.row_place, row)
+    return is_first and is_note and not is_value and _is_alone(column, cell)
+
+
+def _is_under_a_blank(place: Place, row: int) -> bool:
+    return isinstance(place, RowPlaces) and place.numbers[row] - place.numbers[row - 1] > 1
 
 
 def _summary_word(columns: Sequence[Column], row: int, known: Collection[str]) -> str | None:
     """The word that starts the row, if it is one like Total and no other row has it."""
     for column, cell in _filled(columns, row)[:1]:
-        if SUMMARY.fullmatch(cell) and cell not in known and _is_alone(column, cell):
+        # "Total (all wards)" is one if it adds up. "Total hip replacement" is a category.
+        is_summary = SUMMARY.fullmatch(cell) or (
+            TOTAL.fullmatch(cell.split()[0])
+            and row > 1
+            and any(is_number(other) for _, other in _filled(columns, row))
+            and _summarises(columns, row, row, or_mean=False)
+        )
+        if is_summary and cell not in known and _is_alone(column, cell):
             return cell
     return None
 

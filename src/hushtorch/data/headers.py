@@ -15,6 +15,7 @@ LABEL_NAMES = (
     {"class"},
     {"y"},
 )  # The surest first.
+_SAMPLE_COLUMNS = 100
 _YEAR = re.compile(r"(19|20)\d\d")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
@@ -69,8 +70,9 @@ def _is_like_the_rows_below(row: Row, below: list[Row], label: str | int | None)
     cells = [cell.strip() for cell in row.cells]
     if not below or label in cells or row.length < _usual_width(below):
         return False
-    columns = [_cells_of(below, at) for at in range(max(len(cells), _usual_width(below)))]
-    cells += [""] * (len(columns) - len(cells))
+    width = min(max(len(cells), _usual_width(below)), _SAMPLE_COLUMNS)
+    columns = [_cells_of(below, at) for at in range(width)]
+    cells = [*cells, *[""] * width][:width]
     pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if column]
     if any(looks_like_a_date(cell) and looks_like_a_date(column[0]) for cell, column in pairs):
         return True

@@ -5,6 +5,7 @@ A column that is mostly numbers or dates is given that type, so that a typo in i
 
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -16,10 +17,12 @@ from hushtorch.data.casting import gaps_in
 from hushtorch.data.columns import Column
 from hushtorch.data.dates import date_format
 from hushtorch.data.decimals import is_number
+from hushtorch.data.footers import TOTAL
 from hushtorch.data.gaps import GAPS, NUMBER_GAPS
 from hushtorch.data.headers import looks_like_a_date
 from hushtorch.data.numeric import CURRENCIES
 from hushtorch.data.schema import Field, Kind, Notation, tidy
+from hushtorch.errors import DataWarning
 
 MOST_LEVELS = 1000
 _SAMPLE_CELLS = 200
@@ -32,6 +35,8 @@ def kind_of(name: str, columns: Sequence[Column]) -> Kind:
     """Number, date, category or text. The columns are one column of one or more files."""
     if any(column.levels is not None for column in columns):
         return "category"
+    if not any(column.is_text for column in columns):
+        return "number"
     cells = _sample(columns)
     if not cells or _is_mostly(cells, _is_numeric) or _are_quantities(cells):
         return "number"
@@ -98,6 +103,9 @@ def _levels(columns: Sequence[Column]) -> tuple[str, ...]:
                     '"categories" if they differ.',
                 )
     is_declared = all(column.levels is not None for column in columns)
+    if total := next((each for each in spellings.values() if TOTAL.fullmatch(each)), None):
+        notice = f"{columns[0].title} has the category {total!r}. If those are sums, delete them."
+        warnings.warn(notice, DataWarning, stacklevel=2)
     return tuple(spellings.values() if is_declared else sorted(spellings.values()))
 
 

@@ -73,6 +73,8 @@ class TableLayout:
         """A column by its name, or by its number from 1. `role` is for the error."""
         if isinstance(column, str) and (found := self.named(column)):
             return self._only(found, "have one name. Give the column's number.")
+        if column and column in self.names:
+            raise self._left_out(str(column))
         if re.fullmatch(r"-?\d+", str(column)) and 0 < abs(number := int(column)) <= len(
             self.names
         ):
@@ -93,6 +95,8 @@ class TableLayout:
         found = []
         for name in columns:
             if not (same := self.named(name)):
+                if name and name in self.names:
+                    raise self._left_out(name)
                 raise DataError(
                     f"{self.origin} has no column {name!r}, which {other} has. "
                     f"The columns are {listed(self.names)}."
@@ -112,6 +116,12 @@ class TableLayout:
         for at in self.used:
             columns.setdefault(tidy(self.names[at]).casefold(), []).append(at)
         return columns
+
+    def _left_out(self, name: str) -> DataError:
+        return DataError(
+            f"{self.origin}: the column {name!r} is needed, but is dropped or is not in the "
+            "schema. Take it out of drop=, or add it to the schema."
+        )
 
     def _only(self, found: list[int], complaint: str) -> int:
         if len(found) > 1:

@@ -130,7 +130,10 @@ def _why_not_a_number(cell: str, decimal: DecimalMark) -> str:
             "Use one mark throughout."
         )
     if re.fullmatch(rf"[{CURRENCIES}-]+ ?[\d.,]+|-?[\d., ]*\d\s*(\w*[^\W\d]|[{CURRENCIES}])", cell):
-        fix = 'Write it with no unit, or have a schema strip units with "bareNumber": false.'
+        fix = (
+            'Write it with no unit. A schema can strip units with "bareNumber": false, or give the '
+            'column "categories".'
+        )
     else:
         fix = (
             'Correct it, or leave the cell empty. A schema can list it in "missingValues", or '

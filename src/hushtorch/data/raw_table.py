@@ -146,7 +146,9 @@ def _from_frame(frame: Any, origin: str, options: TableOptions, *, keeps_index: 
         " ".join(map(cell_text, name)) if isinstance(name, tuple) else cell_text(name)
         for name in frame.columns
     ]
-    head = frame.head(SAMPLE_ROWS).to_numpy(object).tolist()
+    # Only a column with no name is judged by its cells.
+    is_named = all(name.strip() and not name.startswith("Unnamed") for name in names)
+    head = frame.head(1 if is_named else SAMPLE_ROWS).to_numpy(object).tolist()
     body = [Row(1, [*map(cell_text, cells)], len(names)) for cells in head]
     layout, place = TableLayout.under(origin, Row(0, names, len(names)), body), RowNumbers(origin)
     with reading(origin, "a table of numbers, dates and text"):

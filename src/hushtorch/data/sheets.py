@@ -1,5 +1,6 @@
 """Reads a sheet of an Excel workbook as rows of cells, so that it is laid out as a CSV file is."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,13 +24,28 @@ def read_sheet(path: Path, sheet: str | int | None) -> tuple[str, Iterator[list[
         with pd.ExcelFile(path) as book:
             names = book.sheet_names
             name = _default_sheet(path, book) if sheet is None else _chosen(path, names, sheet)
-            rows = _cells(book, name).tolist()
+            cells = _cells(book, name)
+            if book.engine == "openpyxl":
+                _fill_merged(cells, book.book[name])
     origin = f"{path}, sheet {name!r}" if len(names) > 1 else str(path)
-    return origin, ([cell_text(value) for value in row] for row in rows)
+    return origin, ([cell_text(value) for value in row] for row in cells)
 
 
 def _cells(book: Any, name: str, rows: int | None = None) -> Any:
-    return book.parse(name, header=None, dtype=object, na_filter=False, nrows=rows).to_numpy()
+    frame = pd.read_excel(book, name, header=None, dtype=object, na_filter=False, nrows=rows)
+    return frame.to_numpy(copy=True)
+
+
+def _fill_merged(cells: Any, sheet: Any) -> None:
+    """A cell that is merged down several rows is the value of each, and is saved in the first."""
+    from openpyxl.utils import range_boundaries
+
+    # openpyxl lists the merges only if it holds every cell in memory.
+    with sheet._get_source() as source:
+        merges = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', source.read())
+    for merge in merges:
+        column, first, _, last = range_boundaries(merge.decode())
+        cells[first:last, column - 1 : column] = cells[first - 1 : first, column - 1 : column]
 
 
 def _chosen(path: Path, names: list[str], sheet: str | int) -> str:

@@ -81,7 +81,14 @@ def _encoding(selections: Sequence[Selection], schema: Schema | None) -> Encodin
                 f"Leave it out with drop=[{name or first.features[position] + 1!r}] (--drop on "
                 'the command), or list its "categories" in a schema.'
             )
-        fields.append(infer_field(name, columns, kind))
+        fields.append(field := infer_field(name, columns, kind))
+        if not field.is_required and all(gaps_in(each, field).all() for each in columns):
+            warnings.warn(
+                f"{first.origin}, {columns[0].title} has no values. Leave it out with drop= "
+                "(--drop on the command). If it holds formulas, open and save the workbook.",
+                DataWarning,
+                stacklevel=2,
+            )
     return Encoding(tuple(fields), (0.0,) * len(fields), is_inferred=True, label=label or None)
 
 
@@ -108,7 +115,7 @@ def _read(
     if (label := selection.label) is not None and options.task == "regression":
         target = [(label, _target_field(table, label, described.get(label)))]
     typed = table.typed([*own, *target])
-    rows: Matrix = np.empty((len(table), len(own)), np.float32)
+    rows: Matrix = np.zeros((len(table), len(own)), np.float32)
     for position, ((at, field), wanted) in enumerate(zip(own, encoding.fields, strict=True)):
         values = _conformed(table.columns[at], next(typed), field, wanted, encoding)
         if not np.array_equal(values.astype(rows.dtype), values, equal_nan=True):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hushtorch.data.columns import Column, Mask, as_mask, stored_among, trimmed
+from hushtorch.data.columns import Column, Mask, RowPlaces, as_mask, stored_among, trimmed
 from hushtorch.data.layout import NoRowsError, TableLayout
 from hushtorch.errors import DataError
 
@@ -29,10 +29,7 @@ def columns_of(
     numbers = np.concatenate([chunk.numbers for chunk in chunks])
     if not len(numbers):
         raise NoRowsError(f"{layout.origin} has no rows of data")
-
-    def place(index: int) -> str:
-        return f"{layout.origin}, row {numbers[index]}"
-
+    place = RowPlaces(layout.origin, numbers)
     columns = [
         Column(
             pa.concat_arrays([chunk.cells[chunk.span(at)] for chunk in chunks]),
