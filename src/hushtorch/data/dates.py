@@ -19,6 +19,7 @@ _FORMATS = (
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _ISO = re.compile(r"\d{4}-\d\d?(-|$)")
+_ZONE = re.compile(r":.*[-+Z]")
 _IN_A_SCHEMA = "in a schema, which `hushtorch schema FILE` drafts"
 
 
@@ -72,8 +73,10 @@ def _days(cells: Sequence[str], written: str | None) -> NDArray[np.float64]:
         # pandas would also read "today", and a bare year.
         shape = _ISO.match if each == "ISO8601" else re.compile(r"\d").search
         rows = [row for row in np.flatnonzero(np.isnan(days)) if shape(texts[row])]
-        if rows:
-            moments = pd.to_datetime(texts[rows], format=each, errors="coerce", utc=True)
+        # pandas 2 would give a time with no zone that of the one before it.
+        zoned = [row for row in rows if _ZONE.search(texts[row])]
+        for alike in filter(None, [zoned, sorted(set(rows) - set(zoned))]):
+            moments = pd.to_datetime(texts[alike], format=each, errors="coerce", utc=True)
             since = moments.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "us")
-            days[rows] = since / np.timedelta64(SECONDS_A_DAY, "s")
+            days[alike] = since / np.timedelta64(SECONDS_A_DAY, "s")
     return days

@@ -14,7 +14,7 @@ from hushtorch.data.casting import gaps_in
 from hushtorch.data.columns import Column, Mask
 from hushtorch.data.dates import date_format
 from hushtorch.data.encoding import EncodedRows, Encoding, TypedColumn
-from hushtorch.data.inference import found_levels, infer_field, kind_of
+from hushtorch.data.inference import found_levels, infer_field, is_named_as_an_id, kind_of
 from hushtorch.data.parts import LabelColumn, Part
 from hushtorch.data.raw_table import RawTable, open_table
 from hushtorch.data.schema import Field, Notation, Schema
@@ -208,10 +208,10 @@ def _means(matrices: list[Matrix]) -> tuple[float, ...]:
 
 def _warn_of_rounding(selection: Selection, rows: Matrix) -> None:
     for position in np.flatnonzero(np.fmax.reduce(rows) > _EXACT_FLOAT32).tolist():
-        values = rows[~np.isnan(rows[:, position]), position]
-        distinct = np.unique(values)
+        distinct = np.unique(rows[~np.isnan(rows[:, position]), position])
         rounded = distinct.astype(np.float32)
-        is_id = len(distinct) == len(values) or (np.diff(rounded) == 0).any()
+        name = selection.table.layout.names[selection.features[position]]
+        is_id = is_named_as_an_id(name) or (np.diff(rounded) == 0).any()
         if is_id and (distinct == np.floor(distinct)).all() and (rounded != distinct).any():
             warnings.warn(
                 f"{selection.origin}, {selection.column(position).title} has whole numbers that a "
