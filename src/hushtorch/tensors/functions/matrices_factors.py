@@ -37,7 +37,7 @@ from hushtorch.tensors.functions.matrices_scaling import (
     ldexp,
     log_sizes,
 )
-from hushtorch.tensors.functions.reduction import RELATIVE_ERROR, Intervals, Normalised
+from hushtorch.tensors.functions.reduction import Intervals, Normalised
 from hushtorch.tensors.functions.tables import WORKING, Domain, look_up
 from hushtorch.tensors.values import checks, logic, primitives
 from hushtorch.tensors.values.arithmetic import add, real_format, rescale, subtract
@@ -115,22 +115,15 @@ def reflections(q: Value) -> Reflections:
     block, columns, flips = q[:, :size], [], []
     for done in range(size):
         with shared_rounds():
-            column = block[:, :, :1]
-            height, is_negative = primitives.larger(
-                column[:, :1], rescale(column[:, :1], q.format, -1)
-            )
-            columns.append(
-                primitives.padded(
-                    primitives.concatenate([height, column[:, 1:]], 1), [(0, done), (0, 0)]
-                )
-            )
+            corner, below = block[:, :1, :1], block[:, 1:, :1]
+            height, is_negative = primitives.larger(corner, rescale(corner, q.format, -1))
+            column = primitives.concatenate([height, below], 1)
+            columns.append(primitives.padded(column, [(0, done), (0, 0)]))
             flips.append(is_negative[:, 0])
             if done + 1 < size:
-                outer = times(column[:, 1:], block[:, :1, 1:], q.scale)
+                outer = times(below, block[:, :1, 1:], q.scale)
                 outer = add(outer, primitives.select(is_negative, outer), times=-2)
-                inverse = look_up(
-                    height, _over_one_plus, Domain(0, 2), WORKING, RELATIVE_ERROR / 10
-                )
+                inverse = look_up(height, _over_one_plus, Domain(0, 2), WORKING, relative=3e-8)
                 block = subtract(block[:, 1:, 1:], times(outer, inverse, q.scale))
     found = primitives.concatenate(columns, 2)
     with shared_rounds():

@@ -12,6 +12,7 @@ from hushtorch.tensors.rules import (  # noqa: F401
     elementwise,
     functions,
     indexing,
+    linalg_determinants,
     linalg_factors,
     linalg_systems,
     linear,

@@ -1,6 +1,5 @@
-"""Systems, inverses and determinants. One solver serves them all, and their gradients too."""
+"""Systems, least squares and inverses. One solver serves them all, and their gradients too."""
 
-import math
 from typing import Any, TypeAlias
 
 import torch
@@ -9,9 +8,7 @@ from torch import Tensor
 from hushtorch.errors import UnsupportedError
 from hushtorch.ring.words import broadcast_shape
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.functions import inverses, matrices, matrices_factors, matrices_solve
-from hushtorch.tensors.functions.elementary import flag_domain, saturating_exp
-from hushtorch.tensors.functions.matrices_checks import require
+from hushtorch.tensors.functions import inverses, matrices, matrices_solve
 from hushtorch.tensors.operands import ResultSpec, to_operand, to_tensor
 from hushtorch.tensors.rules.linalg_factors import (
     as_batch,
@@ -21,15 +18,13 @@ from hushtorch.tensors.rules.linalg_factors import (
 )
 from hushtorch.tensors.rules.statistics import as_tensor_like, value_of
 from hushtorch.tensors.rules.table import aten, composite_rule, on_values
-from hushtorch.tensors.values import logic, primitives
-from hushtorch.tensors.values.arithmetic import add, real_format, rescale
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.arithmetic import add, real_format
 from hushtorch.tensors.values.layout import contiguous
-from hushtorch.tensors.values.products import multiply
-from hushtorch.tensors.values.value import Format, Value
 from hushtorch.torch_internals import OpOverload
 
-_SOLUTION_BITS, _COEFFICIENT_BITS, _PRODUCT_BITS, _DETERMINANT_BITS = 20, 16, 10, 8
-"""Extra bits. At 20 bits they leave ranges of 4e6, 6.7e7, 4e9 and 1.7e10."""
+_SOLUTION_BITS, _COEFFICIENT_BITS, _PRODUCT_BITS = 20, 16, 10
+"""Extra bits. At 20 bits they leave ranges of 4e6, 6.7e7 and 4e9."""
 _LEAST_TOLERANCE = 1e-14
 """For singular values. A smaller one, as torch's default is, would cut nothing off."""
 
@@ -53,14 +48,14 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor | None, Tensor]:
         op, (a, b, x), (grad,) = ctx.op, ctx.saved_tensors, grads
-        for_b = _solve(op, a.mT, grad)
+        for_b = solve(op, a.mT, grad)
         if not ctx.needs_input_grad[1]:
             return None, None, for_b
         for_a = -_product(op, for_b, x.mT)
         if a.shape[-2] > a.shape[-1]:
-            for_a += _product(op, b - _product(op, a, x), _solve(op, a, for_b).mT)
+            for_a += _product(op, b - _product(op, a, x), solve(op, a, for_b).mT)
         elif a.shape[-2] < a.shape[-1]:
-            for_a += _product(op, _solve(op, a.mT, x), (grad - _product(op, a.mT, for_b)).mT)
+            for_a += _product(op, solve(op, a.mT, x), (grad - _product(op, a.mT, for_b)).mT)
         return None, for_a, for_b
 
 
@@ -100,13 +95,13 @@ def _broadcast(*operands: Tensor) -> list[Tensor]:
     return [each.expand(*batch, *each.shape[-2:]) for each in operands]
 
 
-def _solve(op: OpOverload, a: Tensor, b: Tensor, left: bool = True) -> Tensor:
+def solve(op: OpOverload, a: Tensor, b: Tensor, left: bool = True) -> Tensor:
     """With broadcasting. Unless it is on the `left`, it solves XA = B."""
     if not left:
-        return _solve(op, a.mT, b.mT).mT
+        return solve(op, a.mT, b.mT).mT
     if a.ndim == 2 and b.ndim > 2:  # One factorisation serves the whole batch.
         columns = b.movedim(-2, 0)
-        solved = _solve(op, a, columns.flatten(1))
+        solved = solve(op, a, columns.flatten(1))
         return solved.reshape(-1, *columns.shape[1:]).movedim(0, -2)
     x: Tensor = _Solve.apply(op, *_broadcast(a, b))  # type: ignore[no-untyped-call]
     return x
@@ -117,7 +112,7 @@ def _is_vector(a: Tensor, b: Tensor) -> bool:
     return b.ndim == 1 or b.shape == a.shape[:-1]
 
 
-def _identity(a: Tensor) -> Tensor:
+def identity_like(a: Tensor) -> Tensor:
     return torch.eye(a.shape[-2], dtype=a.dtype)
 
 
@@ -133,14 +128,14 @@ def solve_ex(
     a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False
 ) -> tuple[Tensor, Tensor]:
     op, is_vector = aten.linalg_solve.default, _is_vector(a, b)
-    x = _solve(op, a, b[..., None] if is_vector else b, left)
+    x = solve(op, a, b[..., None] if is_vector else b, left)
     return x[..., 0] if is_vector else x, _count_beside(op, x, 0, torch.int32)
 
 
 @composite_rule(aten.linalg_inv_ex.default)
 def inv_ex(a: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     op = aten.linalg_inv.default
-    x = _solve(op, a, _identity(a))
+    x = solve(op, a, identity_like(a))
     return x, _count_beside(op, x, 0, torch.int32)
 
 
@@ -150,18 +145,18 @@ def solve_triangular(
 ) -> Tensor:
     kept = a.triu(int(unitriangular)) if upper else a.tril(-unitriangular)
     op = aten.linalg_solve_triangular.default
-    return _solve(op, kept + _identity(a) if unitriangular else kept, b, left)
+    return solve(op, kept + identity_like(a) if unitriangular else kept, b, left)
 
 
 @composite_rule(aten.cholesky_solve.default)
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     op, lower = aten.cholesky_solve.default, (factor.mT if upper else factor).tril()
-    return _solve(op, lower.mT, _solve(op, lower, b))
+    return solve(op, lower.mT, solve(op, lower, b))
 
 
 @composite_rule(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
-    return cholesky_solve(_identity(factor), factor, upper)
+    return cholesky_solve(identity_like(factor), factor, upper)
 
 
 @composite_rule(aten.linalg_lstsq.default)
@@ -171,7 +166,7 @@ def lstsq(
     op, is_vector = aten.linalg_lstsq.default, _is_vector(a, b)
     driver, b = (driver or "gelsy").lower(), b[..., None] if is_vector else b
     if rcond is None or rcond < _LEAST_TOLERANCE or driver == "gels":
-        x = _solve(op, a, b)
+        x = solve(op, a, b)
         rank = _count_beside(op, x, min(a.shape[-2:]), torch.int64)
     else:
         x, rank = _truncated_solve(op, a, b, None, torch.tensor(rcond, dtype=torch.float64))
@@ -192,8 +187,8 @@ def pinv(
         return pinv(a.mT, atol, rtol).mT
     op, a = aten.linalg_pinv.default, a.tril() + a.tril(-1).mT if hermitian else a
     if _has_tolerance(atol, rtol):
-        return _truncated_solve(op, a, _identity(a), atol, rtol)[0]
-    return _solve(op, a, _identity(a))
+        return _truncated_solve(op, a, identity_like(a), atol, rtol)[0]
+    return solve(op, a, identity_like(a))
 
 
 @composite_rule(aten.linalg_matrix_rank.atol_rtol_tensor, aten.linalg_matrix_rank.atol_rtol_float)
@@ -230,64 +225,5 @@ def _truncated_solve(
     u, values, vh = torch.linalg.svd(a, full_matrices=False)
     is_kept = _is_above(values.detach(), atol, rtol)
     divisors = torch.where(is_kept, values, 1).diag_embed()
-    x = _solve(op, divisors, _product(op, u.mT, b) * is_kept[..., None])
+    x = solve(op, divisors, _product(op, u.mT, b) * is_kept[..., None])
     return _product(op, vh.mT, x, _result_bits(op)), is_kept.sum(-1)
-
-
-class _Determinant(torch.autograd.Function):
-    """The sign and the logarithm of the size, or else the determinant in the logarithm's place."""
-
-    @staticmethod
-    def forward(ctx: Any, op: OpOverload, a: Tensor) -> tuple[Tensor, Tensor]:
-        with on_values(op, a):
-            value = as_matrices(value_of(a))
-            sign, size = matrices_factors.slogdet(value)
-            format = real_format(value)
-            if op is aten.linalg_det.default:
-                size = multiply(sign, _exp(size, with_spare_bits(format, _DETERMINANT_BITS)))
-            else:
-                size = rescale(size, format)
-            if op is aten.logdet.default:
-                domain = "logdet needs a determinant above zero. Use slogdet."
-                size = flag_domain(size, logic.less(sign, 0), domain)
-            results = [
-                as_tensor_like(each, a, a.shape[:-2]) for each in (rescale(sign, format), size)
-            ]
-        ctx.op = op
-        ctx.save_for_backward(a, results[1])
-        ctx.mark_non_differentiable(results[0])
-        return results[0], results[1]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
-        (a, size), grad = ctx.saved_tensors, grads[1]
-        grad = grad * size if ctx.op is aten.linalg_det.default else grad
-        return None, _solve(ctx.op, a.mT, grad[..., None, None] * _identity(a))
-
-
-def _exp(logarithm: Value, format: Format) -> Value:
-    """A determinant's size, which must neither overflow nor be left with under 8 bits."""
-    size, is_too_large = saturating_exp(logarithm, format)
-    is_too_small = logic.less(logarithm, (8 - format.scale) * math.log(2))
-    problem = "the determinant is too large or too small for fixed point. Use slogdet."
-    return require(size, add(is_too_small, is_too_large or 0), problem)
-
-
-def _determinant(op: OpOverload, a: Tensor) -> tuple[Tensor, Tensor]:
-    results: tuple[Tensor, Tensor] = _Determinant.apply(op, a)  # type: ignore[no-untyped-call]
-    return results
-
-
-@composite_rule(aten.linalg_slogdet.default)
-def slogdet(a: Tensor) -> tuple[Tensor, Tensor]:
-    return _determinant(aten.linalg_slogdet.default, a)
-
-
-@composite_rule(aten.linalg_det.default)
-def det(a: Tensor) -> Tensor:
-    return _determinant(aten.linalg_det.default, a)[1]
-
-
-@composite_rule(aten.logdet.default)
-def logdet(a: Tensor) -> Tensor:
-    return _determinant(aten.logdet.default, a)[1]
