@@ -140,3 +140,8 @@ def test_categories_are_sorted_unless_their_order_has_a_meaning(is_ordered):
     expected = [*declared.groupby("dose", observed=True).size().items()]
     for table in (shared(frame, schema={"fields": [field]}), shared(declared)):
         assert [*table.groupby("dose").size().items()] == expected
+
+
+def test_a_row_in_no_group_leaves_no_trace_in_the_rounding():
+    frame = pd.DataFrame({"g": ["a", None], "x": [0.1, 5e12]})
+    assert_same(shared(frame).groupby("g").sum(), frame.groupby("g").sum(), rtol=1e-14)

@@ -54,8 +54,13 @@ def schema_of(config: DataConfig) -> tuple[Schema, str | None]:
     if config.schema:
         whole = Schema.of(config.schema)
         names = whole.names
-    else:
+    elif config.key_names or config.columns or (config.labelled and isinstance(config.label, str)):
         names = column_names(config.path, **config.reading)
+    else:  # Only a name shows that the first row is a header, and not a record to be published.
+        raise DataError(
+            f"with no schema, the config must name a column of {config.path.name}, as in "
+            'label = "price". If the file has no header, give it one.'
+        )
     label = _label(config, names)
     names = tuple(name for name in names if name not in config.drop)
     roles = [*config.key_names, *filter(None, [label])]

@@ -47,6 +47,8 @@ class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """Whether it uses correlated randomness."""
     caches_openings: ClassVar[bool] = False
     """Whether it keeps and reuses its operands' openings. See Note [Cached openings]."""
+    opens_outcomes: ClassVar[bool] = False
+    """Whether it opens values with no mask. See Note [Opened comparisons]."""
     runs_on_cpu: ClassVar[bool] = False
     """Set where the work is mostly AES, so that moving it to a GPU would gain nothing."""
 

@@ -17,6 +17,10 @@ that, in the same run, in an order that no party knows. So the outcomes are thos
 permutation, and so are the choice of what to compare and the chance that a sort fails. None of
 this rests on anything that the coordinator says about the operands.
 
+It does rest on the holders using one dealing. A holder that was given another command could work
+out how its messages shift each comparison, and the outcomes would then tell it the keys. So under
+a policy the holders first compare their commands. A holder that cheats can still shift them.
+
 A key is *wide* if it leaves no room for its position in 63 bits. The two are then compared apart,
 and one more gate merges the outcomes before any is opened.
 """
@@ -94,7 +98,7 @@ class _Sorting(Primitive, frozen=True):
         "Hamada, Kikuchi, Ikarashi, Chida and Takahashi, Practically Efficient Multi-party Sorting "
         "Protocols from Comparison Sort Algorithms, ICISC 2012"
     )
-    runs_on_cpu = True
+    opens_outcomes = runs_on_cpu = True
 
     holders: Holders
     bits: Annotated[int, msgspec.Meta(ge=1, le=64)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ class SharedGroups:
         names, rows = self._names("sum", lambda kind: kind not in ("category", "date")), self._rows
         with rows.computing("groupby.sum"):
             members = self._members()
-            sums, occurs = reveal(rows.numbers(names)[0].sums_over(members), _any(members))
+            sums, occurs = reveal(self._numbers(names)[0].sums_over(members), _any(members))
         is_whole = [
             rows.kind(name) != "number" and own.abs().max() < _EXACT_SUMS
             for name, own in zip(names, sums.T, strict=True)
@@ -102,7 +103,7 @@ class SharedGroups:
 
         names, rows = self._names("mean", lambda kind: kind != "category"), self._rows
         with rows.computing("groupby.mean"):
-            members, (x, is_present) = self._members(), rows.numbers(names)
+            members, (x, is_present) = self._members(), self._numbers(names)
             counts = scores.dots(members, is_present)
             secret = x.sums_over(members) / Floating.of(counts)
             means, is_defined, occurs = reveal(secret, logic.less(0, counts), _any(members))
@@ -120,7 +121,7 @@ class SharedGroups:
         """
         names, rows = self._names("std", lambda kind: kind not in ("category", "date")), self._rows
         with rows.computing("groupby.std"):
-            members, (x, is_present) = self._members(), rows.numbers(names)
+            members, (x, is_present) = self._members(), self._numbers(names)
             counts = scores.dots(members, is_present)
             sizes = Floating.of(counts)
             secret = scores.squared_deviations(x, is_present, members, sizes) / (sizes - 1)
@@ -131,6 +132,10 @@ class SharedGroups:
         """[rows, groups]"""
         pairs = zip(self._by, self._levels, strict=True)
         return combinations([self._rows.cells(name).one_hot(levels) for name, levels in pairs])
+
+    def _numbers(self, names: list[str]) -> tuple[Floating, Value]:
+        """Without the rows that are in no group, whose sizes would show in the others' rounding."""
+        return replace(self._rows, kept=self._rows.having(*self._by)).numbers(names)
 
     def _names(self, method: str, suits: Callable[[str], bool]) -> list[str]:
         rows, chosen = self._rows, [self._chosen] if isinstance(self._chosen, str) else self._chosen

@@ -11,9 +11,10 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+import msgspec
 from torch import Tensor
 
-from hushtorch.errors import HushError, WorkerError
+from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.protocols import Reveal
 from hushtorch.protocols.alarm import Alarm, alarm_of, combined, with_alarm
 from hushtorch.protocols.dealing import CorrelationSource, Dealer, DealerSource
@@ -85,6 +86,8 @@ class Runner:
                     command, self._transport, roles.dealer, prgs[roles.dealer]
                 )
             else:
+                if domain and command.primitive.opens_outcomes:
+                    yield from self._agree(command, roles)
                 yield from self._run_online(command, roles, prgs, payload)
         except BaseException as error:  # Even on Ctrl-C, the others must not be left waiting.
             self._abandon(command, group, error)
@@ -125,6 +128,19 @@ class Runner:
         if is_ahead:
             for index in range(len(holders)):
                 send(index)  # An empty frame ends what is dealt ahead.
+
+    def _agree(self, command: Run, roles: Roles) -> Pausing[None]:
+        """Raises unless all the holders have this command, and the same preprocessing for it."""
+        ahead = command.preprocessed
+        dealt = None if ahead is None else self._node.preprocessed.get(ahead)
+        own = msgspec.msgpack.encode([command, roles, dealt and dealt.dealt_for])
+        peers = [each for each in roles.holders if each != self._id]
+        for peer in peers:
+            self._transport.send_reply(peer, command.step, own)
+        self._transport.flush()
+        yield
+        if any(self._transport.reply(peer, command.step, bytes) != own for peer in peers):
+            raise PrivacyError("the holders were not all given the same command, so none runs it")
 
     def _source(self, command: Run, roles: Roles, with_dealer: PRG) -> CorrelationSource:
         """Where this holder's correlated randomness comes from: the dealer, live or earlier."""
