@@ -100,6 +100,14 @@ def test_a_regression_reports_and_predicts_in_raw_units(hushtorch, people):
     )
 
 
+def test_a_classifier_is_fine_tuned_for_a_label_in_raw_units(hushtorch, people):
+    hushtorch(f"{CLASSIFY} --public --save m.pt")
+    line = f"{REGRESS} --public --load m.pt"
+    assert hushtorch(f"{line} --label cost --save m.pt").json["rmse"] < people["cost"].std() / 2
+    assert zoo.read_weights("m.pt").encoding.label == "cost"
+    assert "is an input of m.pt" in hushtorch(f"{line} --label income", status=1).err
+
+
 def test_class_weights_are_those_of_torch(hushtorch, table):
     table.write("few.csv", rows=[*range(0, 50, 3), 1, 4, 7, 2])
     rows = [*range(0, 50, 3), 1, 4, 7, 2]

@@ -129,6 +129,14 @@ def test_a_join_trains_a_regression_whose_weights_take_raw_rows(hushtorch):
     assert found == pytest.approx(predicted(hushtorch, PEOPLE.drop(columns="cost")), abs=30)
 
 
+def test_a_run_on_a_join_resumes_with_the_rows_that_it_held_out(hushtorch):
+    line = "train --hosted bank --join shop --epochs 1 --checkpoint joined --predictions out.csv"
+    hushtorch(line)
+    first = pd.read_csv("out.csv")["prediction"].tolist()
+    assert hushtorch(f"{line} --resume").json["training"] is None
+    assert pd.read_csv("out.csv")["prediction"].tolist() == pytest.approx(first, abs=1)
+
+
 def test_fit_reveals_its_auc_with_one_approval_each(parties):
     with sy.connect(parties.cluster_file()) as cluster:
         table, test = cluster.table("patients"), cluster.table("patients", split="test")

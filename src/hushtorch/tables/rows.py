@@ -39,6 +39,8 @@ class Rows:
     kept: Mask = None
     values: Mapping[str, Sequence[float]] | None = None
     """If the script itself shared the table: each numeric column's distinct values, in order."""
+    is_shuffled: bool = False
+    """Whether making the table again would give its rows in another order, as a join does."""
 
     def field(self, name: str) -> Field:
         return self.stored(name).field

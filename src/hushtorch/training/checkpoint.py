@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from hushtorch.errors import DataError, RangeError, UsageError
 from hushtorch.tensors.saving import delete_save, has_save, load, save
+from hushtorch.training.placement import Placement
 from hushtorch.workers import Worker
 
 FORMAT_VERSION = 2
@@ -46,11 +47,12 @@ class LoopState:
         return len(self.losses)
 
 
-def saved_settings(name: str, holders: Sequence[Worker]) -> dict[str, object]:
-    """Those that a run was begun with. It is empty if there is no such checkpoint."""
-    return (
-        load(name, workers=holders).get("settings", {}) if has_save(name, workers=holders) else {}
-    )
+def peek(name: str, placement: Placement) -> dict[str, Any]:
+    """A checkpoint's items, for what must be known before a run is set up. Empty if it has none."""
+    if not has_save(name, workers=placement.holders):
+        return {}
+    saved = load(name, workers=placement.holders, crypto_provider=placement.dealer)
+    return saved if isinstance(saved, dict) else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,8 @@ class Checkpointer:
     """A run that resumes must have the same settings, and the same description of its data."""
     spell: Callable[..., str]
     """`spell(name)` or `spell(name, value)` is an option as the user writes it, for messages."""
+    rows: object = None
+    """Shared rows to keep with the run, as they could not be had in the same order again."""
 
     def start(self, resume: bool, epochs: int) -> LoopState | None:
         """Loads the model, the optimizer and torch's generator, if there is a checkpoint."""
@@ -105,7 +109,8 @@ class Checkpointer:
     def write(self, state: LoopState) -> None:
         position = {k: v for k, v in vars(state).items() if k not in _SINCE_VERSION_2 or v}
         version = FORMAT_VERSION if position.keys() & _SINCE_VERSION_2 else 1
-        run = {"train": version, "settings": self.settings, "data": self.data}
+        run: dict[str, object] = {"train": version, "settings": self.settings, "data": self.data}
+        run |= {"rows": self.rows} if self.rows else {}
         learned = {"model": self.model, "optimizer": self.optimizer, "position": position}
         save({**run, **learned, "generator": torch.get_rng_state()}, self.name)
 

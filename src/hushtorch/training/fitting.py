@@ -173,6 +173,7 @@ def fit(
             standardise = rows is not None and len(rows.shape) == 1
         if table:
             table._require_trainable()
+            table.checkpoint = checkpoint if resume else None
             choose_task(table, own, task, class_weight, loss)
         elif label is not None or task is not None:
             raise UsageError("label and task are for a table, such as sy.share_table gives")
@@ -210,6 +211,7 @@ def fit(
                 optimizer=stepper,
                 settings={name: _text(value) for name, value in settings.items()},
                 data=description,
+                rows=table and table.rows_to_save,
                 spell=lambda name, value=None: name if value is None else f"{name}={value}",
             )
             state = checkpointer.start(resume, epochs)

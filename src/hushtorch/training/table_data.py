@@ -14,6 +14,7 @@ from hushtorch.data.encoding import Encoding
 from hushtorch.data.schema import Field, Schema
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.tables.table import SharedTable
+from hushtorch.training.checkpoint import peek
 from hushtorch.training.checks import DataChecks
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
@@ -48,6 +49,11 @@ class TableDataset:
         self.columns, self.shape = self.encoding.names, (len(self.encoding.names),)
         self.classes: tuple[str, ...] = ()
         self.checks = DataChecks()
+        self.checkpoint: str | None = None
+        """One that is to be resumed."""
+        self.rows_to_save: dict[str, Sequence[Tensor | None]] = {}
+        """A join has a new order each time, so a run that joined again would test on rows that it
+        had trained on. These go into its checkpoint, and come back from there."""
         for table in tables.values():
             _require_columns(self.encoding, table.schema)
 
@@ -95,8 +101,15 @@ class TableDataset:
             inputs, gaps = _matched(table.tensor(*names), own, self.encoding)
             mask = table.has(*filter(None, [self.label]))
             targets = self._targets(table, mask) if self.label else None
+            whole: Sequence[Tensor | None] = inputs, gaps, targets, mask
+            if table._rows.is_shuffled:
+                saved = peek(self.checkpoint, placement) if self.checkpoint else {}
+                earlier = saved.get("rows", {}).get(noise.split, ())
+                # Rows of other shapes are those of another run, which is refused later.
+                whole = earlier if _shapes(earlier) == _shapes(whole) else whole
+                self.rows_to_save[noise.split] = whole
             for each in users:
-                parts = (None if t is None else t[each.rows] for t in (inputs, gaps, targets, mask))
+                parts = (None if t is None else t[each.rows] for t in whole)
                 each.inputs, each.gaps, each.targets, each.mask = parts
                 if each.one_hot and each.targets is not None:
                     is_class = each.targets[:, None] == torch.arange(each.one_hot)
@@ -147,6 +160,10 @@ def read_like(source: Any, encoding: Encoding) -> BatchSource:
     rows, _ = examples.batch(torch.arange(len(examples)), torch.float64)
     inputs, gaps = _matched(rows, own, encoding)
     return dataclasses.replace(BatchSource.of_tensors(inputs, None), gaps=gaps)
+
+
+def _shapes(tensors: Sequence[Tensor | None]) -> list[torch.Size | None]:
+    return [None if each is None else each.shape for each in tensors]
 
 
 def _matched(rows: Tensor, own: Encoding, wanted: Encoding) -> tuple[Tensor, Tensor | None]:

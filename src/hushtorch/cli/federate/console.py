@@ -3,32 +3,19 @@
 import contextlib
 import io
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from hushtorch.cli.printing import print_line
-from hushtorch.errors import DataWarning
+from hushtorch.cli.printing import print_line, warnings_as_lines
 from hushtorch.federated.history import Record, Scores
 from hushtorch.wording import counted
 
 
 @contextlib.contextmanager
 def console_output(is_first_process: bool) -> Iterator[None]:
-    """Prints each warning once, as one line. Under torchrun, only the first process prints."""
-    from tqdm import tqdm
-
-    shown = set()
-
-    def show(message: Warning | str, *_: object) -> None:
-        if (line := " ".join(str(message).split())) not in shown:
-            shown.add(line)
-            tqdm.write(f"Warning: {line}", file=sys.stderr)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="always", category=DataWarning))
-        warnings.showwarning = show  # type: ignore[assignment]
+    """Under torchrun, only the first process prints."""
+    with warnings_as_lines(), contextlib.ExitStack() as stack:
         if not is_first_process:
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))

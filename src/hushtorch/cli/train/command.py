@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hushtorch.cli.options import flag, given
-from hushtorch.cli.printing import note
+from hushtorch.cli.printing import note, warnings_as_lines
 from hushtorch.cli.train import report, trial, units
 from hushtorch.cli.train.job import Job, prepare
 from hushtorch.cli.train.monitor import CostMonitor
@@ -38,7 +38,7 @@ _LASTING = (
 def run(options: argparse.Namespace) -> None:
     require_extra("train", "tqdm")
     flags = TrainFlags.of(options)
-    with contextlib.ExitStack() as stack:
+    with warnings_as_lines(), contextlib.ExitStack() as stack:
         cluster = _open_cluster(flags, stack) if flags.cluster else None
         job = prepare(flags, cluster)
         units.choose(job)
@@ -127,7 +127,8 @@ def _train(job: Job, loop: Loop, stack: contextlib.ExitStack) -> list[Any]:
     flags, name = job.flags, job.flags.checkpoint or f"unnamed-{secrets.token_hex(4)}"
     optimizer = flags.new_optimizer(job.model)
     settings = {each: getattr(flags, each) for each in _LASTING}
-    settings["label"] = job.label if isinstance(job.hosted, TableDataset) else None
+    table = job.hosted if isinstance(job.hosted, TableDataset) else None
+    settings["label"] = table and table.label
     checkpointer = Checkpointer(
         name=name,
         every=flags.checkpoint_every,
@@ -136,6 +137,7 @@ def _train(job: Job, loop: Loop, stack: contextlib.ExitStack) -> list[Any]:
         optimizer=optimizer,
         settings=settings | {"loss": job.loss, "no_standardise": not job.standardised},
         data=job.digest or digest(job.sets, job.classes, job.columns),
+        rows=table and table.rows_to_save,
         spell=lambda each, value=True: flag(each) + f" {value}" * (value is not True),
     )
     if flags.checkpoint and (state := checkpointer.start(flags.resume, flags.epochs)):

@@ -28,6 +28,8 @@ def read_files(
 ) -> data.Splits:
     encoding = weights.encoding if weights else None
     options: dict[str, Any] = given(flags, *_READING, "task") | {"test": flags.test_data}
+    if encoding and flags.label in encoding.columns:
+        raise UsageError(f"{flags.label!r} is an input of {flags.load}, so it cannot be the label")
     options |= {"classes": classes, "encoded_as": encoding}
     options["columns"] = _columns(flags, weights)
     if flags.task == "regression" and encoding and encoding.label and not flags.train:
@@ -82,6 +84,7 @@ def open_hosted(
     if flags.unlabelled and label:
         tables, label = {split: each.drop(label) for split, each in tables.items()}, None
     found = TableDataset(tables, label, encoding, " joined with ".join(tags))
+    found.checkpoint = flags.checkpoint if flags.resume else None
     if found.field:
         owners = [each for each in listings if each.label == label]
         _choose_classes(flags, found, classes or (owners[0].classes if owners else None))

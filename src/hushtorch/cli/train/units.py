@@ -2,8 +2,8 @@
 
 import copy
 
-import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from hushtorch.cli.printing import note
@@ -11,7 +11,7 @@ from hushtorch.cli.train.job import Job
 from hushtorch.errors import UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION, limit
 from hushtorch.training import folding, scaling
-from hushtorch.training.checkpoint import saved_settings
+from hushtorch.training.checkpoint import peek
 from hushtorch.training.placement import Placement
 from hushtorch.training.scaling import Scaler, gaps_of
 from hushtorch.training.table_data import TableDataset
@@ -37,9 +37,9 @@ def choose(job: Job) -> None:
             part: each for part, each in notes if folding.is_foldable(job.model, width, part)
         }
         job.scalers = folding.unfold(job.model, foldable)
-    job.standardised = {*job.scalers}
-    if flags.train and not job.scalers:
-        job.standardised = _parts_to_standardise(job, width)
+    job.standardised = {*job.scalers} | (
+        _parts_to_standardise(job, width) if flags.train else set()
+    )
     if job.weights and job.columns and not (flags.public or "inputs" in job.scalers):
         _note_lost_digits(job, job.columns)
     if not job.hosted:
@@ -71,7 +71,7 @@ def follow_checkpoint(job: Job, placement: Placement) -> None:
     flags, is_plain = job.flags, job.encoding and job.encoding.is_plain
     if not (flags.resume and is_plain and job.standardised == {"inputs"}) or job.hosted:
         return
-    if saved_settings(flags.checkpoint, placement.holders).get("no_standardise"):
+    if peek(flags.checkpoint, placement).get("settings", {}).get("no_standardise"):
         note(f"{flags.checkpoint!r} was begun on raw columns, so they are not standardised.")
         job.standardised, job.scalers = set(), {}
         for each in job.sets:
@@ -101,7 +101,9 @@ def fold(job: Job) -> dict[str, Folded]:
     if job.encoding and (means := inputs.mean if inputs else job.means) is not None:
         columns = [each.column for each in job.encoding.features]
         fills = tuple(float(means[columns.index(at)]) for at in range(len(job.encoding.fields)))
-        job.encoding = msgspec.structs.replace(job.encoding, fills=fills)
+        job.encoding = replace(job.encoding, fills=fills)
+    if job.encoding and job.train and any(job.encoding.columns):
+        job.encoding = replace(job.encoding, label=job.label)
     if inputs and (distances := inputs.mean.abs() / inputs.deviation).max() > _FAR_FROM_ZERO:
         name = (job.columns or range(1, len(distances) + 1))[int(distances.argmax())]
         note(
@@ -120,9 +122,12 @@ _NAMES = {
 
 
 def _parts_to_standardise(job: Job, width: int) -> set[str]:
+    """Loaded weights expect their inputs as they were, and their targets if they predicted any."""
     flags = job.flags
-    if flags.no_standardise or flags.load:  # Loaded weights expect the columns as they are.
-        if job.hosted:
+    is_new_target = not flags.load or bool(job.weights and job.weights.classes)
+    parts = {"targets"} if job.is_regression and is_new_target else set()
+    if flags.no_standardise or (flags.load and not parts):
+        if job.hosted and "inputs" not in job.scalers:
             note("The columns are not standardised, and nobody can see them overflow.")
         return set()
     if job.hosted and flags.precision_bits != DEFAULT_PRECISION:
@@ -130,12 +135,13 @@ def _parts_to_standardise(job: Job, width: int) -> set[str]:
             f"hosted columns are standardised at {DEFAULT_PRECISION} bits: leave "
             "--precision-bits out, or pass --no-standardise"
         )
-    if flags.save and job.is_regression and not folding.is_foldable(job.model, width, "targets"):
+    if flags.save and parts and not folding.is_foldable(job.model, width, "targets"):
         raise UsageError(
             f"the label is standardised, and that cannot be folded into {flags.model} for --save: "
             "it must end in an nn.Linear with a bias. Change it, or pass --no-standardise."
         )
-    parts = {"targets"} if job.is_regression else set()
+    if flags.load:
+        return parts
     if not flags.save or folding.is_foldable(job.model, width):
         return {"inputs", *parts}
     problem = (
