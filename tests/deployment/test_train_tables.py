@@ -57,7 +57,9 @@ def parties(tmp_path_factory):
     mirrored = {"job": {"categories": ["nurse", "cook"]}}
     own = {"label": "outcome", "drop": ["cost"]}
     costs = {"label": "cost", "task": "regression", "columns": ["job"], "policy": "open"}
+    zoo.save_weights(zoo.mlp(2, 2), root / "model.pt", columns=["job=clerk", "job=cook"])
     north = {
+        "model": {"kind": "weights", "path": root / "model.pt", **ROLES},
         "patients": hosted("north", PEOPLE[:24], **own, test=test),
         "unlike": hosted("north", PEOPLE[:24], **own),
         "costs": hosted("north", PEOPLE[:24], **costs),
@@ -82,7 +84,7 @@ def hushtorch(parties, tmp_path, monkeypatch, capsys):
 
     def run(line, status=0):
         command, *flags = shlex.split(line)
-        flags += ["--cluster", str(parties.cluster_file())] * ("--hosted" in flags)
+        flags += ["--cluster", str(parties.cluster_file())] * ("hosted" in line)
         flags += ["--json", "out.json"] * (command != "federate")
         with parties.answering("north", "south") as asked:
             code = main([command, "--model", "mlp", *flags])
@@ -156,6 +158,14 @@ def test_a_federated_regression_saves_the_owners_encoding(hushtorch):
     hushtorch("federate --hosted costs --rounds 1 --lr 1e-9 --save m.pt")
     weights = zoo.read_weights("m.pt")
     assert (weights.task, weights.encoding.names) == ("regression", ("job=cook", "job=nurse"))
+
+
+def test_hosted_weights_refuse_other_categories(hushtorch):
+    PEOPLE[["job", "outcome"]].dropna().to_csv("own.csv", index=False)
+    ran = hushtorch(
+        "infer --dataset own.csv --load hosted:north/model --classes ill,well", status=1
+    )
+    assert "takes the inputs 'job=clerk', 'job=cook'" in ran.err
 
 
 def test_owners_whose_schemas_differ_are_refused_with_the_difference(hushtorch, parties):

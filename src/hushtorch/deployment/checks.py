@@ -133,6 +133,8 @@ def _unused_keys(key: str, data: DataConfig) -> Iterator[Finding]:
             reason = 'kind = "weights". Remove it.'
         elif data.policy != "aggregate" and name in _FOR_SUMS:
             reason = f'policy = "{data.policy}". Remove it, or write policy = "aggregate".'
+        elif name == "join_with" and not data.key:
+            reason = 'no key. Remove it, or allow a join with key = "id".'
         else:
             continue
         yield Finding(f"{key}.{name}", f"it has no effect with {reason}", is_mistake=False)

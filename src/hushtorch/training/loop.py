@@ -303,7 +303,7 @@ def _batch(samples: Batched, rows: Tensor) -> tuple[Any, ...]:
 
 
 def _over_kept(samples: Batched, sums: list[Tensor]) -> Tensor:
-    """Their total, scaled up as if every row counted, so that it hides how many do."""
+    """Their total, scaled up as if every row counted, so that their number is not needed."""
     total = torch.stack(sums).sum()
     if samples.mask is None:
         return total

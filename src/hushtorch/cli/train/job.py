@@ -136,6 +136,8 @@ def prepare(flags: TrainFlags, cluster: Cluster | None) -> Job:
         raise UsageError(f"--class-weight needs a weight for each of {listed(classes)}, in order")
     columns = examples.columns or (weights.columns if weights else None)
     encoding = sources.encoding_of(hosted, examples, weights)
+    if cluster and flags.hosted_weights and encoding and not encoding.is_plain:
+        sources.require_same_inputs(flags, cluster, encoding.names)
     return Job(
         flags,
         model,

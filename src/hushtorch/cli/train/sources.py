@@ -18,6 +18,7 @@ from hushtorch.tables.table import SharedTable
 from hushtorch.training.hosted import HostedDataset, common_label, is_typed, shared_tables
 from hushtorch.training.table_data import TableDataset
 from hushtorch.training.targets import classes_of
+from hushtorch.wording import listed
 from hushtorch.zoo.weights import Weights
 
 _READING = ("data_dir", "label", "image_size", "decimal", "drop", "schema", "encoding", "sheet")
@@ -103,6 +104,18 @@ def encoding_of(
     fields = tuple(Field(name, is_required=True) for name in hosted.columns)
     numbers = Encoding(fields, (0.0,) * len(fields), is_inferred=True, label=examples.label)
     return (weights.encoding if weights else None) or numbers
+
+
+def require_same_inputs(flags: TrainFlags, cluster: Cluster, columns: Sequence[str]) -> None:
+    """Hosted weights keep their encoding private, so categories and flags could be misplaced."""
+    assert flags.hosted_weights
+    owner, tag = flags.hosted_weights
+    listing = cluster.catalogue(tag).get(owner)
+    if listing and listing.columns and [*listing.columns] != [*columns]:
+        raise DataError(
+            f"{flags.load} takes the inputs {listed(listing.columns)}, and the table gives "
+            f"{listed(columns)}. Give it the schema that the model was trained with."
+        )
 
 
 def _columns(flags: TrainFlags, weights: Weights | None) -> Sequence[str] | None:

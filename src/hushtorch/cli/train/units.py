@@ -17,6 +17,11 @@ from hushtorch.training.scaling import Scaler, gaps_of
 from hushtorch.training.table_data import TableDataset
 from hushtorch.zoo.weights import Folded
 
+_MEANS = "the columns' means"
+_NAMES = {
+    "inputs": "the columns' means and deviations",
+    "targets": "the label's mean and deviation",
+}
 _FAR_FROM_ZERO = 10_000
 """A mean of this many deviations leaves a column three digits in float32."""
 
@@ -37,9 +42,8 @@ def choose(job: Job) -> None:
             part: each for part, each in notes if folding.is_foldable(job.model, width, part)
         }
         job.scalers = folding.unfold(job.model, foldable)
-    job.standardised = {*job.scalers} | (
-        _parts_to_standardise(job, width) if flags.train else set()
-    )
+    job.standardised = _parts_to_standardise(job, width) if flags.train else set()
+    job.standardised |= job.scalers.keys()
     if job.weights and job.columns and not (flags.public or "inputs" in job.scalers):
         _note_lost_digits(job, job.columns)
     if not job.hosted:
@@ -112,13 +116,6 @@ def fold(job: Job) -> dict[str, Folded]:
             "subtract a round number from that column first, or drop it."
         )
     return folding.fold(job.model, job.scalers)
-
-
-_MEANS = "the columns' means"
-_NAMES = {
-    "inputs": "the columns' means and deviations",
-    "targets": "the label's mean and deviation",
-}
 
 
 def _parts_to_standardise(job: Job, width: int) -> set[str]:
