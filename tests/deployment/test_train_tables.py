@@ -147,7 +147,9 @@ def test_fit_reveals_its_auc_with_one_approval_each(parties):
         assert result.history[-1].auc is None
         with parties.answering("north", "south") as asked:
             (logits,) = result.reveal(sy.predict(result.model, test))
-        assert sy.HostedDataset(cluster, "patients").columns == result.model.encoding.names
+        pooled = sy.HostedDataset(cluster, "patients", classes=["well", "ill"])
+        assert pooled.columns == result.model.encoding.names
+        assert sy.fit(torch.nn.LazyLinear(1), pooled).model.classes == ("well", "ill")
     assert sorted(owner for owner, _ in asked) == ["north", "south"]
     known = PEOPLE["outcome"][48:].notna().tolist()
     expected = roc_auc_score(PEOPLE["outcome"][48:][known] == "well", logits.softmax(1)[known, 1])

@@ -16,7 +16,7 @@ from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.stand_ins import Noise, by_source
 from hushtorch.training.table_data import require_outputs
-from hushtorch.training.targets import classes_of, encoding_of
+from hushtorch.training.targets import encoding_of
 from hushtorch.wording import all_of, difference, listed
 
 
@@ -114,8 +114,6 @@ class HostedDataset:
 
     def _take_tables(self, tag: str, listings: Any, columns: Any, classes: Any) -> None:
         """A table that has a schema is shared as `cluster.table` does it."""
-        if classes:
-            raise UsageError(f"{tag!r} has its classes in its schema: leave classes out")
         self._label = label = self._label or common_label(listings)
         self._tables = shared_tables(self._cluster, tag)
         if columns:
@@ -123,7 +121,8 @@ class HostedDataset:
             self._tables = {split: each[chosen] for split, each in self._tables.items()}
         schema = self._tables["train"].schema
         self.columns = encoding_of(schema, label).names
-        self.classes = (classes_of(schema[label]) or None) if label else None
+        own = next((each.classes for each in listings if label and each.label == label), None)
+        self.classes = tuple(classes or own or ()) or None
         self.shape = (len(self.columns),)
 
     def __repr__(self) -> str:

@@ -40,7 +40,9 @@ def choose_task(
     suggests_classes = (
         label.kind == "category" or outputs > 1 or is_binary or class_weight is not None
     )
-    if task == "classification" or (task is None and suggests_classes):
+    if task == "regression":
+        table.classes = ()
+    elif not table.classes and (task or suggests_classes):
         is_named = label.kind in ("category", "boolean") or len(own) == max(2, outputs)
         table._use_classes(own if is_named else [*map(str, range(max(2, outputs)))])
 

@@ -35,7 +35,10 @@ def unseen_rows(
         raise UsageError("for a table, test must be another table, or a fraction to hold out")
     if not is_labelled and label:
         tables, label = {split: each.drop(label) for split, each in tables.items()}, None
-    return TableDataset(tables, label, model.encoding if isinstance(model, TableModel) else None)
+    found = TableDataset(tables, label, model.encoding if isinstance(model, TableModel) else None)
+    if isinstance(data, HostedDataset) and data.classes and label == data._label:
+        found._use_classes(data.classes)
+    return found
 
 
 def data_sets(data: object) -> list[BatchSource]:

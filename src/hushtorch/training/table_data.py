@@ -129,7 +129,8 @@ class TableDataset:
                 is_known.all(),
                 f"some values of the label {field.name!r} are none of the classes, "
                 f'{listed(self.classes)}. To predict a number, pass task="regression" (--task '
-                "regression on the command). Or else give the model an output for each class.",
+                "regression on the command). Or else give the model an output for each class, and "
+                "on the command name them all with --classes.",
             )
         return (is_class * torch.arange(len(self.classes))).sum(1)
 
