@@ -81,3 +81,14 @@ def test_the_command_tells_text_tables_from_an_image_folders_boxes(tmp_path, mon
     for source in "texts", "images --clients 2":
         assert not main(f"federate --num-rounds 1 --split 0 --data {source}".split())
         assert "2 clients with" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("source", ["texts", "texts/a.txt --clients 2", "play.txt"])
+def test_the_commands_encoding_reaches_every_text_file(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "texts").mkdir()
+    play = "".join(f"{name}:\n{'words ' * 14}\n\n" for name in ("ONE", "TWO"))
+    for name, text in {"texts/a.txt": TABLE, "texts/b.txt": TABLE, "play.txt": play}.items():
+        (tmp_path / name).write_text(text, "utf-16")
+    assert not main(f"federate --num-rounds 1 --split 0 --encoding utf-16 --data {source}".split())
+    assert "2 clients with" in capsys.readouterr().out

@@ -64,8 +64,13 @@ def _reader(options: Namespace) -> tuple[str, Callable[[Namespace], Clients], tu
         return "generated", _synthetic, ("alpha", "beta", "clients", "classes")
     if options.data not in data.NAMES:
         if path.suffix.lower() == ".txt" and path.is_file() and _is_play(path, options):
-            return "a play", _play, ("stride",)
-        if path.is_dir() and not options.partition and _has_tables(path) and not _is_leaf(path):
+            return "a play", _play, ("stride", "encoding")
+        if (
+            path.is_dir()
+            and not options.partition
+            and _has_tables(path, options)
+            and not _is_leaf(path)
+        ):
             return "a folder of clients' tables", _tables, _TABLE
         if options.dataset or (_is_leaf(path) and not options.partition):
             return "in LEAF's format", _leaf, ("classes", "images", "vocabulary", "vocabulary_size")
@@ -82,15 +87,17 @@ def _is_leaf(path: Path) -> bool:
     return bool(sets) and not is_a_note
 
 
-def _has_tables(folder: Path) -> bool:
+def _has_tables(folder: Path, options: Namespace) -> bool:
     """Text files of numbers also come with images, as their labels or boxes."""
     if find_tables(folder, only_csv=True):
         return True
-    return bool(find_tables(folder)) and not holds_a_data_set(folder)
+    return bool(find_tables(folder, encoding=options.encoding)) and not holds_a_data_set(folder)
 
 
 def _is_play(path: Path, options: Namespace) -> bool:
-    return options.dataset == "shakespeare" or (not options.partition and is_play(path))
+    return options.dataset == "shakespeare" or (
+        not options.partition and is_play(path, options.encoding)
+    )
 
 
 def _leaf(options: Namespace) -> Clients:
@@ -130,7 +137,8 @@ def _synthetic(options: Namespace) -> Clients:
 
 
 def _play(options: Namespace) -> Clients:
-    clients = readers.shakespeare(options.data, test_fraction=0, **given(options, "stride"))
+    settings = given(options, "stride", "encoding")
+    clients = readers.shakespeare(options.data, test_fraction=0, **settings)
     return _split(clients, options)
 
 
