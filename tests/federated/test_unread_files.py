@@ -83,7 +83,9 @@ def test_the_command_tells_text_tables_from_an_image_folders_boxes(tmp_path, mon
         assert "2 clients with" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("source", ["texts", "texts/a.txt --clients 2", "play.txt"])
+@pytest.mark.parametrize(
+    "source", ["texts", "texts/a.txt --clients 2", pytest.param("play.txt", marks=pytest.mark.slow)]
+)
 def test_the_commands_encoding_reaches_every_text_file(source, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "texts").mkdir()
