@@ -120,3 +120,10 @@ def test_a_plain_mask_is_shared_too(table):
 def test_a_column_that_the_words_cannot_hold_is_refused(value, fix):
     with pytest.raises(sy.DataError, match=f"column 'x'.*{fix}"):
         shared(pd.DataFrame({"x": [0, value]}))
+
+
+def test_a_gap_is_not_above_or_below_a_secret_threshold(table):
+    income = table["income"]
+    assert plain(income < income.mean()) == (FRAME.income < FRAME.income.mean()).tolist()
+    assert plain(income != torch.tensor(0.0)) == [True] * len(FRAME)
+    assert plain(income.between(3e4, 6e4)) == FRAME.income.between(3e4, 6e4).tolist()

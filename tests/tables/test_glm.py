@@ -55,6 +55,11 @@ def test_the_whole_result(table):
             marks=pytest.mark.slow,
         ),
         pytest.param(
+            "visits ~ center(age) + I(center(age) ** 2) + standardize(ill / 7) + C(age > 70)"
+            " + np.power(age, 3)",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
             "I(income / 12) ~ np.log1p(visits) + np.exp(-age / 20) + abs(age - 50) + I(age ** 0.3)",
             marks=pytest.mark.slow,
         ),
@@ -190,7 +195,7 @@ def test_an_exact_fit_has_no_standard_errors(table):
         ("age ~ (ill", "cannot be read"),
         ("age ~ Income", "no column 'Income'"),
         ("age ~ np.log(job)", "'job', which is a category"),
-        ("age ~ center(income)", "cannot be computed on shares"),
+        ("age ~ bs(income)", "cannot be computed on shares"),
         ("age ~ open(age)", "cannot be computed on shares"),
         ("age ~ I(income / 12 > 5)", "must compare a column"),
         ("age ~ C(seen)", r"write C\(seen, levels="),

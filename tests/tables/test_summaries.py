@@ -145,3 +145,21 @@ def test_categories_are_sorted_unless_their_order_has_a_meaning(is_ordered):
 def test_a_row_in_no_group_leaves_no_trace_in_the_rounding():
     frame = pd.DataFrame({"g": ["a", None], "x": [0.1, 5e12]})
     assert_same(shared(frame).groupby("g").sum(), frame.groupby("g").sum(), rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        ["250.1", "250.10", "250.1", None],
+        ["01", "1", "10", "01"],
+        ["NA", "EU", "NA", None],
+        pd.Categorical([1, 3, 3, 2], [3, 2, 1], ordered=True),
+    ],
+)
+def test_a_dataframes_codes_stay_as_they_are(column):
+    frame = pd.DataFrame({"code": column})
+    expected = frame.groupby("code", observed=True).size()
+    table = shared(frame)
+    assert [*table.groupby("code").size().items()] == [*expected.items()]
+    with pytest.raises(sy.UsageError, match="is a category"):
+        assert table["code"] > 2

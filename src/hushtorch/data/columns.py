@@ -48,6 +48,8 @@ class Column:
     """Among strings, those that were stored as numbers."""
     levels: tuple[str, ...] | None = None
     """The categories that a DataFrame declares."""
+    is_string: bool = False
+    """Whether a DataFrame holds it as strings, and so has its own way to mark a gap."""
     _masks: dict[frozenset[str], Mask] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -63,8 +65,10 @@ class Column:
             series = series.sparse.to_dense()
         if series.dtype.kind in "iuf":
             return cls(_numbers(series), title, row_place)
-        if series.dtype.kind in "bM" or isinstance(series.dtype, pd.StringDtype):
-            return cls(trimmed(series.astype("string").fillna("")), title, row_place)
+        is_string = pd.api.types.infer_dtype(series) == "string"
+        if series.dtype.kind in "bM" or is_string:
+            text = trimmed(series.astype("string").fillna(""))
+            return cls(text, title, row_place, is_string=is_string)
         cells = [cell_text(value) for value in series]
         return cls(trimmed(cells), title, row_place, stored_among(cells))
 

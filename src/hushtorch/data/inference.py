@@ -38,15 +38,19 @@ def kind_of(name: str, columns: Sequence[Column]) -> Kind:
     if not any(column.is_text for column in columns):
         return "number"
     cells = _sample(columns)
-    if not cells or _is_mostly(cells, _is_numeric) or _are_quantities(cells):
+    is_numeric = not cells or _is_mostly(cells, _is_numeric) or _are_quantities(cells)
+    # Strings that repeat are codes, such as "250.1" and "250.10", if the source has types.
+    if is_numeric and not (cells and all(column.is_string for column in columns)):
         return "number"
-    if _is_mostly(cells, looks_like_a_date):
+    if not is_numeric and _is_mostly(cells, looks_like_a_date):
         return "date"
     text = pa.concat_arrays([column.text.filter(~column.among(GAPS)) for column in columns])
     rows, distinct = len(text), pc.count_distinct(text).as_py()
     is_prose = sum(len(cell.split()) for cell in cells) > 4 * len(cells)
     is_unique = distinct == rows >= (3 if is_prose or is_named_as_an_id(name) else 10)
-    return "text" if is_unique or distinct > min(max(rows / 2, 20), MOST_LEVELS) else "category"
+    if is_unique or distinct > min(max(rows / 2, 20), MOST_LEVELS):
+        return "number" if is_numeric else "text"
+    return "category"
 
 
 def infer_field(name: str, columns: Sequence[Column], kind: Kind) -> Field:
@@ -85,7 +89,8 @@ def found_levels(column: Column) -> list[str]:
     """In order of appearance, unless the column declares them."""
     if column.levels is not None:
         return list(dict.fromkeys(map(tidy, column.levels)))
-    return list(dict.fromkeys(tidy(cell) for cell in column.distinct[0] if cell not in GAPS))
+    gaps = [""] if column.is_string else GAPS
+    return list(dict.fromkeys(tidy(cell) for cell in column.distinct[0] if cell not in gaps))
 
 
 def _levels(columns: Sequence[Column]) -> tuple[str, ...]:

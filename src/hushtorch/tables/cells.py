@@ -58,7 +58,7 @@ class Cells:
 
     def compare(self, relation: Relation, other: object) -> Value:
         """With a constant or another column. As in pandas, a gap is only ever unequal."""
-        if not layout.has_numbers(self.field) and relation not in ("==", "!="):
+        if relation not in ("==", "!=") and not _has_numeric_order(self.field):
             raise UsageError(f"{self.field.name!r} is a category: use ==, != or isin")
         that = self._like(other) if isinstance(other, Cells) else self._constants([other])[0]
         if relation in ("==", "!="):
@@ -147,6 +147,11 @@ def both(*masks: Mask) -> Mask:
 
 def _unless_gap(bits: Value, *operands: Cells) -> Value:
     return both(bits, *(each.is_present for each in operands)) or bits
+
+
+def _has_numeric_order(field: Field) -> bool:
+    codes = [*layout.codes(field).values()]
+    return layout.has_numbers(field) and (not field.is_ordered or codes == sorted(codes))
 
 
 def _largest(field: Field) -> float:

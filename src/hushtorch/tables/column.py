@@ -1,6 +1,6 @@
 """A table's column as a shared tensor, whose comparisons know of categories, dates and gaps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -80,6 +80,18 @@ class SharedColumn(SharedTensor):
         return self._compare("!=", other)
 
     __hash__ = SharedTensor.__hash__
+
+    def between(self, left: object, right: object) -> Tensor:
+        """Finds the rows whose value is in a range, with both its ends.
+
+        Args:
+            left: The lowest number or date.
+            right: The highest.
+
+        Returns:
+            A shared mask.
+        """
+        return (self >= left) & (self <= right)
 
     def isin(self, values: Iterable[object]) -> Tensor:
         """Finds the rows that have one of these values.
@@ -170,12 +182,17 @@ class SharedColumn(SharedTensor):
     def _compare(self, relation: Relation, other: Any) -> Tensor:
         is_column = isinstance(other, SharedColumn) and other._is_unchanged
         is_alike = is_column and (other._backend, other.shape) == (self._backend, self.shape)
-        if not self._is_unchanged or (isinstance(other, Tensor) and not is_alike):
-            result: Tensor = getattr(torch, _OPS[relation])(self, other)
-            return result
+        compare: Callable[[Tensor, Any], Tensor] = getattr(torch, _OPS[relation])
+        if not self._is_unchanged:
+            return compare(self, other)
+        if isinstance(other, Tensor) and not is_alike:
+            if self._cells.is_present is None or not has_numbers(self._cells.field):
+                return compare(self, other)
+            holds = compare(self.fillna(0), other)
+            return holds | self.isna() if relation == "!=" else holds & self.notna()
         with self._rows.computing(_OPS[relation]):
-            holds = self._cells.compare(relation, other._cells if is_column else other)
-            return as_tensor(holds, torch.bool)
+            bits = self._cells.compare(relation, other._cells if is_column else other)
+            return as_tensor(bits, torch.bool)
 
 
 def _dtype(rows: Rows, name: str) -> torch.dtype:

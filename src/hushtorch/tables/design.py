@@ -94,7 +94,10 @@ def _parse(rows: Rows, formula: str) -> tuple[Expression, list[Any]]:
         raise UsageError(f'the formula needs an outcome and terms, as in "y ~ a + b": {formula!r}')
     left, right = parsed.lhs, parsed.rhs
     if len(left) != 1 or len(left[0].factors) != 1 or not _factors(left[0]):
-        raise UsageError(f"the formula needs one outcome. For a sum, write I(a + b): {formula!r}")
+        raise UsageError(
+            f"the formula needs one outcome, and {formula!r} has several. For a sum, write "
+            "I(a + b). Counts of successes and failures need a row for each trial."
+        )
     return _expression(left[0].factors[0]), [*right]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from formulaic.utils.code import sanitize_variable_names
 
 from hushtorch.errors import UsageError
+from hushtorch.tables import scores
 from hushtorch.tables.cells import Relation
 from hushtorch.tables.floating import Floating
 from hushtorch.tables.rows import Rows
@@ -45,7 +46,9 @@ class Expression:
         self._aliases: dict[str, str] = {}
         code = "" if is_name else sanitize_variable_names(text, {}, self._aliases)
         self.tree = ast.Name(text) if is_name else ast.parse(code, mode="eval").body
-        while (call := called(self.tree)) and call[0] == "I" and len(call[1]) == 1:
+        while (call := called(self.tree)) and len(call[1]) == 1:
+            if not (call[0] == "I" or (call[0] == "C" and _is_condition(call[1][0]))):
+                break
             self.tree = call[1][0]
 
     def column(self, node: ast.AST) -> str | None:
@@ -79,7 +82,7 @@ class Expression:
         return UsageError(
             f"the formula's {self.text} cannot be computed on shares, because of "
             f"{ast.unparse(node)}. It may have columns, numbers, + - * / **, log, log2, log10, "
-            "log1p, exp, sqrt and abs; comparisons with & | ~; and C(column) around nothing else."
+            "log1p, exp, sqrt, abs, center and standardize; comparisons with & | ~; and C(column)."
         )
 
 
@@ -118,8 +121,13 @@ class Evaluator:
                 if isinstance(op, ast.Div):
                     self.note_undefined(source, b.is_negligible())
                 return _ARITHMETIC[type(op)](a, b)
-        if (call := called(node)) and len(call[1]) == 1 and not getattr(node, "keywords", None):
-            return self._function(source, node, call[0], call[1][0])
+        match None if getattr(node, "keywords", None) else called(node):
+            case "power", [base, exponent]:
+                return self._power(source, self.number(source, base), exponent)
+            case ("center" | "standardize") as name, [argument]:
+                return self._centred(self.number(source, argument), name == "standardize")
+            case name, [argument]:
+                return self._function(source, node, name, argument)
         raise source.refusal(node)
 
     def condition(self, source: Expression, node: ast.AST | None = None) -> Value:
@@ -171,6 +179,12 @@ class Evaluator:
         self.note_undefined(source, x.is_negligible())
         logarithm = logic.select(is_positive, x.log()).read_as(WORKING)
         return Floating.of(logarithm, blocks=[0]) / math.log(_LOG_BASES.get(name, math.e))
+
+    def _centred(self, x: Floating, standardises: bool) -> Floating:
+        """Over the rows that the model uses."""
+        is_used = self._rows.bits(self._rows.kept)[:, None]
+        x = (x - scores.mean(x.blocked(0).where(is_used), is_used)).blocked(0).where(is_used)
+        return x * scores.mean(x * x, is_used).power(-0.5) if standardises else x
 
     def _power(self, source: Expression, x: Floating, node: ast.AST) -> Floating:
         if not isinstance(exponent := _constant(node), int | float) or not exponent:

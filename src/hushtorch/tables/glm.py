@@ -175,8 +175,9 @@ def _problems_of_data(
     invalid = f"the outcome {design.response.text} must be {family.domain} for this family"
     collinear = (
         "collinear columns: {} can be computed from the columns before, or never varies. Leave "
-        "out such a term. A category's level that no row has can be left out with "
-        "C(name, levels=[...]), and a power helped by centring, as in I((year - 2000) ** 2)."
+        "out such a term. If it is a category, perhaps no row has one of its levels, even the "
+        "first: list the others, with C(name, levels=[...]). If it is a power, centre it, as in "
+        "I(center(year) ** 2)."
     )
     return [
         *problems,

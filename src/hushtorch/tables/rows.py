@@ -81,9 +81,8 @@ class Rows:
         """The values that a column can have, as pandas would show them."""
         field = self.field(name)
         if field.kind == "category":
-            if has_numbers(field):
-                return sorted(map(int, field.levels))
-            return [*field.levels] if field.is_ordered else sorted(field.levels)
+            levels: list[Any] = [*map(int if has_numbers(field) else str, field.levels)]
+            return levels if field.is_ordered else sorted(levels)
         if field.kind == "boolean":
             return [False, True]
         values: Sequence[float] | None = (self.values or {}).get(name)

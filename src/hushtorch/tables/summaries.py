@@ -168,7 +168,7 @@ def _edges(rows: Rows, cells: Cells, bins: Any) -> list[float]:
             raise UsageError(f"the edges of the bins must rise, and {bins!r:.80} do not")
         return edges
     own: Sequence[float | None] = (rows.values or {}).get(field.name) or [None]
-    own = rows.levels(field.name) if field.levels else own
+    own = sorted(rows.levels(field.name)) if field.levels else own
     low = own[0] if field.minimum is None else field.minimum
     high = own[-1] if field.maximum is None else field.maximum
     if low is None or high is None:
