@@ -3,13 +3,15 @@
 import pandas as pd
 import pytest
 
-from hushtorch.data.keys import keys_of
+from hushtorch.data.keys import as_key, keys_of
+from hushtorch.data.schema import Schema
 from hushtorch.data.table import read_table
 from hushtorch.errors import DataError
 
 
 def keys(kind, **columns):
-    schema = {"fields": [{"name": name, "type": kind} for name in columns]}
+    fields = Schema.of({"fields": [{"name": name, "type": kind} for name in columns]}).fields
+    schema = Schema(tuple(map(as_key, fields)))
     return keys_of(read_table(pd.DataFrame(columns), schema=schema), [*columns])
 
 

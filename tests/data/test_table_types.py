@@ -47,6 +47,11 @@ def test_none_is_a_category_and_missing_is_not_the_flag(table):
     assert inputs(examples) == [[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 0, 0]]
 
 
+@pytest.mark.parametrize("first", ["NA,NA,ill", "NA,NA,rare", "red,NA,ill"])
+def test_a_headerless_first_row_of_gaps_among_categories_is_kept(first, table):
+    assert len(data.load(table(f"{first}\n" + "red,big,well\nblue,small,ill\n" * 6)).train) == 13
+
+
 @pytest.mark.parametrize("first", ["NA,NA,ill", ",,ill", "NA,NA,rare", ",NA,ill", "?,2,ill"])
 @pytest.mark.parametrize("title", ["", "Patients\n"])
 def test_a_headerless_first_row_of_gaps_is_kept(first, title, table):

@@ -3,6 +3,8 @@
 import json
 
 import msgspec
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from parties import toml
@@ -105,6 +107,8 @@ def test_columns_choose_and_order_the_features(host):
         (FULL.replace("20", "-20"), TYPED, "'income'"),
         (FULL.replace("A2", "A1"), TYPED, "has the same 'id'"),
         (FULL.replace("A2", ""), TYPED, "it is empty"),
+        (NUMBERS.replace("A2", ""), {"key": "id"}, "it is empty"),
+        ("NA,refused,140\n1,2,3\n", {"label": 3, "task": "regression"}, "must name a column"),
         (FULL, {"key": "id"}, "hushtorch schema rows.csv"),
         (FULL, {"drop": ["id"], "classes": ["ill", "well"]}, "hushtorch schema rows.csv"),
         (NUMBERS.replace("20", ""), {"key": "id"}, "hushtorch schema rows.csv"),
@@ -142,3 +146,23 @@ def test_check_names_the_label(host, folder, capsys, monkeypatch):
     host(FULL, **TYPED)
     assert main(["worker", "--config", str(folder / "worker.toml"), "--check"]) == 0
     assert "the label is 'outcome', of 'well', 'ill'; the key is 'id'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", ["integer", "number", "string"])
+@pytest.mark.parametrize(
+    ("name", "ids"),
+    [
+        ("ids.csv", ["7", "1.23457E+11"]),
+        ("ids.xlsx", [7, 1234567890123450]),
+        ("ids.parquet", np.float32([7, 2**24 + 1])),
+    ],
+)
+def test_a_key_that_may_have_been_rounded_is_refused(host, folder, caplog, kind, name, ids):
+    frame = pd.DataFrame({"id": ids, "x": [1, 2]})
+    save = {"csv": frame.to_csv, "xlsx": frame.to_excel, "parquet": frame.to_parquet}
+    save[name.removeprefix("ids.")](folder / name, index=False)
+    fields = [{"name": "id", "type": kind}, {"name": "x", "type": "number"}]
+    (folder / "ids.json").write_text(json.dumps({"fields": fields}))
+    with pytest.raises(WorkerError):
+        host("", path=name, schema="ids.json", key="id").check()
+    assert "may have lost digits" in caplog.text

@@ -9,7 +9,7 @@ FIELDS_BY_TAG = {
     "epochs batch_size minibatch seed",
     "Names": "columns classes",
     "Enquiry": "data setup names",
-    "Offer": "policy holders at_least has_test names",
+    "Offer": "policy holders at_least has_test names schema has_own_schema",
     "Train": "setup lr term method sent",
     "Score": "setup lr split",
     "Census": "",

@@ -179,3 +179,15 @@ def test_no_kept_row_and_a_missing_column_are_errors(shared):
     model = sy.fit(nn.Linear(5, 2), table, label="outcome").model
     with pytest.raises(sy.DataError, match="the columns 'job', which this table lacks"):
         sy.predict(model, table.drop("job"))
+
+
+def test_class_weights_may_go_by_name(shared):
+    table, model = shared(people(gaps=False).drop(columns="cost")), nn.Linear(5, 2)
+    first, second = table.schema["outcome"].levels
+    losses = [
+        sy.fit(model, table, label="outcome", class_weight=weight).history[0].loss
+        for weight in ({second: 3}, [1, 3], {first: 3})
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4) != losses[2]
+    with pytest.raises(sy.UsageError, match="class_weight has 'other'"):
+        sy.fit(model, table, label="outcome", class_weight={"other": 2})

@@ -15,7 +15,7 @@ from hushtorch.data.encoding import TypedColumn
 from hushtorch.data.gaps import GAPS, NUMBER_GAPS
 from hushtorch.data.labels import class_name
 from hushtorch.data.numeric import DecimalMark, read_integers, read_numbers
-from hushtorch.data.schema import Field, Notation, tidy
+from hushtorch.data.schema import ROUNDED, Field, Notation, tidy
 from hushtorch.wording import listed
 
 _TRUE, _FALSE = ("true", "1"), ("false", "0")
@@ -32,6 +32,8 @@ def gaps_in(column: Column, field: Field) -> Mask:
 def cast(column: Column, field: Field, decimal: DecimalMark) -> TypedColumn:
     """`decimal` is the file's mark, for a field that states none."""
     notation, gaps = field.notation, gaps_in(column, field)
+    if notation.is_key:
+        column.require_none(column.may_be_rounded() & ~gaps, f"the key {ROUNDED}")
     values: NDArray[Any]
     match field.kind:
         case "number" | "integer":

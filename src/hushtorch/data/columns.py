@@ -1,6 +1,7 @@
 """A column as a file or a DataFrame has it, before it has a type."""
 
 import datetime
+import math
 import numbers
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -50,6 +51,8 @@ class Column:
     """The categories that a DataFrame declares."""
     is_string: bool = False
     """Whether a DataFrame holds it as strings, and so has its own way to mark a gap."""
+    exact_below: float = math.inf
+    """From this size, its numbers were stored as floats that skip whole numbers."""
     _masks: dict[frozenset[str], Mask] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -63,7 +66,10 @@ class Column:
             series = series / pd.Timedelta(days=1)
         if isinstance(series.dtype, pd.SparseDtype):
             series = series.sparse.to_dense()
-        if series.dtype.kind in "iuf":
+        if series.dtype.kind == "f":
+            reach = EXACT_FLOATS if series.dtype.itemsize == 8 else 2**24
+            return cls(_numbers(series), title, row_place, exact_below=reach)
+        if series.dtype.kind in "iu":
             return cls(_numbers(series), title, row_place)
         is_string = pd.api.types.infer_dtype(series) == "string"
         if series.dtype.kind in "bM" or is_string:
@@ -109,6 +115,14 @@ class Column:
     def matching(self, pattern: str) -> Mask:
         """The rows in which RE2 finds the pattern."""
         return as_mask(pc.match_substring_regex(self.text, pattern))
+
+    def may_be_rounded(self) -> Mask:
+        """The rows whose numbers may have lost digits. A spreadsheet keeps 15."""
+        if not self.is_text:
+            sizes = abs(self.values.to_numpy(zero_copy_only=False).astype(np.float64))
+            return np.asarray(sizes >= self.exact_below)
+        is_long = False if self.stored is None else self.stored & self.matching(r"^-?\d{16}")
+        return is_long | self.matching(r"^-?\d([.,]\d+)?[eE]\+\d+$")
 
     def rows(self, kept: slice) -> Self:
         stored = None if self.stored is None else self.stored[kept]

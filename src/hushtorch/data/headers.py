@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hushtorch.data.cells import Row
 from hushtorch.data.decimals import is_number
-from hushtorch.data.gaps import NUMBER_GAPS
+from hushtorch.data.gaps import GAPS, NUMBER_GAPS
 from hushtorch.data.schema import tidy
 from hushtorch.errors import DataError
 
@@ -79,7 +79,10 @@ def _is_like_the_rows_below(row: Row, below: list[Row], label: str | int | None)
     above_values = [cell for cell, column in pairs if _holds_values(column)]
     if not NUMBER_GAPS.issuperset(above_values):
         return False
-    recur = [cell in column for cell, column in pairs if cell and not _holds_values(column)]
+    if sum(cell in GAPS for cell, _ in pairs if cell) > 1:
+        return True
+    words = [(cell, column) for cell, column in pairs if cell not in GAPS]
+    recur = [cell in column for cell, column in words if not _holds_values(column)]
     if above_values and (any(recur) or sum(map(bool, above_values)) > 1):
         return True
     return 2 * sum(recur) > len(recur) and any(each.cells != row.cells for each in below)

@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from hushtorch.data.schema import ROUNDED, Field
 from hushtorch.data.table import Table
 from hushtorch.errors import DataError
 from hushtorch.wording import all_of, listed
@@ -19,11 +21,11 @@ from hushtorch.wording import all_of, listed
 _EXACT_DIGITS = 15
 """A spreadsheet rounds a number with more."""
 _WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,]0")
-_SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+")
-_ROUNDED = (
-    "it is a number that may have lost digits, so it could match someone else. Export the column "
-    'as text, and give it the type "string" in the schema.'
-)
+
+
+def as_key(field: Field) -> Field:
+    """How a key's column is read. `keys_of` finds its gaps, and has the right advice for them."""
+    return replace(field, is_required=False, notation=replace(field.notation, is_key=True))
 
 
 def keys_of(table: Table, names: Sequence[str]) -> list[bytes]:
@@ -78,14 +80,12 @@ def _text(value: object) -> str:
     text = unicodedata.normalize("NFC", str(value)).strip()
     if whole := _WHOLE_FLOAT.fullmatch(text):
         return _number(float(whole[1]))
-    if _SCIENTIFIC.fullmatch(text):
-        raise DataError(_ROUNDED)
     return text
 
 
 def _number(value: float) -> str:
     if abs(value) >= 10**_EXACT_DIGITS or not value.is_integer():
-        raise DataError(_ROUNDED)
+        raise DataError(f"it {ROUNDED}")
     return str(int(value))
 
 

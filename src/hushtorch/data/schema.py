@@ -21,6 +21,10 @@ Kind: TypeAlias = Literal["number", "integer", "boolean", "category", "date", "t
 SchemaLike: TypeAlias = "Schema | Mapping[str, Any] | str | PathLike[str]"
 
 SECONDS_A_DAY = 86_400
+ROUNDED = (
+    "is a number that may have lost digits, so it could match someone else. Export the column as "
+    'text, and give it the type "string" in the schema.'
+)
 _OTHER_TYPES = ("any", "time", "duration", "object", "array", "list", "geopoint", "geojson")
 _KINDS: dict[str, Kind] = {
     "number": "number",
@@ -52,6 +56,8 @@ class Notation(msgspec.Struct, frozen=True, omit_defaults=True):
     pattern: str | None = None
     min_length: int | None = None
     max_length: int | None = None
+    is_key: bool = False
+    """Whether a cell that may have been rounded is an error."""
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """Reads a sheet of an Excel workbook as rows of cells, so that it is laid out as a CSV file is."""
 
-import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,9 @@ def read_sheet(path: Path, sheet: str | int | None) -> tuple[str, Iterator[list[
     require_extra("tables", "xlrd" if path.suffix.lower() == ".xls" else "openpyxl")
     with reading(path, "an Excel workbook"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # They are about styles.
-        with pd.ExcelFile(path) as book:
+        # openpyxl lists the merged cells only if it may write. An old .xls is no zip file.
+        options = {"read_only": False} if zipfile.is_zipfile(path) else {}
+        with pd.ExcelFile(path, engine_kwargs=options) as book:
             names = book.sheet_names
             name = _default_sheet(path, book) if sheet is None else _chosen(path, names, sheet)
             cells = _cells(book, name)
@@ -38,14 +40,9 @@ def _cells(book: Any, name: str, rows: int | None = None) -> Any:
 
 def _fill_merged(cells: Any, sheet: Any) -> None:
     """A cell that is merged down several rows is the value of each, and is saved in the first."""
-    from openpyxl.utils import range_boundaries
-
-    # openpyxl lists the merges only if it holds every cell in memory.
-    with sheet._get_source() as source:
-        merges = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', source.read())
-    for merge in merges:
-        column, first, _, last = range_boundaries(merge.decode())
-        cells[first:last, column - 1 : column] = cells[first - 1 : first, column - 1 : column]
+    for merge in sheet.merged_cells.ranges:
+        first, column = merge.min_row, slice(merge.min_col - 1, merge.min_col)
+        cells[first : merge.max_row, column] = cells[first - 1 : first, column]
 
 
 def _chosen(path: Path, names: list[str], sheet: str | int) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hushtorch.data.encoding import Encoding
 from hushtorch.data.examples import Splits
+from hushtorch.data.keys import as_key
 from hushtorch.data.labels import class_name, numbered
 from hushtorch.data.schema import Field, Notation, Schema
 from hushtorch.data.table import Table, column_names, read_table
@@ -23,6 +24,8 @@ NO_LABEL = -100
 
 
 def read(config: DataConfig, path: Path, schema: Schema) -> Table:
+    fields = tuple(as_key(f) if f.name in config.key_names else f for f in schema.fields)
+    schema = replace(schema, fields=fields)
     with contextlib.nullcontext() if config.schema else needing_schema(path):
         return read_table(path, schema=schema, **config.reading)
 

@@ -46,7 +46,8 @@ def join(
         raise DataError(
             f"no row of {left.data!r} at {left.owner!r} has the key of a row of {right.data!r} at "
             f"{right.owner!r}. Have the owners compare how they write {all_of(left.key)}: case, "
-            "leading zeros and punctuation all count."
+            "leading zeros and punctuation all count. So does a date's format, unless the schema "
+            "makes it a date."
         )
     halves = []
     for schema, shares, (_, width) in zip(schemas, results, reply.shapes, strict=True):

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal, cast
@@ -29,7 +29,7 @@ from hushtorch.training.samples import BatchSource, digest
 from hushtorch.training.scaling import Standardised, TableModel, dtype_of
 from hushtorch.training.sets import data_sets, place, training_sets, unseen_rows
 from hushtorch.training.table_data import TableDataset, read_like
-from hushtorch.training.task import ClassWeight
+from hushtorch.training.task import ClassWeight, in_class_order
 from hushtorch.workers import VirtualWorker
 from hushtorch.workers.cluster import ProcessWorker
 
@@ -88,7 +88,7 @@ def fit(
     optimizer: Callable[..., Optimizer] | None = None,
     lr: float | Callable[[int], float] | None = None,
     loss: Loss | None = None,
-    class_weight: ClassWeight | None = None,
+    class_weight: ClassWeight | Mapping[Any, float] | None = None,
     test: tuple[Tensor, Tensor] | Examples | SharedTable | float | None = None,
     auc: bool | None = None,
     standardise: bool | None = None,
@@ -118,7 +118,8 @@ def fit(
         lr: A rate, or a function of the epoch's number from 1. By default the optimizer's own.
         loss: `loss(output, y)` gives a batch's mean. By default cross-entropy for integer targets,
             the logistic loss if the model then has one output, and squared error for floats.
-        class_weight: For the default loss: a weight for each class, or "balanced".
+        class_weight: For the default loss: a weight for each class, in order or in a dict by
+            name, or "balanced".
         test: Data to score after each epoch, or a fraction of `data` to hold out for that. By
             default the owners' test rows.
         auc: Whether the test also gives the area under the ROC curve. By default for a table.
@@ -186,6 +187,8 @@ def fit(
         source = sets[0].examples
         names = (source.classes, source.columns) if source else (None, sets[0].shape)
         description = digest(sets, *names)
+        if isinstance(class_weight, Mapping):
+            class_weight = in_class_order(class_weight, names[0])
 
         whole = placement.put(own)
         own = whole.model if isinstance(whole, Standardised) else whole

@@ -5,19 +5,21 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hushtorch.data.labels import class_name
 from hushtorch.errors import DataError, UsageError
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.training.checks import DataChecks
 from hushtorch.training.loop import Loss, as_scores
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
+from hushtorch.wording import listed
 
 ClassWeight = str | Sequence[float] | Tensor
 
@@ -143,6 +145,15 @@ def _summed(loss: Loss) -> Callable[..., Tensor]:
         return mean.reshape(()) * len(targets)
 
     return total
+
+
+def in_class_order(weights: Mapping[Any, float], classes: Sequence[str] | None) -> list[float]:
+    """From scikit-learn's form, in which a class that is left out has the weight 1."""
+    by_name = {class_name(name): weight for name, weight in weights.items()}
+    names = classes or [*map(str, range(len(by_name)))]
+    if unknown := [name for name in by_name if name not in names]:
+        raise UsageError(f"class_weight has {listed(unknown)}, and the classes are {listed(names)}")
+    return [by_name.get(name, 1) for name in names]
 
 
 def class_weights(asked: ClassWeight, one_hot: Tensor, mask: Tensor | None) -> Tensor:
