@@ -28,14 +28,15 @@ def incomes() -> pd.DataFrame:
     )
 
 
-def timed(ask: Callable[..., Any], *arguments: Any) -> tuple[Any, list[str]]:
+def timed(ask: Callable[..., Any], *arguments: Any) -> tuple[Any, dict[str, str]]:
     sy.synchronize()
     with sy.traffic() as sent:
         start = time.perf_counter()
         answer = ask(*arguments)
         seconds = time.perf_counter() - start
     total = sent.bytes + sent.dealer_bytes + sent.coordinator_bytes
-    return answer, [f"{seconds:.1f}", f"{sent.rounds:,}", f"{total / 1e6:,.0f}"]
+    costs = {"Seconds": f"{seconds:.1f}", "Rounds": f"{sent.rounds:,}", "MB": f"{total / 1e6:,.0f}"}
+    return answer, costs
 
 
 def main(*holders: sy.Worker, dealer: sy.Worker) -> None:
@@ -47,23 +48,25 @@ def main(*holders: sy.Worker, dealer: sy.Worker) -> None:
     fits = [("incomes", raw, f"{y} ~ {terms}", y) for y in raw.columns[COLUMNS:]]
     fits.append(("fair", fair, "affairs ~ " + " + ".join(fair.columns[:-1]), "binomial"))
     fits.append(("randhie", visits, "mdvis ~ " + " + ".join(visits.columns[1:]), "poisson"))
-    for name, frame, formula, family in fits:
+    for number, (name, frame, formula, family) in enumerate(fits, 1):
         table = sy.share_table(frame, *holders, crypto_provider=dealer)
         got, costs = timed(table.glm, formula, family)
         exact = smf.glm(formula, frame, family=getattr(sm.families, family.title())()).fit()
         errors = (got.params - exact.params) / exact.bse, got.bse / exact.bse - 1
-        print_row(f"`glm`, {family}, on {name}", *costs, *(f"{e.abs().max():.0e}" for e in errors))
+        error = ", ".join(f"{each.abs().max():.0e}" for each in errors)
+        print_row({"Question": f"`glm`, {family}, on {name}", **costs, "Error": error}, number)
 
     frame = raw.iloc[:, :COLUMNS].assign(group=raw["binomial"])
     table = sy.share_table(frame, *holders, crypto_provider=dealer)
-    for name, ask in {
+    summaries = {
         "describe()": lambda rows: rows.describe(),
         "corr()": lambda rows: rows.corr(),
         "groupby().mean()": lambda rows: rows.groupby("group").mean(),
-    }.items():
+    }
+    for number, (name, ask) in enumerate(summaries.items(), len(fits) + 1):
         got, costs = timed(ask, table)
         error = ((got - ask(frame)) / ask(frame)).abs().max(axis=None)
-        print_row(f"`{name}` on incomes", *costs, f"{error:.0e}", "")
+        print_row({"Question": f"`{name}` on incomes", **costs, "Error": f"{error:.0e}"}, number)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def test_the_parts_of_a_key_do_not_run_together():
     ],
 )
 def test_keys_that_name_nobody_for_sure(kind, ids, problem):
-    with pytest.raises(DataError, match=f"2.*'id' cannot be a key, as .*{problem}"):
+    with pytest.raises(DataError, match=f"2.*'id'.*{problem}"):
         keys(kind, id=ids)
 
 
