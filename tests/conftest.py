@@ -14,7 +14,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 sy.TorchHook(torch)
 
-FIRST_HALF = {"devices", "encrypted", "remote", "ring", "tensors", "runtime"}
+FIRST_HALF = {"devices", "encrypted", "remote", "ring", "runtime", "tables", "tensors", "training"}
 
 
 def pytest_addoption(parser):

@@ -18,10 +18,10 @@ from hushtorch.errors import UsageError
 from hushtorch.policy.state_folder import StateFolder
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
-# Importing torch takes seconds, so one process does it, and forks each `hushtorch worker`.
+# Importing torch and pandas takes seconds, so one process does it, and forks each worker.
 _LAUNCHER = """
 import functools, json, os, runpy, signal, sys
-import hushtorch.api, hushtorch.cli.main, hushtorch.cli.worker
+import hushtorch.api, hushtorch.cli.main, hushtorch.cli.worker, hushtorch.data.frames
 load = functools.cache(runpy.run_path)
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 for line in sys.stdin:

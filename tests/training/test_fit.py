@@ -436,7 +436,7 @@ def test_a_checkpoint_notices_another_option_of_the_loss(saving):
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, "one number"),
         ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "mean"),
         ({"class_weight": [1, 2]}, "a list of 3 numbers"),
-        ({"class_weight": {0: 1, 1: 2, 2: 3}}, "a list of 3 numbers"),
+        ({"class_weight": {0: 1, 1: 2}}, "a list of 3 numbers"),
         ({"class_weight": "balanced", "loss": functional.nll_loss}, "the default loss"),
         ({"resume": True}, "need a name"),
         ({"checkpoint": "study"}, "made of shares"),
