@@ -77,4 +77,4 @@ def test_from_a_banks_and_a_shops_files_to_a_model(tmp_path):
     printed, _, asked = follow("bank-and-shop.md", ["bank", "shop"], tmp_path)
     assert sorted(asked) == ["bank", "shop"]
     assert "2,000" in printed["run"]
-    assert re.findall(r"\b(?:yes|no)\b", printed["use"])[-2:] == ["no", "yes"], printed["use"]
+    assert re.findall(r",(yes|no)\b", (tmp_path / "risks.csv").read_text()) == ["no", "yes"]
