@@ -18,7 +18,7 @@ from hushtorch.tables.glm_result import GLMResult
 from hushtorch.tables.rows import Rows, reveal
 from hushtorch.tensors.functions import matrices
 from hushtorch.tensors.values import logic, primitives
-from hushtorch.tensors.values.arithmetic import encode, subtract
+from hushtorch.tensors.values.arithmetic import add, encode, subtract
 from hushtorch.tensors.values.scheduling import shared_rounds
 from hushtorch.tensors.values.value import EXACT, Value
 from hushtorch.wording import listed
@@ -122,7 +122,7 @@ def _fit(
     centre = scores.mean(x, is_used).where(encode(is_centred, EXACT, is_used.backend))
     z = scores.scores(x, is_used, centre)
     basis = irls.orthonormal(z.values)
-    shift = offset.fixed(LINEAR) if offset else None
+    shift, level = _shift(design, family, offset)
     found = irls.solve(basis.columns, family, shift, is_used, steps)
 
     with shared_rounds():
@@ -133,6 +133,8 @@ def _fit(
             to_raw = Floating.concatenate([to_raw[:1] - centre @ to_raw, to_raw[1:]], 0)
         variances = ((to_raw @ Floating.of(found.inverse)) * to_raw).sum(1) * dispersion
         params, variances = family.in_raw_units(to_raw @ coefficients, variances)
+        if level:
+            params = Floating.concatenate([params[:1] + level, params[1:]], 0)
 
         noise = _rounding_noise(found, transform @ coefficients, coefficients)
         is_rounded = (noise.in_errors - dispersion * _MOST_NOISE).is_positive()
@@ -140,6 +142,21 @@ def _fit(
         if not isinstance(family, Gaussian):
             problems += _problems_of_fit(design, family, found, transform, dispersion, noise)
         return problems, [params, variances.where(logic.invert(is_rounded)), is_rounded, count]
+
+
+def _shift(
+    design: Design, family: Family, offset: Floating | None
+) -> tuple[Value | None, Floating | None]:
+    """The offset plus a first guess at the intercept, and that guess.
+
+    Large counts have a large intercept, which would magnify the rounding of its column.
+    """
+    shift = offset.fixed(LINEAR) if offset else None
+    if not (isinstance(family, Poisson) and _centres(design)):
+        return shift, None
+    rest = Floating.of(logic.select(design.is_used, subtract(family.start, shift or 0)), blocks=[0])
+    level = scores.mean(rest, design.is_used).fixed(LINEAR)
+    return add(level, shift or 0), Floating.of(level)
 
 
 def _rounding_noise(
