@@ -9,7 +9,6 @@ from torch import Tensor
 from hushtorch.errors import UsageError
 from hushtorch.tables import scores
 from hushtorch.tables.cells import Cells, Relation
-from hushtorch.tables.floating import Floating
 from hushtorch.tables.layout import codes, has_numbers
 from hushtorch.tables.rows import REAL, Rows, as_tensor
 from hushtorch.tensors.shared import SharedTensor
@@ -165,7 +164,7 @@ class SharedColumn(SharedTensor):
             return super().mean(*args, **kwargs)
         with self._rows.computing("mean"):
             x, is_present = self._rows.numbers([self._cells.field.name])
-            is_empty = Floating.of(scores.count(is_present)).is_zero()
+            is_empty = logic.equal(scores.count(is_present), 0)
             mean = scores.mean(x, is_present).fixed(REAL)
             return as_tensor(checks.flag(mean, is_empty, "a mean of no rows")[0, 0], torch.float64)
 
@@ -197,7 +196,8 @@ class SharedColumn(SharedTensor):
 
 def _dtype(rows: Rows, name: str) -> torch.dtype:
     field = rows.field(name)
-    known = [field.minimum or 0, field.maximum or 0, *(rows.values or {}).get(name, ())]
+    values = (rows.values or {}).get(name, ())
+    known = [field.minimum or 0, field.maximum or 0, *values[:1], *values[-1:]]
     is_id = field.kind == "integer" and max(map(abs, known)) >= _LARGEST_REAL
     if is_id or not has_numbers(field):
         return torch.int64

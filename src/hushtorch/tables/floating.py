@@ -16,14 +16,14 @@ from torch import Tensor
 
 from hushtorch.ring.bilinear import Matmul
 from hushtorch.tensors.functions.elementary import product_in
-from hushtorch.tensors.functions.matrices import times
+from hushtorch.tensors.functions.matrices import bits, times
 from hushtorch.tensors.functions.reduction import Intervals, Normalised
 from hushtorch.tensors.functions.tables import WORKING
 from hushtorch.tensors.values import checks, logic, primitives, tournament
 from hushtorch.tensors.values.arithmetic import add, negate, rescale, subtract
 from hushtorch.tensors.values.backends import Backend
 from hushtorch.tensors.values.launching import in_range
-from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.products import halves, multiply
 from hushtorch.tensors.values.value import EXACT, Format, Value
 
 BITS = 56
@@ -49,7 +49,7 @@ class Floating:
     @staticmethod
     def of(x: Value, blocks: Sequence[int] = ()) -> "Floating":
         """With one exponent along each of the dimensions in `blocks`."""
-        x = rescale(x, Format(*[-(-x.scale // _DIGIT) * _DIGIT] * 2))
+        x = rescale(x, bits(-(-x.scale // _DIGIT) * _DIGIT))
         shape = tuple(1 if dim in blocks else length for dim, length in enumerate(x.shape))
         exponent = primitives.constant(x.backend, -x.scale // _DIGIT, EXACT, shape)
         return normalise(x.read_as(EXACT), exponent)
@@ -257,13 +257,6 @@ def normalise(mantissa: Value, exponent: Value) -> Floating:
     shifted = checks.bounded(times(mantissa, factor, 0), 2.0**BITS)
     change = digits.pick([_EXPONENT_OF_ZERO, *(length - _DIGITS for length in lengths)])[0]
     return Floating(shifted, add(exponent, change))
-
-
-@checks.proven()
-def halves(x: Value, bits: int) -> tuple[Value, Value]:
-    """Whole numbers high and low, such that the ring values are high * 2^bits + low."""
-    high = primitives.truncate(x := x.read_as(EXACT), 2.0**-bits, EXACT)
-    return high, checks.bounded(add(x, high, times=-(1 << bits)), 1 << bits)
 
 
 @checks.proven()

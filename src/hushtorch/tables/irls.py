@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from hushtorch.ring.bilinear import Matmul
 from hushtorch.tables import scores
 from hushtorch.tables.families import LINEAR, MEAN, Family
-from hushtorch.tables.floating import halves
 from hushtorch.tables.scores import SCORE
 from hushtorch.tensors.functions import matrices
 from hushtorch.tensors.functions.elementary import product_in
-from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.values import checks, logic, primitives
 from hushtorch.tensors.values.arithmetic import add, rescale, subtract
+from hushtorch.tensors.values.products import halves
 from hushtorch.tensors.values.value import Format, Value
 
 COLLINEAR = 1e-10
@@ -56,9 +55,7 @@ class Solution:
 @checks.proven()
 def orthonormal(z: Value) -> Basis:
     steps = matrices.eliminate(scores.dots(z, z)[None], COLLINEAR)
-    pivots = logic.maximum(steps.mantissas[0], 1)
-    roots = Normalised(pivots, pivots.scale, pivots.scale + 5).power(-0.5, SCORE)
-    transform = matrices.times(steps.lower_inverse[0], roots, SCORE.scale).movedim(0, 1)
+    transform = rescale(matrices.cholesky_factors(steps)[1][0], SCORE)
     columns = primitives.rounded_product(Matmul(), z, transform, 2.0**-SCORE.scale, SCORE)
     return Basis(checks.bounded(columns, 1.01), transform, logic.as_bit(steps.is_kept[0]))
 

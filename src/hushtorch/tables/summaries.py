@@ -14,6 +14,7 @@ from hushtorch.tables.cells import Cells
 from hushtorch.tables.floating import BITS, Floating
 from hushtorch.tables.rows import Rows, reveal, side_by_side
 from hushtorch.tensors.functions.elementary import product_in
+from hushtorch.tensors.functions.matrices import bits
 from hushtorch.tensors.values import (
     checks,
     logic,
@@ -89,7 +90,7 @@ def _quantiles(x: Floating, is_present: Value, counts: Value, at: Sequence[float
     keys = logic.where(is_present, x.mantissa, 4 << BITS)
     ordered = logic.select(logic.less(0, counts), sorting.sort(keys, descending=False)[0])
     last = logic.maximum(subtract(counts, 1), 0)
-    fine = Format(*[min(BITS, 60 - x.shape[0].bit_length())] * 2)
+    fine = bits(min(BITS, 60 - x.shape[0].bit_length()))
     position = product_in(fine, last, encode_public(torch.tensor(at).double()[:, None], fine))
     below = rounding.floor(position)
     places = primitives.concatenate([below, logic.minimum(add(below, 1), last)], 0)

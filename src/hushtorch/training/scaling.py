@@ -138,7 +138,8 @@ def table_scaler(train: BatchSource, encoding: Encoding) -> Scaler:
 
 def gaps_of(rows: Tensor, own: Encoding, wanted: Encoding) -> Tensor | None:
     """For each of the wanted inputs, whether these rows' flags say that it stands for a gap."""
-    flags = {own.names[value]: flag for value, flag in own.flags.items()}
+    names = own.names
+    flags = {names[value]: flag for value, flag in own.flags.items()}
     if not flags:
         return None
     return columns_or_zeros(rows, [flags.get(name) for name in wanted.names]) > 0.5

@@ -10,13 +10,13 @@ import math
 from hushtorch.ring.bilinear import Matmul
 from hushtorch.tensors.values import checks, primitives
 from hushtorch.tensors.values.arithmetic import (
-    add,
     extra_bits_after,
     gradient_bits,
     real_format,
     rescale,
     with_extra_bits,
 )
+from hushtorch.tensors.values.products import halves
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
 
 _CUT = 20
@@ -55,7 +55,5 @@ def scaled_dots(left: Value, right: Value, factor: float) -> Value:
 @checks.proven()
 def limbs(x: Value, cut: int) -> Value:
     """The rows' low bits, and under them the rest."""
-    ring = x.read_as(EXACT)
-    high = primitives.truncate(ring, 2.0**-cut, EXACT)
-    low = checks.bounded(add(ring, high, times=-(1 << cut)), 1 << cut)
+    high, low = halves(x, cut)
     return primitives.concatenate([low, high], x.ndim - 2)

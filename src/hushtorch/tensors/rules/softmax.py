@@ -11,7 +11,7 @@ from hushtorch.tensors.functions import elementary, tails
 from hushtorch.tensors.functions.reduction import Normalised
 from hushtorch.tensors.functions.tables import WORKING, bounded_function
 from hushtorch.tensors.rules import reductions
-from hushtorch.tensors.rules.table import aten, composite, rule, tensor_rule
+from hushtorch.tensors.rules.table import aten, composite, composite_rule, rule
 from hushtorch.tensors.values import checks, logic, primitives
 from hushtorch.tensors.values.arithmetic import (
     add,
@@ -104,7 +104,7 @@ def logaddexp2(left: Tensor, right: Tensor) -> Tensor:
     return right + functional.softplus(left - right, beta=math.log(2))
 
 
-@composite(aten.logcumsumexp.default)
+@composite_rule(aten.logcumsumexp.default)
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     """Joins neighbours, scans those and fills in the rest, so no one shift has to suit them all."""
     if not x.ndim or x.shape[dim] < 2:
@@ -115,10 +115,6 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     even = torch.cat([x[:1], logaddexp(odd[: len(x) - pairs - 1], x[2::2])])
     interleaved = torch.stack([even[:pairs], odd], 1).flatten(0, 1)
     return torch.cat([interleaved, even[pairs:]]).movedim(0, dim).contiguous()
-
-
-# The `out=` form and pointers arrive below autograd.
-tensor_rule(aten.logcumsumexp.default)(lambda op, x, dim: logcumsumexp(x, dim))
 
 
 @rule(aten._log_softmax.default)

@@ -15,7 +15,7 @@ from torch import Tensor
 from hushtorch.ring.bilinear import Matmul
 from hushtorch.tensors.values import checks, logic, primitives, sorting
 from hushtorch.tensors.values.arithmetic import add, align, public_magnitude, secret, subtract
-from hushtorch.tensors.values.products import multiply, product
+from hushtorch.tensors.values.products import halves, multiply, product
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
 
 Merge = Callable[[Value, Value, Value], Value]
@@ -145,10 +145,7 @@ def _totals(index: Value, rows: Value, length: int) -> Value:
     terms = rows.read_as(EXACT)
     if may_overflow := rows.ring_bound * index.shape[1] > RING_LIMIT / 2:
         # The high and the low bits are added up apart, and only joining them can overflow.
-        with checks.proven():
-            high = primitives.truncate(terms, 2.0**-_LOW_BITS, EXACT)
-            low = checks.bounded(add(terms, high, times=-(1 << _LOW_BITS)), 2 << _LOW_BITS)
-        terms = primitives.concatenate([high, low], 2)
+        terms = primitives.concatenate(halves(terms, _LOW_BITS), 2)
     sums = primitives.prefix_sums(in_bounds(index, length), terms, positions, bits)
     totals = subtract(sums, primitives.padded(sums[:, :-1], [(1, 0), (0, 0)]))
     totals = checks.bounded(totals, sums.bound)

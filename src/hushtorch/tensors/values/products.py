@@ -103,6 +103,13 @@ def split(value: Value, bits: int) -> tuple[Value, Value | None]:
     return value.remember("split", bits, cut)
 
 
+@checks.proven()
+def halves(x: Value, bits: int) -> tuple[Value, Value]:
+    """Whole numbers high and low, such that the ring values are high * 2^bits + low."""
+    high = primitives.truncate(x := x.read_as(EXACT), 2.0**-bits, EXACT)
+    return high, checks.bounded(arithmetic.add(x, high, times=-(1 << bits)), 1 << bits)
+
+
 def _as_factor(operand: Value | Tensor, other: Value | Tensor, form: Bilinear) -> tuple[Value, int]:
     """The operand as a value, in the clear if it is public, and the extra bits it passes on."""
     if isinstance(operand, Value):
