@@ -1,5 +1,6 @@
 """The public names of `hushtorch`, which the package takes from here at its first use."""
 
+from hushtorch.accounting import Privacy
 from hushtorch.deployment.connection import Cluster, connect
 from hushtorch.errors import (
     ConfigError,
@@ -68,6 +69,7 @@ __all__ = [
     "PlacementError",
     "Plan",
     "PlanPointer",
+    "Privacy",
     "PrivacyError",
     "PrivateGridNetwork",
     "RangeError",

@@ -111,7 +111,7 @@ HOLDERS = 'holders = ["north", "south"]'
 @pytest.mark.parametrize(
     ("right", "wrong", "key", "fix"),
     [
-        ("version = 1", "version = 2", "version", "upgrade hushtorch"),
+        ("version = 1", "version = 3", "version", "upgrade hushtorch"),
         ("version = 1", 'version = "1"', "version", "write a whole number"),
         (TOP, 'device = "gpu"', "device", 'write "cpu", "cuda"'),
         ('name = "north"', "", "name", "Add it, as text in quotes"),
@@ -168,7 +168,7 @@ def test_a_wrong_config(folder, right, wrong, key, fix):
 @pytest.mark.parametrize(
     ("right", "wrong", "key", "fix"),
     [
-        ("version = 1", "version = 2", "version", "upgrade hushtorch"),
+        ("version = 1", "version = 3", "version", "upgrade hushtorch"),
         ("timeout_seconds", "timeout", "timeout", "Did you mean timeout_seconds?"),
         ("= 10", "= 0.1", "timeout_seconds", "a number from 1"),
         (HOLDERS, 'holders = ["north"]', "holders", "name two or more"),

@@ -60,6 +60,7 @@ CASES = [
     Case(p.Combine((2, 3), (3, -5), -7), [(2, 3), (3,)]),
     Case(p.Sum((0, 2)), [(2, 3, 4)]),
     Case(p.Concatenate(0), [(2,), (3,)]),
+    Case(p.PublicValues(), [], (torch.tensor([3, -4]),)),
     Case(p.Take(), [(5,)], (POSITIONS,)),
     *(Case(p.Put(adds), [(5,), (4,)], (POSITIONS,)) for adds in (False, True)),
     *(Case(p.Place((2,), 1, adds), [(9,), (4,)]) for adds in (False, True)),
@@ -155,7 +156,7 @@ def run(primitive, inputs, public=(), holders=None, make_sources=from_a_dealer, 
         others = [ring_values(*x.shape) << unit for _ in range(holders - 1)]
         return [x - sum(others), *others]
 
-    shares = zip(*map(split, inputs), strict=True)
+    shares = zip(*map(split, inputs), strict=True) if inputs else [()] * holders
     running = [*itertools.starmap(start, enumerate(shares))]
     pairs = [*itertools.permutations(range(holders), 2)]
     opened, rounds, sent, results = [None] * holders, 0, 0, []
@@ -373,6 +374,7 @@ def test_tags_and_fields_are_those_in_approved_plans():
         "Combine": "shape multiples constant",
         "Sum": "dims",
         "Concatenate": "dim",
+        "PublicValues": "",
         "Place": "strides offset adds",
         "Take": "",
         "Put": "adds",

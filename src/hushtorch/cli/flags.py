@@ -40,9 +40,7 @@ def certs(parser: argparse.ArgumentParser) -> None:
 
 
 def approve(parser: argparse.ArgumentParser) -> None:
-    where = parser.add_mutually_exclusive_group(required=True)
-    where.add_argument("--config", type=Path, metavar="FILE.toml", help="the worker's config")
-    where.add_argument("--state", type=Path, metavar="DIR", help="or its state folder")
+    _state_folder(parser)
     parser.add_argument("id", nargs="?", help="a request to release. Without one, all are shown")
     action = parser.add_mutually_exclusive_group()
     for flag, meaning in [
@@ -52,6 +50,37 @@ def approve(parser: argparse.ArgumentParser) -> None:
         ("--revoke", "withdraw the approval of the plan with this id"),
     ]:
         action.add_argument(flag, action="store_true", help=meaning)
+    text = "with --always, let the coordinator's secret inputs differ too"
+    parser.add_argument("--free-inputs", action="store_true", help=text)
+    text = "with --always, end the plan after so long, as in 12h or 30d, or on a date"
+    parser.add_argument("--expires", metavar="WHEN", help=text)
+    text = "with --always, end the plan after so many more releases"
+    parser.add_argument("--uses", type=int, metavar="N", help=text)
+
+
+def log(parser: argparse.ArgumentParser) -> None:
+    _state_folder(parser)
+    text = "check that no line was changed or removed, and exit with 1 if one was"
+    parser.add_argument("--verify", action="store_true", help=text)
+
+
+def _state_folder(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--config", type=Path, metavar="FILE.toml", help="the worker's config")
+    where.add_argument("--state", type=Path, metavar="DIR", help="or its state folder")
+
+
+def relay(parser: argparse.ArgumentParser) -> None:
+    text = "the host and port to listen on, such as 0.0.0.0:443"
+    parser.add_argument("--listen", required=True, metavar="ADDRESS", help=text)
+    text = "the folder with each party's NAME.crt (default: here)"
+    parser.add_argument("--certificates", type=Path, default=Path(), metavar="DIR", help=text)
+
+
+def status(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--cluster", type=Path, metavar="FILE.toml", help="a cluster file")
+    where.add_argument("--config", type=Path, metavar="FILE.toml", help="or a worker's config")
 
 
 def run(parser: argparse.ArgumentParser) -> None:

@@ -67,5 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     add("certs", "certs", flags.certs, "make a party's key and certificate")
     summary = "see what waits to leave a worker, and release or refuse it"
     add("approve", "approve", flags.approve, summary)
+    add("log", "log", flags.log, "show what has left a worker, and the privacy budget that is left")
+    add("status", "status", flags.status, "show who is up, and what waits for approval")
+    add("relay", "relay", flags.relay, "connect parties that can only dial out")
     add("run", "run", flags.run, "run a program written for PySyft")
     return parser

@@ -10,7 +10,8 @@ from hushtorch.data.labels import class_name
 from hushtorch.policy.datasets import DataPolicy
 from hushtorch.runtime.transport.tls_transport import SHORTEST_TIMEOUT
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 only gives `min_rows` a default. A file with no `version` is of version 1."""
 _Count = Annotated[int, Meta(ge=1, le=10**9)]
 _Seconds = Annotated[float, Meta(ge=SHORTEST_TIMEOUT, le=1e9)]
 
@@ -78,18 +79,23 @@ class Limits(_Table, kw_only=True):
 
 
 class _OwnFile(_Table, kw_only=True):
-    version: int = FORMAT_VERSION
+    version: int = 1
     name: str
     key: Path | None = None
     certificate: Path | None = None
+    relay: str | None = None
+    """The address of a relay, for a party that only dials out."""
 
 
 class WorkerConfig(_OwnFile, kw_only=True):
-    listen: str = "127.0.0.1:8777"
+    listen: str | None = None
+    """By default 127.0.0.1:8777, or nowhere if there is a relay."""
     state: Path | None = None
     """For the log of releases, the approvals and saved shares. By default NAME-state."""
     inbox: Path | None = None
     device: str = "cpu"
+    on_request: list[str] = []
+    """A program and its arguments, to run when a request waits for a person."""
     coordinators: dict[str, PartyConfig]
     peers: dict[str, PartyConfig] = {}
     data: dict[str, DataConfig] = {}

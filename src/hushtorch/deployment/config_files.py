@@ -18,6 +18,7 @@ from hushtorch.deployment.config import (
 )
 from hushtorch.deployment.toml_files import TomlFile, joined
 from hushtorch.errors import ConfigError, UsageError
+from hushtorch.policy.datasets import DEFAULT_MIN_ROWS
 from hushtorch.runtime.devices import parse_device
 from hushtorch.runtime.transport.tls import Identity
 
@@ -88,7 +89,7 @@ def read_setup(path: str | PathLike[str]) -> WorkerSetup:
     config = file.read(WorkerConfig, FORMAT_VERSION)
     identity = _identity(file, config)
     with file.at("listen"):
-        listen = Address.of(config.listen)
+        listen = Address.of(config.listen or "8777")
     try:
         parse_device(config.device)
     except UsageError as error:
@@ -100,6 +101,8 @@ def read_setup(path: str | PathLike[str]) -> WorkerSetup:
     coordinators = _endpoints(file, "coordinators", config.coordinators)
     peers = _endpoints(file, "peers", config.peers)
     for name, data in config.data.items():
+        if config.version > 1 and data.min_rows is None:
+            data.min_rows = DEFAULT_MIN_ROWS
         _check_data(file, joined("data", name), data, config)
     return WorkerSetup(
         config, file.folder, _state(file, config), listen, identity, coordinators, peers

@@ -18,7 +18,7 @@ import msgspec
 from hushtorch.errors import WorkerError
 from hushtorch.policy.lineage import digest
 
-PROTOCOL = 6
+PROTOCOL = 7
 """The version of the messages between parties. Raise it after any change to one."""
 PEER = b"P"
 PREAMBLE_BYTES = len(PEER) + 16

@@ -17,8 +17,8 @@ from hushtorch.errors import WorkerError
 from hushtorch.policy.datasets import GuardedDataset, Listing, SplitName
 from hushtorch.policy.lineage import DataSource
 from hushtorch.runtime.transport.messages import Metadata
+from hushtorch.tables.analysis import words_tag
 from hushtorch.tables.layout import words_of
-from hushtorch.tables.sharing import words_tag
 from hushtorch.training.targets import encoding_of
 from hushtorch.zoo.weights import read_weights
 
@@ -98,7 +98,8 @@ class HostedData(GuardedDataset):
         config = self.config
         terms = self.name, config.policy, config.description
         bare = Listing(*terms, None, None, None, tuple(config.holders), config.dealer)
-        bare = replace(bare, has_test=bool(config.test))
+        bare = replace(bare, has_test=bool(config.test), allow=tuple(config.allow))
+        bare = replace(bare, min_rows=config.min_rows, privacy=config.privacy)
         if config.kind == "weights":
             return replace(bare, classes=self._content.classes, columns=self._content.columns)
         if not config.is_typed:

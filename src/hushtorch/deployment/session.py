@@ -26,14 +26,16 @@ from hushtorch.deployment.listener import Coordinator
 from hushtorch.deployment.peering import PEERING, Peering, open_link
 from hushtorch.deployment.probe import start_device
 from hushtorch.errors import WorkerError
+from hushtorch.policy.analyses import AnalysisService
 from hushtorch.policy.approval_queue import ApprovalQueue
+from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.consent import ConsentService
 from hushtorch.policy.datasets import Listing
 from hushtorch.policy.federation.owner import Owner
 from hushtorch.policy.join import JoinService
 from hushtorch.policy.lineage import Lineage
 from hushtorch.policy.node import GuardedNode
-from hushtorch.policy.release import CONSENT
+from hushtorch.policy.release import ANALYSIS, CONSENT
 from hushtorch.policy.state_folder import StateFolder
 from hushtorch.policy.store import GuardedStore, SearchableData
 from hushtorch.runtime.devices import parse_device
@@ -80,11 +82,13 @@ class Session:
         self._peering = Peering(setup, coordinator.session, transport, refresh)
         self._arrivals = itertools.count(1)
         saves = Saves(node, setup.state / "saves" / coordinator.name, config.limits.disk_bytes)
+        analyses = AnalysisService(node, self._hosted, BudgetLedger(setup.state))
         node.services |= {
             PEERING: self._peering,
             CATALOGUE: Service(str, self._catalogue),
             SAVES: saves,
-            CONSENT: ConsentService(node),
+            CONSENT: ConsentService(node, analyses),
+            ANALYSIS: analyses,
             JOIN: JoinService(node, self._hosted),
             **Owner(node, transport, self._hosted, self._approvals).services,
         }

@@ -26,10 +26,10 @@ class TomlFile:
 
     def read(self, kind: type[_Table], version: int) -> _Table:
         content = self._parse()
-        if isinstance(content.get("version"), int) and content["version"] != version:
+        if isinstance(content.get("version"), int) and not 1 <= content["version"] <= version:
             self.refuse(
                 "version",
-                f"this hushtorch reads version {version}, not {content['version']!r}. Write "
+                f"this hushtorch reads versions up to {version}, not {content['version']!r}. Write "
                 f"version = {version}, or upgrade hushtorch if the file is from a later one.",
             )
         return self._table(content, kind, "")
@@ -80,8 +80,10 @@ class TomlFile:
         )
 
     def _value(self, value: Any, kind: Any, key: str) -> Any:
-        if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
-            return self._table(value, kind, key)
+        is_optional = type(None) in typing.get_args(kind)
+        for each in typing.get_args(kind) if is_optional else [kind]:
+            if isinstance(each, type) and issubclass(each, msgspec.Struct):
+                return self._table(value, each, key)
         if typing.get_origin(kind) is dict:
             self._require_table(value, key)
             inner = typing.get_args(kind)[1]

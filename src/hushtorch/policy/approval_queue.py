@@ -6,6 +6,8 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from hushtorch.errors import PrivacyError, WorkerError
 from hushtorch.policy.release import DataIssue, Release
 from hushtorch.policy.state_folder import LogEntry, StateFolder, utc_now
@@ -42,14 +44,21 @@ class ApprovalQueue:
     def record(self, event: str, release: Release) -> None:
         self._append(self._entry(release), event)
 
-    def ask(self, release: Release, announce: Callable[[str], object] | None = None) -> None:
+    def ask(
+        self,
+        release: Release,
+        announce: Callable[[str], object] | None = None,
+        request_id: str | None = None,
+        spend: Callable[[], float | None] = lambda: None,
+    ) -> None:
         """Returns once the release is approved and logged, and else raises.
 
-        `announce` gets the request's id if a person must answer it.
+        `announce` gets the request's id if a person must answer it. `spend` charges a privacy
+        budget once it is approved, and gives the epsilon so far.
         """
-        request = self._entry(release, os.urandom(4).hex())
+        request = self._entry(release, request_id or os.urandom(4).hex())
         if self.state.has_plan(request):
-            return self._append(request, "released, by an approved plan")
+            return self._release(request, "by an approved plan", spend)
         with self._writing(), self.state.pending(request):
             log.warning("request %s waits for `hushtorch approve`", request.id)
             if announce:
@@ -63,11 +72,15 @@ class ApprovalQueue:
                     unanswered = f"not answered within {self._timeout:g} s"
                     outcome = self.state.expire(request) or unanswered
                     break
-        self._append(request, "released, on approval" if outcome == "approved" else outcome)
         log.info("request %s was %s", request.id, outcome)
         if outcome != "approved":
+            self._append(request, outcome)
             raise PrivacyError(f"request {request.id} to {self._owner!r} was {outcome}")
-        return None
+        return self._release(request, "on approval", spend)
+
+    def _release(self, request: LogEntry, reason: str, spend: Callable[[], float | None]) -> None:
+        release = replace(request.release, epsilon_spent=spend())
+        self._append(replace(request, release=release), f"released, {reason}")
 
     def _entry(self, release: Release, request_id: str | None = None) -> LogEntry:
         return LogEntry(

@@ -14,6 +14,7 @@ import msgspec
 from torch import Tensor
 
 from hushtorch.errors import HushError, PrivacyError, WorkerError
+from hushtorch.policy.analyses import AnalysisService, Verified
 from hushtorch.policy.enforcement import OutgoingValue
 from hushtorch.policy.lineage import derive, digest
 from hushtorch.policy.node import GuardedNode
@@ -31,12 +32,16 @@ class _Description(NamedTuple):
     fingerprints: list[bytes]
     """With these, the owner sees that all the custodians mean the same values."""
     sharings: dict[bytes, bytes]
+    claim: bytes | None
+    programs: list[bytes | None]
+    """With `claim`, what shows whether it is a built-in analysis."""
 
 
 class ConsentService(Service):
-    def __init__(self, node: GuardedNode) -> None:
+    def __init__(self, node: GuardedNode, analyses: AnalysisService) -> None:
         super().__init__(OwnersQuery | ApprovalRequest, self._handle)
         self._node, self._transport, self._approvals = node, node.transport, node.approvals
+        self._analyses = analyses
 
     def _handle(
         self, request: OwnersQuery | ApprovalRequest, step: int, tensors: Sequence[Tensor]
@@ -112,7 +117,10 @@ class ConsentService(Service):
             other_owners=sorted(whole.plan_digests.keys() - {owner}),
             plan_digest=digest(what, whole.plan_digests[owner]).hex(),
         )
-        return _Description(release, [value.label.fingerprint for value in own], whole.sharings)
+        fingerprints = [value.label.fingerprint for value in own]
+        programs = [*map(self._node.program_of, spec.shares)] or [None]
+        claim = self._analyses.ended if spec.recipient == COORDINATOR else None
+        return _Description(release, fingerprints, whole.sharings, claim, programs)
 
     def _answer_custodians(
         self, step: int, request: ApprovalRequest, own: _Description | None, faults: list[DataIssue]
@@ -125,8 +133,9 @@ class ConsentService(Service):
             descriptions += [own] if own else []
             if len({digest(each) for each in descriptions}) != 1:
                 raise PrivacyError("the holders do not agree on what is to be released")
-            release, _, sharings = descriptions[0]
-            self._decide(step, release, faults + self._approvals.issues(sharings))
+            release, _, sharings, claim, programs = descriptions[0]
+            verified = self._analyses.verify(claim, programs)
+            self._decide(step, release, faults + self._approvals.issues(sharings), verified)
         except HushError as error:
             for custodian in others - {COORDINATOR}:
                 self._transport.send(custodian, failure_of(step, error))
@@ -135,13 +144,22 @@ class ConsentService(Service):
             self._transport.send_reply(custodian, step, None)
         self._transport.flush()
 
-    def _decide(self, step: int, release: Release, issues: list[DataIssue]) -> None:
+    def _decide(
+        self, step: int, release: Release, issues: list[DataIssue], verified: Verified | None
+    ) -> None:
         """The owner's decision. Returns once the release is allowed and logged, and else raises."""
         node, approvals = self._node, self._approvals
         if release.data and approvals.open_data.issuperset(release.data):
             return approvals.record("released, as the data is open", release)
         if release.recipient == f"the worker {node.name}":
             return approvals.record("released to its owner", release)
+        if verified:
+            release = msgspec.structs.replace(release, analysis=verified.summary)
+            if verified.why_asked is None:
+                spent = self._analyses.spend(verified)
+                release = msgspec.structs.replace(release, epsilon_spent=spent)
+                return approvals.record("released, as an allowed analysis", release)
+            issues = [DataIssue(f"it needs you because {verified.why_asked}"), *issues]
 
         is_wrong = any(each.is_fault for each in issues)
         warnings = [*dict.fromkeys(each.text for each in issues)][:_MOST_WARNINGS]
@@ -152,6 +170,7 @@ class ConsentService(Service):
         approvals.ask(
             msgspec.structs.replace(release, warnings=warnings),
             lambda request_id: self._transport.send_reply(COORDINATOR, step, request_id),
+            spend=lambda: self._analyses.spend(verified) if verified else None,
         )
         if is_wrong:  # See Note [Hidden faults] in store.py.
             raise WorkerError(

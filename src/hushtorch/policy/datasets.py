@@ -9,6 +9,7 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from torch import Tensor
 
+from hushtorch.accounting import LEAST_DELTA, MOST_EPSILON
 from hushtorch.data.schema import Schema
 from hushtorch.data.table import Table
 from hushtorch.errors import WorkerError
@@ -18,6 +19,18 @@ from hushtorch.ring.words import Shape
 
 log = logging.getLogger("hushtorch")
 SplitName: TypeAlias = Literal["train", "test"]
+AnalysisName: TypeAlias = Literal[
+    "describe", "crosstab", "histogram", "groupby", "corr", "glm", "fit"
+]
+DEFAULT_MIN_ROWS = 10
+"""In a config of version 2, and for what `allow` lets out in any."""
+
+
+class PrivacyBudget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How much all the noisy releases of a data set together may tell about one row."""
+
+    epsilon: Annotated[float, msgspec.Meta(ge=0.001, le=MOST_EPSILON)]
+    delta: Annotated[float, msgspec.Meta(ge=LEAST_DELTA, le=0.1)] = 1e-5
 
 
 class DataPolicy(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -40,6 +53,18 @@ class DataPolicy(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """The columns on which a table may be joined. They are in no tensor."""
     join_with: list[str] | None = None
     """The only owners whose tables it may be joined with."""
+    coordinators: list[str] | None = None
+    """The only ones who may use it. By default all in the config."""
+    min_rows: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    """The fewest rows that anything may rest on. It is None only in a config of version 1."""
+    allow: list[AnalysisName] = []
+    """The built-in analyses that leave unasked."""
+    privacy: PrivacyBudget | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether the limits hold that would change the meaning of a config of version 1."""
+        return self.min_rows is not None
 
     @property
     def key_names(self) -> tuple[str, ...]:
@@ -65,6 +90,9 @@ class Listing(msgspec.Struct, frozen=True):
     has_test: bool = False
     has_own_schema: bool = False
     """False if the owner wrote none. The table then has only numbers, its label and its key."""
+    allow: tuple[str, ...] = ()
+    min_rows: int | None = None
+    privacy: PrivacyBudget | None = None
 
     @property
     def names(self) -> Names:

@@ -85,6 +85,8 @@ class TaintLabel:
     """Why a plain value is wrong, if it is. See Note [Hidden faults] in store.py."""
     awaits_b2a: bool = False
     """Whether it is a comparison's bits times 2^63, which a check of the range would give away."""
+    program: bytes | None = None
+    """A digest of the exact ops behind it, if all were part of a claimed analysis."""
 
 
 class PackedLabel(NamedTuple):

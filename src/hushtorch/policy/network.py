@@ -2,16 +2,25 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hushtorch.errors import WorkerError
-from hushtorch.policy.release import CONSENT, ApprovalRequest, OwnersQuery, OwnersReply
+from hushtorch.policy.release import (
+    ANALYSIS,
+    CONSENT,
+    ApprovalRequest,
+    BeginAnalysis,
+    EndAnalysis,
+    OwnersQuery,
+    OwnersReply,
+)
 from hushtorch.runtime.coordinator.linked import LinkedNetwork
 from hushtorch.runtime.coordinator.network import next_number
 from hushtorch.runtime.coordinator.rpc import RpcClient
 from hushtorch.runtime.transport import messages
 from hushtorch.runtime.transport.link import Link
 from hushtorch.runtime.transport.messages import ReleaseSpec, Roles, WorkerId
+from hushtorch.tables.analysis import Claim
 
 log = logging.getLogger("hushtorch")
 
@@ -22,6 +31,7 @@ class GuardedNetwork(LinkedNetwork):
     def __init__(self) -> None:
         super().__init__({})
         self.rpc = RpcClient(self)
+        self._claim: Claim | None = None
 
     def add_worker(self, name: str, link: Link) -> None:
         """Adds a worker. One that rejoins has lost its keys, so its groups must form again."""
@@ -34,8 +44,25 @@ class GuardedNetwork(LinkedNetwork):
         self._groups = {roles: each for roles, each in self._groups.items() if not is_in(roles)}
         self.drop_preprocessed(is_in)
 
+    @contextlib.contextmanager
+    def claiming(self, claim: Claim) -> Iterator[None]:
+        """For a block that runs this analysis. See Note [Verified analyses]."""
+        parties = [*(part.owner for part in claim.parts), *claim.roles.holders, claim.roles.dealer]
+        with self.lock:
+            self.send_queued()
+            self.rpc.call(ANALYSIS, BeginAnalysis(claim), [*dict.fromkeys(parties)], type(None))
+            dealt_ahead, self.dealt_ahead, self._claim = self.dealt_ahead, {}, claim
+            try:
+                yield
+            finally:
+                self.dealt_ahead, self._claim = dealt_ahead, None
+
     def seek_consent(self, custodians: Sequence[WorkerId], spec: ReleaseSpec) -> None:
         with self.lock:
+            if claim := self._claim:
+                self.send_queued()
+                self._claim, roles = None, claim.roles
+                self.rpc.call(ANALYSIS, EndAnalysis(), [roles.dealer, *roles.holders], type(None))
             replies = self._query_owners(custodians, spec)
             owners = sorted({owner for reply in replies for owner in reply.owners})
             if absent := [owner for owner in owners if owner not in self.transport.links]:

@@ -21,6 +21,7 @@ from hushtorch.policy.lineage import (
     derive,
     digest,
 )
+from hushtorch.policy.programs import ProgramDigests, of_view
 from hushtorch.policy.store import GuardedStore
 from hushtorch.protocols import Blind, CheckedMap, Primitive, Put, Reveal, Take
 from hushtorch.protocols.alarm import Alarm
@@ -50,6 +51,7 @@ class GuardedNode(Node):
         self._label_transfer = LabelTransfer(store, transport, approvals)
         self.on_arrival: Callable[[Tensor, Lineage], None] = lambda revealed, lineage: None
         """Called with each value that is revealed to this worker."""
+        self.programs = ProgramDigests()
         self._labels: dict[int, TaintLabel] = {}
         self._alarm = Alarm()
         """That of the last value that was revealed to this worker."""
@@ -80,6 +82,9 @@ class GuardedNode(Node):
             if (label := self._labels[ref.id]).lineage:
                 values.append(OutgoingValue.of(label, ref.shape, _layout(ref), spec.recipient))
         return values
+
+    def program_of(self, share: Ref) -> bytes | None:
+        return of_view(self._labels[share.id].program, share)
 
     def label_to_save(self, share: Ref) -> bytes:
         lineage, layout = self._labels[share.id].lineage, _layout(share)
@@ -124,7 +129,9 @@ class GuardedNode(Node):
         # The masks are bound to the command. Otherwise a dealer that was given another command
         # than the holders could send one of them the other's masks.
         work = command.primitive, command.inputs, command.openings
-        return digest(type(command).__name__, roles, *work)
+        domain = digest(type(command).__name__, roles, *work)
+        self.programs.note_dealing(command.step, digest(domain, command.group))
+        return domain
 
     def alarm_seed(self, command: Run) -> bytes:
         """A coordinator that knew it could make its own input's alarm cancel a guessed one.
@@ -151,9 +158,11 @@ class GuardedNode(Node):
         if command.primitive.is_checked and any(each.awaits_b2a for each in parents):
             raise WorkerError("a comparison's result cannot be checked before its B2A")
         is_owned = any(each and each.sources for each in lineages)
+        programs = self.programs.of_run(command, roles, payload, [p.program for p in parents])
         for place, output in enumerate(command.outputs):
             lineage = _derive(command, planned, payload, lineages, place) if is_owned else None
             label = self._labels[output] = TaintLabel(lineage, digest(fingerprint, place))
+            label.program = programs[place]
             match command.primitive:
                 case Blind():  # It tells no more than was approved.
                     label.grants, label.awaits_b2a = parents[0].grants, parents[0].awaits_b2a
@@ -176,7 +185,8 @@ class GuardedNode(Node):
             return
         if is_holder:
             fingerprint = digest(command, packed.fingerprint)
-            self._labels[command.output] = TaintLabel(packed.lineage, fingerprint)
+            program = self.programs.of_split(command, packed.lineage)
+            self._labels[command.output] = TaintLabel(packed.lineage, fingerprint, program=program)
         yield from super().execute(command, ())
 
     def _reveal(self, command: Run) -> Iterator[None]:

@@ -6,9 +6,10 @@ import msgspec
 
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.transport.messages import ReleaseSpec, WorkerId
+from hushtorch.tables.analysis import Claim
 
-CONSENT = "consent"
-"""The name of the service."""
+CONSENT, ANALYSIS = "consent", "analysis"
+"""The names of the services."""
 
 
 class OwnersQuery(msgspec.Struct, frozen=True, tag=True):
@@ -30,6 +31,14 @@ class ApprovalRequest(msgspec.Struct, frozen=True, tag=True):
     custodians: Sequence[WorkerId]
     """The workers that store the values: a plain tensor's worker, or the holders of shares."""
     owners: Sequence[str]
+
+
+class BeginAnalysis(msgspec.Struct, frozen=True, tag=True):
+    claim: Claim
+
+
+class EndAnalysis(msgspec.Struct, frozen=True, tag=True):
+    pass
 
 
 class DataIssue(msgspec.Struct, frozen=True):
@@ -58,3 +67,25 @@ class Release(msgspec.Struct, frozen=True, omit_defaults=True):
     plan_digest: str | None = msgspec.field(default=None, name="recipe")
     """Equal for the same ops on this owner's same data, whatever the other inputs are."""
     warnings: Sequence[str] = ()
+    rows: dict[str, tuple[int, int]] = {}
+    """For each of this owner's data sets: how many of its rows it rests on, and of how many."""
+    columns: Sequence[str] = ()
+    """Those of this owner that it rests on."""
+    numbers_in: int | None = None
+    """How many of this owner's numbers it rests on."""
+    listing: Sequence[str] = ()
+    """The ops that the workers ran, as short lines for a person."""
+    purpose: str | None = None
+    """What the coordinator says that it is for."""
+    analysis: str | None = None
+    """The built-in analysis that this owner's worker has verified it to be."""
+    epsilon_spent: float | None = None
+    """Of the data's privacy budget, with this release."""
+    pinned_plan: str | None = None
+    """Equal for the same ops, public operands and data of all owners, with no secret input free."""
+    open_plan: str | None = None
+    """The same, but whatever the coordinator's secret inputs are."""
+    has_secret_inputs: bool = False
+    """Whether it depends on values that the coordinator shared, which no worker can see."""
+    is_of_samples: bool = True
+    """False if all of this owner's data in it is weights."""

@@ -13,7 +13,16 @@ from hushtorch.protocols.checked import CheckedMap, CheckedMultiply
 from hushtorch.protocols.compare import Compare, comparison, comparisons
 from hushtorch.protocols.fss import FssCompare
 from hushtorch.protocols.leading_digit import LeadingDigit
-from hushtorch.protocols.linear import Combine, Concatenate, Place, PublicProduct, Put, Sum, Take
+from hushtorch.protocols.linear import (
+    Combine,
+    Concatenate,
+    Place,
+    PublicProduct,
+    PublicValues,
+    Put,
+    Sum,
+    Take,
+)
 from hushtorch.protocols.lookup import Lookup
 from hushtorch.protocols.maximum import Maximum
 from hushtorch.protocols.multiply import Multiply
@@ -58,6 +67,7 @@ __all__ = [
     "PrefixSum",
     "Primitive",
     "PublicProduct",
+    "PublicValues",
     "Put",
     "Refresh",
     "Reveal",

@@ -102,6 +102,22 @@ class Combine(LinearMap, frozen=True, tag="Combine"):
 
 
 @register
+class PublicValues(LinearMap, frozen=True, tag="PublicValues"):
+    """Shares of a public tensor."""
+
+    @property
+    def public_operands(self) -> int:
+        return 1
+
+    def apply(self, inputs: Sequence[Tensor], is_first: bool = True) -> Tensor:
+        (values,) = inputs
+        return values.clone() if is_first else torch.zeros_like(values)
+
+    def bound(self, bounds: Sequence[float], shapes: Sequence[Shape]) -> float:
+        return bounds[0]
+
+
+@register
 class Sum(LinearMap, frozen=True, tag="Sum"):
     """The sum over one or more dimensions. Each is kept, with length 1."""
 

@@ -3,19 +3,19 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hushtorch.data.schema import Field, Kind
+from hushtorch.data.schema import Field, Kind, Schema
 from hushtorch.errors import UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tables import floating
 from hushtorch.tables.cells import Cells, Mask, both
 from hushtorch.tables.floating import Floating
-from hushtorch.tables.layout import has_numbers
+from hushtorch.tables.layout import has_numbers, word_names
 from hushtorch.tensors import operands
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.values import logic, primitives
@@ -41,6 +41,18 @@ class Rows:
     """If the script itself shared the table: each numeric column's distinct values, in order."""
     is_shuffled: bool = False
     """Whether making the table again would give its rows in another order, as a join does."""
+    origin: Any = None
+    """The `Origin`, while these are columns of a whole table that owners host under a policy."""
+
+    @staticmethod
+    def of(schema: Schema, words: Value) -> "Rows":
+        fields = [field for field in schema.fields if field.kind != "text"]
+        by_name = {name: words[:, at] for at, name in enumerate(word_names(fields))}
+        columns = {field.name: Cells.of(field, by_name) for field in fields}
+        return Rows(columns, words.shape[0], words.backend)
+
+    def only(self, names: Sequence[str]) -> "Rows":
+        return replace(self, columns={name: self.stored(name) for name in names})
 
     def field(self, name: str) -> Field:
         return self.stored(name).field

@@ -12,6 +12,7 @@ from hushtorch.data.table import read_table
 from hushtorch.errors import DataError, UsageError
 from hushtorch.extras import require_extra
 from hushtorch.runtime.coordinator.directory import Party
+from hushtorch.tables.analysis import Origin, TablePart, words_tag
 from hushtorch.tables.layout import word_names, words_of
 from hushtorch.tables.table import SharedTable
 from hushtorch.tensors.conversions import share
@@ -68,11 +69,6 @@ def share_table(
     return SharedTable(Schema(fields), words, values)
 
 
-def words_tag(name: str, split: str) -> str:
-    """The only tag of a hosted table's words, so that no other search finds them."""
-    return f"#{split}-words:{name}"
-
-
 def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None, split: str) -> SharedTable:
     """The owners' rows, in the order of their names, with the first one's order of columns."""
     require_extra("tables", "pandas")
@@ -102,7 +98,14 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None, split: st
         words = get(share(pointer, *holders, crypto_provider=dealer))
         own = word_names(schemas[name].fields)
         parts.append(words if own == order else words[:, [*map(own.index, order)]])
-    return SharedTable(schema, torch.cat(parts))
+    table = SharedTable(schema, torch.cat(parts))
+    if any(listings[name].policy == "open" for name in names):
+        return table
+    hosted = tuple(
+        TablePart(name, listings[name].name, len(words), schemas[name])
+        for name, words in zip(names, parts, strict=True)
+    )
+    return table._with(origin=Origin(cluster, hosted, split, {n: listings[n] for n in names}))
 
 
 def hosts_of(cluster: Any, tag: str) -> dict[str, Any]:

@@ -13,11 +13,10 @@ from hushtorch.data.schema import Schema
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.extras import require_extra
 from hushtorch.tables import features
-from hushtorch.tables.cells import Cells, both
+from hushtorch.tables.cells import both
 from hushtorch.tables.column import SharedColumn
 from hushtorch.tables.glm_result import GLMResult
 from hushtorch.tables.groups import SharedGroups
-from hushtorch.tables.layout import word_names
 from hushtorch.tables.rows import Rows, as_tensor
 from hushtorch.tensors import operands
 from hushtorch.tensors.shared import SharedTensor
@@ -49,10 +48,7 @@ class SharedTable:
         self, schema: Schema, words: Tensor, values: Mapping[str, Sequence[float]] | None = None
     ) -> None:
         assert isinstance(words, SharedTensor)
-        matrix, fields = words._read_encoded(), [f for f in schema.fields if f.kind != "text"]
-        by_name = {name: matrix[:, at] for at, name in enumerate(word_names(fields))}
-        columns = {field.name: Cells.of(field, by_name) for field in fields}
-        self._rows = Rows(columns, len(words), matrix.backend, values=values)
+        self._rows = replace(Rows.of(schema, words._read_encoded()), values=values)
 
     @property
     def schema(self) -> Schema:
@@ -115,7 +111,8 @@ class SharedTable:
         columns = {**own.columns, **theirs.columns}
         values = {**(own.values or {}), **(theirs.values or {})}
         with own.computing("beside"):
-            return self._with(columns=columns, kept=both(own.kept, theirs.kept), values=values)
+            kept = both(own.kept, theirs.kept)
+            return self._with(columns=columns, kept=kept, values=values, origin=None)
 
     def where(self, mask: Tensor) -> Self:
         """Keeps the rows where a mask holds. Which, and how many, stays secret.

@@ -9,17 +9,16 @@ so the low bits of floating point give nothing away.
 """
 
 import collections
-import contextlib
 import functools
-import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hushtorch.accounting import without_absl_warnings
 from hushtorch.errors import UsageError
 from hushtorch.extras import require_extra
 from hushtorch.federated.aggregation.accumulators import Accumulator, Aggregate, Parts, lengths_of
@@ -158,7 +157,7 @@ class Accountant:
                 total, orders = total + rounds * one.rdp, one.orders
         if orders is None:
             return 0.0
-        with _without_absl_warnings():
+        with without_absl_warnings():
             return float(compute_epsilon(orders, total, self._settings.delta)[0])
 
 
@@ -168,18 +167,5 @@ def _one_round(sampling_rate: float, noise_multiplier: float) -> Any:
 
     release = dp_accounting.GaussianDpEvent(noise_multiplier)
     accountant = dp_accounting.rdp.RdpAccountant()
-    with _without_absl_warnings():
+    with without_absl_warnings():
         return accountant.compose(dp_accounting.PoissonSampledDpEvent(sampling_rate, release))
-
-
-@contextlib.contextmanager
-def _without_absl_warnings() -> Iterator[None]:
-    """dp-accounting logs each Renyi order that it leaves out. The others still bound epsilon."""
-    absl, root, handler = logging.getLogger("absl"), logging.getLogger(), logging.NullHandler()
-    was_disabled, absl.disabled = absl.disabled, True
-    root.addHandler(handler)  # absl configures the user's root logger if that has no handler.
-    try:
-        yield
-    finally:
-        root.removeHandler(handler)
-        absl.disabled = was_disabled

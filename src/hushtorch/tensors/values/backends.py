@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from hushtorch.protocols import TreeCompare
+from hushtorch.protocols import PublicValues, TreeCompare
 from hushtorch.protocols.compare import Compare
 from hushtorch.protocols.sharing import split
 from hushtorch.runtime.coordinator import worker_proxy
@@ -23,6 +23,8 @@ from hushtorch.tensors.values.layout import Layout
 Handle = TypeVar("Handle")
 simulated: ContextVar[tuple[int, type[Compare]]] = ContextVar("simulated", default=(2, TreeCompare))
 """The holders and the comparison that fixed point stands in for. A dry run sets them, for cost."""
+has_public_constants: ContextVar[bool] = ContextVar("has_public_constants", default=False)
+"""Set where owners must see every input but their own. See Note [Verified analyses]."""
 
 
 class Backend(ABC, Generic[Handle]):
@@ -131,6 +133,8 @@ class SharedBackend(WorkerBackend[Shares]):
     comparison: type[Compare] = TreeCompare
 
     def store(self, ring: Tensor) -> Shares:
+        if has_public_constants.get():
+            return self.run(Op("constant", PublicValues(), []), [], [ring.contiguous()])[0]
         return self.distribute(split(ring, len(self.group.roles.holders)))
 
     def distribute(self, parts: Sequence[Tensor]) -> Shares:

@@ -1,0 +1,166 @@
+"""Establishes that a release is a built-in analysis, and whether that may leave unasked.
+
+See Note [Verified analyses]. The script sends `BeginAnalysis` to the owners, the holders and the
+dealer, and `EndAnalysis` before it asks for the result.
+"""
+
+import importlib
+import logging
+from collections.abc import Generator, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+from torch import Tensor
+
+from hushtorch.accounting import GaussianMechanism
+from hushtorch.data.matching import require_same_schema
+from hushtorch.data.schema import Schema
+from hushtorch.errors import HushError, UsageError
+from hushtorch.policy.budget import BudgetLedger
+from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, GuardedDataset
+from hushtorch.policy.enforcement import require_roles
+from hushtorch.policy.lineage import digest
+from hushtorch.policy.node import GuardedNode
+from hushtorch.policy.release import BeginAnalysis, EndAnalysis
+from hushtorch.policy.replay import replay
+from hushtorch.runtime.party.services import Service
+from hushtorch.tables.analysis import ANALYSES, Analysis, Claim
+
+log = logging.getLogger("hushtorch")
+_MODULES = "hushtorch.tables.summaries", "hushtorch.tables.glm", "hushtorch.training.fitting"
+"""Those that register analyses. They import pandas, so they are loaded at the first claim."""
+
+
+class Verified(NamedTuple):
+    """An analysis that a release has been shown to be."""
+
+    dataset: GuardedDataset
+    summary: str
+    cost: Sequence[GaussianMechanism]
+    why_asked: str | None
+    """Why it needs a person all the same, if it does."""
+
+
+class AnalysisService(Service):
+    def __init__(
+        self, node: GuardedNode, hosted: Mapping[str, GuardedDataset], budgets: BudgetLedger
+    ) -> None:
+        super().__init__(BeginAnalysis | EndAnalysis, self._handle)
+        self._node, self._hosted, self._budgets = node, hosted, budgets
+        self._claim: Claim | None = None
+        self._own: tuple[Claim, Analysis, Verified] | None = None
+        self.ended: bytes | None = None
+        """On a holder, the last claim in which the dealer was given the same ops as itself."""
+
+    def verify(self, claim: bytes | None, programs: Sequence[bytes | None]) -> Verified | None:
+        """The analysis, if these are its results. The arguments are from the holders."""
+        own, self._own = self._own, None
+        if own is None or claim != digest(own[0]) or None in programs:
+            return None
+        try:
+            expected = replay(own[0], own[1])
+        except HushError as error:
+            log.warning("the claimed analysis cannot be run: %s", error)
+            return None
+        if not expected.programs.issuperset(programs):
+            log.warning("a result is not that of the analysis that was claimed")
+            return None
+        if own[2].cost and expected.has_alarm:
+            log.warning("a result has an alarm, which its noise does not cover")
+            return None
+        return own[2]
+
+    def spend(self, verified: Verified) -> float | None:
+        """The epsilon that the data has spent after this, if it has a budget that covers it."""
+        if (budget := verified.dataset.rules.privacy) is None or not verified.cost:
+            return None
+        return self._budgets.spend(verified.dataset.name, budget, verified.cost)
+
+    def _handle(
+        self, request: BeginAnalysis | EndAnalysis, step: int, tensors: Sequence[Tensor]
+    ) -> Generator[None, None, None]:
+        claim, self._claim, self.ended = self._claim, None, None
+        if isinstance(request, BeginAnalysis):
+            self._begin(request.claim)
+        elif claim:
+            yield from self._end(claim, step)
+
+    def _begin(self, claim: Claim) -> None:
+        node, self._own = self._node, None
+        node.programs.end()
+        if any(part.owner == node.name for part in claim.parts):
+            self._own = self._examine(claim)
+        node.programs.begin(digest(claim))
+        self._claim = claim
+
+    def _end(self, claim: Claim, step: int) -> Generator[None, None, None]:
+        """A dealer that was given other ops would turn a value of the script's choice to noise."""
+        node, roles = self._node, claim.roles
+        node.programs.end()
+        if node.id == roles.dealer:
+            for holder in roles.holders:
+                node.transport.send_reply(holder, step, node.programs.dealt)
+            node.transport.flush()
+        yield
+        if node.id in roles.holders:
+            dealt = node.transport.reply(roles.dealer, step, bytes)
+            self.ended = digest(claim) if dealt == node.programs.dealt else None
+
+    def _examine(self, claim: Claim) -> tuple[Claim, Analysis, Verified]:
+        """Raises if the claim is false or over the budget, before any work is done for it."""
+        dataset, analysis = self._dataset(claim), _decoded(claim)
+        whole = claim.parts[0].schema
+        if {*claim.columns} - {*whole.names}:
+            raise UsageError("the claimed columns are not the table's")
+        schema = Schema(tuple(whole[name] for name in claim.columns))
+        rows = sum(part.rows for part in claim.parts)
+        # The limits on a cost are checked where it is decoded.
+        cost = msgspec.convert(
+            msgspec.to_builtins(analysis.cost(schema, rows)), list[GaussianMechanism]
+        )
+        if cost and dataset.rules.privacy:
+            self._budgets.require_room(dataset.name, dataset.rules.privacy, cost)
+        why_asked = self._why_asked(dataset, claim, analysis, bool(cost))
+        if why_asked is None and not dataset.rules.privacy:
+            why_asked = analysis.why_disclosive(schema, rows)
+        return claim, analysis, Verified(dataset, analysis.summary(), cost, why_asked)
+
+    def _dataset(self, claim: Claim) -> GuardedDataset:
+        """Each row must be in the table once, and be what the claim says."""
+        node, owners = self._node, [part.owner for part in claim.parts]
+        part = claim.parts[owners.index(node.name)]
+        dataset = self._hosted.get(part.data)
+        if dataset is None or len({*owners}) < len(owners) or claim.split not in ("train", "test"):
+            raise UsageError(f"the claimed table is not one that {node.name!r} hosts")
+        listing = dataset.listing()
+        if listing.schema is None or part.schema != listing.schema.without(*listing.key):
+            raise UsageError(f"the claimed columns are not those of {dataset.source}")
+        require_same_schema({each.owner: each.schema for each in claim.parts})
+        require_roles(frozenset([dataset.source]), claim.roles, node.approvals.coordinator)
+        return dataset
+
+    def _why_asked(
+        self, dataset: GuardedDataset, claim: Claim, analysis: Analysis, has_noise: bool
+    ) -> str | None:
+        rules, name = dataset.rules, self._node.name
+        least = rules.min_rows or DEFAULT_MIN_ROWS
+        known = rules.owners or {*rules.holders} - {self._node.approvals.coordinator}
+        strangers = [part.owner for part in claim.parts if part.owner not in (name, *known)]
+        if analysis.name not in rules.allow:
+            return f"`allow` does not list {analysis.name!r}"
+        if rules.privacy and not has_noise:
+            return "it has no noise, so the privacy budget does not cover it"
+        if analysis.min_rows < least:
+            return f"it does not hide what rests on fewer than {least} rows"
+        if strangers and not rules.privacy:  # Their rows could be made up, to fill small cells.
+            return f"it has rows of {strangers[0]!r}, whom `owners` does not list"
+        return None
+
+
+def _decoded(claim: Claim) -> Analysis:
+    for module in _MODULES:
+        importlib.import_module(module)
+    try:
+        return msgspec.msgpack.decode(claim.arguments, type=ANALYSES[claim.kind])
+    except (KeyError, msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"the claimed analysis is malformed: {error}") from None
