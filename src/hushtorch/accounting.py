@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
 from hushtorch.errors import UsageError
@@ -92,7 +93,8 @@ def _epsilon(
     import dp_accounting as dp
 
     if not sampled:
-        return float(dp.get_epsilon_gaussian(precision**-0.5, delta)) if precision else 0.0
+        with np.errstate(divide="ignore"):  # Its search takes the logarithm of a delta of 0.
+            return float(dp.get_epsilon_gaussian(precision**-0.5, delta)) if precision else 0.0
     events: list[Any] = [dp.GaussianDpEvent(precision**-0.5)] if precision else []
     for (noise, rate), steps in sampled:
         step = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
