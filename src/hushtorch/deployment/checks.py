@@ -13,15 +13,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from hushtorch.deployment import keys
+from hushtorch.deployment import exposure, keys
 from hushtorch.deployment.config import DataConfig
 from hushtorch.deployment.config_files import WorkerSetup
 from hushtorch.deployment.toml_files import joined
 from hushtorch.errors import ConfigError
+from hushtorch.policy.datasets import DEFAULT_MIN_ROWS
 from hushtorch.policy.federation import allowed_code
 
 _CODE_TABLES = ("models", "algorithms", "plans")
 _FOR_WEIGHTS = {"path", "kind", "tags", "description", "policy", "holders", "dealer"}
+_FOR_WEIGHTS |= {"coordinators"}
 _FOR_SUMS = {"owners", "at_least"}
 
 
@@ -40,11 +42,16 @@ def findings(setup: WorkerSetup) -> list[Finding]:
     found = [*_parties(setup), *_folders(setup)]
     for name, data in setup.config.data.items():
         key = joined("data", name)
-        found += [*_roles(setup, key, data), *_unused_keys(key, data)]
+        found += [*_roles(setup, key, data), *_unused_keys(setup, key, data)]
         for place, table, entry in _code_entries(key, data):
             if problem := _why_malformed(table, entry):
                 found.append(Finding(place, problem))
     return found
+
+
+def policy_warnings(setup: WorkerSetup) -> list[str]:
+    """Where the config protects less than it seems to, each as "key: problem". It reads no data."""
+    return [f"{key}: {problem}" for key, problem in exposure.of_config(setup)]
 
 
 def require_no_mistakes(setup: WorkerSetup, path: Path) -> None:
@@ -116,7 +123,13 @@ def _roles(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:
         elif guess:
             problem = f"{name!r} is not among the peers, so it cannot be checked here.{guess}"
             yield Finding(f"{key}.{role}", problem, is_mistake=False)
-    if data.dealer != own and [data.dealer] == [*setup.coordinators]:
+    for name in [name for name in data.coordinators or () if name not in setup.coordinators]:
+        yield Finding(
+            f"{key}.coordinators",
+            f"{name!r} is unknown. Add [{joined('coordinators', name)}], or correct it."
+            + _guess(name, setup.coordinators),
+        )
+    if data.dealer != own and [data.dealer] == exposure.users(setup, data):
         yield Finding(
             f"{key}.dealer",
             f"{data.dealer!r} is the only coordinator, and a coordinator may not deal for another "
@@ -126,13 +139,14 @@ def _roles(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:
         yield Finding(f"{key}.dealer", "weights cannot be shared without a dealer. Name one.")
 
 
-def _unused_keys(key: str, data: DataConfig) -> Iterator[Finding]:
-    defaults = msgspec.structs.asdict(DataConfig(path=data.path))
+def _unused_keys(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:
+    min_rows = DEFAULT_MIN_ROWS if setup.config.version > 1 else None
+    defaults = msgspec.structs.asdict(DataConfig(path=data.path, min_rows=min_rows))
     for name in [name for name, default in defaults.items() if getattr(data, name) != default]:
         if data.kind == "weights" and name not in _FOR_WEIGHTS:
             reason = 'kind = "weights". Remove it.'
-        elif data.policy != "aggregate" and name in _FOR_SUMS:
-            reason = f'policy = "{data.policy}". Remove it, or write policy = "aggregate".'
+        elif data.policy == "open" and name in _FOR_SUMS:
+            reason = 'policy = "open". Remove it, or write policy = "aggregate".'
         elif name == "join_with" and not data.key:
             reason = 'no key. Remove it, or allow a join with key = "id".'
         else:

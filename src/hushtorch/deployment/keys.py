@@ -18,6 +18,7 @@ from hushtorch.runtime.transport.messages import COORDINATOR
 from hushtorch.runtime.transport.tls import Identity, certify
 
 DEFAULT_DAYS = 825
+NOTICE_DAYS = 30
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _MOST_BYTES = 1 << 16
 
@@ -88,6 +89,20 @@ def why_invalid(certificate: bytes) -> str | None:
     if now < parsed.not_valid_before_utc:
         return f"is not valid until {parsed.not_valid_before_utc:%Y-%m-%d}, by this clock"
     return None
+
+
+def why_expiring(certificate: bytes) -> str | None:
+    """When it expires, if that is soon. One that has expired is left to `why_invalid`."""
+    end = x509.load_der_x509_certificate(certificate).not_valid_after_utc
+    left = end - datetime.datetime.now(datetime.UTC)
+    return f"expires on {end:%Y-%m-%d}" if 0 <= left.days < NOTICE_DAYS else None
+
+
+def public_key(certificate: bytes) -> bytes:
+    key = x509.load_der_x509_certificate(certificate).public_key()
+    return key.public_bytes(
+        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
 
 
 def read_key(path: Path, certificate: bytes, name: str) -> Identity:

@@ -1,0 +1,312 @@
+"""Finds where a config protects less than it seems to. Each finding is a key and a sentence.
+
+Only `of_rows` needs the data. A server calls the rest before it forks, so that reads none.
+"""
+
+import itertools
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+
+from hushtorch.data.schema import Schema
+from hushtorch.deployment import keys
+from hushtorch.deployment.config import DataConfig
+from hushtorch.deployment.config_files import WorkerSetup
+from hushtorch.deployment.toml_files import joined
+from hushtorch.errors import HushError
+from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, DataPolicy
+from hushtorch.wording import all_of, counted, listed
+
+Gaps: TypeAlias = Iterator[tuple[str, str]]
+_SMALL_MIN_ROWS, _LARGE_EPSILON = 5, 10
+_NEED_RANGES = {"describe", "groupby", "corr"}
+_NO_TERMS = {"columns", "models", "algorithms", "plans"}
+
+
+def of_config(setup: WorkerSetup) -> Gaps:
+    for name, data in setup.config.data.items():
+        found = [*_open(setup, data)] if data.policy == "open" else [*_private(setup, data)]
+        yield from ((f"{joined('data', name)}.{key}", problem) for key, problem in found)
+    yield from _hosted_twice(setup)
+    yield from _permissions(setup)
+    yield from _certificates(setup)
+
+
+def of_rows(name: str, data: DataConfig, rows: int) -> Gaps:
+    key = joined("data", name)
+    if data.policy == "open":
+        return
+    if data.min_rows and data.min_rows > rows:
+        yield (
+            f"{key}.min_rows",
+            f"it is {data.min_rows:,}, and the data has only {counted(rows, 'row')}, so what rests "
+            "on these rows alone is refused or hidden. Host more rows, or lower it.",
+        )
+    if data.privacy and data.privacy.delta * rows >= 1:
+        yield (
+            f"{key}.privacy.delta",
+            f"with {counted(rows, 'row')}, a delta of {data.privacy.delta:g} would allow a whole "
+            f"row to be published. Write delta = 1e-{len(str(rows)) + 1}, or less.",
+        )
+
+
+def users(setup: WorkerSetup, data: DataConfig) -> list[str]:
+    """The coordinators who may use a data set."""
+    named = setup.coordinators if data.coordinators is None else data.coordinators
+    return [name for name in setup.coordinators if name in named]
+
+
+def _open(setup: WorkerSetup, data: DataConfig) -> Gaps:
+    is_default = setup.config.version > 1 and data.min_rows == DEFAULT_MIN_ROWS
+    limits = {"allow": data.allow, "privacy": data.privacy}
+    for key, value in (limits | {"min_rows": data.min_rows and not is_default}).items():
+        if value and data.kind == "samples":
+            yield (
+                key,
+                'it protects nothing, as policy = "open" lets every row leave unasked. Remove it, '
+                'or write policy = "ask".',
+            )
+
+
+def _private(setup: WorkerSetup, data: DataConfig) -> Gaps:
+    yield from _double_roles(setup, data)
+    if data.kind == "samples":
+        yield from _min_rows(data)
+        yield from _sums(data)
+        yield from _analyses(data)
+        yield from _budget(data)
+        yield from _joins(data)
+
+
+def _double_roles(setup: WorkerSetup, data: DataConfig) -> Gaps:
+    for name in [name for name in users(setup, data) if name != setup.config.name]:
+        fix = "Let a party with no other role coordinate."
+        if name in data.holders:
+            yield (
+                "holders",
+                f"{name!r} both holds shares and coordinates, so the data is safe only if it runs "
+                f"hushtorch unchanged. {fix}",
+            )
+        if name == data.dealer and len(users(setup, data)) > 1:  # Alone, it is a mistake.
+            yield (
+                "dealer",
+                f"{name!r} both deals and coordinates. It knows the masks, so its own sessions "
+                f"cannot compute on shares of this data. {fix}",
+            )
+        if name in data.owners:
+            yield (
+                "owners",
+                f"{name!r} is both an owner and a coordinator. It can subtract its own rows from a "
+                f"result, or make them up, so they do not hide yours. {fix}",
+            )
+
+
+def _min_rows(data: DataConfig) -> Gaps:
+    if data.min_rows is None:
+        gaps = ["nothing but your own care stops a request for a single row"]
+        if data.policy == "aggregate":
+            gaps = [
+                "a sum that leaves unasked may rest on one of your rows",
+                "two sums may differ by one row, or by your report alone",
+            ]
+        elif data.owners or data.at_least:
+            gaps.append("`owners` and `at_least` do not limit a sum")
+        yield (
+            "min_rows",
+            f"it is not set, so {', and '.join(gaps)}. Add min_rows = {DEFAULT_MIN_ROWS}, or "
+            "write version = 2 at the top of the file.",
+        )
+    elif data.min_rows < _SMALL_MIN_ROWS:
+        yield (
+            "min_rows",
+            f"a result may rest on {counted(data.min_rows, 'row')}, which hides nobody. Write "
+            f"{_SMALL_MIN_ROWS} or more.",
+        )
+
+
+def _sums(data: DataConfig) -> Gaps:
+    if data.policy != "aggregate":
+        return
+    if data.at_least and data.at_least < len(data.owners):
+        yield (
+            "at_least",
+            f"it is {data.at_least} of {len(data.owners)} owners, so a coordinator can ask for "
+            "nearly the same sum with you and without you, and subtract. Write "
+            f"at_least = {len(data.owners)}.",
+        )
+
+
+def _analyses(data: DataConfig) -> Gaps:
+    if not data.allow:
+        return
+    if not (data.holders and data.dealer):
+        yield (
+            "allow",
+            "analyses run on shares, so none can run without `holders` and a `dealer`. Name them.",
+        )
+    if data.privacy:
+        if "glm" in data.allow:
+            yield (
+                "allow",
+                '"glm" has no noise, so under `privacy` it still waits for you, and the budget '
+                "does not count it. Remove it from the list.",
+            )
+        return
+    fix = "Add privacy = { epsilon = 3.0 }"
+    if "fit" in data.allow:
+        yield (
+            "allow",
+            '"fit" has no `privacy`, and a model that is trained without noise can give away the '
+            f'rows that it saw. {fix}, or remove "fit".',
+        )
+    if {*data.allow} - {"fit"}:
+        yield (
+            "allow",
+            "with no `privacy`, the answers are exact and their number has no limit. `min_rows` "
+            "hides a small group in each, but the difference of two answers can still be one row. "
+            f"{fix}, or allow them only to coordinators whom you trust.",
+        )
+
+
+def _budget(data: DataConfig) -> Gaps:
+    if not data.privacy:
+        return
+    if data.privacy.epsilon > _LARGE_EPSILON:
+        yield (
+            "privacy.epsilon",
+            f"an epsilon of {data.privacy.epsilon:g} promises almost nothing about a row. Usual "
+            f"budgets are from 1 to {_LARGE_EPSILON}.",
+        )
+    if not _NEED_RANGES.intersection(data.allow):
+        return
+    why = "Noise is scaled to a column's range, so no mean, deviation or correlation of"
+    if not data.schema:
+        yield (
+            "privacy",
+            f"there is no `schema`, so no column has a range. {why} a column can leave unasked. "
+            "Draft one with `hushtorch schema`.",
+        )
+    elif unbounded := _without_range(data, data.schema):
+        yield (
+            "privacy",
+            f"the schema gives no range to {listed(unbounded)}. {why} such a column can leave "
+            'unasked. Give each a "minimum" and a "maximum".',
+        )
+
+
+def _without_range(data: DataConfig, path: Path) -> list[str]:
+    try:
+        schema = Schema.of(path).without(*data.drop, *data.key_names)
+    except HushError:
+        return []  # Reading the data reports it.
+    return [
+        field.name
+        for field in schema.fields
+        if field.kind in ("number", "integer", "date") and None in (field.minimum, field.maximum)
+        if not data.columns or field.name in (*data.columns, data.label)
+    ]
+
+
+def _joins(data: DataConfig) -> Gaps:
+    if not data.key or data.join_with == []:
+        return
+    if data.join_with is None:
+        yield (
+            "key",
+            "any other owner may join with this table, and a join tells unasked how many keys "
+            "match. With a table of one key, that says whether a person is in yours. Name whom "
+            'you trust, as in join_with = ["shop"].',
+        )
+    if data.privacy:
+        yield (
+            "key",
+            "a join tells unasked how many keys match. That count has no noise, and `privacy` does "
+            "not cover it. If you need no join, write join_with = [].",
+        )
+
+
+def _hosted_twice(setup: WorkerSetup) -> Gaps:
+    for (one, first), (other, second) in itertools.combinations(setup.config.data.items(), 2):
+        if not _files(first) & _files(second):
+            continue
+        same = f"it has a file of {joined('data', one)}"
+        differing = [
+            field.name
+            for field in msgspec.structs.fields(DataPolicy)
+            if field.name not in _NO_TERMS
+            and getattr(first, field.name) != getattr(second, field.name)
+        ]
+        if differing:
+            yield (
+                joined("data", other),
+                f"{same}, with another {all_of(differing)}. A coordinator can pick the weaker "
+                "terms. Host each file once.",
+            )
+        if first.privacy and second.privacy:
+            total = first.privacy.epsilon + second.privacy.epsilon
+            yield (
+                joined("data", other),
+                f"{same}, and each name has a budget of its own, so a row may lose up to epsilon "
+                f"{total:g}. Host each file once.",
+            )
+
+
+def _files(data: DataConfig) -> set[tuple[int, int]]:
+    """By inode, so that a link is seen to be the same file."""
+    found = [path.stat() for path in (data.path, data.test) if path and path.exists()]
+    return {(each.st_dev, each.st_ino) for each in found}
+
+
+def _permissions(setup: WorkerSetup) -> Gaps:
+    key = setup.config.key or setup.folder / f"{setup.config.name}.key"
+    if _mode(key) & (stat.S_IRWXG | stat.S_IRWXO):
+        yield (
+            "key",
+            f"other users have access to {str(key)!r}, and with it they can pose as this worker. "
+            "Run chmod 600 on it.",
+        )
+    if (mode := _mode(setup.state)) & (stat.S_IRWXG | stat.S_IRWXO):
+        can = "read what was asked for and released"
+        if mode & (stat.S_IWGRP | stat.S_IWOTH):
+            can = "approve requests, and reset the privacy budget"
+        yield (
+            "state",
+            f"other users have access to {str(setup.state)!r}, so they may be able to {can}. Run "
+            "chmod 700 on it, unless they are your approvers.",
+        )
+    if _mode(setup.folder) & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+        yield (
+            "coordinators",
+            f"every user can write to {str(setup.folder)!r}, and so replace this config or a "
+            "certificate. Run chmod o-w on it.",
+        )
+
+
+def _mode(path: Path) -> int:
+    try:
+        return path.stat().st_mode
+    except OSError:
+        return 0
+
+
+def _certificates(setup: WorkerSetup) -> Gaps:
+    parties = [("certificate", setup.config.name, setup.identity.certificate)]
+    for table, endpoints in [("coordinators", setup.coordinators), ("peers", setup.peers)]:
+        parties += [(joined(table, name), name, end.certificate) for name, end in endpoints.items()]
+    names: dict[bytes, str] = {}
+    for key, name, certificate in parties:
+        if (first := names.setdefault(keys.public_key(certificate), name)) != name:
+            yield (
+                key,
+                f"{name!r} has the same key as {first!r}, so one party has both roles. Each must "
+                "make a key of its own.",
+            )
+        if when := keys.why_expiring(certificate):
+            yield (
+                key,
+                f"the certificate of {name!r} {when}, and will then be refused. Have it make a new "
+                "one with `hushtorch certs`, and hand that out.",
+            )
