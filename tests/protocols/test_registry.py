@@ -102,6 +102,9 @@ CASES = [
     Case(p.Sort(3, 64), [(1, 1), (1, 1, 0)]),
     *(Case(p.PrefixSum(3, bits), [(2, 3), (2, 3, 2), (2, 7)]) for bits in (9, 64)),
     Case(p.FindRows(2, 64), [(2, 9), (2, 9, 2), (2, 7)]),
+    *(Case(p.Uniform((5, 14), bits), [(0,)]) for bits in (1, 62)),
+    Case(p.Bernoulli((5, 14), 2**62), [(0,)]),
+    *(Case(p.Gaussian((5, 140), 300.0, shares_all), [(0,)]) for shares_all in (False, True)),
     Case(p.InRange(), [(33,)]),
     Case(p.Flag(True), [(33,), (5,)]),
     Case(p.Blind(), [(33,)]),
@@ -233,7 +236,8 @@ def test_the_result_is_the_clear_one_and_the_cost_is_the_declared_one(case):
         rounds_at_random = any(getattr(primitive, name, 0) for name in ("factor", "bits", "table"))
         for got, expected in zip(results, primitive.clear([*inputs, *public]), strict=True):
             assert got.shape == expected.shape
-            assert largest(got - expected) <= rounds_at_random
+            # A draw has no one answer. test_draws.py has its distribution.
+            assert not primitive.reads_operands or largest(got - expected) <= rounds_at_random
 
 
 @each_case

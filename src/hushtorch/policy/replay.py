@@ -105,5 +105,6 @@ class _ReplayNetwork(Network):
         programs = self.digests.of_run(run, self._roles, payload, parents)
         self._programs.update(zip(run.outputs, programs, strict=True))
         sets_alarm = run.primitive.is_checked or isinstance(run.primitive, Flag | Blind)
-        if sets_alarm or any(ref.id in self._alarmed for ref in run.inputs):
+        read = run.inputs if run.primitive.reads_operands else ()
+        if sets_alarm or any(ref.id in self._alarmed for ref in read):
             self._alarmed.update(run.outputs)

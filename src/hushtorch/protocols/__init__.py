@@ -11,7 +11,9 @@ from hushtorch.protocols.alarm_checks import Blind, Flag, InRange
 from hushtorch.protocols.b2a import B2A
 from hushtorch.protocols.checked import CheckedMap, CheckedMultiply
 from hushtorch.protocols.compare import Compare, comparison, comparisons
+from hushtorch.protocols.draws import Bernoulli, Uniform
 from hushtorch.protocols.fss import FssCompare
+from hushtorch.protocols.gaussian import Gaussian
 from hushtorch.protocols.leading_digit import LeadingDigit
 from hushtorch.protocols.linear import (
     Combine,
@@ -46,6 +48,7 @@ else:
 __all__ = [
     "B2A",
     "PRIMITIVES",
+    "Bernoulli",
     "Blind",
     "CheckedMap",
     "CheckedMultiply",
@@ -56,6 +59,7 @@ __all__ = [
     "FindRows",
     "Flag",
     "FssCompare",
+    "Gaussian",
     "InRange",
     "LeadingDigit",
     "Lookup",
@@ -79,6 +83,7 @@ __all__ = [
     "Take",
     "TreeCompare",
     "Truncate",
+    "Uniform",
     "WideMultiply",
     "comparison",
     "comparisons",

@@ -49,6 +49,8 @@ class Primitive(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """Whether it keeps and reuses its operands' openings. See Note [Cached openings]."""
     opens_outcomes: ClassVar[bool] = False
     """Whether it opens values with no mask. See Note [Opened comparisons]."""
+    reads_operands: ClassVar[bool] = True
+    """False for a random draw, whose result therefore does not get their alarms."""
     runs_on_cpu: ClassVar[bool] = False
     """Set where the work is mostly AES, so that moving it to a GPU would gain nothing."""
 

@@ -206,6 +206,8 @@ class Runner:
 
     def _alarms_of(self, command: Run) -> list[Alarm]:
         """Each once. Which operands have the same one follows from the commands alone."""
+        if not command.primitive.reads_operands:
+            return []
         found = (alarm_of(self._node.shares[ref.id]) for ref in command.inputs)
         return [*{id(each): each for each in found if each}.values()]
 

@@ -152,7 +152,7 @@ class SharedBackend(WorkerBackend[Shares]):
     ) -> list[Shares]:
         refs = [Ref(shares.id, *layout) for shares, layout in inputs]
         causes = frozenset([cause]) if cause else NO_CAUSES
-        for shares, _ in inputs:
+        for shares, _ in inputs if op.primitive.reads_operands else ():
             causes = shares.causes if causes <= shares.causes else causes | shares.causes
         ids = self.group.run(Op(op.name, op.primitive, refs), public)
         return [self._own(each, causes) for each in ids]

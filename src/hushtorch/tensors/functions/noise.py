@@ -1,0 +1,58 @@
+"""Secret randomness: draws that no party knows, and that no seed affects.
+
+`like` gives a draw its back end and its owners, so the script cannot reveal the noise by itself. It
+gives neither its values nor its alarm.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from hushtorch import protocols
+from hushtorch.errors import RangeError
+from hushtorch.protocols.draws import CHANCE_BITS, Draw
+from hushtorch.ring.encoding import RANGE_BITS
+from hushtorch.ring.gaussian import LARGEST_SIGMA
+from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.launching import launch, op_of
+from hushtorch.tensors.values.value import EXACT, Format, Value
+
+SMALLEST_SIGMA = 2.0**8
+
+
+def uniform(like: Value, shape: Sequence[int], bits: int) -> Value:
+    """Uniform multiples of 2^-bits in [0, 1), at the scale `bits`."""
+    if not 1 <= bits <= RANGE_BITS:
+        raise RangeError(f"a uniform draw has 1 to {RANGE_BITS} bits, not {bits}")
+    return _draw(like, protocols.Uniform(tuple(shape), bits)).read_as(Format(bits, bits))
+
+
+def bernoulli(like: Value, shape: Sequence[int], p: float) -> Value:
+    """Bits that are set with the chance p, rounded down to a multiple of 2^-63."""
+    if not 0 <= p <= 1:
+        raise RangeError(f"a probability is between 0 and 1, not {p}")
+    if p == 1:
+        return primitives.flip(bernoulli(like, shape, 0))
+    draw = protocols.Bernoulli(tuple(shape), math.floor(math.ldexp(p, CHANCE_BITS)))
+    return _draw(like, draw).read_as(EXACT, torch.bool)
+
+
+def gaussian(like: Value, shape: Sequence[int], sigma: float) -> Value:
+    """Integer noise for differential privacy, for a sigma from 2^8 to 2^40.
+
+    Added to an integer sum, it is as private as the Gaussian mechanism with this sigma, even from
+    the dealer or from the holders. Each draw is within 2^-60 of that ideal, so n draws add at most
+    (1 + e^epsilon) n 2^-60 to delta. Its own deviation is under 1% more than sigma, and its bound
+    is under 13 sigma.
+    """
+    if not SMALLEST_SIGMA <= sigma <= LARGEST_SIGMA:
+        raise RangeError(f"noise needs a deviation of 2^8 to 2^40 units, not {sigma:.3g}")
+    return _draw(like, protocols.Gaussian(tuple(shape), float(sigma)))
+
+
+def _draw(like: Value, draw: Draw) -> Value:
+    # A buffer of its own, so that nothing but the shares' id comes along.
+    empty = Value.stored(like.backend, like.buffer.handle, (0,), EXACT)
+    empty.buffer.bound = 0.0
+    return launch(like.backend, op_of(draw, empty), draw.shape, EXACT)
