@@ -1,7 +1,6 @@
 """Reads a worker's config or a cluster file, and checks it with the keys that it names."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hushtorch.deployment import keys
+from hushtorch.deployment.address import Address as Address
 from hushtorch.deployment.config import (
     FORMAT_VERSION,
     ClusterConfig,
@@ -18,39 +18,14 @@ from hushtorch.deployment.config import (
 )
 from hushtorch.deployment.toml_files import TomlFile, joined
 from hushtorch.errors import ConfigError, UsageError
+from hushtorch.extras import require_extra
 from hushtorch.policy.datasets import DEFAULT_MIN_ROWS
 from hushtorch.runtime.devices import parse_device
 from hushtorch.runtime.transport.tls import Identity
 
-_ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]+))?:)?(?P<port>[0-9]{1,5})")
-_LOOPBACK = "127.0.0.1"
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    @staticmethod
-    def of(text: str) -> "Address":
-        match = _ADDRESS.fullmatch(text)
-        if not match or int(match["port"]) > 65535 or not _is_host(match["v6"] or match["host"]):
-            raise ConfigError(f'write a host and a port, like "10.0.0.5:8777", not {text!r}')
-        return Address(match["v6"] or match["host"] or _LOOPBACK, int(match["port"]))
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def _is_host(host: str | None) -> bool:
-    try:
-        (host or "").encode("idna")  # The socket module encodes a host in this way.
-    except UnicodeError:
-        return False
-    return True
-
 
 class Endpoint(NamedTuple):
-    """Another party's pinned certificate, and its address if it is to be dialled."""
+    """Another party's pinned certificate, and its address if it is to be dialled directly."""
 
     certificate: bytes
     address: Address | None = None
@@ -63,10 +38,21 @@ class WorkerSetup:
     config: WorkerConfig
     folder: Path
     state: Path
-    listen: Address
+    listen: Address | None
+    """None for a worker that only dials out, to its relay."""
     identity: Identity
     coordinators: Mapping[str, Endpoint]
     peers: Mapping[str, Endpoint]
+    relay: Address | None = None
+    path: Path | None = None
+    """The file that it was read from, and that SIGHUP reads again."""
+
+    @property
+    def certificates(self) -> list[tuple[str, bytes]]:
+        """Each party's name and certificate, this worker's first."""
+        others = [*self.coordinators.items(), *self.peers.items()]
+        own = self.config.name, self.identity.certificate
+        return [own, *((name, each.certificate) for name, each in others)]
 
 
 @dataclass
@@ -76,6 +62,13 @@ class ClusterSetup:
     config: ClusterConfig
     identity: Identity
     workers: Mapping[str, Endpoint]
+    relay: Address | None = None
+
+    @property
+    def certificates(self) -> list[tuple[str, bytes]]:
+        """Each party's name and certificate, this coordinator's first."""
+        own = self.config.name, self.identity.certificate
+        return [own, *((name, each.certificate) for name, each in self.workers.items())]
 
 
 def read_state_folder(path: str | PathLike[str]) -> Path:
@@ -88,8 +81,9 @@ def read_setup(path: str | PathLike[str]) -> WorkerSetup:
     file = TomlFile(Path(path))
     config = file.read(WorkerConfig, FORMAT_VERSION)
     identity = _identity(file, config)
+    relay = _relay(file, config)
     with file.at("listen"):
-        listen = Address.of(config.listen or "8777")
+        listen = None if relay and config.listen is None else Address.of(config.listen or "8777")
     try:
         parse_device(config.device)
     except UsageError as error:
@@ -103,9 +97,12 @@ def read_setup(path: str | PathLike[str]) -> WorkerSetup:
     for name, data in config.data.items():
         if config.version > 1 and data.min_rows is None:
             data.min_rows = DEFAULT_MIN_ROWS
+        if config.version > 1 and data.at_least is None and data.owners:
+            data.at_least = len(data.owners)
         _check_data(file, joined("data", name), data, config)
+    state, path = _state(file, config), file.path.absolute()
     return WorkerSetup(
-        config, file.folder, _state(file, config), listen, identity, coordinators, peers
+        config, file.folder, state, listen, identity, coordinators, peers, relay, path
     )
 
 
@@ -116,10 +113,24 @@ def read_cluster_setup(path: str | PathLike[str]) -> ClusterSetup:
     if not config.workers:
         file.refuse("workers", "name at least one, as in [workers.north]")
     workers = _endpoints(file, "workers", config.workers)
-    for name in [name for name in workers if workers[name].address is None]:
-        file.refuse(f"{joined('workers', name)}.address", 'add it, like "10.0.0.5:8777"')
+    relay = _relay(file, config)
+    for name in [name for name in workers if workers[name].address is None and not relay]:
+        file.refuse(
+            f"{joined('workers', name)}.address",
+            'add it, like "10.0.0.5:8777", or name a `relay` at the top of this file',
+        )
     _check_roles(file, "", config.holders, config.dealer, {*workers}, "workers")
-    return ClusterSetup(config, identity, workers)
+    return ClusterSetup(config, identity, workers, relay)
+
+
+def _relay(file: TomlFile, config: WorkerConfig | ClusterConfig) -> Address | None:
+    if config.relay is None:
+        return None
+    with file.at("relay"):
+        address = Address.of(config.relay)
+    if not address.port:
+        file.refuse("relay", "port 0 cannot be dialled. Write the port that the relay listens on.")
+    return address
 
 
 def _state(file: TomlFile, config: WorkerConfig) -> Path:
@@ -214,10 +225,23 @@ def _check_data(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig
         file.refuse(f"{key}.holders", "a dealer is named, so name the holders too")
     if data.kind == "samples":
         _check_label(file, key, data)
-    if data.policy != "aggregate":
-        return
-    if not data.holders:
+    for name in [name for name in data.coordinators or () if name not in config.coordinators]:
+        file.refuse(
+            f"{key}.coordinators", f"{name!r} is unknown. Add [coordinators.{name}], or correct it."
+        )
+    if data.privacy:
+        try:
+            require_extra("privacy", "dp_accounting")
+        except UsageError as error:
+            file.refuse(f"{key}.privacy", str(error))
+    if data.policy == "aggregate" and not data.holders:
         file.refuse(f"{key}.holders", "name the workers that add up the owners' shares")
+    limits_sums = data.policy == "ask" and data.is_strict and (data.owners or data.at_least)
+    if data.policy == "aggregate" or limits_sums:
+        _check_owners(file, key, data, config)
+
+
+def _check_owners(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig) -> None:
     if config.name not in data.owners or len({*data.owners}) < max(2, len(data.owners)):
         file.refuse(
             f"{key}.owners",

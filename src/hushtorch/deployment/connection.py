@@ -12,9 +12,12 @@ from os import PathLike
 from typing import Self, TypeVar
 
 from hushtorch.deployment import handshake
+from hushtorch.deployment.address import Address
 from hushtorch.deployment.config_files import Endpoint, read_cluster_setup
+from hushtorch.deployment.expiry import expiry_warnings
 from hushtorch.deployment.hosting import CATALOGUE
-from hushtorch.deployment.peering import PEERING, PeeringRequest
+from hushtorch.deployment.peering import PEERING, PeeringRequest, Reach
+from hushtorch.deployment.routes import RelayedLink, Route
 from hushtorch.errors import UsageError, WorkerError
 from hushtorch.policy.datasets import Listing
 from hushtorch.policy.network import GuardedNetwork
@@ -54,13 +57,16 @@ class Cluster(WorkerPool):
         name: This coordinator's name.
         identity: Its key and certificate.
         timeout: The seconds of silence after which a worker counts as gone.
+        relay: Where to reach the workers that have no address.
     """
 
     holders: tuple[Worker, ...]
     dealer: Worker | None
 
-    def __init__(self, name: str, identity: Identity, timeout: float) -> None:
-        self.name, self._identity, self._timeout = name, identity, timeout
+    def __init__(
+        self, name: str, identity: Identity, timeout: float, relay: Address | None = None
+    ) -> None:
+        self.name, self._identity, self._timeout, self._relay = name, identity, timeout, relay
         self._session = os.urandom(16)
         self._endpoints: dict[str, Endpoint] = {}
         self._workers: dict[str, Worker] = {}
@@ -218,15 +224,17 @@ class Cluster(WorkerPool):
         return joined
 
     def _dial(self, name: str) -> None:
-        certificate, address = self._endpoints[name]
-        assert address
+        route = Route.to(name, self._endpoints[name], self._relay)
+        assert route
         try:
-            connection = self._identity.dial(address, certificate, self._timeout)
+            connection = route.dial(self._identity, self._timeout)
             handshake.exchange(connection, self._session, self._timeout)
         except (OSError, WorkerError) as error:
             reason = handshake.explain(error, self.name)
-            raise WorkerError(f"cannot connect to worker {name!r} at {address}: {reason}") from None
-        self._network.add_worker(name, Link(connection, self._timeout))
+            raise WorkerError(f"cannot connect to worker {name!r} {route}: {reason}") from None
+        arguments = connection, self._timeout
+        link = RelayedLink(route.address, *arguments) if route.is_relayed else Link(*arguments)
+        self._network.add_worker(name, link)
 
     def _link_peers(self, newcomers: Sequence[str]) -> list[WorkerError]:
         """Links each pair that list each other as peers. Slow pairs wait for the next call."""
@@ -237,21 +245,22 @@ class Cluster(WorkerPool):
             return []
         self._unlinked = {*due}
         errors: list[WorkerError] = []
-        can_dial: dict[str, dict[str, bool]] = {}
+        can_dial: dict[str, dict[str, Reach]] = {}
         step, deadline = self._network.rpc.start(PEERING, None, present), self._linking_deadline()
         for name in present:
             try:
-                can_dial[name] = self._reply(name, step, dict[str, bool], deadline)
+                can_dial[name] = self._reply(name, step, dict[str, Reach], deadline)
             except WorkerError as error:
                 errors.append(error)
         for pair in due:
             if not all(name in can_dial for name in pair):
                 continue
             self._unlinked.remove(pair)
-            ways = [can_dial[one].get(other) for one, other in (pair, pair[::-1])]
-            if not any(ways) or None in ways:
+            forth, back = (can_dial[one].get(other) for one, other in (pair, pair[::-1]))
+            if forth is None or back is None or not (best := max(forth, back)):
                 continue
-            request = PeeringRequest(*(pair if ways[0] else pair[::-1]))
+            caller, callee = pair if forth == best else pair[::-1]
+            request = PeeringRequest(caller, callee, is_relayed=best == Reach.RELAY)
             try:
                 step = self._network.rpc.start(PEERING, request, pair)
                 deadline = self._linking_deadline()
@@ -301,7 +310,8 @@ def connect(cluster_file: str | PathLike[str], *, missing_ok: bool = False) -> C
     """Opens a session with each worker in the file, and has them link up with each other.
 
     Args:
-        cluster_file: The path of a TOML file with this party's name and the workers' addresses.
+        cluster_file: The path of a TOML file with this party's name and the workers' addresses,
+            or a relay's.
         missing_ok: Count a worker that cannot be reached as gone, for `rejoin()` to try again.
 
     Returns:
@@ -319,7 +329,9 @@ def connect(cluster_file: str | PathLike[str], *, missing_ok: bool = False) -> C
     """
     setup = read_cluster_setup(cluster_file)
     config = setup.config
-    cluster = Cluster(config.name, setup.identity, config.timeout_seconds)
+    for warning in expiry_warnings(setup.certificates):
+        log.warning("%s", warning)
+    cluster = Cluster(config.name, setup.identity, config.timeout_seconds, setup.relay)
     try:
         cluster._join(setup.workers, missing_ok)
     except BaseException:

@@ -4,9 +4,10 @@ It is JSON, with fields that never change, so that any two versions can tell tha
 
 A coordinator starts with TLS. A peer first sends `PEER` and its session's key in the clear, which
 only tells the server which session's process should take the connection. The key is repeated inside
-TLS, where it is checked.
+TLS, where it is checked. `hushtorch status` first sends `STATUS`, and gets no session.
 """
 
+import datetime
 import socket
 import ssl
 import struct
@@ -20,7 +21,7 @@ from hushtorch.policy.lineage import digest
 
 PROTOCOL = 7
 """The version of the messages between parties. Raise it after any change to one."""
-PEER = b"P"
+PEER, STATUS = b"P", b"S"
 PREAMBLE_BYTES = len(PEER) + 16
 _LENGTH = struct.Struct("<I")
 _MOST_BYTES = 1 << 14
@@ -36,11 +37,18 @@ class _Version(msgspec.Struct, kw_only=True):
     refusal: str | None = None
 
 
+class WaitingRequest(msgspec.Struct, frozen=True):
+    id: str
+    since: datetime.datetime
+
+
 class Hello(_Version):
     """Each end sends one. The server's accepts the caller, unless it has a `refusal`."""
 
     session: bytes = b""
     """From a coordinator, a random number. Between peers, the session's key."""
+    waiting: list[WaitingRequest] = []
+    """In answer to `STATUS`, the caller's own requests that wait for the owner."""
 
 
 def session_key(coordinators_certificate: bytes, number: bytes) -> bytes:

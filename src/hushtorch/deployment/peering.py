@@ -1,11 +1,12 @@
 """Links a session to the same coordinator's session on a peer.
 
 The coordinator says which two workers should link up. A worker dials and accepts only the peers in
-its own config, at the config's addresses.
+its own config, at the config's addresses or through its relay.
 """
 
 import collections
 import contextlib
+import enum
 import logging
 import queue
 import socket
@@ -18,7 +19,9 @@ import msgspec
 from torch import Tensor
 
 from hushtorch.deployment import handshake
+from hushtorch.deployment.address import Address
 from hushtorch.deployment.config_files import WorkerSetup
+from hushtorch.deployment.routes import RelayedLink, Route
 from hushtorch.errors import WorkerError
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.transport.link import Link
@@ -33,15 +36,24 @@ _POLL_SECONDS = 0.1
 class PeeringRequest(msgspec.Struct, frozen=True):
     caller: str
     callee: str
+    is_relayed: bool = False
+    """Tells the callee how the caller will come. It only changes the wording of errors."""
 
 
-def open_link(connection: ssl.SSLSocket, setup: WorkerSetup) -> Link:
+class Reach(enum.IntEnum):
+    """How a worker can dial a peer. Of two peers, the one with the higher value dials."""
+
+    NONE, RELAY, ADDRESS = range(3)
+
+
+def open_link(connection: ssl.SSLSocket, setup: WorkerSetup, relay: Address | None = None) -> Link:
     limits = setup.config.limits
-    return Link(connection, limits.timeout_seconds, limits.frame_mb << 20)
+    arguments = connection, limits.timeout_seconds, limits.frame_mb << 20
+    return RelayedLink(relay, *arguments) if relay else Link(*arguments)
 
 
 class Peering(Service):
-    """To a request of None, it replies with the worker's peers, and whether it can dial each."""
+    """To a request of None, it replies with the worker's peers, and how it can dial each."""
 
     def __init__(
         self,
@@ -61,16 +73,19 @@ class Peering(Service):
 
     def _handle(
         self, request: PeeringRequest | None, step: int, tensors: Sequence[Tensor]
-    ) -> dict[str, bool] | None:
+    ) -> dict[str, Reach] | None:
         self._refresh(self._setup)
         if request is None:
-            return {name: bool(peer.address) for name, peer in self._setup.peers.items()}
+            otherwise = Reach.RELAY if self._setup.relay else Reach.NONE
+            peers = self._setup.peers.items()
+            return {name: Reach.ADDRESS if peer.address else otherwise for name, peer in peers}
         calls = request.caller == self._name
         peer = request.callee if calls else request.caller
         if peer not in self._setup.peers:
             raise WorkerError(f"{peer!r} is not among the [peers] of worker {self._name!r}")
         connection = self._dial(peer) if calls else self._await(peer)
-        self._transport.add(peer, open_link(connection, self._setup))
+        relay = self._setup.relay if request.is_relayed else None
+        self._transport.add(peer, open_link(connection, self._setup, relay))
         return None
 
     def admit(self, connection: socket.socket) -> None:
@@ -82,17 +97,17 @@ class Peering(Service):
             connection.close()
 
     def _dial(self, peer: str) -> ssl.SSLSocket:
-        certificate, address = self._setup.peers[peer]
-        if address is None:
+        route = Route.to(peer, self._setup.peers[peer], self._setup.relay)
+        if route is None:
             raise WorkerError(f"worker {self._name!r} has no address for its peer {peer!r}")
         try:
             preamble = handshake.PEER + self._session
-            connection = self._setup.identity.dial(address, certificate, self._seconds, preamble)
+            connection = route.dial(self._setup.identity, self._seconds, preamble)
             return self._check_session(connection)
         except (OSError, WorkerError) as error:
             reason = handshake.explain(error, self._name)
             raise WorkerError(
-                f"worker {self._name!r} cannot reach its peer {peer!r} at {address}: {reason}"
+                f"worker {self._name!r} cannot reach its peer {peer!r} {route}: {reason}"
             ) from None
 
     def _await(self, peer: str) -> ssl.SSLSocket:

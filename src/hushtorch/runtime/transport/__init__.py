@@ -1,6 +1,6 @@
 """How parties talk. Read from the top down:
 
-messages.py       Every message, with its fields.
+messages.py       Every message, with its fields. `names.py` has the coordinator's name in them.
 frames.py         A message with its tensors, and the limits on both.
 base.py           The `Transport` interface, which matches replies to steps.
 tls_transport.py  One party's links to all the others, with heartbeats.

@@ -14,9 +14,9 @@ from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten.specs import Spec
 from hushtorch.runtime.aten.templates import Item, Scalar
 from hushtorch.runtime.op import Op
+from hushtorch.runtime.transport.names import COORDINATOR as COORDINATOR
 
 WorkerId: TypeAlias = str | int
-COORDINATOR = "me"
 
 
 class _Record(msgspec.Struct, frozen=True, array_like=True):
