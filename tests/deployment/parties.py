@@ -194,7 +194,7 @@ class Parties:
         return [*map(json.loads, path.read_text().splitlines())] if path.exists() else []
 
     @contextlib.contextmanager
-    def answering(self, *names, approves=True, always=False):
+    def answering(self, *names, approves=True, always=False, **terms):
         """These owners answer all that they are asked. Yields a list of (owner, request)."""
         asked, is_over = [], threading.Event()
 
@@ -204,7 +204,7 @@ class Parties:
                     for request in self.ledger(name).waiting():
                         asked.append((name, request))
                         with contextlib.suppress(UsageError):  # It was withdrawn meanwhile.
-                            self.ledger(name).answer(request, approves, always)
+                            self.ledger(name).answer(request, approves, always, **terms)
 
         thread = threading.Thread(target=answer)
         thread.start()

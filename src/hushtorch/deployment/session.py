@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,11 +24,12 @@ from hushtorch.deployment import handshake
 from hushtorch.deployment.config_files import WorkerSetup
 from hushtorch.deployment.hosting import CATALOGUE, HostedData
 from hushtorch.deployment.listener import Coordinator
+from hushtorch.deployment.on_request import RequestHook
 from hushtorch.deployment.peering import PEERING, Peering, open_link
 from hushtorch.deployment.probe import start_device
 from hushtorch.errors import WorkerError
 from hushtorch.policy.analyses import AnalysisService
-from hushtorch.policy.approval_queue import ApprovalQueue
+from hushtorch.policy.approval_queue import ApprovalQueue, OwnerRules
 from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.consent import ConsentService
 from hushtorch.policy.datasets import Listing
@@ -65,10 +67,17 @@ class Session:
         self._coordinator = coordinator.name
         self._transport = transport = TlsTransport({})
         transport.on_loss = self._note_loss
-        self._hosted = {n: HostedData(config.name, n, data) for n, data in config.data.items()}
+        rules = OwnerRules(config.data, [*config.coordinators], is_strict=config.version > 1)
+        # Every service finds data here alone, so what is left out does not exist for the session.
+        self._hosted = {
+            name: HostedData(config.name, name, data)
+            for name, data in config.data.items()
+            if rules.allows(coordinator.name, name)
+        }
         hosted: list[SearchableData] = [*self._hosted.values(), *others]
         hosted += [words for each in self._hosted.values() for words in each.words()]
         store = GuardedStore(config.name, hosted, parse_device(config.device))
+        hook = RequestHook(config.on_request, setup.folder)
         self._approvals = ApprovalQueue(
             StateFolder(setup.state),
             config.name,
@@ -76,6 +85,8 @@ class Session:
             {each.source.data for each in hosted if each.source.is_open},
             config.limits.approval_seconds,
             transport.has_command,
+            rules,
+            lambda request: hook.start(str(request.id), msgspec.json.encode(request)),
         )
         self._node = node = GuardedNode(store, transport, self._approvals)
         node.on_arrival = self._write_to_inbox
@@ -135,9 +146,11 @@ class Session:
             log.warning("worker %r is gone: %s", peer, reason)
 
     def _accept_peers(self) -> None:
-        while descriptors := socket.recv_fds(self._channel, 1, 1)[1]:
-            self._peering.admit(socket.socket(fileno=descriptors[0]))
-        self._transport.interrupt(functools.partial(self._end, "it was stopped"))
+        """The server sends a byte with each peer's connection, and at last any reason to end."""
+        while (received := socket.recv_fds(self._channel, 1, 1))[1]:
+            self._peering.admit(socket.socket(fileno=received[1][0]))
+        reason = (received[0] + self._channel.recv(1024)).decode(errors="replace")
+        self._transport.interrupt(functools.partial(self._end, reason or "it was stopped"))
 
     def _catalogue(self, tag: str, step: int, tensors: Sequence[Tensor]) -> list[Listing]:
         return [each.listing() for each in self._hosted.values() if tag in each.tags]

@@ -25,4 +25,6 @@ Federated rounds and secure sums, in `federation`
 The owner's answer, for both
     approval_queue  Asks the owner, and logs each release before it leaves.
     state_folder    The requests, the approved plans and the log, on disk.
+    log_entry       The record of each, and a plan's terms.
+    hash_chain      How a change to the log shows.
 """
