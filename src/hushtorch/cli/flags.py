@@ -13,8 +13,47 @@ def demo(parser: argparse.ArgumentParser) -> None:
 
 def worker(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, required=True, metavar="FILE.toml")
-    text = "check the config, its data and the code that it names, and do not serve"
+    text = "say what the config lets out, check it with its data and code, and do not serve"
     parser.add_argument("--check", action="store_true", help=text)
+    _fingerprint(parser)
+
+
+def _fingerprint(parser: argparse.ArgumentParser) -> None:
+    text = "the study's fingerprint, as the other parties have it, in place of being asked"
+    parser.add_argument("--fingerprint", metavar="DIGITS", help=text)
+
+
+def init(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="gets a folder for each party")
+    add = parser.add_argument_group("the parties").add_argument
+    add("--owners", nargs="+", required=True, metavar="NAME", help="those who host data")
+    add("--holders", nargs="+", metavar="NAME", help="those who keep shares (default: the owners)")
+    add("--dealer", required=True, metavar="NAME", help="a third party, who supplies randomness")
+    add("--coordinator", required=True, metavar="NAME", help="the party who runs the analyses")
+    text = "where their .crt files are, or will be put (default: FOLDER/certificates)"
+    add("--certificates", type=Path, metavar="DIR", help=text)
+
+    network = parser.add_argument_group("the network (default: all on this machine)")
+    add = network.add_mutually_exclusive_group().add_argument
+    add("--relay", metavar="ADDRESS", help="all parties dial out to this host and port")
+    add("--addresses", nargs="+", metavar="NAME=ADDRESS", help="or where each worker listens")
+
+    add = parser.add_argument_group("each owner's data").add_argument
+    add("--data", default="data", metavar="NAME", help="its name (default: %(default)s)")
+    add("--file", metavar="PATH", help="its file, from the owner's folder (default: NAME.csv)")
+    add("--schema", type=Path, metavar="FILE.json", help="its schema, which each owner gets")
+    add("--label", metavar="COLUMN", help="the column to predict")
+    add("--classes", nargs="+", metavar="CLASS", help="every label that may occur")
+    add("--task", choices=["classification", "regression"], help="regression predicts a number")
+
+    add = parser.add_argument_group("what leaves unasked (default: nothing)").add_argument
+    add("--allow", nargs="+", default=[], metavar="ANALYSIS", help="these built-in analyses")
+    text = "federated sums for this model: a built-in one, or FILE.py:NAME, which the parties get"
+    add("--federated", metavar="MODEL", help=text)
+    add("--epsilon", type=float, help="a privacy budget for one row, over all sessions")
+    add("--delta", type=float, help="the budget's delta (default: 1e-5)")
+    text = "the fewest rows that it may rest on (default: %(default)s)"
+    add("--min-rows", type=int, default=10, metavar="N", help=text)
 
 
 def schema(parser: argparse.ArgumentParser) -> None:
@@ -81,6 +120,7 @@ def status(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
     where.add_argument("--cluster", type=Path, metavar="FILE.toml", help="a cluster file")
     where.add_argument("--config", type=Path, metavar="FILE.toml", help="or a worker's config")
+    _fingerprint(parser)
 
 
 def run(parser: argparse.ArgumentParser) -> None:

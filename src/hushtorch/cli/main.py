@@ -7,6 +7,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from hushtorch import __version__
 from hushtorch.cli import flags
@@ -18,6 +19,7 @@ from hushtorch.errors import HushError
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
+        _confirm_study(options)
         importlib.import_module(options.module).run(options)
     except HushError as error:
         print(f"hushtorch: {error}", file=sys.stderr)
@@ -26,6 +28,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("hushtorch: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _confirm_study(options: argparse.Namespace) -> None:
+    """Any command that talks to other parties may be a party's first."""
+    config = options.config if "fingerprint" in options else None
+    if path := config or getattr(options, "cluster", None):
+        from hushtorch.cli.confirm import require_confirmed
+
+        require_confirmed(Path(path), bool(config), getattr(options, "fingerprint", None))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "schema", "schema", flags.schema, "print a draft of a table's schema, for its owner to edit"
     )
+    summary = "write each party's config, and its next steps"
+    add("init", "init", flags.init, summary, allow_abbrev=False)
     add("certs", "certs", flags.certs, "make a party's key and certificate")
     summary = "see what waits to leave a worker, and release or refuse it"
     add("approve", "approve", flags.approve, summary)

@@ -1,23 +1,34 @@
 """`hushtorch worker`: serves until SIGTERM or Ctrl-C."""
 
 import argparse
+import logging
+import signal
+import sys
 from pathlib import Path
 
-from hushtorch.deployment import checks, keys
+from hushtorch.cli.confirm import fingerprint_in
+from hushtorch.deployment import checks, exposure, keys, terms
 from hushtorch.deployment.config_files import WorkerSetup, read_setup
 from hushtorch.deployment.hosting import HostedData
-from hushtorch.deployment.logs import log_to_stderr
+from hushtorch.deployment.logs import log_to_stderr, printable
 from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.server import Server
 from hushtorch.errors import ConfigError
+from hushtorch.policy.budget import BudgetLedger
 from hushtorch.wording import all_of, listed
+
+log = logging.getLogger("hushtorch")
 
 
 def run(options: argparse.Namespace) -> None:
+    if not options.check:  # It would end a worker that is still starting.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     setup = read_setup(options.config)
     log_to_stderr()
     if options.check:
         return _check(setup, options.config)
+    if fingerprint := fingerprint_in(options.config, setup.config):
+        log.info("the study's fingerprint is %s", fingerprint)
     try:
         server = Server(setup)
     except ConfigError as error:
@@ -31,6 +42,11 @@ def _check(setup: WorkerSetup, path: Path) -> None:
         for name, (certificate, _) in endpoints.items():
             problem = keys.why_invalid(certificate)
             print(f"{role} {name}: {keys.fingerprint(certificate)}", *[problem] * bool(problem))
+    if fingerprint := fingerprint_in(path, setup.config):
+        print(f"study: {fingerprint}")
+    for line in terms.of_worker(setup.config):
+        print(printable(line))
+    warnings = checks.policy_warnings(setup)
     for name, config in setup.config.data.items():
         hosted = HostedData(setup.config.name, name, config)
         hosted.check()
@@ -41,4 +57,12 @@ def _check(setup: WorkerSetup, path: Path) -> None:
             kind = f", of {listed(listing.classes)}" if listing.classes else ", a number"
             key = f"; the key is {all_of(listing.key)}" * bool(listing.key)
             print(f"data {name}: {label}{kind * bool(listing.label)}{key}")
+        spent = BudgetLedger(setup.state).spent(name, config.privacy) if config.privacy else None
+        print("\n".join(map(printable, terms.of_data(setup.config, config, spent))))
+        if config.kind == "samples":
+            gaps = exposure.of_rows(name, config, shapes[0][0])
+            warnings += [f"{key}: {problem}" for key, problem in gaps]
+    sys.stdout.flush()
+    for warning in warnings:
+        print(printable(f"warning: {path}: {warning}"), file=sys.stderr)
     checks.require_no_mistakes(setup, path)

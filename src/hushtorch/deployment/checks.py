@@ -129,7 +129,7 @@ def _roles(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:
             f"{name!r} is unknown. Add [{joined('coordinators', name)}], or correct it."
             + _guess(name, setup.coordinators),
         )
-    if data.dealer != own and [data.dealer] == exposure.users(setup, data):
+    if data.dealer != own and [data.dealer] == setup.config.coordinators_of(data):
         yield Finding(
             f"{key}.dealer",
             f"{data.dealer!r} is the only coordinator, and a coordinator may not deal for another "

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, field
 
 from hushtorch.data.labels import class_name
-from hushtorch.policy.datasets import DataPolicy
+from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, DataPolicy
 from hushtorch.runtime.transport.tls_transport import SHORTEST_TIMEOUT
 
 FORMAT_VERSION = 2
@@ -100,6 +100,16 @@ class WorkerConfig(_OwnFile, kw_only=True):
     peers: dict[str, PartyConfig] = {}
     data: dict[str, DataConfig] = {}
     limits: Limits = field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        for data in self.data.values():
+            if self.version > 1 and data.min_rows is None:
+                data.min_rows = DEFAULT_MIN_ROWS
+
+    def coordinators_of(self, data: DataConfig) -> list[str]:
+        """Those who may use a data set."""
+        named = self.coordinators if data.coordinators is None else data.coordinators
+        return [name for name in self.coordinators if name in named]
 
 
 class ClusterConfig(_OwnFile, kw_only=True):

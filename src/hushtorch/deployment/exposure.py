@@ -13,10 +13,11 @@ import msgspec
 
 from hushtorch.data.schema import Schema
 from hushtorch.deployment import keys
-from hushtorch.deployment.config import DataConfig
+from hushtorch.deployment.config import DataConfig, WorkerConfig
 from hushtorch.deployment.config_files import WorkerSetup
 from hushtorch.deployment.toml_files import joined
 from hushtorch.errors import HushError
+from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, DataPolicy
 from hushtorch.wording import all_of, counted, listed
 
@@ -27,12 +28,27 @@ _NO_TERMS = {"columns", "models", "algorithms", "plans"}
 
 
 def of_config(setup: WorkerSetup) -> Gaps:
-    for name, data in setup.config.data.items():
-        found = [*_open(setup, data)] if data.policy == "open" else [*_private(setup, data)]
-        yield from ((f"{joined('data', name)}.{key}", problem) for key, problem in found)
-    yield from _hosted_twice(setup)
+    yield from of_terms(setup.config)
+    yield from _renamed(setup)
     yield from _permissions(setup)
     yield from _certificates(setup)
+
+
+def of_terms(config: WorkerConfig) -> Gaps:
+    """What can be told with no keys and no state."""
+    for name, data in config.data.items():
+        if data.policy == "open":
+            found = [*_open(config, data)]
+        else:
+            found = [*_double_roles(config, data), *of_data(data)]
+        yield from ((f"{joined('data', name)}.{key}", problem) for key, problem in found)
+    yield from _hosted_twice(config)
+
+
+def of_data(data: DataConfig) -> Gaps:
+    """For one private data set. The keys are those within its table."""
+    for check in (_min_rows, _sums, _analyses, _budget, _joins) if data.kind == "samples" else ():
+        yield from check(data)
 
 
 def of_rows(name: str, data: DataConfig, rows: int) -> Gaps:
@@ -53,14 +69,8 @@ def of_rows(name: str, data: DataConfig, rows: int) -> Gaps:
         )
 
 
-def users(setup: WorkerSetup, data: DataConfig) -> list[str]:
-    """The coordinators who may use a data set."""
-    named = setup.coordinators if data.coordinators is None else data.coordinators
-    return [name for name in setup.coordinators if name in named]
-
-
-def _open(setup: WorkerSetup, data: DataConfig) -> Gaps:
-    is_default = setup.config.version > 1 and data.min_rows == DEFAULT_MIN_ROWS
+def _open(config: WorkerConfig, data: DataConfig) -> Gaps:
+    is_default = config.version > 1 and data.min_rows == DEFAULT_MIN_ROWS
     limits = {"allow": data.allow, "privacy": data.privacy}
     for key, value in (limits | {"min_rows": data.min_rows and not is_default}).items():
         if value and data.kind == "samples":
@@ -71,18 +81,8 @@ def _open(setup: WorkerSetup, data: DataConfig) -> Gaps:
             )
 
 
-def _private(setup: WorkerSetup, data: DataConfig) -> Gaps:
-    yield from _double_roles(setup, data)
-    if data.kind == "samples":
-        yield from _min_rows(data)
-        yield from _sums(data)
-        yield from _analyses(data)
-        yield from _budget(data)
-        yield from _joins(data)
-
-
-def _double_roles(setup: WorkerSetup, data: DataConfig) -> Gaps:
-    for name in [name for name in users(setup, data) if name != setup.config.name]:
+def _double_roles(config: WorkerConfig, data: DataConfig) -> Gaps:
+    for name in [name for name in config.coordinators_of(data) if name != config.name]:
         fix = "Let a party with no other role coordinate."
         if name in data.holders:
             yield (
@@ -90,7 +90,7 @@ def _double_roles(setup: WorkerSetup, data: DataConfig) -> Gaps:
                 f"{name!r} both holds shares and coordinates, so the data is safe only if it runs "
                 f"hushtorch unchanged. {fix}",
             )
-        if name == data.dealer and len(users(setup, data)) > 1:  # Alone, it is a mistake.
+        if name == data.dealer and len(config.coordinators_of(data)) > 1:  # Alone, it is a mistake.
             yield (
                 "dealer",
                 f"{name!r} both deals and coordinates. It knows the masks, so its own sessions "
@@ -128,8 +128,15 @@ def _min_rows(data: DataConfig) -> Gaps:
 
 
 def _sums(data: DataConfig) -> Gaps:
-    if data.policy != "aggregate":
+    if data.policy != "aggregate" or data.privacy:
         return
+    if data.models:
+        yield (
+            "policy",
+            "with no `privacy`, sums of updates leave unasked and with no noise. A coordinator "
+            "that chooses the weights can read single rows from them, whatever `min_rows` is. Add "
+            'privacy = { epsilon = 3.0 }, or write policy = "ask".',
+        )
     if data.at_least and data.at_least < len(data.owners):
         yield (
             "at_least",
@@ -228,8 +235,8 @@ def _joins(data: DataConfig) -> Gaps:
         )
 
 
-def _hosted_twice(setup: WorkerSetup) -> Gaps:
-    for (one, first), (other, second) in itertools.combinations(setup.config.data.items(), 2):
+def _hosted_twice(config: WorkerConfig) -> Gaps:
+    for (one, first), (other, second) in itertools.combinations(config.data.items(), 2):
         if not _files(first) & _files(second):
             continue
         same = f"it has a file of {joined('data', one)}"
@@ -258,6 +265,22 @@ def _files(data: DataConfig) -> set[tuple[int, int]]:
     """By inode, so that a link is seen to be the same file."""
     found = [path.stat() for path in (data.path, data.test) if path and path.exists()]
     return {(each.st_dev, each.st_ino) for each in found}
+
+
+def _renamed(setup: WorkerSetup) -> Gaps:
+    try:
+        spenders = BudgetLedger(setup.state).names()
+    except (HushError, OSError):
+        yield "state", "the privacy budgets cannot be read, so nothing with noise can leave."
+        return
+    new = [name for name, data in setup.config.data.items() if data.privacy]
+    if gone := [name for name in spenders if name not in setup.config.data]:
+        for name in [name for name in new if name not in spenders]:
+            yield (
+                f"{joined('data', name)}.privacy",
+                f"a budget goes by the data set's name, so what {listed(gone)} spent does not "
+                "count here. If these are the same rows, keep the old name.",
+            )
 
 
 def _permissions(setup: WorkerSetup) -> Gaps:

@@ -19,6 +19,7 @@ from hushtorch.runtime.transport.tls import Identity, certify
 
 DEFAULT_DAYS = 825
 NOTICE_DAYS = 30
+STUDY_FILE = "study.toml"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _MOST_BYTES = 1 << 16
 
@@ -58,7 +59,13 @@ def fingerprint(certificate: bytes) -> str:
 
 def read_certificate(path: Path, name: str) -> bytes:
     """Returns the certificate in DER, after checking that it is intact and is for this name."""
-    content = _read(path, f"Put the certificate of {name!r} there, as `hushtorch certs` made it.")
+    advice = f"Put the certificate of {name!r} there, as `hushtorch certs` made it."
+    if path.with_name(STUDY_FILE).is_file():
+        advice = (
+            "First confirm the study's fingerprint, with `hushtorch status --cluster FILE`, or for "
+            "a worker `hushtorch status --config FILE`."
+        )
+    content = _read(path, advice)
     try:
         is_pem = b"-----BEGIN" in content
         load = x509.load_pem_x509_certificate if is_pem else x509.load_der_x509_certificate

@@ -30,6 +30,13 @@ class BudgetLedger:
             earlier = _earlier(database, data)
         return epsilon_of(earlier, budget.delta)
 
+    def names(self) -> list[str]:
+        """The data sets that have spent anything."""
+        if not self.path.exists():
+            return []
+        with self._opened() as database:
+            return [name for (name,) in database.execute("SELECT DISTINCT data FROM spent")]
+
     def require_room(
         self, data: str, budget: PrivacyBudget, cost: Sequence[GaussianMechanism]
     ) -> None:

@@ -1,0 +1,125 @@
+"""Says in plain words what a config lets out, to whom, and whether its owner is asked first."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from hushtorch.deployment.config import DataConfig, WorkerConfig
+from hushtorch.policy.datasets import DEFAULT_MIN_ROWS
+from hushtorch.wording import counted
+
+_WIDTH, _MARGIN = 100, 20
+
+
+def of_worker(config: WorkerConfig) -> list[str]:
+    lines = [] if config.data else ["This worker hosts no data."]
+    if config.on_request:
+        lines.append(f"When a request waits, it runs: {shlex.join(config.on_request)}")
+    return lines
+
+
+def of_data(
+    config: WorkerConfig, data: DataConfig, spent: float | None = None, plans: Sequence[str] = ()
+) -> list[str]:
+    """`spent` is the epsilon so far, and `plans` has a phrase for each that is approved."""
+    if not (users := config.coordinators_of(data)):
+        return _row("Who may use it", "nobody, as `coordinators` names none of this worker's")
+    rows = [("Who may use it", _and(users))]
+    if data.policy == "open":
+        rows.append(("Leaves unasked", "everything, in the clear, to them or to any peer"))
+    else:
+        rows += [("They see", _public(data)), ("Shares", _shares(config.name, data))]
+        unasked = [*_analyses(data), *_sums(data), *_joins(data), *plans]
+        rows += [("Leaves unasked", each) for each in unasked or ["nothing else"]]
+        rows.append(("Waits for you", _asked(data)))
+        rows += [("Privacy budget", each) for each in _budget(data, spent)]
+    if code := [*data.models.values(), *data.algorithms.values(), *data.plans.values()]:
+        rows.append(("Code that it runs", _and([*dict.fromkeys(code)])))
+    return [line for title, text in rows for line in _row(title, text)]
+
+
+def _row(title: str, text: str) -> list[str]:
+    first, rest = f"  {title + ':':{_MARGIN}}", " " * (_MARGIN + 2)
+    return textwrap.wrap(
+        text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+    )
+
+
+def _and(names: Sequence[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _public(data: DataConfig) -> str:
+    if data.kind == "weights":
+        return "the names and shapes of its tensors, any columns and classes in it, and these terms"
+    columns = "its schema" if data.schema else "the names of its columns and classes"
+    return f"its number of rows, {columns}, and these terms"
+
+
+def _shares(own: str, data: DataConfig) -> str:
+    if not data.holders:
+        return "none are made, as it names no `holders`"
+    others = [name for name in data.holders if name != own]
+    text = f"{_and(data.holders)} get random shares, unasked."
+    if own not in data.holders:
+        text += " Together they could read the data."
+    if data.dealer not in (None, own):
+        text += f" If {_and(others, 'or')} colludes with {data.dealer}, they can read the data."
+    return text
+
+
+def _analyses(data: DataConfig) -> Iterator[str]:
+    names = [name for name in dict.fromkeys(data.allow) if not (data.privacy and name == "glm")]
+    if not (names and data.holders and data.dealer):
+        return
+    hidden = f"What rests on fewer than {counted(data.min_rows or DEFAULT_MIN_ROWS, 'row')}"
+    how = "with noise, until the budget is spent" if data.privacy else "exactly, and without limit"
+    model = " `fit` gives a trained model." * ("fit" in names)
+    yield f"the results of {_and(names)}, {how}. {hidden} is hidden.{model}"
+
+
+def _sums(data: DataConfig) -> Iterator[str]:
+    if data.policy != "aggregate":
+        return
+    if data.privacy:
+        yield (
+            f"sums of federated updates over {_quorum(data)}. You add noise to your update, until "
+            "the budget is spent."
+        )
+        return
+    text = f"federated updates, scores and statistics, summed over {_quorum(data)}"
+    part = "may rest on a single row"
+    if data.min_rows is not None:
+        part = f"must rest on at least {counted(data.min_rows, 'row')}"
+    yield f"{text}, exactly, and without limit. Your part {part}."
+
+
+def _quorum(data: DataConfig) -> str:
+    is_all = data.at_least in (None, len(data.owners))
+    return f"at least {data.at_least} of " * (not is_all) + _and(data.owners)
+
+
+def _joins(data: DataConfig) -> Iterator[str]:
+    if data.key and data.join_with != [] and data.holders and data.dealer:
+        whom = _and(data.join_with, "or") if data.join_with else "any owner but the coordinator"
+        yield f"the exact number of its keys that are also in a table of {whom}"
+
+
+def _asked(data: DataConfig) -> str:
+    text = "everything else. It leaves only if you approve it with `hushtorch approve`"
+    text += ", and may then have no noise." if data.privacy else "."
+    if data.policy == "ask" and data.is_strict and data.owners:
+        text += f" A federated report leaves only in a sum over {_quorum(data)}."
+    return text
+
+
+def _budget(data: DataConfig, spent: float | None) -> Iterator[str]:
+    if not (budget := data.privacy) or data.kind == "weights":
+        return
+    amount = f"epsilon {budget.epsilon:g}"
+    if spent is not None:
+        amount = f"{max(budget.epsilon - spent, 0):.3g} left of {amount}"
+    yield (
+        f"{amount}, at delta {budget.delta:g}, for one row. It counts only results with noise. A "
+        "person with several rows is less protected."
+    )
