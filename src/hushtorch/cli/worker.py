@@ -9,6 +9,7 @@ from pathlib import Path
 from hushtorch.cli.confirm import fingerprint_in
 from hushtorch.deployment import checks, exposure, keys, terms
 from hushtorch.deployment.config_files import WorkerSetup, read_setup
+from hushtorch.deployment.expiry import expiry_warnings
 from hushtorch.deployment.hosting import HostedData
 from hushtorch.deployment.logs import log_to_stderr, printable
 from hushtorch.deployment.probe import require_device
@@ -46,7 +47,7 @@ def _check(setup: WorkerSetup, path: Path) -> None:
         print(f"study: {fingerprint}")
     for line in terms.of_worker(setup.config):
         print(printable(line))
-    warnings = checks.policy_warnings(setup)
+    warnings = [*checks.policy_warnings(setup), *expiry_warnings(setup.certificates)]
     for name, config in setup.config.data.items():
         hosted = HostedData(setup.config.name, name, config)
         hosted.check()

@@ -123,12 +123,6 @@ def _roles(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:
         elif guess:
             problem = f"{name!r} is not among the peers, so it cannot be checked here.{guess}"
             yield Finding(f"{key}.{role}", problem, is_mistake=False)
-    for name in [name for name in data.coordinators or () if name not in setup.coordinators]:
-        yield Finding(
-            f"{key}.coordinators",
-            f"{name!r} is unknown. Add [{joined('coordinators', name)}], or correct it."
-            + _guess(name, setup.coordinators),
-        )
     if data.dealer != own and [data.dealer] == setup.config.coordinators_of(data):
         yield Finding(
             f"{key}.dealer",

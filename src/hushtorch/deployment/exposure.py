@@ -31,7 +31,7 @@ def of_config(setup: WorkerSetup) -> Gaps:
     yield from of_terms(setup.config)
     yield from _renamed(setup)
     yield from _permissions(setup)
-    yield from _certificates(setup)
+    yield from _shared_keys(setup)
 
 
 def of_terms(config: WorkerConfig) -> Gaps:
@@ -315,7 +315,7 @@ def _mode(path: Path) -> int:
         return 0
 
 
-def _certificates(setup: WorkerSetup) -> Gaps:
+def _shared_keys(setup: WorkerSetup) -> Gaps:
     parties = [("certificate", setup.config.name, setup.identity.certificate)]
     for table, endpoints in [("coordinators", setup.coordinators), ("peers", setup.peers)]:
         parties += [(joined(table, name), name, end.certificate) for name, end in endpoints.items()]
@@ -326,10 +326,4 @@ def _certificates(setup: WorkerSetup) -> Gaps:
                 key,
                 f"{name!r} has the same key as {first!r}, so one party has both roles. Each must "
                 "make a key of its own.",
-            )
-        if when := keys.why_expiring(certificate):
-            yield (
-                key,
-                f"the certificate of {name!r} {when}, and will then be refused. Have it make a new "
-                "one with `hushtorch certs`, and hand that out.",
             )

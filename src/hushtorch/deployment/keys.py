@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from hushtorch.errors import ConfigError
 from hushtorch.outputs import open_private, writing
-from hushtorch.runtime.transport.messages import COORDINATOR
+from hushtorch.runtime.transport.names import COORDINATOR
 from hushtorch.runtime.transport.tls import Identity, certify
 
 DEFAULT_DAYS = 825
