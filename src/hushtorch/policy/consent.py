@@ -7,6 +7,7 @@
 The coordinator only says whom to ask, so it can neither describe a release nor forge an answer.
 """
 
+import os
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ class _Description(NamedTuple):
     claim: bytes | None
     programs: list[bytes | None]
     """With `claim`, what shows whether it is a built-in analysis."""
+    nonce: bytes = b""
+    """Each custodian's own. Together they make the request's id, the same at every owner."""
 
 
 class ConsentService(Service):
@@ -84,7 +87,8 @@ class ConsentService(Service):
             values = [each for each in self._node.outgoing(request.spec) if not each.is_granted]
             if {*(owners := _owners(values))} != {*request.owners}:
                 raise PrivacyError(f"this needs the consent of {owners}")
-            descriptions = {owner: self._describe(request.spec, values, owner) for owner in owners}
+            nonce = os.urandom(16)
+            descriptions = {each: self._describe(request, values, each, nonce) for each in owners}
         except Exception as error:
             for owner in others:
                 self._transport.send(owner, failure_of(step, error))
@@ -95,9 +99,10 @@ class ConsentService(Service):
         return values, descriptions
 
     def _describe(
-        self, spec: ReleaseSpec, values: Sequence[OutgoingValue], owner: str
+        self, request: ApprovalRequest, values: Sequence[OutgoingValue], owner: str, nonce: bytes
     ) -> _Description:
         """The texts `what` and `recipient` go into an approved plan's id, so they never change."""
+        spec = request.spec
         own = [value for value in values if owner in value.lineage.plan_digests]
         whole = derive("", digest([each.view for each in own]), [each.lineage for each in own])
         if spec.template is not None:
@@ -105,6 +110,7 @@ class ConsentService(Service):
             what = f"the answer of {op} (a number, or its results' shapes) on a tensor"
         else:
             what = "values, revealed from shares" if spec.shares else "values"
+        pin = whole.pin
         coordinator = f"the coordinator {self._approvals.coordinator}"
         release = Release(
             what,
@@ -116,11 +122,14 @@ class ConsentService(Service):
             op_names=whole.op_names,
             other_owners=sorted(whole.plan_digests.keys() - {owner}),
             plan_digest=digest(what, whole.plan_digests[owner]).hex(),
+            purpose=request.purpose and _printable(request.purpose),
+            open_plan=pin and digest(what, pin.digest).hex(),
+            has_secret_inputs=bool(pin and pin.has_secret_inputs),
         )
         fingerprints = [value.label.fingerprint for value in own]
         programs = [*map(self._node.program_of, spec.shares)] or [None]
         claim = self._analyses.ended if spec.recipient == COORDINATOR else None
-        return _Description(release, fingerprints, whole.sharings, claim, programs)
+        return _Description(release, fingerprints, whole.sharings, claim, programs, nonce)
 
     def _answer_custodians(
         self, step: int, request: ApprovalRequest, own: _Description | None, faults: list[DataIssue]
@@ -131,11 +140,13 @@ class ConsentService(Service):
                 raise PrivacyError("only the workers that keep a value can describe it")
             descriptions = [self._transport.reply(each, step, _Description) for each in others]
             descriptions += [own] if own else []
-            if len({digest(each) for each in descriptions}) != 1:
+            if len({digest(each._replace(nonce=b"")) for each in descriptions}) != 1:
                 raise PrivacyError("the holders do not agree on what is to be released")
-            release, _, sharings, claim, programs = descriptions[0]
-            verified = self._analyses.verify(claim, programs)
-            self._decide(step, release, faults + self._approvals.issues(sharings), verified)
+            agreed = descriptions[0]
+            verified = self._analyses.verify(agreed.claim, agreed.programs)
+            request_id = digest(sorted(each.nonce for each in descriptions))[:4].hex()
+            issues = faults + self._approvals.issues(agreed.sharings)
+            self._decide(step, request_id, self._with_plans(agreed.release), issues, verified)
         except HushError as error:
             for custodian in others - {COORDINATOR}:
                 self._transport.send(custodian, failure_of(step, error))
@@ -144,8 +155,30 @@ class ConsentService(Service):
             self._transport.send_reply(custodian, step, None)
         self._transport.flush()
 
+    def _with_plans(self, release: Release) -> Release:
+        """The same plan on a changed file would give the change away, so it is another plan."""
+        store = self._node.store
+        weights = {
+            name
+            for name in release.data
+            if name in store.datasets and store.datasets[name].listing().shape is None
+        }
+        samples = [name for name in release.data if name not in weights]
+        plan = (
+            release.open_plan and digest(release.open_plan, [*map(store.version_of, samples)]).hex()
+        )
+        pinned = None if release.has_secret_inputs else plan
+        return msgspec.structs.replace(
+            release, open_plan=plan, pinned_plan=pinned, is_of_samples=bool(samples)
+        )
+
     def _decide(
-        self, step: int, release: Release, issues: list[DataIssue], verified: Verified | None
+        self,
+        step: int,
+        request_id: str,
+        release: Release,
+        issues: list[DataIssue],
+        verified: Verified | None,
     ) -> None:
         """The owner's decision. Returns once the release is allowed and logged, and else raises."""
         node, approvals = self._node, self._approvals
@@ -170,6 +203,7 @@ class ConsentService(Service):
         approvals.ask(
             msgspec.structs.replace(release, warnings=warnings),
             lambda request_id: self._transport.send_reply(COORDINATOR, step, request_id),
+            request_id=request_id,
             spend=lambda: self._analyses.spend(verified) if verified else None,
         )
         if is_wrong:  # See Note [Hidden faults] in store.py.
@@ -178,6 +212,11 @@ class ConsentService(Service):
                 "owner was shown the reason, which is also in its log."
             )
         return None
+
+
+def _printable(text: str) -> str:
+    """Control characters could redraw the owner's terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def _owners(values: Sequence[OutgoingValue]) -> list[str]:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from hushtorch.policy.pins import SECRET_INPUT, Pin, pin_of
+
 RECEIVED = "(received)"
 """The name of a data set for what was moved or revealed to a worker, which then owns it too."""
 _MOST_NAMES, _LONGEST_NAME = 200, 60
@@ -47,10 +49,13 @@ class Lineage(msgspec.Struct, frozen=True, array_like=True):
 
     The owner looks up its warnings about those inputs by it.
     """
+    pin: Pin | None = None
+    """Unlike `plan_digests`, it has the public operands, and every owner's data and ops."""
 
     @staticmethod
-    def of(source: DataSource, part: object) -> "Lineage":
-        return Lineage(frozenset([source]), {source.owner: digest(source.data, part)})
+    def of(source: DataSource, part: object, shape: object = None) -> "Lineage":
+        pin = pin_of((source.owner, source.data, part, shape))
+        return Lineage(frozenset([source]), {source.owner: digest(source.data, part)}, pin=pin)
 
     @property
     def is_private(self) -> bool:
@@ -59,7 +64,9 @@ class Lineage(msgspec.Struct, frozen=True, array_like=True):
     def narrowed(self, part: object) -> "Lineage":
         """The lineage of one part of the value, or of one of an op's results."""
         plan_digests = {owner: digest(each, part) for owner, each in self.plan_digests.items()}
-        return msgspec.structs.replace(self, plan_digests=plan_digests)
+        return msgspec.structs.replace(
+            self, plan_digests=plan_digests, pin=pin_of(part, [self.pin])
+        )
 
     def shared_as(self, session: bytes, number: int) -> "Lineage":
         own = _merge_sharings(
@@ -87,6 +94,12 @@ class TaintLabel:
     """Whether it is a comparison's bits times 2^63, which a check of the range would give away."""
     program: bytes | None = None
     """A digest of the exact ops behind it, if all were part of a claimed analysis."""
+    input_pin: Pin | None = SECRET_INPUT
+    """For a share of no owner's data: what a plan pins of it."""
+
+    @property
+    def pin(self) -> Pin | None:
+        return self.lineage.pin if self.lineage else self.input_pin
 
 
 class PackedLabel(NamedTuple):
@@ -101,9 +114,16 @@ def digest(*parts: object) -> bytes:
 
 
 def derive(
-    op: str, detail: bytes, parents: Sequence[Lineage | None], op_name: str | None = None
+    op: str,
+    detail: bytes,
+    parents: Sequence[Lineage | None],
+    op_name: str | None = None,
+    pinned: Sequence[Pin | None] = (),
 ) -> Lineage:
-    """The lineage of an op's result. `detail` is a digest of the op and its public arguments."""
+    """The lineage of an op's result. `detail` is a digest of the op and its public arguments.
+
+    `pinned` stands for the rest of what went in: public tensors, and operands with no lineage.
+    """
     known = [parent for parent in parents if parent]
     sources = functools.reduce(_union, (parent.sources for parent in known))
     plan_digests = {
@@ -114,7 +134,9 @@ def derive(
     named = () if op_name is None else (op_name[:_LONGEST_NAME],)
     op_names = _merge_names(*(parent.op_names for parent in known), named)
     sharings = functools.reduce(_merge_sharings, (parent.sharings for parent in known))
-    return Lineage(sources, plan_digests, ops, op_names, 1 + max(p.depth for p in known), sharings)
+    pin = pin_of((detail, [*map(bool, parents)]), [*(each.pin for each in known), *pinned])
+    depth = 1 + max(parent.depth for parent in known)
+    return Lineage(sources, plan_digests, ops, op_names, depth, sharings, pin)
 
 
 def _merge_sharings(first: dict[bytes, bytes], second: dict[bytes, bytes]) -> dict[bytes, bytes]:

@@ -16,6 +16,7 @@ from hushtorch.policy.release import (
 )
 from hushtorch.runtime.coordinator.linked import LinkedNetwork
 from hushtorch.runtime.coordinator.network import next_number
+from hushtorch.runtime.coordinator.purpose import stated_purpose
 from hushtorch.runtime.coordinator.rpc import RpcClient
 from hushtorch.runtime.transport import messages
 from hushtorch.runtime.transport.link import Link
@@ -27,6 +28,8 @@ log = logging.getLogger("hushtorch")
 
 class GuardedNetwork(LinkedNetwork):
     """Workers that enforce their owners' policies, as `sy.connect` reaches them."""
+
+    has_policies = True
 
     def __init__(self) -> None:
         super().__init__({})
@@ -71,7 +74,9 @@ class GuardedNetwork(LinkedNetwork):
                     "the cluster file."
                 )
             if owners:
-                self._await_approval(ApprovalRequest(spec, custodians, owners))
+                self._await_approval(
+                    ApprovalRequest(spec, custodians, owners, stated_purpose.get())
+                )
 
     def has_private(self, custodians: Sequence[WorkerId], spec: ReleaseSpec) -> bool:
         return any(reply.is_private for reply in self._query_owners(custodians, spec))

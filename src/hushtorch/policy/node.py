@@ -21,9 +21,10 @@ from hushtorch.policy.lineage import (
     derive,
     digest,
 )
+from hushtorch.policy.pins import SECRET_INPUT, Pin, digest_of_values, pin_of
 from hushtorch.policy.programs import ProgramDigests, of_view
 from hushtorch.policy.store import GuardedStore
-from hushtorch.protocols import Blind, CheckedMap, Primitive, Put, Reveal, Take
+from hushtorch.protocols import Blind, CheckedMap, Primitive, Put, Reveal, Share, Take
 from hushtorch.protocols.alarm import Alarm
 from hushtorch.protocols.compare import Compare
 from hushtorch.protocols.primitive import Planned
@@ -142,7 +143,6 @@ class GuardedNode(Node):
 
     def _label_results(self, command: Run, roles: Roles, payload: Sequence[Tensor]) -> None:
         parents = [self._labels[ref.id] for ref in command.inputs]
-        lineages = [parent.lineage for parent in parents]
         if {ref.id for ref in command.inputs} & {*command.outputs}:
             raise WorkerError("a result may not take the id of an operand")
         self._drop_shares(command.outputs)
@@ -157,11 +157,13 @@ class GuardedNode(Node):
             self._require_whole(*command.inputs)
         if command.primitive.is_checked and any(each.awaits_b2a for each in parents):
             raise WorkerError("a comparison's result cannot be checked before its B2A")
-        is_owned = any(each and each.sources for each in lineages)
+        is_secret = isinstance(command.primitive, Share)  # Its payload is this holder's alone.
+        public = [SECRET_INPUT] if is_secret else [Pin(digest_of_values(each)) for each in payload]
         programs = self.programs.of_run(command, roles, payload, [p.program for p in parents])
         for place, output in enumerate(command.outputs):
-            lineage = _derive(command, planned, payload, lineages, place) if is_owned else None
-            label = self._labels[output] = TaintLabel(lineage, digest(fingerprint, place))
+            lineage, pin = _derive(command, planned, payload, public, parents, place)
+            label = TaintLabel(lineage, digest(fingerprint, place), input_pin=pin)
+            self._labels[output] = label
             label.program = programs[place]
             match command.primitive:
                 case Blind():  # It tells no more than was approved.
@@ -212,6 +214,7 @@ class GuardedNode(Node):
         yield from super().execute(command, ())
         if is_mine and (revealed := self.store.tensors.get(command.outputs[0])) is not None:
             received = Lineage.of(DataSource(self.name, RECEIVED), None)
+            received = msgspec.structs.replace(received, pin=SECRET_INPUT)
             lineage = packed.lineage.received_by(self.name) if packed.lineage else received
             self._take_in(revealed, lineage)
             is_private = packed.lineage is not None and packed.lineage.is_private
@@ -264,24 +267,29 @@ def _derive(
     command: Run,
     planned: Sequence[Planned],
     payload: Sequence[Tensor],
-    lineages: Sequence[Lineage | None],
+    public: Sequence[Pin],
+    parents: Sequence[TaintLabel],
     place: int,
-) -> Lineage | None:
-    """The lineage of one result. Checks for overflow are left out, so plans hold with them."""
-    layouts = [*map(_layout, command.inputs)]
+) -> tuple[Lineage | None, Pin | None]:
+    """One result's lineage, or if it has no owner, its pin.
+
+    Checks for overflow are left out, so plans hold with them.
+    """
+    layouts, lineages = [*map(_layout, command.inputs)], [each.lineage for each in parents]
+    pinned = [*(each.input_pin for each in parents if not each.lineage), *public]
     for primitive, shape in planned:
         if shape is not None:
             layouts, payload = [(shape, torch.empty(shape, device="meta").stride(), 0)], ()
         detail = _digest_of_op(primitive, layouts, payload) + bytes([place])
-        lineages = [derive(primitive.tag(), detail, lineages, command.name)]
-    return lineages[0]
+        if any(each and each.sources for each in lineages):
+            lineages, pinned = [derive(primitive.tag(), detail, lineages, command.name, pinned)], []
+        else:
+            lineages, pinned = [None], [pin_of(detail, pinned)]
+    return lineages[0], pinned[0] if pinned else None
 
 
 def _digest_of_op(primitive: Primitive, layouts: list[object], payload: Sequence[Tensor]) -> bytes:
-    """What a plan pins of an op: its primitive, its operands' layouts and any public indices.
-
-    Other public operands are left out, so they count as free inputs of the plan.
-    """
+    """Of its primitive, its operands' layouts and any public indices. A `Pin` has the rest."""
     positions = []
     if isinstance(primitive.map if isinstance(primitive, CheckedMap) else primitive, Take | Put):
         if len(payload) != 1:  # With a share in their place, the errors would tell its values.

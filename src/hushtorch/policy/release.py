@@ -1,10 +1,12 @@
 """What an owner is shown of a release, and the coordinator's messages that ask for one."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 
 from hushtorch.ring.words import Shape
+from hushtorch.runtime.coordinator.purpose import LONGEST_PURPOSE
 from hushtorch.runtime.transport.messages import ReleaseSpec, WorkerId
 from hushtorch.tables.analysis import Claim
 
@@ -31,6 +33,7 @@ class ApprovalRequest(msgspec.Struct, frozen=True, tag=True):
     custodians: Sequence[WorkerId]
     """The workers that store the values: a plain tensor's worker, or the holders of shares."""
     owners: Sequence[str]
+    purpose: Annotated[str, msgspec.Meta(max_length=LONGEST_PURPOSE)] | None = None
 
 
 class BeginAnalysis(msgspec.Struct, frozen=True, tag=True):
@@ -69,6 +72,8 @@ class Release(msgspec.Struct, frozen=True, omit_defaults=True):
     warnings: Sequence[str] = ()
     rows: dict[str, tuple[int, int]] = {}
     """For each of this owner's data sets: how many of its rows it rests on, and of how many."""
+    rows_are_a_bound: bool = False
+    """Whether it may rest on fewer rows than `rows` says. It never rests on more."""
     columns: Sequence[str] = ()
     """Those of this owner that it rests on."""
     numbers_in: int | None = None
@@ -82,7 +87,11 @@ class Release(msgspec.Struct, frozen=True, omit_defaults=True):
     epsilon_spent: float | None = None
     """Of the data's privacy budget, with this release."""
     pinned_plan: str | None = None
-    """Equal for the same ops, public operands and data of all owners, with no secret input free."""
+    """Equal for the same ops, public operands and data of all owners, with no secret input free.
+
+    This owner's samples must be unchanged too. Both this and `open_plan` are None for what comes
+    from an older save.
+    """
     open_plan: str | None = None
     """The same, but whatever the coordinator's secret inputs are."""
     has_secret_inputs: bool = False

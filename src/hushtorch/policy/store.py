@@ -15,8 +15,10 @@ from torch import Tensor
 
 from hushtorch.errors import WorkerError
 from hushtorch.policy import taint
+from hushtorch.policy.datasets import GuardedDataset
 from hushtorch.policy.enforcement import OutgoingValue, require_grants
 from hushtorch.policy.lineage import DataSource, Lineage, TaintLabel, derive, digest
+from hushtorch.policy.pins import Pin, digest_of_storage, digest_of_values
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten import execution, templates
 from hushtorch.runtime.aten.allowed import is_view
@@ -50,12 +52,26 @@ class GuardedStore(TensorStore):
         super().__init__(name, device=device)
         self.first_fault: str | None = None
         self._unread = list(hosted)
+        self.datasets = {
+            each.name: each for each in self._unread if isinstance(each, GuardedDataset)
+        }
+        self._hosted, self._versions = [*self._unread], dict[str, bytes]()
+
+    def version_of(self, data: str) -> bytes:
+        """A digest of this owner's samples. It depends on their values, so it never leaves."""
+        if data not in self._versions:
+            hosted = next((each for each in self._hosted if each.source.data == data), None)
+            tensors = hosted.tensors() if hosted else []
+            self._versions[data] = digest([digest_of_values(each) for each, _ in tensors])
+        return self._versions[data]
 
     def search(self, tags: Sequence[str]) -> list[messages.SearchHit]:
         for hosted in [each for each in self._unread if each.may_match(tags)]:
             for read, metadata in hosted.tensors():
                 tensor = read.to(self.device)  # This comes first, as a copy has no label.
-                taint.set_label(tensor, Lineage.of(hosted.source, metadata.tags))
+                taint.set_label(
+                    tensor, Lineage.of(hosted.source, metadata.tags, _name_of(read, metadata))
+                )
                 self._host_one(tensor, metadata)
             self._unread.remove(hosted)
         return super().search(tags)
@@ -73,7 +89,8 @@ class GuardedStore(TensorStore):
             return []
         # Only an op's answer would leave. Its grant is kept on the first labelled operand.
         tensor, first = found[0]
-        lineage = _derive(execution.prepare(spec.template), spec.template, tensors, spec.numbers)
+        prepared = execution.prepare(spec.template)  # Its seed comes later, so no plan pins that.
+        lineage = _derive(prepared, spec.template, tensors, spec.numbers, _own_seed(prepared, None))
         operands = [(taint.position_of(each), label.fingerprint) for each, label in found]
         grant = digest(spec.recipient, spec.template, spec.numbers, operands)
         with_faults = TaintLabel(None, first.fingerprint, first.grants, _faults_of(tensors))
@@ -113,12 +130,13 @@ class GuardedStore(TensorStore):
             return super()._run(call, operands, destination)
         prepared = execution.prepare(call.template, self.device)
         expected = _checked_results(prepared, call)
-        lineage = _derive(prepared, call.template, operands, call.numbers)
+        seed = _own_seed(prepared, call.seed)
+        lineage = _derive(prepared, call.template, operands, call.numbers, seed)
         only_views = len(operands) == 1 and is_view(prepared.op) and not operands[0].is_sparse
         written, faults = [] if only_views else _written(prepared, operands), _faults_of(operands)
         made: dict[int, Tensor] = {}  # Nothing gets an id before it has its label.
         try:
-            with execution.seeded(_own_seed(prepared, call.seed), self.device):
+            with execution.seeded(seed, self.device):
                 prepared.run_into(made, call.outputs, _aliases(operands), call.numbers)
             if lineage.is_private and [*map(Spec.of, made.values())] != expected:
                 raise RuntimeError("its results are not as torch had predicted")
@@ -147,10 +165,11 @@ class GuardedStore(TensorStore):
         if not any(map(taint.label_of, operands)):
             return super()._run_sync(call, operands)
         prepared = execution.prepare(call.template, self.device)
-        lineage = _derive(prepared, call.template, operands, call.numbers)
+        seed = _own_seed(prepared, call.seed)
+        lineage = _derive(prepared, call.template, operands, call.numbers, seed)
         written, made, faults = _written(prepared, operands), [], _faults_of(operands)
         try:
-            with execution.seeded(_own_seed(prepared, call.seed), self.device):
+            with execution.seeded(seed, self.device):
                 made = prepared.run(_aliases(operands), call.numbers)
         except Exception as error:
             if not lineage.is_private:
@@ -214,12 +233,26 @@ def _derive(
     template: bytes,
     operands: Sequence[Tensor],
     numbers: Sequence[templates.Scalar],
+    seed: int | None,
 ) -> Lineage:
     detail = digest(template, numbers, [*map(taint.position_in_plan, operands)])
-    return derive(f"aten.{prepared.template.name}", detail, [*map(taint.lineage_of, operands)])
+    name, lineages = prepared.template.name, [*map(taint.lineage_of, operands)]
+    pinned = [] if seed is None else [Pin(digest(seed))]
+    if public := [each for each, known in zip(operands, lineages, strict=True) if not known]:
+        # All of a storage that gets a label is pinned now, as later ops will not look at it.
+        whole = operands if "as_strided" in name else _written(prepared, operands)
+        for each in public:
+            is_whole = any(each is other for other in whole)
+            pinned.append(Pin(digest_of_storage(each) if is_whole else digest_of_values(each)))
+    return derive(f"aten.{name}", detail, lineages, pinned=pinned)
 
 
-def _written(prepared: PreparedCall, operands: list[Tensor]) -> list[Tensor]:
+def _name_of(hosted: Tensor, metadata: messages.Metadata) -> object:
+    """What tells it from others with its tags, such as a model's other weights."""
+    return tuple(hosted.shape), metadata.description, metadata.names
+
+
+def _written(prepared: PreparedCall, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     """The operands that get the result's label, which are those that the op writes to.
 
     A view may alias any operand, and an op that only checks them may leave a fault, so all count.

@@ -6,26 +6,39 @@ from torch import Tensor, nn
 
 from hushtorch.errors import PlacementError
 from hushtorch.runtime.coordinator.directory import Party
+from hushtorch.runtime.coordinator.purpose import stating
+from hushtorch.runtime.coordinator.worker_proxy import BaseWorker
+from hushtorch.runtime.transport.messages import COORDINATOR, ReleaseSpec
 from hushtorch.tensors.modules import require_tensor, with_gradients
+from hushtorch.tensors.pointer import RemoteTensor
 from hushtorch.tensors.shared import NOT_SHARED, SharedTensor, seek_consent
 from hushtorch.tensors.values import checks, primitives
 from hushtorch.tensors.values.backends import SharedBackend
 from hushtorch.tensors.values.value import Value
 
 
-def request(*secrets: Tensor | nn.Module) -> None:
+def request(*secrets: Tensor | nn.Module, purpose: str | None = None) -> None:
     """Asks each owner once to release all of these, and waits for the answers.
 
     While they stay as they are, `get()` and `decrypt()` then need no further approval.
 
     Args:
-        *secrets: Shared tensors and modules. A module's gradients are included.
+        *secrets: Shared tensors, pointers and modules. A module's gradients are included.
+        purpose: What they are for, in up to 200 characters. Owners see it as your claim.
 
     Raises:
         PrivacyError: An owner does not approve.
-        UsageError: An argument is neither a tensor nor a module.
+        UsageError: An argument is neither a tensor nor a module, or the purpose is too long.
     """
-    seek_consent(_tensors_in(secrets))
+    tensors = _tensors_in(secrets)
+    by_worker: dict[BaseWorker, list[int]] = {}
+    for each in tensors:
+        if isinstance(each, RemoteTensor) and each._is_direct:
+            by_worker.setdefault(each.location, []).append(each._live_handle.id)
+    with stating(purpose):
+        seek_consent(tensors)
+        for worker, ids in by_worker.items():
+            worker._network.seek_consent([worker.id], ReleaseSpec(COORDINATOR, tensors=ids))
 
 
 def check(*secrets: Tensor | nn.Module) -> None:

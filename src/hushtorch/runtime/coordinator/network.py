@@ -80,6 +80,8 @@ class Network(ABC):
     """Numbers and sends every command. Subclasses deliver them, in this process or over TLS."""
 
     is_in_process = False
+    has_policies = False
+    """Whether its workers have owners, who must see a plan's public operands to approve it."""
 
     def __init__(self, own_node: Node) -> None:
         self.own_node = own_node

@@ -46,7 +46,7 @@ def divide(x: Value, divisor: Value | Tensor, toward_zero: bool) -> tuple[Value,
     if isinstance(divisor, Tensor):
         largest = math.ldexp(public_magnitude(divisor), x.scale)
         if largest >= 1 << _LARGE_BITS:
-            divisor = encode(divisor, x.format, x.backend)
+            divisor = encode(divisor, x.format, x.backend, is_public=True)
     if isinstance(divisor, Tensor):
         quotient, rest = _by_public(ring, divisor * 2**x.scale, toward_zero)
     else:

@@ -59,7 +59,9 @@ def magnitude(x: Value) -> Value:
 
 
 def identity(like: Value, size: int, scale: int, factor: float = 1) -> Value:
-    eye = encode(factor * torch.eye(size, dtype=torch.float64), bits(scale), like.backend)
+    eye = encode(
+        factor * torch.eye(size, dtype=torch.float64), bits(scale), like.backend, is_public=True
+    )
     return eye.expand((like.shape[0], size, size))
 
 

@@ -89,7 +89,7 @@ def _arbitrary(like: Value, length: float) -> Value:
     generator = torch.Generator().manual_seed(like.shape[1])
     columns = torch.randn(like.shape[1:], generator=generator, dtype=torch.float64)
     columns = length * torch.linalg.qr(columns).Q
-    return encode(columns, bits(VECTOR_SCALE), like.backend).expand(like.shape)
+    return encode(columns, bits(VECTOR_SCALE), like.backend, is_public=True).expand(like.shape)
 
 
 def _diagonalise(a: Value, is_rising: bool) -> tuple[Value, Value]:

@@ -46,7 +46,9 @@ class Intervals:
     def between(x: Value, edges: Sequence[int]) -> "Intervals":
         """An interval starts at each of these rising ring values, and one ends at the first."""
         below = torch.tensor(edges, dtype=torch.int64).view(-1, *[1] * x.ndim) - 1
-        reached = primitives.compare("less", primitives.store(x.backend, below, x.format), x)
+        reached = primitives.compare(
+            "less", primitives.store(x.backend, below, x.format, is_public=True), x
+        )
         ends = [primitives.constant(x.backend, n, EXACT, (1, *x.shape)) for n in (1, 0)]
         steps = primitives.concatenate([ends[0], reached, ends[1]], 0)
         return Intervals(logic.as_bit(subtract(steps[:-1], steps[1:])))

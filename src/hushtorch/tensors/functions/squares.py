@@ -110,7 +110,9 @@ class MeanSquare:
         """
         unit = self._count * 2.0**-_CUT
         edges = torch.tensor([-1, round(unit * _LARGE), round(min(unit, 1) * _LARGEST)])
-        stored = primitives.store(highs.backend, edges.view(-1, *[1] * highs.ndim), EXACT)
+        stored = primitives.store(
+            highs.backend, edges.view(-1, *[1] * highs.ndim), EXACT, is_public=True
+        )
         is_above = primitives.compare("less", stored, highs)
         return primitives.compact(is_above[1]), weighted_sum(
             (1, 1), (-1, is_above[0]), (1, is_above[2])

@@ -137,7 +137,9 @@ def _picks(
     labels = torch.arange(classes)
     # No legal value equals this label, so an ignored target picks nothing.
     labels[labels == ignore_index] = RING_LIMIT
-    candidates = primitives.store(target.backend, labels, target.format)[along_classes]
+    candidates = primitives.store(target.backend, labels, target.format, is_public=True)[
+        along_classes
+    ]
     column = target.view(lambda meta: meta.unsqueeze(dim) if x.ndim > 1 else meta.view(1))
     one_hot, misses = primitives.compare("equal", column, candidates), None
     with checks.proven():

@@ -56,9 +56,10 @@ def weighted_sum(*terms: Term) -> Value:
     simple = [_simplify(term) for term in terms]
     format = _format_of_sum(simple)
     multiples, ring_constant = [], 0
+    is_public = _meets_a_secret([operand for _, operand in terms])
     for factor, operand in simple:
         if isinstance(operand, Tensor):
-            multiples.append((1, encode(operand, format, backend)))
+            multiples.append((1, encode(operand, format, backend, is_public=is_public)))
         elif not isinstance(operand, Value):
             ring_constant += _encode_number(operand, format.scale)
         elif factor:
@@ -87,13 +88,18 @@ def align(*operands: Operand, precision: int | None = None) -> list[Value]:
         if isinstance(operand, Value):
             aligned.append(rescale(operand, format))
         elif isinstance(operand, Tensor):
-            aligned.append(encode(operand, format, backend))
+            aligned.append(encode(operand, format, backend, is_public=_meets_a_secret(operands)))
         else:
             ring_value = _encode_number(operand, format.scale)
             aligned.append(
                 primitives.constant(backend, ring_value, format).expand(shape_of(original))
             )
     return aligned
+
+
+def _meets_a_secret(operands: Sequence[Operand]) -> bool:
+    """Beside a secret, a plain tensor is public. Otherwise it may be data on its way into one."""
+    return any(isinstance(each, Value) for each in operands)
 
 
 def secret(operand: Operand) -> Value:
@@ -117,9 +123,12 @@ def encode_masked(tensor: Tensor, format: Format, backend: Backend[Any]) -> Valu
     return value
 
 
-def encode(tensor: Tensor, format: Format, backend: Backend[Any]) -> Value:
-    """Encodes a plain tensor onto a back end. Holders get proper shares of it."""
-    return primitives.store(backend, encoding.encode(tensor, format.scale), format, tensor.dtype)
+def encode(
+    tensor: Tensor, format: Format, backend: Backend[Any], *, is_public: bool = False
+) -> Value:
+    """Encodes a plain tensor onto a back end. Unless it is public, holders get proper shares."""
+    ring = encoding.encode(tensor, format.scale)
+    return primitives.store(backend, ring, format, tensor.dtype, is_public=is_public)
 
 
 def encode_public(tensor: Tensor, format: Format) -> Value:

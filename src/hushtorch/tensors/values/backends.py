@@ -33,6 +33,10 @@ class Backend(ABC, Generic[Handle]):
     @abstractmethod
     def store(self, ring: Tensor) -> Handle: ...
 
+    def store_public(self, ring: Tensor) -> Handle:
+        """For values that the holders may see."""
+        return self.store(ring)
+
     @abstractmethod
     def run(
         self,
@@ -134,8 +138,14 @@ class SharedBackend(WorkerBackend[Shares]):
 
     def store(self, ring: Tensor) -> Shares:
         if has_public_constants.get():
-            return self.run(Op("constant", PublicValues(), []), [], [ring.contiguous()])[0]
+            return self._show(ring)
         return self.distribute(split(ring, len(self.group.roles.holders)))
+
+    def store_public(self, ring: Tensor) -> Shares:
+        return self._show(ring) if self.group.network.has_policies else self.store(ring)
+
+    def _show(self, ring: Tensor) -> Shares:
+        return self.run(Op("constant", PublicValues(), []), [], [ring.contiguous()])[0]
 
     def distribute(self, parts: Sequence[Tensor]) -> Shares:
         return self._own(self.group.distribute(parts))

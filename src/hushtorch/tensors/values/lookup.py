@@ -31,7 +31,7 @@ def out_of_bounds(length: int) -> str:
 
 def matches(index: Value, candidates: Tensor) -> Value:
     """[..., candidates]: whether the index is each of them."""
-    stored = primitives.store(index.backend, candidates, EXACT)
+    stored = primitives.store(index.backend, candidates, EXACT, is_public=True)
     return primitives.compare("equal", index[..., None], stored)
 
 
@@ -135,7 +135,9 @@ def _is_cheaper_to_sort(table: Sequence[int], count: int) -> bool:
 
 def _positions(index: Value, length: int) -> tuple[Value, int]:
     """[batch, length]: all that an index can be. Then the bits that those have as keys."""
-    positions = checks.bounded(primitives.store(index.backend, torch.arange(length), EXACT), length)
+    positions = checks.bounded(
+        primitives.store(index.backend, torch.arange(length), EXACT, is_public=True), length
+    )
     return positions.expand((index.shape[0], length)), length.bit_length() + 1
 
 

@@ -40,9 +40,16 @@ class PendingB2A:
 
 
 def store(
-    backend: Backend[Any], ring: Tensor, format: Format, dtype: torch.dtype | None = None
+    backend: Backend[Any],
+    ring: Tensor,
+    format: Format,
+    dtype: torch.dtype | None = None,
+    *,
+    is_public: bool = False,
 ) -> Value:
-    value = Value.stored(backend, backend.store(ring), ring.shape, format, dtype)
+    """An approved plan pins a public value. Any other counts as a secret input."""
+    handle = backend.store_public(ring) if is_public else backend.store(ring)
+    value = Value.stored(backend, handle, ring.shape, format, dtype)
     if dtype is not None and not dtype.is_floating_point:  # The dtype is public.
         value.buffer.bound = min(RING_LIMIT, math.ldexp(_largest(dtype), format.scale))
     return value
