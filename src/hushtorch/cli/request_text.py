@@ -64,8 +64,9 @@ def plan_rows(plan: LogEntry) -> list[tuple[str, str]]:
 
 
 def rows_text(release: Release) -> str:
+    bound = "at most " * release.rows_are_a_bound
     return ", ".join(
-        f"{used} of {total} rows" + f" of {name}" * (len(release.data) > 1)
+        f"{bound}{used} of {total} rows" + f" of {name}" * (len(release.data) > 1)
         for name, (used, total) in release.rows.items()
     )
 

@@ -64,7 +64,7 @@ class Session:
         refresh: Callable[[WorkerSetup], None],
     ) -> None:
         config, self._setup, self._channel = setup.config, setup, channel
-        self._coordinator = coordinator.name
+        self._coordinator, self._relay = coordinator.name, coordinator.relay
         self._transport = transport = TlsTransport({})
         transport.on_loss = self._note_loss
         rules = OwnerRules(config.data, [*config.coordinators], is_strict=config.version > 1)
@@ -115,7 +115,7 @@ class Session:
             torch.set_num_threads(limits.threads)
         connection.settimeout(limits.handshake_seconds)
         connection.sendall(handshake.encode(handshake.Hello()))
-        self._transport.add(COORDINATOR, open_link(connection, setup))
+        self._transport.add(COORDINATOR, open_link(connection, setup, self._relay))
         self._transport.start_heartbeat()
         threading.Thread(target=self._accept_peers, daemon=True).start()
         start_device(setup.config.device)  # Before the limit, as a driver maps much memory.
