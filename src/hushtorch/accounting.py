@@ -70,12 +70,17 @@ def epsilon_of(mechanisms: Iterable[GaussianMechanism], delta: float) -> float:
     return _epsilon(precision, tuple(sorted(steps.items())), delta)
 
 
-def calibrate(privacy: Privacy, sampling_rate: float = 1.0, steps: int = 1) -> GaussianMechanism:
-    """The least noise, to within 0.2%, that costs at most `privacy`."""
+def calibrate(
+    privacy: Privacy,
+    sampling_rate: float = 1.0,
+    steps: int = 1,
+    beside: tuple[GaussianMechanism, ...] = (),
+) -> GaussianMechanism:
+    """The least noise, to within 0.2%, that costs at most `privacy`, with those `beside` it."""
 
     def is_enough(noise: float) -> bool:
         mechanism = GaussianMechanism(noise, sampling_rate, steps)
-        return epsilon_of([mechanism], privacy.delta) <= privacy.epsilon
+        return epsilon_of([mechanism, *beside], privacy.delta) <= privacy.epsilon
 
     low, high = _LEAST_NOISE, _MOST_NOISE
     while high > 1.002 * low:

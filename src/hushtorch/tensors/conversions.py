@@ -159,7 +159,7 @@ def share(
     _require_64_bits(dtype, field)
     group = Group.of(holders, crypto_provider)
     backend = SharedBackend(group, protocols.comparison(protocol, len(holders)))
-    return _share_all(target, backend, DEFAULT_PRECISION, requires_grad)
+    return share_all(target, backend, DEFAULT_PRECISION, requires_grad)
 
 
 @never_compile
@@ -208,7 +208,7 @@ def encrypt(
     backend = SharedBackend(Group.of(workers, crypto_provider), comparison)
     precision = precision_in_bits(precision_fractional, precision_bits, base)
     record_digits(precision_fractional, precision_bits, base)
-    return _share_all(target, backend, precision, requires_grad)
+    return share_all(target, backend, precision, requires_grad)
 
 
 @never_compile
@@ -281,7 +281,7 @@ def _convert(target: Target, convert: Callable[[Tensor], Tensor]) -> Target:
     return target
 
 
-def _share_all(
+def share_all(
     target: Target, backend: SharedBackend, precision: int, requires_grad: bool
 ) -> Target:
     # How many batches BatchNorm has seen is no secret, and it needs to read that.

@@ -21,7 +21,7 @@ from hushtorch.protocols.linear import LinearMap
 from hushtorch.ring import encoding
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.op import Op
-from hushtorch.tensors.values.call import is_proven
+from hushtorch.tensors.values.call import is_proven, skips_checks
 from hushtorch.tensors.values.value import RING_LIMIT, Value
 
 IN_RANGE = RING_LIMIT * (1 + 2**-8)
@@ -55,7 +55,7 @@ def needs_operands_in_range(op: Op[Value], public: Sequence[Tensor]) -> bool:
 def safe_form(op: Op[Value], public: Sequence[Tensor], shape: Shape) -> Op[Value]:
     """The op itself, or its checked form."""
     primitive = op.primitive
-    if is_proven.get() or primitive.is_checked or not math.prod(shape):
+    if skips_checks() or primitive.is_checked or not math.prod(shape):
         return op
     if isinstance(primitive, protocols.Multiply):
         exact = bound_of(Op(op.name, protocols.Multiply(primitive.form), op.inputs))

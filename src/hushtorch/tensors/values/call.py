@@ -42,3 +42,9 @@ _NO_CALL = AtenCall("", CLEAR, 0)
 current_call: ContextVar[AtenCall] = ContextVar("current_call", default=_NO_CALL)
 is_proven: ContextVar[bool] = ContextVar("is_proven", default=False)
 """Set inside `checks.proven`."""
+is_unchecked: ContextVar[bool] = ContextVar("is_unchecked", default=False)
+"""Set inside `checks.unchecked`."""
+
+
+def skips_checks() -> bool:
+    return is_proven.get() or is_unchecked.get()

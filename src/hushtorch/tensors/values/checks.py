@@ -8,7 +8,7 @@ from hushtorch import protocols
 from hushtorch.errors import RangeError
 from hushtorch.runtime.coordinator.alarms import Cause
 from hushtorch.tensors.values.backends import SharedBackend
-from hushtorch.tensors.values.call import current_call, is_proven
+from hushtorch.tensors.values.call import current_call, is_proven, is_unchecked
 from hushtorch.tensors.values.launching import in_range, launch, op_of
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
 
@@ -21,6 +21,20 @@ def proven(holds: bool = True) -> Iterator[None]:
         yield
     finally:
         is_proven.reset(token)
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """For ops that must set no alarm, as differential privacy would not cover it.
+
+    An overflow then gives a wrong value, and bounds hold only if there was none. The caller must
+    find such values itself. Where they can be seen, it still raises at once.
+    """
+    token = is_unchecked.set(True)
+    try:
+        yield
+    finally:
+        is_unchecked.reset(token)
 
 
 def bounded(value: Value, limit: float) -> Value:
@@ -51,6 +65,8 @@ def flag(
     """
     if at_once and (seen := violations.peek()) is not None and seen.any():
         raise RangeError(problem)
+    if is_unchecked.get():
+        return value.alias()
     whole, cause = value.whole_buffer, Cause(current_call.get().op_name, problem, is_error)
     op = op_of(protocols.Flag(is_error), whole, violations)
     return _in_place_of(value, launch(value.backend, op, whole.shape, EXACT, cause=cause))

@@ -16,7 +16,7 @@ from hushtorch.runtime.coordinator.alarms import Cause
 from hushtorch.runtime.op import Op
 from hushtorch.tensors.values import bounds
 from hushtorch.tensors.values.backends import Backend
-from hushtorch.tensors.values.call import current_call, is_proven
+from hushtorch.tensors.values.call import current_call, is_unchecked, skips_checks
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Format, Value
 
 _IN_RANGE = "in range"
@@ -68,7 +68,7 @@ def launch_all(
         op = bounds.safe_form(_with_checked_operands(op, public, shape), public, tuple(shape))
     views = [(value.buffer.handle, value.layout) for value in op.inputs]
     check_range(backend, op, format, public)
-    bound = min(bounds.bound_of(op, public), RING_LIMIT if is_proven.get() else math.inf)
+    bound = min(bounds.bound_of(op, public), RING_LIMIT if skips_checks() else math.inf)
     cause = cause or (Cause(op.name) if op.primitive.is_checked else None)
     handles = backend.run(op, views, public, cause)
     if (listening := observer.get()) and not is_public:
@@ -87,7 +87,7 @@ def launch_all(
 
 def in_range(value: Value) -> Value:
     """The same value, with an alarm that is set if it is out of range. A buffer is checked once."""
-    if value.ring_bound <= bounds.IN_RANGE:
+    if value.ring_bound <= bounds.IN_RANGE or is_unchecked.get():
         return value
     whole = value.whole_buffer.read_as(EXACT)
     op = Op(value.buffer.op_name, protocols.InRange(), [whole])

@@ -17,7 +17,7 @@ from hushtorch.ring.words import Shape, broadcast_shape
 from hushtorch.runtime.op import Op
 from hushtorch.tensors.values import bounds
 from hushtorch.tensors.values.backends import CLEAR, Backend
-from hushtorch.tensors.values.call import is_proven
+from hushtorch.tensors.values.call import is_unchecked, skips_checks
 from hushtorch.tensors.values.launching import (
     in_range,
     launch,
@@ -177,7 +177,7 @@ def rounded_product(
         return launch(
             left.backend, op_of(protocols.Multiply(form, factor), left, right), shape, format
         )
-    if is_fraction and left.buffer.is_public != right.buffer.is_public and not is_proven.get():
+    if is_fraction and left.buffer.is_public != right.buffer.is_public and not skips_checks():
         operation, shared, ring = _with_public(form, left, right)
         if math.prod(shape) and bounds.bound_of(op_of(operation, shared), [ring]) > RING_LIMIT:
             op = op_of(protocols.CheckedMap(operation, shape, factor), shared)
@@ -190,6 +190,7 @@ def wide_product(left: Value, right: Value, format: Format) -> Value:
     shape, bits = broadcast_shape(left.shape, right.shape), left.scale + right.scale - format.scale
     left, right = in_range(left), in_range(right)
     checks = math.ldexp(left.ring_bound * right.ring_bound, -bits) + 1 > LARGEST_LIFTED
+    checks = checks and not is_unchecked.get()
     if not (left.buffer.is_public or right.buffer.is_public):
         op = op_of(protocols.WideMultiply(bits, checks), left, right)
         return launch(left.backend, op, shape, format)
@@ -200,7 +201,7 @@ def wide_product(left: Value, right: Value, format: Format) -> Value:
 
 def wide_dot(left: Value, right: Value, bits: int, format: Format) -> Value:
     """The dot product of two secret vectors' ring values, with so many bits dropped."""
-    operation = protocols.WideMultiply(bits, True, sums=True)
+    operation = protocols.WideMultiply(bits, not is_unchecked.get(), sums=True)
     return launch(left.backend, op_of(operation, left, right), (), format)
 
 
@@ -216,7 +217,7 @@ def _with_public(
 def truncate(value: Value, factor: float, format: Format) -> Value:
     """The ring values times a real factor, rounded."""
     may_overflow = min(value.ring_bound, bounds.IN_RANGE) * abs(factor) + 2 > LARGEST_LIFTED
-    if may_overflow and not is_proven.get():  # Only a sum has a checked form.
+    if may_overflow and not skips_checks():  # Only a sum has a checked form.
         terms = [(math.trunc(factor), value), (1, truncate(value, math.fmod(factor, 1), format))]
         return combine(value.backend, terms, 0, value.shape, format)
     return launch(value.backend, op_of(protocols.Truncate(factor), value), value.shape, format)
