@@ -49,8 +49,16 @@ class DataWarning(UserWarning):
 
 
 def warn_of_range(message: str) -> None:
-    """Gives a `RangeWarning`. It reads the call stack only to point at the user's own line."""
+    _warn(message, RangeWarning)
+
+
+def warn_of_data(message: str) -> None:
+    _warn(message, DataWarning)
+
+
+def _warn(message: str, category: type[Warning]) -> None:
+    """It reads the call stack only to point at the user's own line."""
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("hushtorch.", "torch.")):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, RangeWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

@@ -27,7 +27,11 @@ from hushtorch.runtime.party.services import Service
 from hushtorch.tables.analysis import ANALYSES, Analysis, Claim
 
 log = logging.getLogger("hushtorch")
-_MODULES = "hushtorch.tables.summaries", "hushtorch.tables.glm", "hushtorch.training.fitting"
+_MODULES = (
+    "hushtorch.tables.summary_analyses",
+    "hushtorch.tables.glm_analysis",
+    "hushtorch.training.fitting",
+)
 """Those that register analyses. They import pandas, so they are loaded at the first claim."""
 
 

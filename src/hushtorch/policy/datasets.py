@@ -16,14 +16,13 @@ from hushtorch.errors import WorkerError
 from hushtorch.federated.remote.wire import Names
 from hushtorch.policy.lineage import DataSource
 from hushtorch.ring.words import Shape
+from hushtorch.tables.forms import DEFAULT_MIN_ROWS as DEFAULT_MIN_ROWS
 
 log = logging.getLogger("hushtorch")
 SplitName: TypeAlias = Literal["train", "test"]
 AnalysisName: TypeAlias = Literal[
     "describe", "crosstab", "histogram", "groupby", "corr", "glm", "fit"
 ]
-DEFAULT_MIN_ROWS = 10
-"""In a config of version 2, and for what `allow` lets out in any."""
 
 
 class PrivacyBudget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,12 +22,13 @@ from formulaic.parser.types import Factor, Term
 
 from hushtorch.errors import UsageError
 from hushtorch.ring.bilinear import Matmul
+from hushtorch.tables import scores
 from hushtorch.tables.expressions import Evaluator, Expression
 from hushtorch.tables.floating import Floating
-from hushtorch.tables.groups import combinations
+from hushtorch.tables.group_statistics import combinations
 from hushtorch.tables.rows import Rows, side_by_side
 from hushtorch.tensors.values import checks, logic, primitives
-from hushtorch.tensors.values.arithmetic import encode_public, subtract
+from hushtorch.tensors.values.arithmetic import encode, encode_public, subtract
 from hushtorch.tensors.values.value import EXACT, Value
 
 INTERCEPT = "Intercept"
@@ -44,6 +46,19 @@ class Design:
     """For other columns of the same rows."""
     is_used: Value
     """[rows, 1]: whether the row is kept, and has no gap in any column of the formula."""
+    terms: list[list[Expression]]
+
+    @property
+    def has_intercept(self) -> bool:
+        return self.names[0] == INTERCEPT
+
+    def scores(self) -> tuple[Value, scores.UnitScores]:
+        """The number of rows, and the columns. An intercept lets the others be centred."""
+        is_used = self.is_used
+        x, count = self.matrix.where(is_used), scores.count(is_used)
+        is_centred = (torch.arange(len(self.names)) > 0)[None] & self.has_intercept
+        centre = scores.mean(x, is_used).where(encode(is_centred, EXACT, is_used.backend))
+        return count, scores.scores(x, is_used, centre)
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,7 @@ class _Category:
 
 
 def design_of(rows: Rows, formula: str, also_needs: list[str]) -> Design:
-    response, terms = _parse(rows, formula)
+    response, terms = parse([*rows.columns], formula)
     factors = {each.expr: _expression(each) for term in terms for each in _factors(term)}
     names = [name for each in (response, *factors.values()) for name in each.columns()]
     names = [*dict.fromkeys([*names, *also_needs])]
@@ -79,11 +94,16 @@ def design_of(rows: Rows, formula: str, also_needs: list[str]) -> Design:
         response,
         evaluator,
         rows.bits(used.kept)[:, None],
+        [*map(expressions_of, terms)],
     )
 
 
-def _parse(rows: Rows, formula: str) -> tuple[Expression, list[Any]]:
-    context = {"__formulaic_variables_available__": [*rows.columns]}
+def expressions_of(term: Any) -> list[Expression]:
+    return [*map(_expression, _factors(term))]
+
+
+def parse(columns: Sequence[str], formula: str) -> tuple[Expression, list[Any]]:
+    context = {"__formulaic_variables_available__": [*columns]}
     try:
         parsed = formulaic.Formula.from_spec(str(formula), ordering="none", context=context)
     except (FormulaicError, SyntaxError) as error:
@@ -157,8 +177,12 @@ def _codings(
         for chosen in itertools.product(*(each.levels for each in its))
     )
 
+    # Formulaic would run a contrast as Python. That is left only for those that cannot be read.
+    contrasts = {text: code for text, each in factors.items() if (code := each.contrast())}
+
     def public_factor(factor: Any) -> Any:
-        is_kept = factor.expr not in factors or factors[factor.expr].is_contrast
+        source = factors.get(factor.expr)
+        is_kept = source is None or (source.is_contrast and factor.expr not in contrasts)
         return factor if is_kept else Factor(factor.expr, eval_method="lookup")
 
     spec = formulaic.SimpleFormula(
@@ -166,8 +190,9 @@ def _codings(
     )
     try:
         public = public.astype({name: pd.CategoricalDtype(its) for name, its in levels.items()})
-        matrix = formulaic.model_matrix(spec, public, context={})
-    except (FormulaicError, ValueError) as error:
+        coded = {text: code(public[categories[text].column]) for text, code in contrasts.items()}
+        matrix = formulaic.model_matrix(spec, public.drop(columns=[*coded]), context=coded)
+    except (FormulaicError, TypeError, ValueError) as error:
         raise UsageError(f"the categories of {formula!r} cannot be coded: {error}") from None
     if matrix.shape[1] > MOST_COLUMNS:
         raise _too_wide()

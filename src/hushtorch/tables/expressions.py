@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 
 from hushtorch.errors import UsageError
@@ -36,6 +37,7 @@ _ARITHMETIC: dict[type, Callable[[Floating, Floating], Floating]] = {
 }
 _LOG_BASES = {"log": math.e, "log2": 2, "log10": 10}
 _MOST_PRODUCTS = 8
+_CONTRASTS = "Treatment", "Sum", "Helmert", "Diff", "Poly"
 
 
 class Expression:
@@ -73,6 +75,16 @@ class Expression:
     def is_contrast(self) -> bool:
         """Whether it is `C(...)`."""
         return (called(self.tree) or [None])[0] == "C"
+
+    def contrast(self) -> Callable[[Any], Any] | None:
+        """For `C(column, ...)` with a named contrast and constants: what codes a Series so."""
+        if not (isinstance(call := self.tree, ast.Call) and self.is_contrast and call.args):
+            return None
+        try:
+            arguments, options = _arguments(call.args[1:], call.keywords, _contrast_argument)
+        except (TypeError, ValueError):
+            return None
+        return lambda series: TRANSFORMS["C"](series, *arguments, **options)
 
     @property
     def is_condition(self) -> bool:
@@ -206,6 +218,22 @@ def called(node: ast.AST) -> tuple[str, list[ast.expr]] | None:
         case ast.Call(func=ast.Attribute(ast.Name(id="np" | "numpy"), name), args=arguments):
             return name, arguments
     return None
+
+
+def _arguments(
+    arguments: list[ast.expr], keywords: list[ast.keyword], read: Callable[[ast.expr], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    return [*map(read, arguments)], {str(each.arg): read(each.value) for each in keywords}
+
+
+def _contrast_argument(node: ast.expr) -> Any:
+    match node:
+        case ast.Name(id=name) if name in _CONTRASTS:
+            return TRANSFORMS[name]() if name == "Treatment" else TRANSFORMS[name]
+        case ast.Call(func=ast.Name(id=name)) if name in _CONTRASTS:
+            arguments, options = _arguments(node.args, node.keywords, ast.literal_eval)
+            return TRANSFORMS[name](*arguments, **options)
+    return ast.literal_eval(node)
 
 
 def _is_condition(node: ast.AST) -> bool:

@@ -1,15 +1,15 @@
 """Fits a generalised linear model, and reveals its coefficients, or else why there are none."""
 
-import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from hushtorch.errors import DataError, DataWarning, RangeError, UsageError
+from hushtorch.errors import DataError, PrivacyError, RangeError, UsageError, warn_of_data
 from hushtorch.ranges import require_count
-from hushtorch.tables import irls, scores
+from hushtorch.tables import glm_disclosure, irls, scores
 from hushtorch.tables.design import INTERCEPT, Design, design_of
 from hushtorch.tables.expressions import Expression
 from hushtorch.tables.families import FAMILIES, LINEAR, MEAN, Family, Gaussian, Poisson
@@ -18,9 +18,9 @@ from hushtorch.tables.glm_result import GLMResult
 from hushtorch.tables.rows import Rows, reveal
 from hushtorch.tensors.functions import matrices
 from hushtorch.tensors.values import logic, primitives
-from hushtorch.tensors.values.arithmetic import add, encode, subtract
+from hushtorch.tensors.values.arithmetic import add, subtract
 from hushtorch.tensors.values.scheduling import shared_rounds
-from hushtorch.tensors.values.value import EXACT, Value
+from hushtorch.tensors.values.value import Value
 from hushtorch.wording import listed
 
 _SMALL_STEP = 0.01
@@ -36,6 +36,7 @@ class _Problem(NamedTuple):
     bits: Value
     message: str
     """With {} for the names of the terms whose bits are set, if there is one for each."""
+    error: type[Exception] = DataError
 
 
 class _RoundingNoise(NamedTuple):
@@ -47,42 +48,58 @@ class _RoundingNoise(NamedTuple):
 
 
 def glm(
-    rows: Rows, formula: str, family: str, offset: str | None, exposure: str | None, maxiter: int
+    rows: Rows,
+    formula: str,
+    family: str,
+    offset: str | None,
+    exposure: str | None,
+    maxiter: int,
+    min_rows: int | None = None,
 ) -> GLMResult:
-    if not isinstance(family, str) or (family := family.lower()) not in FAMILIES:
-        raise UsageError(f"family must be one of {listed([*FAMILIES])}, not {family!r}")
-    if exposure is not None and family != "poisson":
-        raise UsageError('exposure is for family="poisson". Other families take an offset.')
-    require_count("maxiter", maxiter, least=2)
+    require_options(rows, family, offset, exposure, maxiter)
+    family = family.lower()
     design = design_of(rows, formula, [name for name in (offset, exposure) if name is not None])
     if not design.names:
         raise UsageError(f"the formula has no column to fit: {formula!r}")
     y, shift = _outcome(rows, design, family), _offset(design, offset, exposure)
+    withheld = []
+    if min_rows:
+        risks = glm_disclosure.risks(rows, design, y, family == "gaussian", min_rows)
+        withheld = [_Problem(bit, message, PrivacyError) for bit, message in risks]
+        # It then fits no rows, so that not even an alarm depends on them.
+        is_safe = logic.invert(_any(primitives.concatenate([bit for bit, _ in risks], 0)))
+        design = replace(design, is_used=logic.as_bit(logic.select(is_safe, design.is_used)))
+        shift = shift and shift.where(design.is_used)
     if shift and family == "gaussian":
         y, shift = y - shift, None
-    own = FAMILIES[family](y.blocked(0).where(design.is_used), design.is_used, _centres(design))
+    own = FAMILIES[family](y.blocked(0).where(design.is_used), design.is_used, design.has_intercept)
     try:
         problems, secrets = _fit(design, own, shift, 2 if family == "gaussian" else maxiter)
-        params, variances, is_rounded, count = _release(problems, secrets, design.names)
+        params, variances, is_rounded, count = _release(withheld + problems, secrets, design.names)
     except RangeError as error:
         raise DataError(
             "the fit diverged, or a value that it rests on overflowed. Look for outliers, and for "
             f"terms that predict the outcome perfectly (separation). The cause: {error}"
         ) from error
     if is_rounded:
-        warnings.warn(
+        warn_of_data(
             "the standard errors are NaN, as they are too small to tell from rounding. The model "
-            "may fit the outcome exactly.",
-            DataWarning,
-            stacklevel=3,
+            "may fit the outcome exactly."
         )
     errors = variances.sqrt() + (torch.nan if is_rounded else 0)
     columns = (pd.Series(each.numpy(), design.names) for each in (params, errors))
     return GLMResult(formula, family, own.link, int(count), *columns)
 
 
-def _centres(design: Design) -> bool:
-    return design.names[0] == INTERCEPT
+def require_options(
+    rows: Rows, family: str, offset: str | None, exposure: str | None, maxiter: int
+) -> None:
+    if not isinstance(family, str) or (family := family.lower()) not in FAMILIES:
+        raise UsageError(f"family must be one of {listed([*FAMILIES])}, not {family!r}")
+    if exposure is not None and family != "poisson":
+        raise UsageError('exposure is for family="poisson". Other families take an offset.')
+    require_count("maxiter", maxiter, least=2)
+    rows.only([name for name in (offset, exposure) if name is not None])
 
 
 def _outcome(rows: Rows, design: Design, family: str) -> Floating:
@@ -97,11 +114,9 @@ def _outcome(rows: Rows, design: Design, family: str) -> Floating:
             f'the outcome {name!r} is a category. Name the event, as in "{example}", with '
             'family="binomial".'
         )
-    warnings.warn(
+    warn_of_data(
         f"as in statsmodels, the event is the first category of {name!r}, {first!r}. To choose it "
-        f'yourself, write "{example}".',
-        DataWarning,
-        stacklevel=4,
+        f'yourself, write "{example}".'
     )
     return Floating.of(rows.stored(name).one_hot([first]), blocks=[0])
 
@@ -117,10 +132,7 @@ def _fit(
     design: Design, family: Family, offset: Floating | None, steps: int
 ) -> tuple[list[_Problem], list[Floating | Value]]:
     is_used, width = design.is_used, len(design.names)
-    x, count = design.matrix.where(is_used), scores.count(is_used)
-    is_centred = (torch.arange(width) > 0)[None] & _centres(design)
-    centre = scores.mean(x, is_used).where(encode(is_centred, EXACT, is_used.backend))
-    z = scores.scores(x, is_used, centre)
+    count, z = design.scores()
     basis = irls.orthonormal(z.values)
     shift, level = _shift(design, family, offset)
     found = irls.solve(basis.columns, family, shift, is_used, steps)
@@ -129,8 +141,8 @@ def _fit(
         transform, coefficients = Floating.of(basis.transform), Floating.of(found.coefficients)
         dispersion = family.dispersion(found.predictor, Floating.of(count) - width)
         to_raw = z.gain.transposed() * transform
-        if _centres(design):  # The intercept takes the centres.
-            to_raw = Floating.concatenate([to_raw[:1] - centre @ to_raw, to_raw[1:]], 0)
+        if design.has_intercept:  # The intercept takes the centres.
+            to_raw = Floating.concatenate([to_raw[:1] - z.centre @ to_raw, to_raw[1:]], 0)
         variances = ((to_raw @ Floating.of(found.inverse)) * to_raw).sum(1) * dispersion
         params, variances = family.in_raw_units(to_raw @ coefficients, variances)
         if level:
@@ -152,7 +164,7 @@ def _shift(
     Large counts have a large intercept, which would magnify the rounding of its column.
     """
     shift = offset.fixed(LINEAR) if offset else None
-    if not (isinstance(family, Poisson) and _centres(design)):
+    if not (isinstance(family, Poisson) and design.has_intercept):
         return shift, None
     rest = Floating.of(logic.select(design.is_used, subtract(family.start, shift or 0)), blocks=[0])
     level = scores.mean(rest, design.is_used).fixed(LINEAR)
@@ -241,7 +253,7 @@ def _release(
 ) -> list[Tensor]:
     """Reveals the first problem alone, or else the secrets."""
     is_clear, firsts = logic.invert(_any(problems[0].bits)), [problems[0].bits]
-    for bits, _ in problems[1:]:
+    for bits, *_ in problems[1:]:
         firsts.append(logic.select(is_clear, bits))
         is_clear = logic.as_bit(subtract(is_clear, _any(firsts[-1])))
     hidden = [
@@ -249,11 +261,11 @@ def _release(
         for each in secrets
     ]
     revealed = [each.flatten() for each in reveal(*firsts, *hidden)]
-    for (_, message), shown in zip(problems, revealed, strict=False):
+    for (_, message, error), shown in zip(problems, revealed, strict=False):
         if shown.any():
             terms = [name for name, bit in zip(names, shown, strict=False) if bit]
             terms = [name for name in terms if name != INTERCEPT] or terms
-            raise DataError(message.replace("{}", listed(terms)))
+            raise error(message.replace("{}", listed(terms)))
     return revealed[len(problems) :]
 
 

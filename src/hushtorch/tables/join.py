@@ -53,7 +53,8 @@ def join(
     for schema, shares, (_, width) in zip(schemas, results, reply.shapes, strict=True):
         words = Value.stored(SharedBackend(group), shares, (reply.matches, width), EXACT)
         halves.append(SharedTable(schema, as_tensor(words, torch.int64)))
-    return halves[0].beside(halves[1])._with(is_shuffled=True)
+    allowed = frozenset(name for listing in listings for name in listing.allow)
+    return halves[0].beside(halves[1])._with(is_shuffled=True, allowed=allowed)
 
 
 def _owners(

@@ -43,6 +43,8 @@ class Rows:
     """Whether making the table again would give its rows in another order, as a join does."""
     origin: Any = None
     """The `Origin`, while these are columns of a whole table that owners host under a policy."""
+    allowed: frozenset[str] = frozenset()
+    """With no origin: the analyses that an owner would allow on its own whole table."""
 
     @staticmethod
     def of(schema: Schema, words: Value) -> "Rows":
@@ -50,6 +52,10 @@ class Rows:
         by_name = {name: words[:, at] for at, name in enumerate(word_names(fields))}
         columns = {field.name: Cells.of(field, by_name) for field in fields}
         return Rows(columns, words.shape[0], words.backend)
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(tuple(each.field for each in self.columns.values()))
 
     def only(self, names: Sequence[str]) -> "Rows":
         return replace(self, columns={name: self.stored(name) for name in names})

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hushtorch.accounting import Privacy
 from hushtorch.data.encoding import Encoding
 from hushtorch.data.schema import Schema
 from hushtorch.errors import PlacementError, UsageError
@@ -15,6 +16,7 @@ from hushtorch.extras import require_extra
 from hushtorch.tables import features
 from hushtorch.tables.cells import both
 from hushtorch.tables.column import SharedColumn
+from hushtorch.tables.forms import allowed_by_any
 from hushtorch.tables.glm_result import GLMResult
 from hushtorch.tables.groups import SharedGroups
 from hushtorch.tables.rows import Rows, as_tensor
@@ -30,6 +32,9 @@ class SharedTable:
 
     The script knows its schema and its number of rows. Each summary and each `glm` is one release,
     which the rows' owners must approve. A summary is laid out as in pandas, and skips gaps.
+
+    An analysis that an owner's `allow` lists leaves unasked. Its small cells are then NaN, or it
+    has noise if the owner has a privacy budget. A noisy result's `attrs` give the noise's size.
 
     Args:
         schema: Its columns. Text columns are left out.
@@ -53,7 +58,7 @@ class SharedTable:
     @property
     def schema(self) -> Schema:
         """The columns' types, categories and ranges."""
-        return Schema(tuple(each.field for each in self._rows.columns.values()))
+        return self._rows.schema
 
     @property
     def columns(self) -> list[str]:
@@ -112,7 +117,8 @@ class SharedTable:
         values = {**(own.values or {}), **(theirs.values or {})}
         with own.computing("beside"):
             kept = both(own.kept, theirs.kept)
-            return self._with(columns=columns, kept=kept, values=values, origin=None)
+            whole = self._with(columns=columns, kept=kept, values=values, origin=None)
+        return whole._with(allowed=allowed_by_any(own) | allowed_by_any(theirs))
 
     def where(self, mask: Tensor) -> Self:
         """Keeps the rows where a mask holds. Which, and how many, stays secret.
@@ -182,7 +188,13 @@ class SharedTable:
             return as_tensor(features.inputs(self._rows, encoding, standardise), torch.float32)
 
     def describe(
-        self, percentiles: Sequence[float] | None = None, include: Any = None, exclude: Any = None
+        self,
+        percentiles: Sequence[float] | None = None,
+        include: Any = None,
+        exclude: Any = None,
+        *,
+        privacy: Privacy | None = None,
+        exact: bool = False,
     ) -> Any:
         """Reveals each numeric column's count, mean, deviation, extremes and quartiles.
 
@@ -190,58 +202,73 @@ class SharedTable:
             percentiles: Others, from 0 to 1.
             include: "all" adds the categories' and booleans' commonest values.
             exclude: Types to leave out, as in pandas.
+            privacy: Adds noise, for differential privacy.
+            exact: Hides nothing and adds no noise, so each owner is asked.
 
         Returns:
             A DataFrame.
         """
-        from hushtorch.tables import summaries
+        from hushtorch.tables import summary_analyses
 
-        with self._rows.computing("describe"):
-            return summaries.describe(self._rows, percentiles, include, exclude)
+        return summary_analyses.describe(self._rows, percentiles, include, exclude, privacy, exact)
 
-    def corr(self, *, numeric_only: bool = True) -> Any:
+    def corr(
+        self, *, numeric_only: bool = True, privacy: Privacy | None = None, exact: bool = False
+    ) -> Any:
         """Reveals Pearson's correlation of each two numeric columns, over the rows with both.
 
         Args:
             numeric_only: Accepted as in pandas. Categories and dates are always left out.
+            privacy: Adds noise, for differential privacy.
+            exact: Hides nothing and adds no noise, so each owner is asked.
 
         Returns:
             A DataFrame.
         """
-        from hushtorch.tables import summaries
+        from hushtorch.tables import summary_analyses
 
-        with self._rows.computing("corr"):
-            return summaries.corr(self._rows)
+        return summary_analyses.corr(self._rows, privacy, exact)
 
-    def crosstab(self, index: str, columns: str) -> Any:
+    def crosstab(
+        self, index: str, columns: str, *, privacy: Privacy | None = None, exact: bool = False
+    ) -> Any:
         """Reveals how many rows have each pair of values.
 
         Args:
             index: A category, a boolean, or integers whose range the schema gives.
             columns: Another.
+            privacy: Adds noise, for differential privacy.
+            exact: Hides nothing and adds no noise, so each owner is asked.
 
         Returns:
             A DataFrame.
         """
-        from hushtorch.tables import summaries
+        from hushtorch.tables import summary_analyses
 
-        with self._rows.computing("crosstab"):
-            return summaries.crosstab(self._rows, index, columns)
+        return summary_analyses.crosstab(self._rows, index, columns, privacy, exact)
 
-    def histogram(self, name: str, bins: int | Sequence[Any] = 10) -> Any:
+    def histogram(
+        self,
+        name: str,
+        bins: int | Sequence[Any] = 10,
+        *,
+        privacy: Privacy | None = None,
+        exact: bool = False,
+    ) -> Any:
         """Reveals how many values are in each bin. As in NumPy, the last includes its upper edge.
 
         Args:
             name: A column of numbers or dates.
             bins: Their edges, or how many of equal width divide the range in the schema.
+            privacy: Adds noise, for differential privacy.
+            exact: Hides nothing and adds no noise, so each owner is asked.
 
         Returns:
             A DataFrame of one column, "count", by interval.
         """
-        from hushtorch.tables import summaries
+        from hushtorch.tables import summary_analyses
 
-        with self._rows.computing("histogram"):
-            return summaries.histogram(self._rows, name, bins)
+        return summary_analyses.histogram(self._rows, name, bins, privacy, exact)
 
     def groupby(self, by: str | Sequence[str]) -> SharedGroups:
         """Groups the rows, for `mean()`, `sum()`, `count()`, `std()` or `size()`.
@@ -262,6 +289,7 @@ class SharedTable:
         offset: str | None = None,
         exposure: str | None = None,
         maxiter: int = 15,
+        exact: bool = False,
     ) -> GLMResult:
         """Fits a generalised linear model to the rows that have no gap in its columns.
 
@@ -274,6 +302,7 @@ class SharedTable:
             offset: A column to add to the linear predictor.
             exposure: For "poisson", a column whose logarithm is added.
             maxiter: The steps of Newton's method. All are taken, as convergence is secret.
+            exact: Skips the checks of an allowed model, so each owner is asked.
 
         Returns:
             The coefficients and their uncertainty.
@@ -282,12 +311,12 @@ class SharedTable:
             UsageError: The formula or an option cannot work.
             DataError: Columns are collinear, the outcome is separated or outside the family's
                 range, there are too few rows, or the fit did not converge.
+            PrivacyError: An allowed model could tell of too few rows.
         """
         require_extra("tables", "formulaic")
-        from hushtorch.tables.glm import glm
+        from hushtorch.tables.glm_analysis import glm
 
-        with self._rows.computing("glm"):
-            return glm(self._rows, formula, family, offset, exposure, maxiter)
+        return glm(self._rows, formula, family, offset, exposure, maxiter, exact)
 
     def _encoding(self, names: Sequence[str]) -> Encoding:
         if not (chosen := names or self.columns):

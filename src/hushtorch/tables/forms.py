@@ -1,0 +1,110 @@
+"""Chooses a table analysis's form, from the owners' terms: exact, guarded or noisy.
+
+The choice only spares the owners a request. Each owner's worker decides for itself what may leave:
+see Note [Verified analyses].
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta
+
+from hushtorch.accounting import Privacy
+from hushtorch.data.schema import Schema
+from hushtorch.errors import UsageError
+from hushtorch.tables.analysis import Analysis, run_verified
+from hushtorch.tables.rows import Rows
+
+log = logging.getLogger("hushtorch")
+DEFAULT_MIN_ROWS = 10
+"""In a config of version 2, and for what `allow` lets out in any."""
+DEFAULT_SHARE = 0.1
+"""Of a budget's epsilon, for a call that names none."""
+MinRows: TypeAlias = Annotated[int, Meta(ge=1, le=10**9)]
+Names: TypeAlias = Annotated[tuple[str, ...], Meta(max_length=10_000)]
+
+
+class TableAnalysis(Analysis, frozen=True, kw_only=True):
+    min_rows: MinRows
+
+    def why_disclosive(self, schema: Schema, rows: int) -> str | None:
+        return None
+
+    def run(self, rows: Rows) -> Any:
+        # An owner replays even a claim that needs a person, and must not run such arguments.
+        if why := self.why_disclosive(rows.schema, rows.count):
+            raise UsageError(f"this {self.name} has no guarded form, as {why}")
+        with rows.computing(self.op_name):
+            return self.compute(rows, self.min_rows)
+
+    def compute(self, rows: Rows, min_rows: int | None) -> Any:
+        """With no `min_rows`, the exact result."""
+        raise NotImplementedError
+
+    @property
+    def op_name(self) -> str:
+        return self.name
+
+
+def allowed_by_any(rows: Rows) -> frozenset[str]:
+    return rows.allowed.union(*(each.allow for each in _listings(rows)))
+
+
+def min_rows_of(rows: Rows) -> int:
+    limits = [each.min_rows or DEFAULT_MIN_ROWS * bool(each.allow) for each in _listings(rows)]
+    return max([1, *limits])
+
+
+def release(
+    rows: Rows,
+    guarded: TableAnalysis,
+    exact: bool,
+    privacy: Privacy | None = None,
+    with_noise: Callable[[Privacy], Any] | None = None,
+) -> Any:
+    """Runs the form that the caller names, or else the one that an owner lets out unasked."""
+    if not isinstance(privacy, Privacy | None):
+        raise UsageError(f"privacy must be such as sy.Privacy(epsilon=1.0), not {privacy!r:.60}")
+    if exact and privacy:
+        raise UsageError("an exact result has no noise. Pass exact=True or privacy=, not both.")
+    name, why = guarded.name, why_unverified(rows)
+    allowing = [each for each in _listings(rows) if name in each.allow]
+    budgets = [each.privacy for each in allowing if each.privacy]
+    if with_noise and budgets and not (exact or privacy or why):
+        epsilon = max(DEFAULT_SHARE * min(each.epsilon for each in budgets), 0.001)
+        privacy = Privacy(epsilon, min(each.delta for each in budgets))
+        log.warning(
+            "%s adds noise for epsilon %g, a tenth of the owners' privacy budget. To choose it, "
+            "pass privacy=sy.Privacy(epsilon).",
+            name,
+            epsilon,
+        )
+    if privacy and with_noise:
+        if why is None and len(budgets) < len(allowing):
+            why = "one of them has no privacy budget, so repeats could average the noise away"
+        _say_why_asked(rows, name, why)
+        return with_noise(privacy)
+    if allowing and not (exact or why):
+        if len(budgets) == len(allowing):
+            why = "it has no form with noise, so their privacy budget does not cover it"
+        elif (why := guarded.why_disclosive(rows.schema, rows.count)) is None:
+            return run_verified(guarded, rows)
+    _say_why_asked(rows, name, None if exact else why)
+    with rows.computing(guarded.op_name):
+        return guarded.compute(rows, None)
+
+
+def why_unverified(rows: Rows) -> str | None:
+    if rows.origin is None:
+        return "they cannot verify an analysis of a join, or of tables put side by side"
+    return "they cannot verify which rows where() keeps" if rows.kept else None
+
+
+def _say_why_asked(rows: Rows, name: str, why: str | None) -> None:
+    if why and name in allowed_by_any(rows):
+        log.warning("this %s needs the owners' approval, as %s", name, why)
+
+
+def _listings(rows: Rows) -> list[Any]:
+    return [*rows.origin.listings.values()] if rows.origin else []
