@@ -1,10 +1,14 @@
 """Running a worker for a long time: its status, reloading its config, and expiry."""
 
 import copy
+import re
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from callers import after_handshake, impostor
@@ -248,3 +252,14 @@ def test_a_cluster_file_needs_an_address_or_a_relay(stopped):
         read_cluster_setup(path)
     path.write_text(toml(cluster | {"relay": "relay.example.org:443"}))
     assert read_cluster_setup(path).relay == ("relay.example.org", 443)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+@pytest.mark.parametrize("page", ["workers.md", "relay.md"])
+def test_systemd_accepts_the_units_in_the_docs(page, tmp_path):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    ((name, unit),) = re.findall(r'```ini title="(.*?)"\n(.*?)```', text, re.DOTALL)
+    (tmp_path / name).write_text(unit.replace("/opt/hushtorch/bin/hushtorch", sys.executable))
+    command = ["systemd-analyze", "verify", tmp_path / name]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.returncode == 0 and name not in ran.stderr, ran.stderr

@@ -118,7 +118,7 @@ def test_training_resumes_after_the_relay_is_killed(parties, tmp_path, capsys):
     parties.start_relay()
     resumed, whole = results(f"{saving} --resume"), results(line)
     assert (resumed["training"]["batches"], whole["training"]["batches"]) == (1, 4)
-    assert resumed["losses"] == pytest.approx(whole["losses"], abs=1e-3)
+    assert resumed["loss_by_epoch"] == pytest.approx(whole["loss_by_epoch"], abs=1e-3)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, DataPolicy
 from hushtorch.runtime.transport.tls_transport import SHORTEST_TIMEOUT
 
 FORMAT_VERSION = 2
-"""Version 2 only gives `min_rows` a default. A file with no `version` is of version 1."""
+"""Version 2 only gives `min_rows` and `at_least` defaults. With no `version`, a file is of 1."""
 _Count = Annotated[int, Meta(ge=1, le=10**9)]
 _Seconds = Annotated[float, Meta(ge=SHORTEST_TIMEOUT, le=1e9)]
 
@@ -105,6 +105,8 @@ class WorkerConfig(_OwnFile, kw_only=True):
         for data in self.data.values():
             if self.version > 1 and data.min_rows is None:
                 data.min_rows = DEFAULT_MIN_ROWS
+            if self.version > 1 and data.at_least is None and data.policy != "open":
+                data.at_least = len(data.owners) or None
 
     def coordinators_of(self, data: DataConfig) -> list[str]:
         """Those who may use a data set."""

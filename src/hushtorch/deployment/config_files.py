@@ -19,7 +19,6 @@ from hushtorch.deployment.config import (
 from hushtorch.deployment.toml_files import TomlFile, joined
 from hushtorch.errors import ConfigError, UsageError
 from hushtorch.extras import require_extra
-from hushtorch.policy.datasets import DEFAULT_MIN_ROWS
 from hushtorch.runtime.devices import parse_device
 from hushtorch.runtime.transport.tls import Identity
 
@@ -95,10 +94,6 @@ def read_setup(path: str | PathLike[str]) -> WorkerSetup:
     coordinators = _endpoints(file, "coordinators", config.coordinators)
     peers = _endpoints(file, "peers", config.peers)
     for name, data in config.data.items():
-        if config.version > 1 and data.min_rows is None:
-            data.min_rows = DEFAULT_MIN_ROWS
-        if config.version > 1 and data.at_least is None and data.owners:
-            data.at_least = len(data.owners)
         _check_data(file, joined("data", name), data, config)
     state, path = _state(file, config), file.path.absolute()
     return WorkerSetup(

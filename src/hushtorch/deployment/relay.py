@@ -218,7 +218,8 @@ class Relay:
         if former:
             with contextlib.suppress(OSError):
                 former.tell("replaced")
-            former.shut()
+            with former.lock:  # Its own thread may be closing it.
+                former.shut()
         try:
             poller = select.poll()
             poller.register(worker.connection, select.POLLIN)

@@ -5,7 +5,7 @@ import logging
 
 import msgspec
 
-from hushtorch.deployment.config import DataConfig
+from hushtorch.deployment.config import DataConfig, WorkerConfig
 from hushtorch.deployment.config_files import WorkerSetup, read_setup
 from hushtorch.errors import ConfigError
 
@@ -40,15 +40,16 @@ def changed_terms(old: WorkerSetup, new: WorkerSetup, coordinator: str) -> str |
     for name, peer in old.peers.items():
         if name not in new.peers or new.peers[name].certificate != peer.certificate:
             return "one of its peers was removed, or has a new certificate"
-    for name, data in old.config.data.items():
-        terms = _terms(data, coordinator)
-        if terms and terms != _terms(new.config.data.get(name), coordinator):
+    for name in old.config.data:
+        terms = _terms(old.config, name, coordinator)
+        if terms and terms != _terms(new.config, name, coordinator):
             return f"the terms of the data {name!r} have changed"
     return None
 
 
-def _terms(data: DataConfig | None, coordinator: str) -> DataConfig | None:
+def _terms(config: WorkerConfig, name: str, coordinator: str) -> DataConfig | None:
     """All about a data set that binds this coordinator, or None if it may not use the set."""
-    if data is None or (data.coordinators is not None and coordinator not in data.coordinators):
+    data = config.data.get(name)
+    if data is None or coordinator not in config.coordinators_of(data):
         return None
     return msgspec.structs.replace(data, coordinators=None, description=None)
