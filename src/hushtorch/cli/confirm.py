@@ -10,28 +10,33 @@ from hushtorch.deployment import exposure, terms
 from hushtorch.deployment.config import FORMAT_VERSION, ClusterConfig, WorkerConfig
 from hushtorch.deployment.keys import STUDY_FILE
 from hushtorch.deployment.logs import printable
-from hushtorch.deployment.study import Membership, unpinned
+from hushtorch.deployment.study import StudyMember, unpinned
 from hushtorch.deployment.toml_files import TomlFile
 from hushtorch.errors import ConfigError
 
 
-def require_confirmed(path: Path, is_worker: bool, expected: str | None) -> None:
-    """Pins the certificates that the config lacks. `expected` stands in for the person's answer."""
+def require_confirmed(path: Path, is_worker: bool, expected: str | None, asks: bool) -> None:
+    """Pins the certificates that the config lacks. `expected` stands in for the person's answer.
+
+    An organiser could send a folder that has them pinned already, or that has no study. So with
+    `expected` or `asks`, nothing in the folder lets the check be skipped.
+    """
+    is_optional = expected is None and not asks
     file = TomlFile(path)
-    if expected is None and not (file.folder / STUDY_FILE).exists():
+    if is_optional and not (file.folder / STUDY_FILE).exists():
         return
     config: WorkerConfig | ClusterConfig = (
         file.read(WorkerConfig, FORMAT_VERSION)
         if is_worker
         else file.read(ClusterConfig, FORMAT_VERSION)
     )
-    if expected is None and not unpinned(file.folder, config):
+    if is_optional and not unpinned(file.folder, config):
         return
-    membership = Membership(file, config)
-    certificates = membership.certificates()
-    fingerprint = membership.study.fingerprint(certificates)
+    member = StudyMember(file, config)
+    certificates = member.certificates()
+    fingerprint = member.study.fingerprint(certificates)
     if expected is None:
-        _show(membership, config, fingerprint)
+        _show(member, config, fingerprint)
         expected = _ask(path, is_worker, fingerprint)
     if re.sub(r"[\s:-]", "", expected.lower()) != fingerprint.replace("-", ""):
         raise ConfigError(
@@ -39,19 +44,19 @@ def require_confirmed(path: Path, is_worker: bool, expected: str | None) -> None
             "If you typed it rightly, a certificate or a role here differs from the others'. Get "
             f"each party's certificate from that party, and compare your {STUDY_FILE} with theirs."
         )
-    membership.pin(certificates)
+    member.pin(certificates)
 
 
 def fingerprint_in(path: Path, config: WorkerConfig) -> str | None:
     """For a party that asks later. It is None if there is no study, or the config has left it."""
     with contextlib.suppress(ConfigError):
-        membership = Membership(TomlFile(path), config)
-        return membership.study.fingerprint(membership.certificates())
+        member = StudyMember(TomlFile(path), config)
+        return member.study.fingerprint(member.certificates())
     return None
 
 
-def _show(membership: Membership, config: WorkerConfig | ClusterConfig, fingerprint: str) -> None:
-    study, lines = membership.study, ["The study's parties are:"]
+def _show(member: StudyMember, config: WorkerConfig | ClusterConfig, fingerprint: str) -> None:
+    study, lines = member.study, ["The study's parties are:"]
     width = max(map(len, study.parties))
     for name in study.parties:
         roles = ", ".join(study.roles_of(name))

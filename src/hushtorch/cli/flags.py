@@ -19,8 +19,10 @@ def worker(parser: argparse.ArgumentParser) -> None:
 
 
 def _fingerprint(parser: argparse.ArgumentParser) -> None:
-    text = "the study's fingerprint, as the other parties have it, in place of being asked"
-    parser.add_argument("--fingerprint", metavar="DIGITS", help=text)
+    add = parser.add_mutually_exclusive_group().add_argument
+    text = "first show the study's fingerprint, and go on only if you confirm it"
+    add("--confirm", action="store_true", help=text)
+    add("--fingerprint", metavar="DIGITS", help="or go on only if the study has this fingerprint")
 
 
 def init(parser: argparse.ArgumentParser) -> None:

@@ -36,17 +36,17 @@ def run(options: argparse.Namespace) -> None:
     if options.certificates and not certificates:
         study.certificates = collection
     relay = options.relay and _address("--relay", options.relay)
-    layout = init_texts.Layout(
+    outline = init_texts.StudyOutline(
         study, options.data, data, relay, _addresses(options, study), bool(certificates)
     )
-    folders = {name: _files_of(name, layout, options) for name in study.parties}
+    folders = {name: _files_of(name, outline, options) for name in study.parties}
     if relay:
-        folders[_RELAY] = {"NEXT.txt": init_texts.relay_steps(layout).encode()}
+        folders[_RELAY] = {"NEXT.txt": init_texts.relay_steps(outline).encode()}
     for files in folders.values():
         for name, certificate in certificates.items():
             files[f"{CERTIFICATES}/{name}.crt"] = ssl.DER_cert_to_PEM_cert(certificate).encode()
     _write(options.folder, folders, None if certificates else collection)
-    print(init_texts.organiser_steps(layout, options.folder, [*folders], collection))
+    print(init_texts.organiser_steps(outline, options.folder, [*folders], collection))
     if certificates:
         print(f"The study's fingerprint is {study.fingerprint(certificates)}")
     for key, problem in exposure.of_data(data):
@@ -207,14 +207,14 @@ def _collected(study: Study, folder: Path) -> dict[str, bytes]:
 
 
 def _files_of(
-    name: str, layout: init_texts.Layout, options: argparse.Namespace
+    name: str, outline: init_texts.StudyOutline, options: argparse.Namespace
 ) -> dict[str, bytes]:
-    study = layout.study
-    texts = {STUDY_FILE: init_texts.study(study), "NEXT.txt": init_texts.steps(layout, name)}
+    study = outline.study
+    texts = {STUDY_FILE: init_texts.study(study), "NEXT.txt": init_texts.steps(outline, name)}
     if name == study.coordinator:
-        texts["cluster.toml"] = init_texts.cluster(layout)
+        texts["cluster.toml"] = init_texts.cluster(outline)
     else:
-        texts["worker.toml"] = init_texts.worker(layout, name)
+        texts["worker.toml"] = init_texts.worker(outline, name)
     files = {file: text.encode() for file, text in texts.items()}
     if options.schema and name in study.owners:
         files[init_texts.SCHEMA_FILE] = _content(options.schema)

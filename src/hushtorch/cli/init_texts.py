@@ -18,7 +18,7 @@ SCHEMA_FILE = "schema.json"
 _WRAPPER = textwrap.TextWrapper(96, "", "   ", break_long_words=False, break_on_hyphens=False)
 
 
-class Layout(NamedTuple):
+class StudyOutline(NamedTuple):
     study: Study
     data_name: str
     data: DataConfig
@@ -36,43 +36,43 @@ def study(study: Study) -> str:
     return _text(lines)
 
 
-def worker(layout: Layout, name: str) -> str:
-    study = layout.study
+def worker(outline: StudyOutline, name: str) -> str:
+    study = outline.study
     lines = [
         f"# The config of {name}'s worker. To see what it lets out, run",
         "#   hushtorch worker --config worker.toml --check",
-        *_head(layout, name),
+        *_head(outline, name),
     ]
-    if not layout.relay:
+    if not outline.relay:
         comment = 'Behind NAT, write "0.0.0.0:PORT".'
-        lines.append(_line("listen", layout.addresses[name], comment))
+        lines.append(_line("listen", outline.addresses[name], comment))
     lines += ["", "# Who may send it commands. A party is known by NAME.crt, beside this file."]
     lines += [f"[coordinators.{_key(study.coordinator)}]"]
     lines += ["", "# The other workers.", "[peers]"]
-    lines += [_party(layout, peer) for peer in study.workers if peer != name]
+    lines += [_party(outline, peer) for peer in study.workers if peer != name]
     if name in study.owners:
-        lines += ["", f"[data.{_key(layout.data_name)}]", *_table(layout.data), ""]
-        lines += _terms(layout.data)
+        lines += ["", f"[data.{_key(outline.data_name)}]", *_table(outline.data), ""]
+        lines += _terms(outline.data)
     return _text(lines)
 
 
-def cluster(layout: Layout) -> str:
-    study = layout.study
-    lines = ["# How the coordinator reaches the workers.", *_head(layout, study.coordinator)]
+def cluster(outline: StudyOutline) -> str:
+    study = outline.study
+    lines = ["# How the coordinator reaches the workers.", *_head(outline, study.coordinator)]
     lines += [_line("holders", study.holders), _line("dealer", study.dealer)]
     lines += ["", "# A worker is known by NAME.crt, beside this file.", "[workers]"]
-    return _text(lines + [_party(layout, name) for name in study.workers])
+    return _text(lines + [_party(outline, name) for name in study.workers])
 
 
-def _head(layout: Layout, name: str) -> list[str]:
+def _head(outline: StudyOutline, name: str) -> list[str]:
     lines = [_line("version", FORMAT_VERSION), _line("name", name)]
-    if layout.relay:
-        lines.append(_line("relay", layout.relay, "It only dials out, to this address."))
+    if outline.relay:
+        lines.append(_line("relay", outline.relay, "It only dials out, to this address."))
     return lines
 
 
-def _party(layout: Layout, name: str) -> str:
-    return _line(name, {} if layout.relay else {"address": layout.addresses[name]})
+def _party(outline: StudyOutline, name: str) -> str:
+    return _line(name, {} if outline.relay else {"address": outline.addresses[name]})
 
 
 def _table(data: DataConfig) -> list[str]:
@@ -138,9 +138,9 @@ def _text(lines: Sequence[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def steps(layout: Layout, name: str) -> str:
-    study, todo = layout.study, []
-    if layout.has_certificates:
+def steps(outline: StudyOutline, name: str) -> str:
+    study, todo = outline.study, []
+    if outline.has_certificates:
         todo.append(f"Put these files beside {name}.key and {name}.crt, which you made earlier.")
     else:
         exchange = (
@@ -155,55 +155,56 @@ def steps(layout: Layout, name: str) -> str:
         )
     if name in study.owners:
         todo.append(
-            f"Put your data in {layout.data.path}, or change `path` in worker.toml. Read that "
+            f"Put your data in {outline.data.path}, or change `path` in worker.toml. Read that "
             "config, and any .py file here: you decide what runs on your data, and what leaves."
         )
     check = (
-        "The first time, it shows the study's fingerprint. Compare that with the other parties, "
-        "on one call for instance, and confirm it. If it does not ask, stop it, and remove the "
-        "others' .crt files from this folder."
+        "It first shows the study's fingerprint. Compare that with the other parties, on one call "
+        "for instance, and confirm it. From then on, leave out --confirm."
     )
     if name == study.coordinator:
-        todo.append(f"See who is up. {check}\nhushtorch status --cluster cluster.toml")
+        todo.append(f"See who is up. {check}\nhushtorch status --cluster cluster.toml --confirm")
     else:
-        todo.append(f"Start your worker. {check}\nhushtorch worker --config worker.toml")
+        todo.append(f"Start your worker. {check}\nhushtorch worker --config worker.toml --confirm")
     if name in study.owners:
         todo.append("Later, answer each request.\nhushtorch approve --config worker.toml")
     return _numbered(f"Next steps for {name} ({', '.join(study.roles_of(name))})", todo)
 
 
-def relay_steps(layout: Layout) -> str:
-    assert layout.relay
+def relay_steps(outline: StudyOutline) -> str:
+    assert outline.relay
     todo = []
-    if not (layout.has_certificates or layout.study.certificates):
+    if not (outline.has_certificates or outline.study.certificates):
         todo.append(f"Get the folder `{CERTIFICATES}` from the organiser, and put it in this one.")
-    host = layout.relay.host
+    host = outline.relay.host
     is_local = host in ("127.0.0.1", "::1", "localhost")
-    listen = Address(host if is_local else "::" if ":" in host else "0.0.0.0", layout.relay.port)
+    listen = Address(host if is_local else "::" if ":" in host else "0.0.0.0", outline.relay.port)
     command = ["hushtorch", "relay", "--listen", str(listen), "--certificates"]
     todo.append(
-        f"On the machine that the parties reach as {layout.relay}, open that one port, and start "
+        f"On the machine that the parties reach as {outline.relay}, open that one port, and start "
         "the relay. It can read nothing that it carries.\n"
-        + shlex.join([*command, str(layout.study.certificates or CERTIFICATES)])
+        + shlex.join([*command, str(outline.study.certificates or CERTIFICATES)])
     )
     return _numbered("Next steps for the relay", todo)
 
 
-def organiser_steps(layout: Layout, root: Path, folders: Sequence[str], collection: Path) -> str:
+def organiser_steps(
+    outline: StudyOutline, root: Path, folders: Sequence[str], collection: Path
+) -> str:
     todo = ["Give each party its folder. NEXT.txt there says what to run."]
-    if layout.study.certificates:
-        names = [n for n in layout.study.parties if not (collection / f"{n}.crt").exists()]
+    if outline.study.certificates:
+        names = [n for n in outline.study.parties if not (collection / f"{n}.crt").exists()]
         todo.append(
             f"{collection} still lacks the certificates of {', '.join(names)}. So the parties will "
             "use it as a shared folder: each must be able to read it, and to add its file."
         )
-    elif not layout.has_certificates:
+    elif not outline.has_certificates:
         todo.append(
             f"Each sends you its .crt file. Put them in {collection}, and send that folder to all."
         )
     todo.append("Each party is shown a fingerprint. They compare it with each other.")
     text = _numbered(f"Wrote {', '.join(folders)} in {root}. Next:", todo)
-    if layout.addresses and {each.host for each in layout.addresses.values()} == {"127.0.0.1"}:
+    if outline.addresses and {each.host for each in outline.addresses.values()} == {"127.0.0.1"}:
         text += "\nThese configs work on one machine. For several, give --relay or --addresses.\n"
     return text
 

@@ -36,7 +36,8 @@ def _confirm_study(options: argparse.Namespace) -> None:
     if path := config or getattr(options, "cluster", None):
         from hushtorch.cli.confirm import require_confirmed
 
-        require_confirmed(Path(path), bool(config), getattr(options, "fingerprint", None))
+        expected, asks = getattr(options, "fingerprint", None), getattr(options, "confirm", False)
+        require_confirmed(Path(path), bool(config), expected, asks)
 
 
 def _parser() -> argparse.ArgumentParser:

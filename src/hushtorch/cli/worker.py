@@ -10,11 +10,12 @@ from hushtorch.cli.confirm import fingerprint_in
 from hushtorch.deployment import checks, exposure, keys, terms
 from hushtorch.deployment.config_files import WorkerSetup, read_setup
 from hushtorch.deployment.expiry import expiry_warnings
+from hushtorch.deployment.exposure_on_disk import plans_in_force
 from hushtorch.deployment.hosting import HostedData
 from hushtorch.deployment.logs import log_to_stderr, printable
 from hushtorch.deployment.probe import require_device
 from hushtorch.deployment.server import Server
-from hushtorch.errors import ConfigError
+from hushtorch.errors import ConfigError, HushError
 from hushtorch.policy.budget import BudgetLedger
 from hushtorch.wording import all_of, listed
 
@@ -58,8 +59,7 @@ def _check(setup: WorkerSetup, path: Path) -> None:
             kind = f", of {listed(listing.classes)}" if listing.classes else ", a number"
             key = f"; the key is {all_of(listing.key)}" * bool(listing.key)
             print(f"data {name}: {label}{kind * bool(listing.label)}{key}")
-        spent = BudgetLedger(setup.state).spent(name, config.privacy) if config.privacy else None
-        print("\n".join(map(printable, terms.of_data(setup.config, config, spent))))
+        print("\n".join(map(printable, _terms(setup, name))))
         if config.kind == "samples":
             gaps = exposure.of_rows(name, config, shapes[0][0])
             warnings += [f"{key}: {problem}" for key, problem in gaps]
@@ -67,3 +67,15 @@ def _check(setup: WorkerSetup, path: Path) -> None:
     for warning in warnings:
         print(printable(f"warning: {path}: {warning}"), file=sys.stderr)
     checks.require_no_mistakes(setup, path)
+
+
+def _terms(setup: WorkerSetup, name: str) -> list[str]:
+    data = setup.config.data[name]
+    try:
+        if setup.state.is_dir():
+            next(setup.state.iterdir(), None)  # To others, a private folder would seem empty.
+        spent = BudgetLedger(setup.state).spent(name, data.privacy) if data.privacy else None
+        return terms.of_data(setup.config, data, spent, plans_in_force(setup, name))
+    except (HushError, OSError) as error:
+        unknown = f"  Its approved plans and its spending are not shown: {error}"
+        return [*terms.of_data(setup.config, data), unknown]

@@ -6,6 +6,7 @@ each mistake, and only prints each warning.
 
 import difflib
 import os
+import shutil
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hushtorch.deployment import exposure, keys
+from hushtorch.deployment import exposure, exposure_on_disk, keys
 from hushtorch.deployment.config import DataConfig
 from hushtorch.deployment.config_files import WorkerSetup
 from hushtorch.deployment.toml_files import joined
@@ -39,7 +40,7 @@ class Finding(NamedTuple):
 
 def findings(setup: WorkerSetup) -> list[Finding]:
     """Imports none of the owner's code, so a server may call it before it forks."""
-    found = [*_parties(setup), *_folders(setup)]
+    found = [*_parties(setup), *_folders(setup), *_on_request(setup)]
     for name, data in setup.config.data.items():
         key = joined("data", name)
         found += [*_roles(setup, key, data), *_unused_keys(setup, key, data)]
@@ -51,7 +52,8 @@ def findings(setup: WorkerSetup) -> list[Finding]:
 
 def policy_warnings(setup: WorkerSetup) -> list[str]:
     """Where the config protects less than it seems to, each as "key: problem". It reads no data."""
-    return [f"{key}: {problem}" for key, problem in exposure.of_config(setup)]
+    found = [*exposure.of_terms(setup.config), *exposure_on_disk.of_setup(setup)]
+    return [f"{key}: {problem}" for key, problem in found]
 
 
 def require_no_mistakes(setup: WorkerSetup, path: Path) -> None:
@@ -73,7 +75,7 @@ def _parties(setup: WorkerSetup) -> Iterator[Finding]:
                 is_mistake=False,
             )
     # Only one of two peers dials, so a wrong address may never be used.
-    users = {setup.listen: "where this worker listens"}
+    users = {setup.listen: "where this worker listens"} if setup.listen else {}
     for name, (_, address) in setup.peers.items():
         key = f"{joined('peers', name)}.address"
         if address and not address.port:
@@ -96,6 +98,16 @@ def _folders(setup: WorkerSetup) -> Iterator[Finding]:
                 yield Finding(key, f"this user cannot write to {str(nearest)!r}", is_mistake=False)
             elif not nearest.is_dir():
                 yield Finding(key, f"{str(nearest)!r} is a file. Name a folder.")
+
+
+def _on_request(setup: WorkerSetup) -> Iterator[Finding]:
+    for program in setup.config.on_request[:1]:
+        if not shutil.which(setup.folder / program if os.sep in program else program):
+            yield Finding(
+                "on_request",
+                f"{program!r} is not a program that this user can run. List the program and each "
+                'argument apart, as in ["./notify.sh", "--urgent"].',
+            )
 
 
 def _roles(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:

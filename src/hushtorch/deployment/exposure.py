@@ -1,10 +1,9 @@
 """Finds where a config protects less than it seems to. Each finding is a key and a sentence.
 
-Only `of_rows` needs the data. A server calls the rest before it forks, so that reads none.
+These follow from the config's own terms. `exposure_on_disk.py` looks at the state and the keys.
 """
 
 import itertools
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
@@ -12,12 +11,9 @@ from typing import TypeAlias
 import msgspec
 
 from hushtorch.data.schema import Schema
-from hushtorch.deployment import keys
 from hushtorch.deployment.config import DataConfig, WorkerConfig
-from hushtorch.deployment.config_files import WorkerSetup
 from hushtorch.deployment.toml_files import joined
 from hushtorch.errors import HushError
-from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, DataPolicy
 from hushtorch.wording import all_of, counted, listed
 
@@ -27,15 +23,8 @@ _NEED_RANGES = {"describe", "groupby", "corr"}
 _NO_TERMS = {"columns", "models", "algorithms", "plans"}
 
 
-def of_config(setup: WorkerSetup) -> Gaps:
-    yield from of_terms(setup.config)
-    yield from _renamed(setup)
-    yield from _permissions(setup)
-    yield from _shared_keys(setup)
-
-
 def of_terms(config: WorkerConfig) -> Gaps:
-    """What can be told with no keys and no state."""
+    """It reads no data, so a server may call it before it forks."""
     for name, data in config.data.items():
         if data.policy == "open":
             found = [*_open(config, data)]
@@ -265,65 +254,3 @@ def _files(data: DataConfig) -> set[tuple[int, int]]:
     """By inode, so that a link is seen to be the same file."""
     found = [path.stat() for path in (data.path, data.test) if path and path.exists()]
     return {(each.st_dev, each.st_ino) for each in found}
-
-
-def _renamed(setup: WorkerSetup) -> Gaps:
-    try:
-        spenders = BudgetLedger(setup.state).names()
-    except (HushError, OSError):
-        yield "state", "the privacy budgets cannot be read, so nothing with noise can leave."
-        return
-    new = [name for name, data in setup.config.data.items() if data.privacy]
-    if gone := [name for name in spenders if name not in setup.config.data]:
-        for name in [name for name in new if name not in spenders]:
-            yield (
-                f"{joined('data', name)}.privacy",
-                f"a budget goes by the data set's name, so what {listed(gone)} spent does not "
-                "count here. If these are the same rows, keep the old name.",
-            )
-
-
-def _permissions(setup: WorkerSetup) -> Gaps:
-    key = setup.config.key or setup.folder / f"{setup.config.name}.key"
-    if _mode(key) & (stat.S_IRWXG | stat.S_IRWXO):
-        yield (
-            "key",
-            f"other users have access to {str(key)!r}, and with it they can pose as this worker. "
-            "Run chmod 600 on it.",
-        )
-    if (mode := _mode(setup.state)) & (stat.S_IRWXG | stat.S_IRWXO):
-        can = "read what was asked for and released"
-        if mode & (stat.S_IWGRP | stat.S_IWOTH):
-            can = "approve requests, and reset the privacy budget"
-        yield (
-            "state",
-            f"other users have access to {str(setup.state)!r}, so they may be able to {can}. Run "
-            "chmod 700 on it, unless they are your approvers.",
-        )
-    if _mode(setup.folder) & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
-        yield (
-            "coordinators",
-            f"every user can write to {str(setup.folder)!r}, and so replace this config or a "
-            "certificate. Run chmod o-w on it.",
-        )
-
-
-def _mode(path: Path) -> int:
-    try:
-        return path.stat().st_mode
-    except OSError:
-        return 0
-
-
-def _shared_keys(setup: WorkerSetup) -> Gaps:
-    parties = [("certificate", setup.config.name, setup.identity.certificate)]
-    for table, endpoints in [("coordinators", setup.coordinators), ("peers", setup.peers)]:
-        parties += [(joined(table, name), name, end.certificate) for name, end in endpoints.items()]
-    names: dict[bytes, str] = {}
-    for key, name, certificate in parties:
-        if (first := names.setdefault(keys.public_key(certificate), name)) != name:
-            yield (
-                key,
-                f"{name!r} has the same key as {first!r}, so one party has both roles. Each must "
-                "make a key of its own.",
-            )

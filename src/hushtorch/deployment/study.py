@@ -75,7 +75,7 @@ class Study(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return "-".join(digits[start : start + 4] for start in range(0, _DIGITS, 4))
 
 
-class Membership:
+class StudyMember:
     """One party's config, and the study that lies beside it."""
 
     def __init__(self, file: TomlFile, config: WorkerConfig | ClusterConfig) -> None:
@@ -88,7 +88,6 @@ class Membership:
         folder, own = self._file.folder, self._config.name
         collection = self.study.collection(folder)
         paths = {name: folder / f"{name}.crt" for name in self.study.parties}
-        paths[own] = self._config.certificate or paths[own]
         if not os.path.lexists(paths[own]):
             raise ConfigError(
                 f"{own!r} has no key yet. Run `hushtorch certs {own}` in {str(folder)!r}."
@@ -133,11 +132,11 @@ class Membership:
                 self._require(f"{key}.holders", data.holders or study.holders, study.holders)
                 self._require(f"{key}.dealer", [data.dealer or study.dealer], [study.dealer])
                 self._require(f"{key}.owners", data.owners or study.owners, study.owners)
-        for key, name, party in _others(config):
-            if party.certificate not in (None, self._file.folder / f"{name}.crt"):
-                self._file.refuse(
-                    f"{key}.certificate", "the study's fingerprint would not cover it. Remove it."
-                )
+        named = [(f"{key}.", name, party.certificate) for key, name, party in _others(config)]
+        for prefix, name, path in [("", config.name, config.certificate), *named]:
+            if path not in (None, self._file.folder / f"{name}.crt"):
+                problem = f"the fingerprint covers only {name}.crt beside this file. Remove it."
+                self._file.refuse(f"{prefix}certificate", problem)
 
     def _require(self, key: str, found: Collection[str], wanted: Collection[str]) -> None:
         if {*found} != {*wanted}:

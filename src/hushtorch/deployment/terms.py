@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from hushtorch.deployment.config import DataConfig, WorkerConfig
 from hushtorch.policy.datasets import DEFAULT_MIN_ROWS
+from hushtorch.policy.log_entry import LogEntry, local_time
 from hushtorch.wording import counted
 
 _WIDTH, _MARGIN = 100, 20
@@ -19,9 +20,12 @@ def of_worker(config: WorkerConfig) -> list[str]:
 
 
 def of_data(
-    config: WorkerConfig, data: DataConfig, spent: float | None = None, plans: Sequence[str] = ()
+    config: WorkerConfig,
+    data: DataConfig,
+    spent: float | None = None,
+    plans: Sequence[LogEntry] = (),
 ) -> list[str]:
-    """`spent` is the epsilon so far, and `plans` has a phrase for each that is approved."""
+    """`spent` is the epsilon so far, and `plans` are the approved ones that are in force."""
     if not (users := config.coordinators_of(data)):
         return _row("Who may use it", "nobody, as `coordinators` names none of this worker's")
     rows = [("Who may use it", _and(users))]
@@ -29,8 +33,8 @@ def of_data(
         rows.append(("Leaves unasked", "everything, in the clear, to them or to any peer"))
     else:
         rows += [("They see", _public(data)), ("Shares", _shares(config.name, data))]
-        unasked = [*_analyses(data), *_sums(data), *_joins(data), *plans]
-        rows += [("Leaves unasked", each) for each in unasked or ["nothing else"]]
+        unasked = [*_analyses(data), *_sums(data), *_joins(data), *map(_plan, plans)]
+        rows += [("Leaves unasked", each) for each in unasked or ["no result"]]
         rows.append(("Waits for you", _asked(data)))
         rows += [("Privacy budget", each) for each in _budget(data, spent)]
     if code := [*data.models.values(), *data.algorithms.values(), *data.plans.values()]:
@@ -103,6 +107,16 @@ def _joins(data: DataConfig) -> Iterator[str]:
     if data.key and data.join_with != [] and data.holders and data.dealer:
         whom = _and(data.join_with, "or") if data.join_with else "any owner but the coordinator"
         yield f"the exact number of its keys that are also in a table of {whom}"
+
+
+def _plan(plan: LogEntry) -> str:
+    terms = plan.plan_terms
+    text = f"the results of your approved plan {plan.id}, to {plan.release.recipient}"
+    if terms.kind != "pinned":
+        text += ", for any " + ("secret inputs" if terms.kind == "open" else "inputs")
+    if terms.uses is not None:
+        text += f", {counted(terms.uses - terms.used, 'more time')}"
+    return text + (f", until {local_time(terms.expires)}" if terms.expires else "")
 
 
 def _asked(data: DataConfig) -> str:
