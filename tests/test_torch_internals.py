@@ -377,6 +377,40 @@ def test_torch_branches_on_a_variance_and_on_a_mask_in_the_functions_that_we_kno
     assert scope["seen"] == ["negative variance", "causal mask", None]
 
 
+def test_a_distribution_is_seen_to_broadcast_to_validate_and_to_sample():
+    seen = set()
+
+    class Watched(Tensor):
+        @property
+        def device(self):
+            seen.add(("device", ti.is_called_by_sampler()))
+            return torch.device("cpu")
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            name = function.__name__
+            seen.add((name, "broadcasts", ti.is_broadcasting_parameters()))
+            seen.add((name, "validates", ti.is_validating_distribution()))
+            seen.add((name, ti.sampler_with_plain_noise()))
+            seen.add((name, "rejects", ti.is_rejection_sampling()))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    x = torch.ones(2).as_subclass(Watched)
+    torch.distributions.Normal(x, x).rsample()
+    nn.init.trunc_normal_(x)
+    assert seen >= {
+        ("device", True),
+        ("broadcast_tensors", "broadcasts", True),
+        ("_is_all_true", "broadcasts", False),
+        ("_is_all_true", "validates", True),
+        ("_is_all_true", None),
+        ("add", "Normal.rsample"),
+        ("add", "validates", False),
+        ("add", "rejects", False),
+        ("normal_", "rejects", True),
+    }
+
+
 def test_the_compiler_skips_a_marked_function_and_its_callees():
     def record(graph, inputs):
         ops.extend(node.target for node in graph.graph.nodes if node.op.startswith("call"))

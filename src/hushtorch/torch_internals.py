@@ -8,9 +8,11 @@ this module loads nothing that `import torch` has not loaded.
 """
 
 import functools
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -176,6 +178,62 @@ def value_check_in_progress() -> str | None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("hushtorch."):
         frame = frame.f_back
     return _VALUE_CHECKS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
+
+
+# Calls from `torch.distributions`. The answer decides whether its noise is secret: see Note
+# [Samplers].
+
+_SAMPLERS = ("sample", "rsample", "_rejection_sample")
+_REJECTION_SAMPLERS = ("_rejection_sample", "_no_grad_trunc_normal_")
+
+
+def is_called_by_sampler() -> bool:
+    """Whether the function that asks was called straight from a `sample` or an `rsample`."""
+    return _is_sampler(sys._getframe(2))
+
+
+def sampler_with_plain_noise() -> str | None:
+    """The name of a sampler in progress that has a plain tensor among its variables."""
+    for frame in _callers():
+        if _is_sampler(frame) and torch.Tensor in map(type, frame.f_locals.values()):
+            return frame.f_code.co_qualname
+    return None
+
+
+def is_broadcasting_parameters() -> bool:
+    """Whether a distribution's constructor is calling `broadcast_all`."""
+    return any(
+        _is_in_distributions(inner)
+        and (inner.f_code.co_name, outer.f_code.co_name) == ("broadcast_all", "__init__")
+        for inner, outer in itertools.pairwise(_callers())
+    )
+
+
+def is_rejection_sampling() -> bool:
+    """Whether torch is drawing again and again until the draws pass a test."""
+    return any(frame.f_code.co_name in _REJECTION_SAMPLERS for frame in _callers())
+
+
+def is_validating_distribution() -> bool:
+    return any(
+        _is_in_distributions(frame) and frame.f_code.co_name in ("__init__", "_validate_sample")
+        for frame in _callers()
+    )
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_sampler(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _SAMPLERS and _is_in_distributions(frame)
+
+
+def _is_in_distributions(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("torch.distributions."))
 
 
 # torch.compile

@@ -27,6 +27,7 @@ from hushtorch.runtime.party.node import Node
 from hushtorch.runtime.party.runner import Runner
 from hushtorch.runtime.transport.messages import Data, Run, RunBatch
 from hushtorch.runtime.virtual import MemoryTransport, virtual_network
+from hushtorch.tensors.functions import noise
 
 FALSE_ALARM = 1e-9
 DEALER = "provider"
@@ -213,6 +214,27 @@ def test_protocols_leave_torchs_generator_alone(share):
     x = share(torch.ones(5))
     plain((x * x).relu().refresh())
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def drawing(secret, holders):
+    workers = [sy.VirtualWorker(id=f"holder{i}") for i in range(holders)]
+    x = torch.full((3000,), secret).share(*workers, **BY_DEALER)
+    sy.synchronize()
+    with wiretap() as tap:
+        torch.rand_like(x), torch.bernoulli(x), torch.bernoulli(x, 0.1), torch.randn_like(x)
+        noise.gaussian(x._read(), x.shape, 1e6)
+        sy.synchronize()
+    return tap
+
+
+@pytest.mark.parametrize("holders", [2, 3])
+def test_no_party_sees_anything_of_a_draw(holders):
+    zeros, ones = drawing(0.0, holders), drawing(1.0, holders)
+    assert zeros.received[DEALER] == zeros.received["me"] == []
+    for holder in (f"holder{i}" for i in range(holders)):
+        assert not are_distinguishable(zeros.view(holder), ones.view(holder))
+        assert looks_uniform(zeros.view(holder))
+    assert not has_reused_mask(zeros)
 
 
 def test_weak_masks_are_caught(monkeypatch):

@@ -12,7 +12,7 @@ Bytes   for each shared term, 25.8 an element from each holder to each other one
 Range   sigma up to 2^40. A draw is within 2^-60 of the discrete Gaussian in statistical distance.
 
 1. The dealer shares a one-hot vector by XOR. The holders XOR its index with bits from their joint
-   key. So the cell is uniform to the dealer, and to all the holders together.
+   key. So the cell is uniform to the dealer, and to the holders.
 2. Each holder XORs the table's rows at its set bits, for a share of that cell's row.
 3. A biased bit, whose chance is the row's threshold, picks the cell or its alias.
 
@@ -20,7 +20,7 @@ With `shares_all`, every term is drawn in this way, and no party learns anything
 
 Without it only the largest term is, which has over 98% of the variance. The rest is added twice, in
 the clear: by the dealer, and by the first holder. One of those two is unknown to the dealer, and
-the other to the holders. So whoever takes away what it knows is still left with the whole
+the other to every holder. So whoever takes away what it knows is still left with the whole
 discrete Gaussian. The price is a deviation that is 0.7 to 0.8% larger.
 """
 

@@ -10,7 +10,7 @@ A term adds under 2^-63.8 to the statistical distance from the true discrete Gau
 
 - 2^-64, as each of its probabilities is rounded to a multiple of 2^-71;
 - 2^-67.9, as its table ends at 127.5, which is 9.4 s or more;
-- 2^-67, for the ripple, as s is at least 6.6.
+- 2^-67, for the ripple, as s is at least 6.5.
 
 A deviation of 2^40 has 13 terms, so a draw is within 2^-60.
 """
@@ -31,6 +31,7 @@ CELLS = 1 << INDEX_BITS
 CENTRE = CELLS // 2
 LARGEST_SIGMA = 2.0**40
 _WIDEST, _SMOOTHING = Decimal("13.5"), Decimal("1.6")
+ADDED_VARIANCE = float(_SMOOTHING**2)
 
 
 class Term(NamedTuple):

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from hushtorch.errors import HushError, UnsupportedError
 from hushtorch.runtime.aten.templates import leaves, map_tensors, tensors_in
-from hushtorch.tensors import moments, operands, stand_ins, subscripts
+from hushtorch.tensors import moments, operands, samplers, stand_ins, subscripts
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.rules import aliasing
+from hushtorch.tensors.rules import aliasing, randomness
 from hushtorch.tensors.rules.table import TENSOR_RULES, VALUE_RULES, Rule, find
 from hushtorch.tensors.values import masks
 from hushtorch.tensors.values.backends import CLEAR
@@ -49,6 +49,8 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         handler, works_on_constants, needs_check = _route(op)
         token = current_call.set(operands.locate(name, tensors, outer.is_checked or needs_check))
         try:
+            if not outer.op_name and _takes_plain_data(args):
+                samplers.refuse_plain_noise()
             if works_on_constants and all(map(_is_constant, tensors)):
                 takes_data = _takes_plain_data([*args, *kwargs.values()])
                 if not (takes_data and schema_of(op).is_mutable):
@@ -89,7 +91,7 @@ def _route(op: OpOverload) -> _Route:
 
     if torch.Tag.nondeterministic_seeded in op.tags and "dropout" not in op.name():
         # Noise from torch's generator would pass for a secret. Dropout's mask need not be one.
-        return _Route(_refuse_noise, op.overloadpacket is torch.ops.aten.bernoulli_)
+        return _Route(randomness.refuse)
     if rule:
         return _Route(functools.partial(_apply, rule, op), True, not is_trusted)
     if aliasing.has_functional_variant(op):
@@ -161,13 +163,6 @@ def _on_constants(op: OpOverload, args: Any, kwargs: dict[str, Any], shares_resu
     results = op(*plain_args, **plain_kwargs)
     wrapped = map_tensors(wrap, results)
     return tuple(wrapped) if isinstance(results, tuple) else wrapped
-
-
-def _refuse_noise(*args: Any, **kwargs: Any) -> NoReturn:
-    raise UnsupportedError(
-        "random values from torch's generator would not be secret. Draw them as a plain tensor, "
-        "and share that."
-    )
 
 
 def _refuse(op: OpOverload) -> NoReturn:

@@ -8,13 +8,20 @@ from torch import Tensor
 from hushtorch.errors import PlacementError
 from hushtorch.tensors import early_kernels, subscripts
 from hushtorch.tensors.handlers import HANDLERS
+from hushtorch.tensors.samplers import DeviceOf
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.values.backends import WorkerBackend
 from hushtorch.tensors.values.layout import Layout
 from hushtorch.tensors.values.value import Number, Value
 from hushtorch.tensors.wrapper import WrapperTensor
-from hushtorch.torch_internals import WRAPPER_OPTIONS, OpOverload, make_wrapper_subclass
+from hushtorch.torch_internals import (
+    WRAPPER_OPTIONS,
+    OpOverload,
+    is_called_by_sampler,
+    make_wrapper_subclass,
+)
 
+_TORCH_DEVICE: Any = Tensor.device
 _TORCH_GRAD: Any = Tensor.grad
 
 
@@ -34,6 +41,15 @@ class EncodedTensor(WrapperTensor):
         cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return HANDLERS["encoded_op"](op, args, kwargs or {})
+
+    @property
+    def device(self) -> Any:  # type: ignore[override]
+        """As on any tensor, but see Note [Samplers]."""
+        return DeviceOf(self) if is_called_by_sampler() else _TORCH_DEVICE.__get__(self)
+
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        """A plain tensor, but see Note [Samplers]."""
+        return self.new_empty(*args) if is_called_by_sampler() else super().new(*args, **kwargs)
 
     def __rtruediv__(self, dividend: Any) -> Tensor:
         """Torch would multiply by the reciprocal, which for a large divisor has few digits."""

@@ -1,6 +1,7 @@
 """What a tensor and its views have in common, and how they write to it."""
 
 import itertools
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,7 @@ from hushtorch.tensors.values.value import Format, Operand, Value
 next_serial = itertools.count().__next__
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Storage:
     """Buffers never change, so a write points the storage at a new one, and all views follow.
 
@@ -37,11 +38,19 @@ class Storage:
     """Whether it holds a gradient, or was computed from one outside autograd."""
     serial: int = field(default_factory=next_serial)
     """The order in which storages were made, by which an undo log tells which ones are new."""
+    origin: "weakref.ref[Storage] | None" = None
+    """For a constant, the secret that it was made like. It does not keep those shares alive."""
 
     @staticmethod
     def of(value: Value) -> "Storage":
         """For a value that fills its buffer."""
         return Storage(value, value.backend, value.format.precision)
+
+    def secret_origin(self) -> "Storage | None":
+        """Itself if it is secret, or else its origin. A draw into it gets that one's owners."""
+        if isinstance(self.content, Value):
+            return self
+        return None if self.origin is None else self.origin()
 
     def follow(self, call: AtenCall) -> None:
         """Inherits from the operands of the call that made it."""

@@ -21,6 +21,7 @@ from hushtorch.tensors.rules import (  # noqa: F401
     optimizers,
     ordering,
     pooling,
+    randomness,
     recurrent,
     reductions,
     regression,

@@ -142,9 +142,9 @@ def rrelu(
     training: bool = False,
     generator: Any = None,
 ) -> Tensor:
-    """The slopes are public, as dropout's mask is."""
     slopes = torch.full(x.shape, (lower + upper) / 2, dtype=x.dtype)
-    slopes = slopes.uniform_(lower, upper, generator=generator) if training else slopes
+    if training:
+        slopes = x.new_empty(x.shape).uniform_(lower, upper, generator=generator)
     return torch.where(x > 0, x, x * slopes)
 
 

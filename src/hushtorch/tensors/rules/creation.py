@@ -1,12 +1,13 @@
 """New tensors, copies and casts, and the ops that would hand a value to Python."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.tensors import operands, stand_ins
+from hushtorch.tensors import operands, samplers, stand_ins
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
@@ -29,7 +30,15 @@ def constant(op: OpOverload, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     plain: Tensor = op(template, *args, device=device, **kwargs)
     if plain.is_meta:
         return plain
-    return operands.public_constant(plain.zero_() if op.overloadpacket in _UNINITIALISED else plain)
+    return constant_from(like, plain.zero_() if op.overloadpacket in _UNINITIALISED else plain)
+
+
+def constant_from(like: Tensor, plain: Tensor) -> Tensor:
+    """A public constant that remembers what it was made like, for a draw into it."""
+    made = operands.public_constant(plain)
+    if isinstance(like, EncodedTensor) and (origin := like._live_storage.secret_origin()):
+        made._live_storage.origin = weakref.ref(origin)
+    return made
 
 
 @rule(aten.clone.default)
@@ -88,6 +97,7 @@ def item(op: OpOverload, tensor: EncodedTensor) -> Any:
         if check := value_check_in_progress():
             seen = content.peek() if check == "negative variance" else None
             return seen is not None and bool(seen)
+        samplers.refuse_branch()
         if not tensor.is_floating_point() and tensor.dtype is not torch.bool:
             refuse_to_reveal(
                 "item(), int(), an `if`, a slice or a plain tensor's index (for which "
