@@ -23,7 +23,7 @@ from hushtorch.tensors.functions import noise
 FALSE_ALARM = 1e-9
 COUNT = 40_000
 SIGMAS = [256, 300.5, 2**13, 1e7 / 3, 2**40]
-DRAWS = [p.Uniform((COUNT,), 20), p.Bernoulli((COUNT,), 2**62), p.Gaussian((COUNT,), 1e6)]
+DRAWS = [p.Uniform((COUNT,), 20), p.Bernoulli((COUNT,), 2**62), p.DiscreteGaussian((COUNT,), 1e6)]
 NOTHING = [torch.zeros(0, dtype=torch.int64)]
 
 
@@ -99,7 +99,7 @@ def test_every_sigma_meets_the_conditions_of_the_bound(sigma):
         assert variances[place] >= 6.5**2
         assert sum(scaled[place + 1 :]) == pytest.approx((1.6 * term.factor) ** 2, rel=1e-13)
     assert 1.0068 < math.sqrt(sum(scaled) + sum(scaled[1:])) / sigma < 1.008
-    assert p.Gaussian((), sigma).bound([], []) < 14 * sigma
+    assert p.DiscreteGaussian((), sigma).bound([], []) < 14 * sigma
 
 
 @pytest.mark.parametrize("sigma", SIGMAS)
@@ -116,7 +116,7 @@ def test_gaussian_noise_has_its_shape_and_even_low_bits(like, sigma):
 
 def test_each_cell_is_drawn_with_its_chance_on_shares():
     """So narrow a Gaussian is one term, and each of its values can be counted."""
-    (z,), _ = run(p.Gaussian((400_000,), 13.0), NOTHING)
+    (z,), _ = run(p.DiscreteGaussian((400_000,), 13.0), NOTHING)
     counts = np.bincount(z.clamp(-45, 45) + 45)
     density = np.exp(-(np.arange(-200, 201) ** 2) / (2 * (169 + 2.56)))
     expected = np.bincount(np.arange(-200, 201).clip(-45, 45) + 45, density / density.sum())
@@ -188,7 +188,7 @@ def test_less_a_partys_own_terms_the_noise_is_still_the_whole_gaussian(monkeypat
         return known[-1].clone()
 
     monkeypatch.setattr(gaussian, "_sample", recorded)
-    (z,), _ = run(p.Gaussian((COUNT,), 1e6), NOTHING)
+    (z,), _ = run(p.DiscreteGaussian((COUNT,), 1e6), NOTHING)
     of_dealer, of_holder = known
     factor = terms(1e6)[0].factor
     assert not ((z - of_dealer - of_holder) % factor).any()
@@ -197,7 +197,7 @@ def test_less_a_partys_own_terms_the_noise_is_still_the_whole_gaussian(monkeypat
         assert correlation(z - own, own) < BY_CHANCE
 
     known.clear()
-    run(p.Gaussian((100,), 1e6, shares_all=True), NOTHING)
+    run(p.DiscreteGaussian((100,), 1e6, shares_all=True), NOTHING)
     assert not any(each.any() for each in known)
 
 

@@ -104,7 +104,10 @@ CASES = [
     Case(p.FindRows(2, 64), [(2, 9), (2, 9, 2), (2, 7)]),
     *(Case(p.Uniform((5, 14), bits), [(0,)]) for bits in (1, 62)),
     Case(p.Bernoulli((5, 14), 2**62), [(0,)]),
-    *(Case(p.Gaussian((5, 140), 300.0, shares_all), [(0,)]) for shares_all in (False, True)),
+    *(
+        Case(p.DiscreteGaussian((5, 140), 300.0, shares_all), [(0,)])
+        for shares_all in (False, True)
+    ),
     Case(p.InRange(), [(33,)]),
     Case(p.Flag(True), [(33,), (5,)]),
     Case(p.Blind(), [(33,)]),

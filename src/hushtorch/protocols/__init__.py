@@ -13,7 +13,7 @@ from hushtorch.protocols.checked import CheckedMap, CheckedMultiply
 from hushtorch.protocols.compare import Compare, comparison, comparisons
 from hushtorch.protocols.draws import Bernoulli, Uniform
 from hushtorch.protocols.fss import FssCompare
-from hushtorch.protocols.gaussian import Gaussian
+from hushtorch.protocols.gaussian import DiscreteGaussian
 from hushtorch.protocols.leading_digit import LeadingDigit
 from hushtorch.protocols.linear import (
     Combine,
@@ -56,10 +56,10 @@ __all__ = [
     "Compare",
     "Concatenate",
     "Cost",
+    "DiscreteGaussian",
     "FindRows",
     "Flag",
     "FssCompare",
-    "Gaussian",
     "InRange",
     "LeadingDigit",
     "Lookup",

@@ -67,7 +67,7 @@ class DealerTerms(Derived):
 
 
 @register
-class Gaussian(draws.Draw, frozen=True, tag="Gaussian"):
+class DiscreteGaussian(draws.Draw, frozen=True, tag="Gaussian"):
     citation = (
         "Micciancio and Walter, Gaussian Sampling over the Integers: Efficient, Generic, "
         "Constant-Time, CRYPTO 2017"

@@ -52,7 +52,7 @@ def gaussian(like: Value, shape: Sequence[int], sigma: float) -> Value:
     """
     if not SMALLEST_SIGMA <= sigma <= LARGEST_SIGMA:
         raise RangeError(f"noise needs a deviation of 2^8 to 2^40 units, not {sigma:.3g}")
-    return _draw(like, protocols.Gaussian(tuple(shape), float(sigma)))
+    return _draw(like, protocols.DiscreteGaussian(tuple(shape), float(sigma)))
 
 
 def integers(like: Value, shape: Sequence[int], low: int, high: int) -> Value:
@@ -76,7 +76,9 @@ def normal(like: Value, shape: Sequence[int], std: float, format: Format) -> Val
     if not math.isfinite(wanted := std * 2.0**format.scale):
         raise RangeError(f"fixed point has no deviation of {std}")
     units = min(max(wanted, SMALLEST_SIGMA), LARGEST_SIGMA)
-    draw = protocols.Gaussian(tuple(shape), math.sqrt(units**2 - ADDED_VARIANCE), shares_all=True)
+    draw = protocols.DiscreteGaussian(
+        tuple(shape), math.sqrt(units**2 - ADDED_VARIANCE), shares_all=True
+    )
     return arithmetic.rescale(_draw(like, draw).read_as(format), format, wanted / units)
 
 
