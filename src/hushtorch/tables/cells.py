@@ -107,6 +107,12 @@ class Cells:
             )
         return float(value)
 
+    def words_of(self, value: object) -> tuple[int, int]:
+        """A constant's whole part and fraction."""
+        clamped = min(max(self.number_of(value), -layout.LARGEST), layout.LARGEST)
+        whole, fraction = layout.split(np.array(clamped))
+        return int(whole), int(fraction)
+
     def _like(self, other: "Cells") -> "Cells":
         are_numbers = layout.has_numbers(self.field) and layout.has_numbers(other.field)
         if not are_numbers and {*self.field.levels} != {*other.field.levels}:
@@ -117,11 +123,9 @@ class Cells:
 
     def _constants(self, values: Sequence[object]) -> "Cells":
         """They are shared too, so the holders learn no threshold."""
-        reach = layout.LARGEST
-        clamped = [min(max(self.number_of(each), -reach), reach) for each in values]
-        words = torch.tensor([[int(w) for w in layout.split(np.array(x))] for x in clamped])
+        words = torch.tensor([*map(self.words_of, values)])
         whole, fraction = (primitives.store(self.whole.backend, w, EXACT) for w in words.T.clone())
-        if max(map(abs, clamped)) <= (largest := _largest(self.field)):
+        if max(abs(self.number_of(each)) for each in values) <= (largest := _largest(self.field)):
             whole = checks.bounded(whole, largest + 1)
         is_whole = self.fraction is None and not words[:, 1].any()
         return replace(self, whole=whole, fraction=None if is_whole else fraction, is_present=None)

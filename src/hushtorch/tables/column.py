@@ -1,15 +1,18 @@
 """A table's column as a shared tensor, whose comparisons know of categories, dates and gaps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hushtorch.errors import UsageError
-from hushtorch.tables import scores
+from hushtorch.tables import filters, scores
 from hushtorch.tables.cells import Cells, Relation
+from hushtorch.tables.filters import Filter
 from hushtorch.tables.layout import codes, has_numbers
+from hushtorch.tables.mask import SharedMask, TableTensor
 from hushtorch.tables.rows import REAL, Rows, as_tensor
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
@@ -23,7 +26,7 @@ _LARGEST_REAL = 2.0**41
 _OPS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 
 
-class SharedColumn(SharedTensor):
+class SharedColumn(TableTensor):
     """What `table[name]` gives: a shared vector in raw units.
 
     Numbers are float64, and a date is in days since 1970. A boolean is bool. A category is the
@@ -38,7 +41,8 @@ class SharedColumn(SharedTensor):
 
     _rows: Rows
     _cells: Cells
-    _original: Value
+    _original: Value | None = None
+    """A view has none."""
 
     @staticmethod
     def _of(rows: Rows, name: str) -> "SharedColumn":
@@ -104,13 +108,11 @@ class SharedColumn(SharedTensor):
         Raises:
             UsageError: A value does not suit the column.
         """
-        with self._rows.computing("isin"):
+        with self._computing("isin"):
             cells = self._unchanged_cells()
-            distinct = {cells.number_of(each): each for each in values}
-            if isinstance(values, str) or not distinct:
+            if isinstance(values, str) or not (values := [*values]):
                 raise UsageError('isin needs a list of one value or more, as in isin(["a", "b"])')
-            hits = cells.one_hot([*distinct.values()])
-            return as_tensor(logic.as_bit(primitives.total(hits, [1])), torch.bool)
+            return self._mask(filters.is_in(cells, values), "isin", values)
 
     def notna(self) -> Tensor:
         """Finds the rows that have a value.
@@ -118,8 +120,8 @@ class SharedColumn(SharedTensor):
         Returns:
             A shared mask.
         """
-        with self._rows.computing("notna"):
-            return as_tensor(self._rows.bits(self._cells.is_present), torch.bool)
+        with self._computing("notna"):
+            return self._mask(self._rows.bits(self._cells.is_present), "notna")
 
     def isna(self) -> Tensor:
         """Finds the gaps.
@@ -141,7 +143,7 @@ class SharedColumn(SharedTensor):
         Raises:
             UsageError: The value does not suit the column.
         """
-        with self._rows.computing("fillna"):
+        with self._computing("fillna"):
             cells = self._unchanged_cells()
             number = cells.number_of(value)
             if not has_numbers(cells.field):
@@ -171,7 +173,15 @@ class SharedColumn(SharedTensor):
     @property
     def _is_unchanged(self) -> bool:
         """After a write, it is a tensor like any other."""
-        return self._live_storage.content is self._original and self.shape == self._original.shape
+        original = self._original
+        return self._live_storage.content is original and self.shape == getattr(
+            original, "shape", ()
+        )
+
+    def _computing(self, name: str) -> AbstractContextManager[None]:
+        if self._original is None:
+            raise UsageError(f"{name} needs a whole column. Call it first, and index its result.")
+        return self._rows.computing(name)
 
     def _unchanged_cells(self) -> Cells:
         if not self._is_unchanged:
@@ -191,7 +201,11 @@ class SharedColumn(SharedTensor):
             return holds | self.isna() if relation == "!=" else holds & self.notna()
         with self._rows.computing(_OPS[relation]):
             bits = self._cells.compare(relation, other._cells if is_column else other)
-            return as_tensor(bits, torch.bool)
+            return as_tensor(bits, torch.bool) if is_column else self._mask(bits, relation, [other])
+
+    def _mask(self, bits: Value, test: filters.Test, values: Sequence[object] = ()) -> Tensor:
+        own = Filter.of(self._rows, self._cells.field.name, test, values)
+        return SharedMask._of(as_tensor(bits, torch.bool), own)
 
 
 def _dtype(rows: Rows, name: str) -> torch.dtype:

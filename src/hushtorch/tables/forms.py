@@ -6,6 +6,7 @@ see Note [Verified analyses].
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta
@@ -13,7 +14,7 @@ from msgspec import Meta
 from hushtorch.accounting import Privacy
 from hushtorch.data.schema import Schema
 from hushtorch.errors import UsageError
-from hushtorch.tables.analysis import Analysis, run_verified
+from hushtorch.tables.analysis import Analysis, public_constants, run_verified
 from hushtorch.tables.rows import Rows
 
 log = logging.getLogger("hushtorch")
@@ -68,9 +69,11 @@ def release(
         raise UsageError(f"privacy must be such as sy.Privacy(epsilon=1.0), not {privacy!r:.60}")
     if exact and privacy:
         raise UsageError("an exact result has no noise. Pass exact=True or privacy=, not both.")
-    name, why = guarded.name, why_unverified(rows)
+    name, why = guarded.name, _why_unverified(rows)
     allowing = [each for each in _listings(rows) if name in each.allow]
     budgets = [each.privacy for each in allowing if each.privacy]
+    if rows.filter and with_noise and (privacy or budgets) and rows.origin:
+        why = None
     if with_noise and budgets and not (exact or privacy or why):
         epsilon = max(DEFAULT_SHARE * min(each.epsilon for each in budgets), 0.001)
         privacy = Privacy(epsilon, min(each.delta for each in budgets))
@@ -91,14 +94,18 @@ def release(
         elif (why := guarded.why_disclosive(rows.schema, rows.count)) is None:
             return run_verified(guarded, rows)
     _say_why_asked(rows, name, None if exact else why)
-    with rows.computing(guarded.op_name):
+    # A plan can be approved only with public constants. Older configs' plans have secret ones.
+    is_strict = bool(rows.origin) and all(each.min_rows for each in _listings(rows))
+    with rows.computing(guarded.op_name), public_constants() if is_strict else nullcontext():
         return guarded.compute(rows, None)
 
 
-def why_unverified(rows: Rows) -> str | None:
+def _why_unverified(rows: Rows) -> str | None:
     if rows.origin is None:
         return "they cannot verify an analysis of a join, or of tables put side by side"
-    return "they cannot verify which rows where() keeps" if rows.kept else None
+    if rows.kept and rows.filter:
+        return "two filters could differ by one row, which only a privacy budget covers"
+    return "they cannot verify which rows this where() keeps" if rows.kept else None
 
 
 def _say_why_asked(rows: Rows, name: str, why: str | None) -> None:

@@ -43,6 +43,8 @@ class Rows:
     """Whether making the table again would give its rows in another order, as a join does."""
     origin: Any = None
     """The `Origin`, while these are columns of a whole table that owners host under a policy."""
+    filter: Any = None
+    """The `Filter` that gives `kept`, if one does."""
     allowed: frozenset[str] = frozenset()
     """With no origin: the analyses that an owner would allow on its own whole table."""
 

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, structs
 
-from hushtorch.accounting import Privacy
+from hushtorch.accounting import GaussianMechanism, Privacy, calibrate
 from hushtorch.data.schema import Field, Schema
-from hushtorch.tables import forms, summaries
-from hushtorch.tables.analysis import register
+from hushtorch.errors import warn_of_data
+from hushtorch.tables import filters, forms, summaries
+from hushtorch.tables.analysis import register, run_verified
 from hushtorch.tables.forms import Names, TableAnalysis
 from hushtorch.tables.group_statistics import Groups, Statistic
+from hushtorch.tables.noisy_summaries import NoisySummaries
+from hushtorch.tables.noisy_sums import Span, span_of
 from hushtorch.tables.rows import MOST_LEVELS, Rows
 from hushtorch.tables.summaries import MOST_BINS, Description
 from hushtorch.wording import listed
@@ -24,60 +28,104 @@ _MOST_KEYS = 3
 _Fraction: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 
 
+class Summary(TableAnalysis, frozen=True, kw_only=True):
+    noise_multiplier: Annotated[float, Meta(ge=0.01, le=1e7)] | None = None
+    """With it, noise takes the place of suppression."""
+    where: filters.Steps = ()
+
+    def cost(self, schema: Schema, rows: int) -> Sequence[GaussianMechanism]:
+        return [GaussianMechanism(self.noise_multiplier)] if self.noise_multiplier else []
+
+    def why_disclosive(self, schema: Schema, rows: int) -> str | None:
+        if self.noise_multiplier:
+            return "with no privacy budget, repeats could average its noise away"
+        return "two filters could differ by one row" if self.where else self.why_unguarded(schema)
+
+    def summary(self) -> str:
+        where = f" where {filters.text_of(self.where):.500}" * bool(self.where)
+        return self.subject() + where + ", with noise" * bool(self.noise_multiplier)
+
+    def run(self, rows: Rows) -> Any:
+        if not self.noise_multiplier:
+            return super().run(rows)
+        with rows.computing(self.op_name):
+            rows = replace(rows, kept=filters.evaluate(rows, self.where)) if self.where else rows
+            return self.with_noise(NoisySummaries(rows, self.noise_multiplier, self.min_rows))
+
+    def subject(self) -> str:
+        raise NotImplementedError
+
+    def why_unguarded(self, schema: Schema) -> str | None:
+        """Why suppression is not enough for these arguments, if it is not."""
+        return None
+
+    def with_noise(self, noisy: NoisySummaries) -> Any:
+        raise NotImplementedError
+
+
 @register
-class Describe(TableAnalysis, frozen=True, kw_only=True):
+class Describe(Summary, frozen=True, kw_only=True):
     name = "describe"
     columns: Names
     percentiles: Annotated[tuple[_Fraction, ...], Meta(max_length=1001)] | None
 
-    def why_disclosive(self, schema: Schema, rows: int) -> str | None:
+    def why_unguarded(self, schema: Schema) -> str | None:
         if not {*(self.percentiles or ())} <= {*_PERCENTILES}:
             allowed = ", ".join(map(str, _PERCENTILES))
             return f"percentiles other than {allowed} could list single rows' values"
         return None
 
-    def summary(self) -> str:
+    def subject(self) -> str:
         return f"describe of {listed(self.columns)}"
 
     def compute(self, rows: Rows, min_rows: int | None) -> Any:
         return summaries.describe(rows, self._wanted(rows), min_rows)
+
+    def with_noise(self, noisy: NoisySummaries) -> Any:
+        return noisy.describe(self._wanted(noisy.rows))
 
     def _wanted(self, rows: Rows) -> Description:
         return Description.of(rows.only(self.columns), self.percentiles)
 
 
 @register
-class Corr(TableAnalysis, frozen=True, kw_only=True):
+class Corr(Summary, frozen=True, kw_only=True):
     name = "corr"
     columns: Names
 
-    def summary(self) -> str:
+    def subject(self) -> str:
         return f"corr of {listed(self.columns)}"
 
     def compute(self, rows: Rows, min_rows: int | None) -> Any:
         return summaries.corr(rows.only(self.columns), min_rows)
 
+    def with_noise(self, noisy: NoisySummaries) -> Any:
+        return noisy.corr(summaries.numeric(noisy.rows.only(self.columns)))
+
 
 @register
-class Crosstab(TableAnalysis, frozen=True, kw_only=True):
+class Crosstab(Summary, frozen=True, kw_only=True):
     name = "crosstab"
     index: str
     columns: str
 
-    def summary(self) -> str:
+    def subject(self) -> str:
         return f"crosstab of {self.index!r} and {self.columns!r}"
 
     def compute(self, rows: Rows, min_rows: int | None) -> Any:
         return summaries.crosstab(rows, self.index, self.columns, min_rows)
 
+    def with_noise(self, noisy: NoisySummaries) -> Any:
+        return noisy.crosstab(self.index, self.columns)
+
 
 @register
-class Histogram(TableAnalysis, frozen=True, kw_only=True):
+class Histogram(Summary, frozen=True, kw_only=True):
     name = "histogram"
     column: str
     edges: Annotated[tuple[int | float, ...], Meta(min_length=2, max_length=MOST_BINS + 1)]
 
-    def why_disclosive(self, schema: Schema, rows: int) -> str | None:
+    def why_unguarded(self, schema: Schema) -> str | None:
         """Two histograms tell the rows between their edges, so those must be from a coarse grid."""
         field, bins = schema[self.column], len(self.edges) - 1
         low, high = _range(field)
@@ -101,11 +149,14 @@ class Histogram(TableAnalysis, frozen=True, kw_only=True):
         )
         return None if fits else why
 
-    def summary(self) -> str:
+    def subject(self) -> str:
         return f"histogram of {self.column!r} in {len(self.edges) - 1} bins"
 
     def compute(self, rows: Rows, min_rows: int | None) -> Any:
         return summaries.histogram(rows, self.column, self._checked_edges(rows), min_rows)
+
+    def with_noise(self, noisy: NoisySummaries) -> Any:
+        return noisy.histogram(self.column, self._checked_edges(noisy.rows))
 
     def _checked_edges(self, rows: Rows) -> list[float]:
         """A row is in one bin at most only if the edges rise."""
@@ -113,7 +164,7 @@ class Histogram(TableAnalysis, frozen=True, kw_only=True):
 
 
 @register
-class GroupBy(TableAnalysis, frozen=True, kw_only=True):
+class GroupBy(Summary, frozen=True, kw_only=True):
     name = "groupby"
     by: Names
     statistic: Statistic
@@ -123,18 +174,22 @@ class GroupBy(TableAnalysis, frozen=True, kw_only=True):
     def op_name(self) -> str:
         return f"groupby.{self.statistic}"
 
-    def why_disclosive(self, schema: Schema, rows: int) -> str | None:
+    def why_unguarded(self, schema: Schema) -> str | None:
         if len(self.by) > _MOST_KEYS:
             return f"small groups are hidden only among those of up to {_MOST_KEYS} columns"
         return None
 
-    def summary(self) -> str:
+    def subject(self) -> str:
         columns = f" of {listed(self.columns)}" * bool(self.columns)
         return f"{self.statistic}{columns} by {listed(self.by)}"
 
     def compute(self, rows: Rows, min_rows: int | None) -> Any:
         groups = Groups(rows, self.by)
         return groups.reveal(self.statistic, groups.names(self.statistic, self.columns), min_rows)
+
+    def with_noise(self, noisy: NoisySummaries) -> Any:
+        groups = Groups(noisy.rows, self.by)
+        return noisy.groupby(groups, self.statistic, groups.names(self.statistic, self.columns))
 
 
 def describe(
@@ -158,7 +213,9 @@ def crosstab(rows: Rows, index: str, columns: str, privacy: Privacy | None, exac
 
 
 def histogram(rows: Rows, name: str, bins: Any, privacy: Privacy | None, exact: bool) -> Any:
-    edges = tuple(e if abs(e) < 2**63 else float(e) for e in summaries.edges_of(rows, name, bins))
+    # The script's own extremes would show in the edges.
+    found = summaries.edges_of(replace(rows, values=None) if privacy else rows, name, bins)
+    edges = tuple(edge if abs(edge) < 2**63 else float(edge) for edge in found)
     analysis = Histogram(min_rows=forms.min_rows_of(rows), column=name, edges=edges)
     return _release(rows, analysis, privacy, exact)
 
@@ -171,8 +228,44 @@ def groupby(
     return _release(groups.rows, analysis, privacy, exact)
 
 
-def _release(rows: Rows, analysis: Any, privacy: Privacy | None, exact: bool) -> Any:
-    return forms.release(rows, analysis, exact, privacy)
+def _release(rows: Rows, analysis: Summary, privacy: Privacy | None, exact: bool) -> Any:
+    def with_noise(privacy: Privacy) -> Any:
+        multiplier = calibrate(privacy).noise_multiplier
+        noisy, whole = (
+            structs.replace(_in_ranges(rows, analysis), noise_multiplier=multiplier),
+            rows,
+        )
+        if rows.values:  # Which values occur must not show, where the schema lists them all.
+            unranged = {
+                n: rows.values.get(n, ()) for n in rows.columns if not Span.of(rows.field(n))
+            }
+            whole = replace(rows, values={name: own for name, own in unranged.items() if own})
+        if rows.filter and rows.origin:  # The analysis then makes the mask again, verifiably.
+            noisy = structs.replace(noisy, where=rows.filter.steps)
+            whole = replace(rows, columns={**rows.filter.columns, **rows.columns}, kept=None)
+        result = run_verified(noisy, whole)
+        result.attrs |= {"epsilon": privacy.epsilon, "delta": privacy.delta}
+        return result
+
+    return forms.release(rows, analysis, exact, privacy, with_noise)
+
+
+def _in_ranges(rows: Rows, analysis: Summary) -> Summary:
+    """Without the columns that need a range and have none, if that leaves any."""
+    if not isinstance(analysis, Describe | Corr | GroupBy):
+        return analysis
+    if isinstance(analysis, GroupBy) and analysis.statistic in ("size", "count"):
+        return analysis
+    names = analysis.columns
+    lacking = [n for n in names if rows.kind(n) != "category" and not Span.of(rows.field(n))]
+    if len(lacking) == len(names):
+        span_of(rows, lacking[0])
+    if lacking:
+        warn_of_data(
+            f"the result leaves out {listed(lacking)}. Noise must cover all that a column could "
+            'be, so the schema must give its "minimum" and "maximum".'
+        )
+    return structs.replace(analysis, columns=tuple(n for n in names if n not in lacking))
 
 
 def _range(field: Field) -> tuple[float, float]:

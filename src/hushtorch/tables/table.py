@@ -13,12 +13,13 @@ from hushtorch.data.encoding import Encoding
 from hushtorch.data.schema import Schema
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.extras import require_extra
-from hushtorch.tables import features
+from hushtorch.tables import features, filters
 from hushtorch.tables.cells import both
 from hushtorch.tables.column import SharedColumn
 from hushtorch.tables.forms import allowed_by_any
 from hushtorch.tables.glm_result import GLMResult
 from hushtorch.tables.groups import SharedGroups
+from hushtorch.tables.mask import filter_of
 from hushtorch.tables.rows import Rows, as_tensor
 from hushtorch.tensors import operands
 from hushtorch.tensors.shared import SharedTensor
@@ -144,7 +145,8 @@ class SharedTable:
             list(operands.encoded_among([mask]))  # It refuses a pointer.
             if isinstance(bits := operands.to_operand(mask), Tensor):
                 bits = arithmetic.encode(bits, EXACT, rows.backend)
-            return self._with(kept=both(rows.kept, logic.as_bit(bits)))
+            kept = both(rows.kept, logic.as_bit(bits))
+            return self._with(kept=kept, filter=filters.narrowed(rows, filter_of(mask)))
 
     def has(self, *names: str) -> Tensor | None:
         """Finds the rows that `where` kept, and that have no gap in these columns.
