@@ -23,6 +23,10 @@ def scaled(features=4, classes=3):
     return nn.Sequential(nn.BatchNorm1d(features), nn.Linear(features, classes))
 
 
+def rescaled(features, classes):
+    return nn.Sequential(fl.Rescale(features), nn.Linear(features, classes))
+
+
 def three_outputs():
     return nn.Linear(4, 3)
 

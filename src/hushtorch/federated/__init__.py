@@ -10,11 +10,12 @@ from hushtorch.federated.aggregation.secure import SecureAggregation
 from hushtorch.federated.algorithms import *
 from hushtorch.federated.algorithms.base import Round
 from hushtorch.federated.clients import *
-from hushtorch.federated.history import Record, Result, Scores
+from hushtorch.federated.history import Record, Result, RunRefused, Scores
 from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.step import Step
 from hushtorch.federated.metrics import plot, write_metrics
 from hushtorch.federated.remote.training import train
+from hushtorch.federated.rescale import Rescale
 from hushtorch.federated.simulator.simulation import simulate
 
 __all__ = [
@@ -42,8 +43,10 @@ __all__ = [
     "Median",
     "PipelinedFedSVRG",
     "Record",
+    "Rescale",
     "Result",
     "Round",
+    "RunRefused",
     "Scaffold",
     "Scores",
     "SecureAggregation",

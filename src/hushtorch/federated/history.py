@@ -6,6 +6,8 @@ from typing import TypeAlias
 import msgspec
 from torch import Tensor, nn
 
+from hushtorch.errors import PrivacyError
+
 ClientId: TypeAlias = str | int
 PERCENTILES = (10, 50, 90)
 
@@ -62,7 +64,7 @@ class Record(msgspec.Struct, kw_only=True):
         dropouts: The clients whose report was lost.
         rejected: The clients whose report had NaN or infinity, or was too large for a secure sum.
         skipped: Why the model stayed as it was, if it did.
-        epsilon: The privacy spent so far.
+        epsilon: The privacy spent so far. With `sy.Privacy`, that of the whole run.
         seconds: How long the round took, without its evaluation.
         costs: Each client's bytes and FLOPs.
         scores: By set: "train", "test", "val" or "held_out". Empty if the round was not scored.
@@ -123,3 +125,16 @@ class Result:
     def __repr__(self) -> str:
         spent = "" if self.epsilon is None else f", epsilon={self.epsilon:.3g}"
         return f"Result({len(self.history)} rounds, scores={self.scores}{spent})"
+
+
+class RunRefused(PrivacyError):
+    """An owner refused a report in the middle of a private run, as when its budget ran out.
+
+    Args:
+        message: The refusal.
+        result: The finished rounds, whose privacy is spent. It stays as the attribute `result`.
+    """
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result

@@ -145,6 +145,8 @@ class ServerRound(Round):
             record.epsilon = server.accountant.epsilon()
         else:
             self._record_clients(record)
+        if privacy := server.settings.row_privacy:
+            record.epsilon = privacy.epsilon
         return RoundResult(record, changed, self._parts_released)
 
     def gather(self, report: Callable[..., Report], **sent: Tensor) -> Report:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hushtorch.accounting import Privacy
 from hushtorch.errors import PrivacyError, UsageError
 from hushtorch.federated.aggregation.privacy import DifferentialPrivacy
 from hushtorch.federated.aggregation.secure import DEFAULT_QUORUM, SecureAggregation
-from hushtorch.federated.algorithms import Algorithm, FedAvg
+from hushtorch.federated.algorithms import ALGORITHMS, Algorithm, FedAvg
 from hushtorch.federated.local.passes import Loss
 from hushtorch.federated.local.trainer import OptimizerFactory
 from hushtorch.ranges import require_between, require_count
@@ -27,6 +28,8 @@ ATTACKS: dict[str, Attack] = {
     "noise": lambda report, seeded: 10 * torch.randn(report.shape, generator=seeded).to(report),
     "nan": lambda report, _: report * torch.nan,
 }
+_STEPS_ONLY = ("FedProx", "FedNova", "Scaffold", "InnerOuter", "DiscountedGradients")
+"""Of the algorithms that change the clients' work, those that use only their steps' gradients."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,17 @@ class RunSettings:
     attack: str | Attack = "flip"
     secure: SecureAggregation | None = None
     privacy: DifferentialPrivacy | None = None
+    row_privacy: Privacy | None = None
+    """The option `privacy`, if it is for one row and not for one client."""
+    rounds: int = 0
+    """It decides the weights only under `row_privacy`, whose noise depends on it."""
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """Takes its fields by name from the arguments of `simulate` or `train`."""
         given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        if isinstance(given["privacy"], Privacy):
+            given["row_privacy"] = Privacy(*map(float, astuple(given.pop("privacy"))))
         defaults: dict[str, Any] = {"algorithm": FedAvg(), "loss": functional.cross_entropy}
         return cls(**given | {name: each for name, each in defaults.items() if given[name] is None})
 
@@ -66,7 +75,7 @@ class RunSettings:
         kinds = [
             ("algorithm", Algorithm, "fl.FedAvg()"),
             ("secure", SecureAggregation | None, 'fl.SecureAggregation("a", "b")'),
-            ("privacy", DifferentialPrivacy | None, "fl.DifferentialPrivacy(clip=1.0)"),
+            ("privacy", DifferentialPrivacy | None, "sy.Privacy(3) or fl.DifferentialPrivacy()"),
         ]
         for name, kind, example in kinds:
             if not isinstance(value := getattr(self, name), kind):
@@ -121,10 +130,12 @@ class RunSettings:
     def sets_to_score(self, wanted: Sequence[str] | None, present: Sequence[str]) -> list[str]:
         if wanted is None:
             # A pooled score on "train" and the next round's loss may differ by a single client.
-            unasked = ["val", "train"] if self.hides_clients else ["val"]
+            unasked = ["val", "train"] if self.hides_clients or self.row_privacy else ["val"]
             return [name for name in present if name not in unasked]
         if isinstance(wanted, str) or not {*wanted} <= {*present}:
             raise UsageError(f"eval_sets must list some of {[*present]}, not {wanted!r}")
+        if self.row_privacy and "train" in wanted:
+            raise PrivacyError("scores on the training samples have no noise: score another set")
         if self.privacy and "train" in wanted:
             raise PrivacyError(
                 "scores on the training samples would leave the clients with no noise. Score "
@@ -135,10 +146,15 @@ class RunSettings:
     def described(self) -> dict[str, str]:
         """Each field as text that is the same in every process. A function is only its name."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
+        rounds, row_privacy = values.pop("rounds"), values.pop("row_privacy")
+        if row_privacy:
+            values["privacy"] = row_privacy, f"over {rounds} rounds"
         texts = {name: getattr(each, "__name__", repr(each)) for name, each in values.items()}
         return {name: re.sub(r" at 0x\w+", "", text) for name, text in texts.items()}
 
     def _require_private(self) -> None:
+        if self.row_privacy:
+            require_only_steps(self.algorithm, self.optimizer)
         if self.algorithm.overrides("aggregate"):
             self.require_seeing_clients("each client's own update")
         if self.privacy and self.algorithm.overrides("personalise"):
@@ -151,3 +167,18 @@ class RunSettings:
                 "a round that misses its quorum would show how many clients were sampled, which "
                 "differential privacy must hide. Leave the quorum out: the noise protects any sum."
             )
+
+
+def require_only_steps(algorithm: Algorithm, optimizer: object) -> None:
+    """Refuses what DP-SGD does not cover: any use of the rows but one gradient for each step."""
+    covered = [each for each in ALGORITHMS.values() if each.__name__ in _STEPS_ONLY]
+    for part in algorithm._components:
+        hooks = "choose", "exchange", "local_update", "personalise"
+        if any(map(part.overrides, hooks)) and type(part) not in covered:
+            raise PrivacyError(
+                f"{part!r} may use the rows outside the noisy steps that epsilon counts, as for a "
+                f"full gradient or a loss. Use FedAvg, {', '.join(_STEPS_ONLY)} or a server "
+                "optimizer. FedAvg with no batch size takes one step on all the rows."
+            )
+    if getattr(optimizer, "func", optimizer) is torch.optim.LBFGS:
+        raise PrivacyError("LBFGS needs losses and more gradients than epsilon counts: use another")

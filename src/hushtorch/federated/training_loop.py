@@ -63,8 +63,7 @@ class RoundLoop:
             if self.on_round:
                 self.on_round(records[number])
         _warn_of_skipped(records[1:])
-        trained = server.flat.module_with(server.model)
-        return Result(trained, records[1:], records[0], server.is_batched, server.state)
+        return result_of(server)
 
     def _open_checkpoint(self, server: ServerState) -> RunCheckpoint | None:
         if (path := self.checkpoint) is None:
@@ -88,6 +87,11 @@ class RoundLoop:
         if last > self.rounds:
             raise UsageError(f"{path} is already at round {last}, past the {self.rounds} asked for")
         return checkpoint
+
+
+def result_of(server: ServerState) -> Result:
+    trained, records = server.flat.module_with(server.model), server.records
+    return Result(trained, records[1:], records[0], server.is_batched, server.state)
 
 
 def why_untrained(history: Sequence[Record]) -> str | None:

@@ -10,7 +10,12 @@ from hushtorch import federated as fl
 from hushtorch.cli.federate.console import console_output, print_model, round_progress
 from hushtorch.cli.federate.hosted import train_hosted
 from hushtorch.cli.federate.models import build_model, try_model
-from hushtorch.cli.federate.settings import check_outputs, data_settings, training_settings
+from hushtorch.cli.federate.settings import (
+    check_outputs,
+    data_settings,
+    is_protected,
+    training_settings,
+)
 from hushtorch.cli.federate.sources import load_clients
 from hushtorch.cli.options import LABEL_HINT
 from hushtorch.cli.printing import print_line, print_written
@@ -33,8 +38,9 @@ def run(options: Namespace) -> None:
         if is_first_process:
             check_outputs(options)
         clients: Mapping[Any, Any] = {}
+        refusal = None
         if options.cluster:
-            result, encoding = train_hosted(options, settings)
+            result, encoding, refusal = train_hosted(options, settings)
         else:
             result, clients = _simulate(options, settings)
             encoding = _savable(options, clients.encoding)
@@ -42,6 +48,8 @@ def run(options: Namespace) -> None:
             raise DataError(f"{reason} No weights, metrics or plot were written.")
         if is_first_process or options.cluster:
             _write_files(options, result, clients, encoding)
+        if refusal:
+            raise refusal
 
 
 def _simulate(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, fl.Clients]:
@@ -64,9 +72,8 @@ def _simulate(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, 
 
 def _savable(options: Namespace, encoding: Encoding | None) -> Encoding | None:
     """An inferred one has the columns' exact means, so a private run omits it where it can."""
-    is_private = options.dp or options.secure is not None
     is_needless = encoding and encoding.is_inferred and encoding.is_plain
-    return None if is_private and is_needless else encoding
+    return None if is_protected(options) and is_needless else encoding
 
 
 def _write_files(

@@ -77,9 +77,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     text = "secure aggregation, among these aggregators (default: a,b, or a cluster's holders)"
     add.option("secure", str, "A,B,...", text, nargs="?", const="")
     add.option("quorum", int, "N", "the fewest clients whose sum is revealed, or that make a round")
+    add.option("epsilon", float, "F", "differential privacy for each row, at this cost in all")
     add.switch("dp", "client-level differential privacy")
-    add.option("clip", float, "F", "the largest norm of an update (default: 1)")
-    add.option("noise-multiplier", float, "F", "the noise, as a multiple of that (default: 1)")
+    add.option("clip", float, "F", "the largest norm of a row's gradient or an update (default: 1)")
+    add.option("noise-multiplier", float, "F", "--dp's noise, as a multiple of that (default: 1)")
     add.option("delta", float, "F", "the delta at which epsilon is given (default: 1e-5)")
     add.option("weight-cap", int, "N", "the samples at which a weight stops growing (default: 1)")
     add.option("bounds", str, "NAME=F,...", "the norms of what else leaves a client, as in loss=5")

@@ -27,9 +27,12 @@ _FOR_FILES = ("data", "dataset", "split", "hold_out", "use_val_set", "time", *EV
 _FOR_SIMULATION = ("stragglers", "dropouts", "corrupted", "dp", "eval_clients", "no_batching")
 
 
-def train_hosted(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, Encoding | None]:
-    """Also gives the encoding of the owners' table, if they wrote a schema."""
+def train_hosted(
+    options: Namespace, settings: dict[str, Any]
+) -> tuple[fl.Result, Encoding | None, fl.RunRefused | None]:
+    """Also gives the encoding of the owners' schema, and the refusal that cut the run short."""
     _check(options)
+    refusal = None
     settings = {k: v for k, v in settings.items() if k not in (*_FOR_SIMULATION, "batched")}
     settings |= given(options, "clients_per_round", "model_name", "deadline", "quorum")
     settings |= {"data": options.hosted} | schedule(options)
@@ -62,15 +65,23 @@ def train_hosted(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Resul
         print_line("Training", plan)
         progress = round_progress(settings["rounds"], names_absent=True)
         with progress as on_round, reporting("the run failed"):
-            result = fl.train(model, cluster, **settings, on_round=on_round)
+            try:
+                result = fl.train(model, cluster, **settings, on_round=on_round)
+            except fl.RunRefused as error:
+                result, refusal = error.result, error
     if not (first.has_own_schema and first.schema):
-        return result, None
-    return result, replace(encoding_of(first.schema, first.label, *first.key), label=first.label)
+        return result, None, refusal
+    encoding = encoding_of(first.schema, first.label, *first.key)
+    return result, replace(encoding, label=first.label), refusal
 
 
 def _check(options: Namespace) -> None:
     if not options.hosted:
         raise UsageError("--cluster needs --hosted, the name or a tag of the owners' data set")
+    if options.dp:
+        raise UsageError(
+            "--dp does not go with --cluster: it simulates. To protect rows, use --epsilon"
+        )
     if options.device:
         raise UsageError("--device does not go with --cluster: each worker's config names its own")
     for name in (*_FOR_FILES, *_FOR_SIMULATION):

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from hushtorch import federated as fl
 from hushtorch import zoo
+from hushtorch.accounting import Privacy
 from hushtorch.cli.federate import specs
 from hushtorch.cli.options import (
     class_weight,
@@ -34,8 +35,9 @@ from hushtorch.zoo.weights import require_weights_suffix
 _PRIVACY = ("clip", "noise_multiplier", "delta", "weight_cap", "bounds")
 _NEEDS = {"resume": "checkpoint", "attack": "corrupted"}
 _NEEDS |= dict.fromkeys(("hosted", "model_name", "deadline"), "cluster")
-_NEEDS |= dict.fromkeys(_PRIVACY, "dp")
+_NEEDS |= dict.fromkeys(("noise_multiplier", "weight_cap", "bounds"), "dp")
 _CONFLICTS = [("minibatch", "num_epochs"), ("use_val_set", "eval_sets"), ("class_weight", "loss")]
+_CONFLICTS += [("epsilon", "dp")]
 _ROUNDS, _EVALUATIONS, _COHORT = 100, 10, 10
 # LEAF's -t: the rounds, and the rounds between evaluations. Each round has two clients.
 _IMAGE_TIMES = {"small": (30, 10), "medium": (100, 10), "large": (400, 20)}
@@ -77,7 +79,14 @@ def training_settings(options: Namespace) -> dict[str, Any]:
             if not all(isinstance(each, int | float) for each in privacy["bounds"].values()):
                 raise UsageError(f"--bounds takes numbers, as in loss=5, not {options.bounds!r}")
         settings["privacy"] = fl.DifferentialPrivacy(**privacy)
+    elif options.epsilon is not None:
+        settings["privacy"] = Privacy(**given(options, "epsilon", "delta", "clip"))
     return settings
+
+
+def is_protected(options: Namespace) -> bool:
+    """Whether the run must keep statistics of the clients' samples to itself."""
+    return bool(options.dp or options.epsilon or options.secure is not None)
 
 
 def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
@@ -90,7 +99,7 @@ def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
     if options.use_val_set:
         if clients.val is None:
             raise UsageError(f"--use-val-set needs a val folder, and {options.data} has none")
-        sets = ["val"] if options.dp or options.secure is not None else ["train", "val"]
+        sets = ["val"] if is_protected(options) else ["train", "val"]
         settings["eval_sets"] = [*sets, "held_out"] if clients.held_out else sets
     if clients.dataset == "reddit":
         settings |= {"loss": zoo.reddit_loss, "accuracy": zoo.reddit_accuracy}
@@ -112,7 +121,7 @@ def task_settings(
         raise UsageError("--class-weight is for labels that are classes")
     weights = class_weight(options.class_weight)
     if isinstance(weights, str):
-        if class_sizes is None or options.dp or options.secure is not None:
+        if class_sizes is None or is_protected(options):
             raise UsageError(
                 "--class-weight balanced would count the clients' labels, which are private: "
                 "give the weights, as in 1,5"
@@ -174,6 +183,10 @@ def _check(options: Namespace) -> None:
     for name, value in given(options, *_NEEDS).items():
         if value is not False and not getattr(options, _NEEDS[name]):
             raise UsageError(f"{flag(name)} needs {flag(_NEEDS[name])}")
+    for name in given(options, "clip", "delta"):
+        if not options.dp and options.epsilon is None:
+            raise UsageError(f"{flag(name)} needs --dp or --epsilon")
+    require_positive(**given(options, "epsilon"))
     if options.quorum is not None and options.secure is None and not options.cluster:
         raise UsageError("--quorum needs --secure")
     for first, second in _CONFLICTS:

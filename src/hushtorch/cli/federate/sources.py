@@ -37,7 +37,8 @@ def load_clients(options: Namespace) -> Clients:
     if options.hold_out:
         clients = clients.hold_out(options.hold_out, options.seed)
     is_scored = options.eval_every != 0 and (clients.test or clients.val or clients.held_out)
-    if options.dp and is_scored and options.data not in data.NAMES and load is not _synthetic:
+    is_noisy = options.dp or options.epsilon
+    if is_noisy and is_scored and options.data not in data.NAMES and load is not _synthetic:
         note("Epsilon covers only the training samples. Scores on the other samples are exact.")
     return clients
 

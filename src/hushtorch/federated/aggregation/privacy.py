@@ -28,7 +28,7 @@ from hushtorch.federated.processes import ProcessGroup
 from hushtorch.ranges import require_between
 from hushtorch.ring.prg import PRG, new_key
 
-_GRID = 2.0**30
+GRID = 2.0**30
 """How many steps of the grid make up a part's clipping bound."""
 
 
@@ -91,6 +91,18 @@ def secret_normal(count: int) -> Tensor:
     return torch.sqrt(-2 * radius.log()) * torch.cos(2 * math.pi * turn)
 
 
+def on_grid(rows: Tensor, bound: float, weight: Tensor | int = 1) -> Tensor:
+    """Clips each row to the bound, and gives it as integers, of which `GRID` make the bound."""
+    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
+    # Clip to just under the bound, in case the norm was rounded down.
+    factor: Tensor = weight * (GRID - 1) / norms.clamp(min=bound)
+    return (rows * factor).long()
+
+
+def grid_noise(count: int, noise_multiplier: float) -> Tensor:
+    return (secret_normal(count) * (noise_multiplier * GRID)).round().long()
+
+
 class PrivateMean(Accumulator):
     """The noisy sum of the clipped reports, divided by the expected number of clients."""
 
@@ -111,12 +123,9 @@ class PrivateMean(Accumulator):
         weights = (sizes.double() / self._settings.weight_cap).clamp(max=1)[:, None]
         clipped = []
         for name, part in parts.items():
-            norms = torch.linalg.vector_norm(part, dim=1, keepdim=True, dtype=torch.float64)
             # A scalar, such as the loss, is not scaled down by the client's weight.
             weight = weights if part.shape[1] > 1 else 1
-            # Clip to just under the bound, in case the norm was rounded down.
-            factor = weight * (_GRID - 1) / norms.clamp(min=self._settings.bound(name))
-            clipped.append((part * factor).long())
+            clipped.append(on_grid(part, self._settings.bound(name), weight))
         rows = torch.cat(clipped, 1)
         if self._secure:
             self._secure.add(slots, rows, RowRing(rows.shape[1]))
@@ -125,8 +134,7 @@ class PrivateMean(Accumulator):
 
     def close(self) -> Aggregate:
         def noise() -> Tensor:
-            spread = self._settings.noise_multiplier * _GRID
-            return (secret_normal(sum(self._lengths.values())) * spread).round().long()
+            return grid_noise(sum(self._lengths.values()), self._settings.noise_multiplier)
 
         if self._secure:
             total = self._secure.total(noise)
@@ -134,7 +142,7 @@ class PrivateMean(Accumulator):
             total = self._processes.all_reduce(self._sum + noise() * (self._processes.rank == 0))
         sums = zip(self._lengths, total.double().split([*self._lengths.values()]), strict=True)
         bound = self._settings.bound
-        means = {name: each * (bound(name) / _GRID / self._divisor) for name, each in sums}
+        means = {name: each * (bound(name) / GRID / self._divisor) for name, each in sums}
         return Aggregate(means, None, None)
 
 

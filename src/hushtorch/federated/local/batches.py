@@ -23,14 +23,23 @@ class Batching:
     minibatch: float | None
     smallest: int
     """The fewest samples that the model can train on. A shorter last batch joins the one before."""
+    group: int = 1
+    """Batches are made of fixed groups of at least this many samples. It is for a lone client."""
 
     def epoch(self, count: int) -> tuple[int, int, int]:
-        """For `count` samples: the number of batches, their size, and the size of the last."""
+        """For `count` samples: the number of batches, their size in groups, and the last one's."""
+        count, smallest = count // self.group, -(-self.smallest // self.group)
         if self.minibatch is not None:
-            return 1, (size := max(self.smallest, int(self.minibatch * count))), size
-        size = min(self.batch_size or count, count)
+            return 1, (size := max(smallest, int(self.minibatch * count))), size
+        size = min(max(1, round(self.batch_size / self.group)), count) if self.batch_size else count
         whole, rest = divmod(count, size)
-        return (whole, size, size + rest) if rest < self.smallest else (whole + 1, size, rest)
+        return (whole, size, size + rest) if rest < smallest else (whole + 1, size, rest)
+
+    def sampling_rate(self, count: int) -> float:
+        """Each sample's chance to be in a batch, if the batches are Poisson samples."""
+        if self.minibatch is None:
+            return 1 / self.epoch(count)[0]
+        return self.minibatch if self.group == 1 else self.epoch(count)[1] / (count // self.group)
 
     def steps(self, count: int, work: float | None) -> int:
         """A straggler's `work` is from 0 to 1: it stops after an earlier epoch, or mid-epoch."""
@@ -64,7 +73,7 @@ class Schedule:
         per_epoch, size, last_size = np.array([*map(batching.epoch, counts)])[client].T
         epoch, batch = np.divmod(taken, per_epoch)
         sizes = size + (last_size - size) * (batch == per_epoch - 1)
-        orders, starts = _shuffled(np.array(counts), seeds, client, epoch)
+        orders, starts = _shuffled(np.array(counts) // batching.group, seeds, client, epoch)
 
         self.sizes = np.zeros((self.steps, len(counts)), np.int64)
         """[steps, clients]. 0 where a client has finished."""
@@ -73,6 +82,9 @@ class Schedule:
         samples = np.zeros((*self.sizes.shape, len(within)), np.int64)
         indices = (starts + batch * size)[:, None] + within * (within < sizes[:, None])
         samples[step, client] = orders[indices]
+        if batching.group > 1:
+            (count,) = counts
+            self.sizes, samples = _members(self.sizes, samples, count // batching.group, count)
         self.samples = torch.from_numpy(samples)
         """[steps, clients, width]. A short batch is padded with its own first sample."""
 
@@ -95,6 +107,15 @@ class Schedule:
                 if sizes[start]:
                     yield slice(start, client), sizes[start:client]
                 start, low, high = client, size, size
+
+
+def _members(sizes: Numbers, chosen: Numbers, groups: int, count: int) -> tuple[Numbers, Numbers]:
+    """From batches of groups to batches of samples. Sample i is in the group i % groups."""
+    members = chosen[..., None] + np.arange(0, count, groups)
+    is_real = (members < count) & (np.arange(chosen.shape[-1]) < sizes[..., None])[..., None]
+    members, is_real = members.reshape(*sizes.shape, -1), is_real.reshape(*sizes.shape, -1)
+    members = np.where(is_real, members, members[..., :1])
+    return is_real.sum(-1), np.take_along_axis(members, (~is_real).argsort(kind="stable"), -1)
 
 
 def _shuffled(

@@ -46,6 +46,11 @@ class ModelReplicas:
             batches.append((clients, Batch(x, y, sizes, (seeds[clients] + step).tolist())))
         return batches
 
+    def gradient(self, clients: slice, batch: Batch) -> Gradient:
+        """The gradient of a local step."""
+        buffers = [each[clients] for each in self.buffers]
+        return self.trainer.objective.gradient(self.rows(clients), buffers, batch)
+
     def pass_at(
         self, weights: Tensor, clients: slice, batch: Batch, moves_buffers: bool = False
     ) -> Gradient:
@@ -76,11 +81,7 @@ class Step:
         self.rows = slice(0, batches[-1][0].stop)
         """The rows of the unfinished clients, in any of the cohort's tensors."""
         self._replicas, self._batches, self._model = replicas, batches, replicas.trainer.model
-        self._passes: list[tuple[slice, Gradient]] = []
-        objective = replicas.trainer.objective
-        for clients, batch in batches:
-            views, buffers = replicas.rows(clients), [each[clients] for each in replicas.buffers]
-            self._passes.append((clients, objective.gradient(views, buffers, batch)))
+        self._passes = [(clients, replicas.gradient(clients, batch)) for clients, batch in batches]
 
     @functools.cached_property
     def weights(self) -> Tensor:

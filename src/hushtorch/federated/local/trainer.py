@@ -102,7 +102,7 @@ class Trainer:
                 _give_shapes(model, self.x)
             self.model = FlatModel(model)
             self.objective = ModelWithLoss(self.model, loss)
-            output = self._forward(self.x)
+            output = self.forward(self.x)
             is_classifier = loss is functional.cross_entropy and not y.is_floating_point()
             self.classes = output.shape[1] if is_classifier else None
             self._kinds: set[object] = set()
@@ -137,13 +137,13 @@ class Trainer:
         if (kind := kind_of(x, y)) not in self._kinds:
             twice = [0, 0]
             with _naming_client(client, x, y):
-                self.loss(self._forward(x[twice].to(self._device)), y[twice].to(self._device))
+                self.loss(self.forward(x[twice].to(self._device)), y[twice].to(self._device))
             self._kinds.add(kind)
 
     @functools.cached_property
     def flops(self) -> int:
         """The FLOPs of a forward pass on one sample."""
-        return count_flops(lambda: self._forward(self.x[:2])) // 2
+        return count_flops(lambda: self.forward(self.x[:2])) // 2
 
     def _try_clients(self, count: int, samples: int = 3) -> Snapshot:
         """One pass for `count` equal clients. Returns the last one's gradient and buffers."""
@@ -210,7 +210,7 @@ class Trainer:
         """Whether the loss draws random numbers. One that vmap can run does not."""
         if self.objective.is_vmapped:
             return False
-        output = self._forward(self.x)
+        output = self.forward(self.x)
         before = generator_states(self._device)
         self.loss(output, self.y)
         return any(map(_differ, before, generator_states(self._device)))
@@ -246,7 +246,7 @@ class Trainer:
         x = self.x.clone()
         x[2] = x[2].flip(-1) * 2 + 1 if x.is_floating_point() else x[2].flip(-1)
         drawn = generator_states(self._device)
-        few, more = self._forward(x[:2]), self._forward(x)
+        few, more = self.forward(x[:2]), self.forward(x)
         if any(map(_differ, drawn, generator_states(self._device))) or not isinstance(few, Tensor):
             return False
         is_by_row = few.shape == (2, *more.shape[1:]) and more.shape[:1] == (3,)
@@ -254,12 +254,13 @@ class Trainer:
 
     def _takes_one_sample(self) -> bool:
         try:
-            self._forward(self.x[:1])
+            self.forward(self.x[:1])
         except ValueError:  # Batch norm has no variance then.
             return False
         return True
 
-    def _forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Any:
+        """A trial pass, at the first weights."""
         start = self.model.start()
         self.model.set_training(True)
         with torch.no_grad(), without_tf32(self._device):

@@ -27,6 +27,7 @@ from hushtorch.runtime.coordinator.rpc import Replies, RpcClient
 from hushtorch.runtime.coordinator.trace import refuse_while_tracing
 from hushtorch.runtime.transport.base import unexpected
 from hushtorch.runtime.transport.messages import WorkerId
+from hushtorch.wording import all_of
 
 DEFAULT_DEADLINE = 600.0
 _PROPERTIES_SECONDS = 60  # An owner first reads its files and builds the model.
@@ -85,9 +86,12 @@ class Dispatcher:
         """The link that carried the frozen parameters to each owner. A new link needs them too."""
         self._deadline, self._next_dial = deadline and float(deadline), 0.0
 
-    def find_owners(self, setup: wire.RunSetup | None = None) -> dict[WorkerId, wire.Names]:
+    def find_owners(
+        self, setup: wire.RunSetup | None = None, is_resumed: bool = False
+    ) -> dict[WorkerId, wire.Names]:
         """Fills `owners`, and returns their names. Given a `setup`, each prepares its model."""
-        request, cluster = wire.PropertiesRequest(self.data, setup, self.names), self.cluster
+        request = wire.PropertiesRequest(self.data, setup, self.names, is_resumed)
+        cluster = self.cluster
         requests = dict.fromkeys(self.workers, (request, ()))
         seconds = self._deadline and max(self._deadline, _PROPERTIES_SECONDS)
         with self.rpc.network.lock:
@@ -111,6 +115,20 @@ class Dispatcher:
         if any(each.has_own_schema for each in present.values()):
             require_same_schema({str(o): each.schema for o, each in present.items() if each.schema})
         return {owner: each.names for owner, each in present.items()}
+
+    @property
+    def budgets(self) -> dict[WorkerId, float]:
+        """The whole epsilon of each owner that has a privacy budget."""
+        return {owner: each.budget for owner, each in self.owners.items() if each and each.budget}
+
+    def warn_of_no_noise(self, what: str) -> None:
+        if self.budgets:
+            warnings.warn(
+                f"{what} has no noise, so the privacy budget of {all_of([*self.budgets])} does not "
+                "cover it. It waits for `hushtorch approve`.",
+                DataWarning,
+                stacklevel=3,
+            )
 
     def configure_sums(
         self, per_round: int, secure: SecureAggregation | None, quorum: int | None

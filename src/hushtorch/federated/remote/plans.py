@@ -55,6 +55,7 @@ def aggregate(
     dispatcher.configure_sums(len(found), SecureAggregation(*aggregators), needed)
     for error in dispatcher.rpc.why_gone(dispatcher.aggregators).values():
         raise error
+    dispatcher.warn_of_no_noise(f"the sum of {plan!r}")
     result, results = dispatcher.run_job([*found], 0, wire.PlanJob(plan)), {}
     if result.sums is None or result.spec is None:
         kind = WorkerError if result.replies.gone or result.replies.late else PrivacyError

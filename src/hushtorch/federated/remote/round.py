@@ -86,7 +86,8 @@ class RemoteRound(ServerRound):
         if self._last.clients == len(ids):
             server.samples = samples
         if server.samples is None:
-            result = server.dispatcher.run_job(ids, self.number, wire.CountJob())
+            job = wire.CountJob(is_private=bool(server.setup.privacy))
+            result = server.dispatcher.run_job(ids, self.number, job)
             counts = (result.replies.given[owner].body.samples for owner in result.reports)
             total = result.sums.samples if result.sums else sum(counts)
             if len(result.counted) < len(ids):  # Assume that absent owners are of average size.

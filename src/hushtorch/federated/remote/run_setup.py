@@ -17,7 +17,7 @@ from hushtorch.federated.algorithms import ALGORITHMS, Algorithm
 from hushtorch.federated.local.flat import FlatModel, bytes_of, named_tensors
 from hushtorch.federated.local.scoring import Accuracy
 from hushtorch.federated.losses import weighted_cross_entropy
-from hushtorch.federated.remote.wire import Code, PartSpec, RunSetup, Setting
+from hushtorch.federated.remote.wire import Code, PartSpec, PrivateRun, RunSetup, Setting
 from hushtorch.federated.settings import RunSettings
 
 BUILT_IN_ALGORITHMS = {each.__name__: each for each in [*ALGORITHMS.values(), Algorithm]}
@@ -38,7 +38,7 @@ OPTIMIZERS = {
 def setup_of(
     flat: FlatModel, name: str | None, settings: RunSettings, accuracy: Accuracy | None
 ) -> RunSetup:
-    model, optimizer = flat.template, settings.optimizer
+    model, optimizer, privacy = flat.template, settings.optimizer, settings.row_privacy
     return RunSetup(
         model=name,
         layers=layers_of(model),
@@ -53,6 +53,7 @@ def setup_of(
         batch_size=None if settings.batch_size is None else int(settings.batch_size),
         minibatch=None if settings.minibatch is None else float(settings.minibatch),
         seed=int(settings.seed),
+        privacy=PrivateRun(privacy, max(1, int(settings.rounds))) if privacy else None,
     )
 
 

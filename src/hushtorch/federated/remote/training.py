@@ -3,15 +3,18 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from hushtorch.errors import DataWarning, UsageError
+from hushtorch.accounting import Privacy
+from hushtorch.errors import DataWarning, PrivacyError, UsageError
 from hushtorch.federated.aggregation.secure import SecureAggregation
 from hushtorch.federated.algorithms import Algorithm
-from hushtorch.federated.history import Record, Result
+from hushtorch.federated.history import Record, Result, RunRefused
+from hushtorch.federated.local.dp_sgd import require_no_batch_norm
 from hushtorch.federated.local.flat import FlatModel
 from hushtorch.federated.local.passes import Loss
 from hushtorch.federated.local.scoring import Accuracy
@@ -20,11 +23,13 @@ from hushtorch.federated.remote.dispatcher import DEFAULT_DEADLINE, Dispatcher
 from hushtorch.federated.remote.matching import common_names
 from hushtorch.federated.remote.round import RemoteRound, RemoteServer
 from hushtorch.federated.remote.run_setup import setup_of
+from hushtorch.federated.remote.wire import Names
+from hushtorch.federated.rescale import set_ranges, warn_of_raw_units
 from hushtorch.federated.settings import RunSettings
-from hushtorch.federated.training_loop import RoundLoop, require_plain
+from hushtorch.federated.training_loop import RoundLoop, require_plain, result_of
 from hushtorch.runtime.coordinator.directory import Party, WorkerPool
 from hushtorch.runtime.transport.messages import WorkerId
-from hushtorch.wording import all_of
+from hushtorch.wording import all_of, counted
 
 
 def train(
@@ -49,7 +54,7 @@ def train(
     accuracy: Accuracy | None = None,
     seed: int = 0,
     secure: SecureAggregation | None = None,
-    privacy: object = None,
+    privacy: Privacy | None = None,
     eval_every: int | None = None,
     eval_sets: Sequence[str] | None = None,
     checkpoint: str | Path | None = None,
@@ -77,11 +82,12 @@ def train(
         optimizer: As in `simulate`. Only its name and plain settings go to the owners.
         loss: Likewise.
         accuracy: Likewise.
-        seed: As in `simulate`.
+        seed: As in `simulate`. An owner with `min_rows` shuffles by a secret of its own.
         secure: As in `simulate`. The aggregators are workers.
-        privacy: Must be None, as the coordinator sees who was sampled.
+        privacy: Has each owner train with DP-SGD, at this cost to one row for the whole run.
         eval_every: As in `simulate`.
-        eval_sets: As in `simulate`. Owners have only "train" and "test".
+        eval_sets: As in `simulate`. Owners have only "train" and "test". By default none is scored
+            in a private run on data with a privacy budget, as scores need approval.
         checkpoint: As in `simulate`.
         resume: As in `simulate`.
         on_round: As in `simulate`.
@@ -93,12 +99,14 @@ def train(
         UsageError: If an option is invalid, no worker hosts `data`, or an owner's model differs.
         DataError: If the owners' columns or classes cannot be matched.
         PrivacyError: If an owner's policy refuses the run.
+        RunRefused: If it does so in the middle of a private run. The error has the finished rounds.
         WorkerError: If an aggregator is lost, or too few owners are left for the quorum.
     """
-    if privacy is not None:
+    if not isinstance(privacy, Privacy | None):
         raise UsageError(
-            "differential privacy is for fl.simulate alone. Over workers the coordinator sees who "
-            "was sampled, so the simulator's epsilon would not hold."
+            "pass privacy=sy.Privacy(epsilon=...), which protects each row. Differential privacy "
+            "for a client is for fl.simulate alone: over workers the coordinator sees who was "
+            "sampled, so the simulator's epsilon would not hold."
         )
     require_plain(model, "train")
     if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -111,9 +119,17 @@ def train(
     with torch.inference_mode(False), torch.no_grad():
         own = copy.deepcopy(model).cpu()
         own.zero_grad()
-        setup = setup_of(flat := FlatModel(own), model_name, settings, accuracy)
         dispatcher.names = names = common_names(dispatcher.find_owners(), columns, classes)
-        dispatcher.find_owners(setup)  # This time each owner checks the model against its own.
+        schema = next((e.schema for e in dispatcher.owners.values() if e and e.schema), None)
+        set_ranges(own, names.columns, fields := schema.fields if schema else ())
+        if privacy:
+            require_no_batch_norm(own)
+            warn_of_raw_units(own, names.columns, fields)
+        else:
+            _require_approvers(dispatcher, bool(secure))
+        setup = setup_of(flat := FlatModel(own), model_name, settings, accuracy)
+        # This time each owner checks the model against its own, and the run against its limits.
+        dispatcher.find_owners(setup, bool(resume and checkpoint and Path(checkpoint).exists()))
         server = RemoteServer(settings, flat, dispatcher, setup)
         dispatcher.configure_sums(server.population.per_round, secure, quorum)
         if server.population.per_round < (needed := settings.algorithm.fewest_clients):
@@ -121,10 +137,38 @@ def train(
         has_test = any(each and each.has_test for each in dispatcher.owners.values())
         present = ["train", "test"] if has_test else ["train"]
         server.eval_sets = settings.sets_to_score(eval_sets, present)
-        result = loop.run(server, RemoteRound)
+        if privacy and dispatcher.budgets and eval_sets is None:
+            server.eval_sets = []
+        elif privacy and server.eval_sets and eval_every != 0:
+            dispatcher.warn_of_no_noise("a score")
+        try:
+            result = loop.run(server, RemoteRound)
+        except PrivacyError as error:
+            if not (privacy and (finished := len(server.records[1:]))):
+                raise
+            message = f"the run stopped after {finished} of {counted(rounds, 'round')}: {error}"
+            raise RunRefused(message, _named(result_of(server), names)) from None
     _warn_of_left_out(result.history, dispatcher.owners)
-    result.columns, result.classes = names.columns or None, names.classes or None
-    return result
+    return _named(result, names)
+
+
+def _named(result: Result, names: Names) -> Result:
+    return replace(result, columns=names.columns or None, classes=names.classes or None)
+
+
+def _require_approvers(dispatcher: Dispatcher, is_secure: bool) -> None:
+    """For a run with no noise. An owner who lets sums leave unasked does not expect requests."""
+    if not (budgets := dispatcher.budgets):
+        return
+    message = (
+        f"{all_of([*budgets])} keep{'s' * (len(budgets) == 1)} a privacy budget for "
+        f"{dispatcher.data!r}, and this run has no noise. Pass privacy=sy.Privacy(epsilon=...) "
+        f"(--epsilon on the command), with an epsilon of at most {min(budgets.values()):g}."
+    )
+    owners = [each for owner, each in dispatcher.owners.items() if each and owner in budgets]
+    if is_secure and any(each.policy == "aggregate" for each in owners):
+        raise PrivacyError(message)
+    warnings.warn(message, DataWarning, stacklevel=3)
 
 
 def _warn_of_left_out(history: Sequence[Record], owners: Iterable[WorkerId]) -> None:

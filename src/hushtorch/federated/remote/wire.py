@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 from torch import Tensor
 
+from hushtorch.accounting import Privacy
 from hushtorch.data.schema import Schema
 from hushtorch.federated.aggregation.rows import RowFormat
 from hushtorch.runtime.aten.specs import DTYPE_NAMES
@@ -68,7 +69,14 @@ class Code(_Body, frozen=True, tag="Code"):
     settings: dict[str, Setting] = {}
 
 
-class RunSetup(_Body, frozen=True, tag="Setup"):
+class PrivateRun(_Body, frozen=True, tag="Private"):
+    """Asks for DP-SGD. Each owner sets its own noise, so that the rounds cost the target."""
+
+    target: Privacy
+    rounds: Annotated[int, Meta(ge=1, le=10**7)]
+
+
+class RunSetup(_Body, frozen=True, omit_defaults=True, tag="Setup"):
     """What stays the same through a run."""
 
     model: Name | None
@@ -86,6 +94,8 @@ class RunSetup(_Body, frozen=True, tag="Setup"):
     batch_size: Positive | None
     minibatch: Annotated[float, Meta(gt=0, le=1)] | None
     seed: Count
+    privacy: PrivateRun | None = None
+    """One more field would change how msgpack starts this map, and so the stored digests."""
 
 
 class Names(_Body, frozen=True, array_like=True, tag="Names"):
@@ -99,6 +109,8 @@ class PropertiesRequest(_Body, frozen=True, tag="Enquiry"):
     data: Name
     setup: RunSetup | None
     names: Names = Names()
+    is_resumed: bool = False
+    """If not, an owner refuses a private run that its budget could not finish."""
 
 
 class Properties(_Body, frozen=True, tag="Offer"):
@@ -113,6 +125,8 @@ class Properties(_Body, frozen=True, tag="Offer"):
     schema: Schema | None = None
     """A table's columns, without its key."""
     has_own_schema: bool = False
+    budget: float | None = None
+    """The epsilon of its whole privacy budget, if it has one."""
 
 
 class TrainJob(_Body, frozen=True, tag="Train"):
@@ -134,8 +148,11 @@ class EvaluateJob(_Body, frozen=True, tag="Score"):
     split: Literal["train", "test"]
 
 
-class CountJob(_Body, frozen=True, tag="Census"):
+class CountJob(_Body, frozen=True, omit_defaults=True, tag="Census"):
     """Send an empty report, so that only the samples are counted."""
+
+    is_private: bool = False
+    """Count the rows that have no label too, which gives the public number."""
 
 
 class PlanJob(_Body, frozen=True, tag="Apply"):
@@ -145,6 +162,13 @@ class PlanJob(_Body, frozen=True, tag="Apply"):
 
 
 Job: TypeAlias = TrainJob | EvaluateJob | CountJob | PlanJob
+
+
+def is_private(job: Job) -> bool:
+    """Whether its report is differentially private for each row."""
+    if isinstance(job, TrainJob):
+        return job.setup.privacy is not None
+    return isinstance(job, CountJob) and job.is_private
 
 
 class SumConfig(_Body, frozen=True, tag="Summing"):
@@ -216,6 +240,21 @@ class SampleOrder(_Body, frozen=True, array_like=True, tag="Order"):
     """For a plan, a digest of the file that has its code."""
 
 
+class ReportBasis(_Body, frozen=True, array_like=True, omit_defaults=True, tag="Basis"):
+    """What may differ between owners that were given one job. Aggregators compare sums by it."""
+
+    model: Token
+    """A digest of the kind of job and of its weights, whatever its settings are."""
+    steps: Count
+    """How many local steps the owner took."""
+    state: bytes = b""
+    """A keyed digest of what the algorithm had kept at the owner."""
+    rows: bytes = b""
+    """A keyed digest of the owner's rows."""
+    at_least: Count = 0
+    """The fewest owners that may be left with this one in the difference of two sums."""
+
+
 class ReportShare(_Body, frozen=True, tag="Share"):
     """From an owner to an aggregator. Its tensor is that aggregator's share of the report."""
 
@@ -230,6 +269,7 @@ class ReportShare(_Body, frozen=True, tag="Share"):
     spec: ReportSpec
     owner_quorum: OwnerQuorum | None
     order: SampleOrder = SampleOrder()
+    basis: ReportBasis | None = None
 
 
 class SumRequest(_Body, frozen=True, tag="Sum"):

@@ -56,7 +56,7 @@ class SimulatedRound(ServerRound):
         accumulator, read = into or self._accumulator(), sum(t.nbytes for t in sent.values())
         rejected = set[int]()
         for clients, slots in self._cohorts():
-            cohort = Cohort(self._config, clients)
+            cohort = self._server.cohort(self._config, clients)
             reported = report(cohort, **sent)
             parts, written = self._as_sent(accumulators.named_parts(report, reported), cohort)
             fits = accumulator.fits(parts, cohort.sizes) & bool(slots)

@@ -16,11 +16,13 @@ from hushtorch.federated.history import ClientId, Scores
 from hushtorch.federated.local import scoring
 from hushtorch.federated.local.batches import Batching
 from hushtorch.federated.local.cohort import Cohort
+from hushtorch.federated.local.dp_sgd import NoisyGradients, PrivateCohort, require_no_batch_norm
 from hushtorch.federated.local.flat import device_of
 from hushtorch.federated.local.round_config import LocalClient, RoundConfig
 from hushtorch.federated.local.scoring import Accuracy, score
 from hushtorch.federated.local.trainer import Trainer
 from hushtorch.federated.processes import ProcessGroup
+from hushtorch.federated.rescale import set_ranges, warn_of_raw_units
 from hushtorch.federated.sampling import SCORING, ids_of, seeds_for
 from hushtorch.federated.server import ServerState
 from hushtorch.federated.settings import RunSettings
@@ -50,6 +52,12 @@ class SimulatedServer(ServerState):
         for tensor in tensors_of(own):  # Each process may have initialised its model differently.
             if not nn.parameter.is_lazy(tensor):
                 processes.broadcast(tensor)
+        encoding, columns = getattr(clients, "encoding", None), getattr(clients, "columns", None)
+        set_ranges(own, columns or (), fields := encoding.fields if encoding else ())
+        if settings.row_privacy:
+            require_no_batch_norm(own)
+            warn_of_raw_units(own, columns or (), fields)
+            batched = False
         accuracy = accuracy if settings.algorithm.overrides("personalise") else None
         example = population.example()
         self.trainer = Trainer(own, settings.loss, settings.optimizer, batched, example, accuracy)
@@ -57,7 +65,9 @@ class SimulatedServer(ServerState):
         settings.require_enough(population.per_round)
         if (settings.batch_size or 2) < self.trainer.smallest_batch:
             raise UsageError("this model cannot train on one sample at a time: raise batch_size")
-        if settings.privacy:
+        privacy = settings.row_privacy
+        self._gradients = privacy and NoisyGradients(self.trainer, privacy, settings.rounds)
+        if settings.privacy or privacy:
             _warn_of_inferred(clients)
         population.check(self.trainer.require_samples)
         super().__init__(settings, population, processes, self.trainer.model)
@@ -69,6 +79,12 @@ class SimulatedServer(ServerState):
         batching = Batching(settings.epochs, settings.batch_size, settings.minibatch, smallest)
         lr = settings.lr_at(round)
         return RoundConfig(self.trainer, batching, self.model, lr, self.client_state)
+
+    def cohort(self, config: RoundConfig, clients: Sequence[LocalClient]) -> Cohort:
+        if not self._gradients:
+            return Cohort(config, clients)
+        (client,) = clients
+        return PrivateCohort(config, client, client.size, self._gradients)
 
     @property
     def reported_buffers(self) -> list[int]:

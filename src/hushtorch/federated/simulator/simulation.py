@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from hushtorch.accounting import Privacy
 from hushtorch.federated.aggregation.privacy import DifferentialPrivacy
 from hushtorch.federated.aggregation.secure import SecureAggregation
 from hushtorch.federated.algorithms import Algorithm
@@ -43,7 +44,7 @@ def simulate(
     corrupted: float = 0.0,
     attack: str | Attack = "flip",
     secure: SecureAggregation | None = None,
-    privacy: DifferentialPrivacy | None = None,
+    privacy: Privacy | DifferentialPrivacy | None = None,
     eval_every: int | None = None,
     eval_sets: Sequence[str] | None = None,
     eval_clients: int | None = None,
@@ -73,7 +74,8 @@ def simulate(
         corrupted: The fraction of all the clients that always send what `attack` makes.
         attack: "flip", "noise", "nan", or a function `attack(report, generator)`.
         secure: Hides each client's report in a secret-shared sum.
-        privacy: Clips and noises the reports, and accounts for epsilon.
+        privacy: `sy.Privacy` protects each row, by DP-SGD at each client, at that cost for the
+            whole run. `fl.DifferentialPrivacy` protects each client, by noise on the reports' sum.
         eval_every: Rounds between evaluations. None scores only the last round, and 0 none.
         eval_sets: Some of "train", "test", "val" and "held_out". By default all that exist
             except "val", and with `secure` or `privacy` also except "train".

@@ -8,6 +8,7 @@ Opens   To the coordinator, one sum and who is in it. The sum is over owners tha
         aggregator, that were all given the same job and tensors, and whose quorums it meets.
         A job that was summed over some owners is never summed over a different set that overlaps
         them, nor with other owners' columns swapped, as the difference could be one owner's report.
+        With `min_rows`, nor may some owners' parts be the same in two sums while too few differ.
 """
 
 import collections
@@ -23,6 +24,7 @@ from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.run_setup import digest_of
 from hushtorch.policy.approval_queue import ApprovalQueue
 from hushtorch.policy.federation.descriptions import RECIPIENT
+from hushtorch.policy.federation.differences import DifferenceLedger
 from hushtorch.policy.federation.ledger import Ledger
 from hushtorch.policy.release import Release
 from hushtorch.ring.prg import KEY_SHAPE
@@ -40,6 +42,7 @@ class Aggregator:
     ) -> None:
         self._id, self._transport = own_id, transport
         self._approvals, self._ledger = approvals, ledger
+        self._differences = DifferenceLedger(approvals.state.folder)
         self.own_share: Payload[wire.ReportShare] | None = None
         """This worker's share of its own report, if it is one of the owners too."""
 
@@ -108,6 +111,7 @@ class Aggregator:
         _require_one_order(shares)
         if not any(share.owner_quorum for share in shares.values()):
             return
+        self._require_no_isolation(shares)
         participants = [(owner, share.data) for owner, share in shares.items()]
         reports = [digest_of((shares[each[0]].job_digest, each)) for each in participants]
         moved = [owner for owner, share in shares.items() if share.order.is_reordered]
@@ -115,6 +119,38 @@ class Aggregator:
             raise PrivacyError(
                 "this was summed over other owners before, or in another order of the columns, and "
                 "would give away the difference"
+            )
+
+    def _require_no_isolation(self, shares: _Shares) -> None:
+        """Compares the sum with those at the same weights, and its steps with those of any sum.
+
+        A report is about its number of steps times a gradient, and that hardly changes with a small
+        change of the weights. So the steps are compared whatever the weights were.
+        """
+        trusted = {o for s in shares.values() if s.owner_quorum for o in s.owner_quorum.owners}
+        bases = {
+            o: s.basis for o, s in shares.items() if s.basis and (o in trusted or s.owner_quorum)
+        }
+        if not any(basis.at_least for basis in bases.values()):
+            return
+        states, steps = {}, {}
+        for owner, basis in bases.items():
+            name = owner, shares[owner].data
+            states[digest_of(name)] = basis.state, basis.at_least
+            if basis.steps:
+                steps[digest_of((name, basis.rows))] = digest_of(basis.steps), basis.at_least
+        topics = {b"steps": (steps, False), basis.model: (states, True)}
+        if (topic := self._differences.record_sum(topics)) == b"steps":
+            raise PrivacyError(
+                "some owners take as many local steps as in an earlier sum and others do not, "
+                "which would give away the difference. Use the earlier batch size and epochs, or "
+                "ones that change every owner's number of steps"
+            )
+        if topic:
+            raise PrivacyError(
+                "these weights were used in a sum over other owners, or with other state at some "
+                "of them, which would give away the difference. Wait for the same owners, or "
+                "start a new run with another seed"
             )
 
 

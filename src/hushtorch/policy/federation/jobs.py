@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
-from hushtorch.errors import DataError, UsageError
+from hushtorch.accounting import GaussianMechanism
+from hushtorch.errors import DataError, PrivacyError, UsageError
 from hushtorch.federated.aggregation.accumulators import named_parts
 from hushtorch.federated.aggregation.rows import EXACT_INTEGERS
 from hushtorch.federated.clients.samples import Pair
 from hushtorch.federated.local.batches import Batching
 from hushtorch.federated.local.cohort import Cohort
+from hushtorch.federated.local.dp_sgd import NoisyGradients, PrivateCohort
 from hushtorch.federated.local.flat import Snapshot
 from hushtorch.federated.local.round_config import LocalClient, RoundConfig
 from hushtorch.federated.local.scoring import score
@@ -21,8 +24,10 @@ from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.matching import class_numbers, column_order
 from hushtorch.federated.remote.run_setup import LOSSES, OPTIMIZERS, digest_of, layers_of
 from hushtorch.federated.sampling import seeds_for
+from hushtorch.federated.settings import require_only_steps
 from hushtorch.policy.datasets import GuardedDataset, SplitName
 from hushtorch.policy.federation import allowed_code
+from hushtorch.policy.federation.limits import ReportLimits
 from hushtorch.runtime.devices import seed_device
 from hushtorch.torch_internals import foreach_copy_
 from hushtorch.zoo.registry import ModelSpec
@@ -37,6 +42,9 @@ class LocalReport(NamedTuple):
     flops: int = 0
     remembered: Mapping[str, Tensor] = {}
     order: wire.SampleOrder = wire.SampleOrder()
+    rows: int | None = None
+    """How many rows it rests on, if not on all."""
+    basis: wire.ReportBasis | None = None
 
     @staticmethod
     def of(result: object, order: wire.SampleOrder, samples: int = 1) -> "LocalReport":
@@ -80,26 +88,31 @@ class MatchedSamples:
         self.order = wire.SampleOrder(used, is_reordered=bool(self._columns or self._numbers))
 
     def __getitem__(self, split: SplitName) -> Pair:
+        samples_of(self._data, split)
+        return self.even_if_empty(split)
+
+    def even_if_empty(self, split: SplitName) -> Pair:
         if split not in self._splits:
-            x, y = samples_of(self._data, split)
+            x, y = self._data.samples(split) or samples_of(self._data, split)
             self._splits[split] = (
                 x if self._columns is None else x[:, self._columns],
                 y if self._numbers is None else torch.tensor(self._numbers)[y],
             )
         return self._splits[split]
 
-    def for_trial(self) -> Pair:
+    def for_trial(self, is_blank: bool) -> Pair:
         """The samples on which a model is tried, before any policy applies.
 
-        The coordinator hears whether the trial failed. If it chose the order, that could tell it
-        about the samples, so zeros with every label are used in their place.
+        The coordinator hears whether the trial failed. Its choice of the order or of the loss could
+        make that depend on the samples, so zeros with every label may be used in their place.
         """
-        x, y = self["train"]
-        if not self.order.is_reordered:
-            return x, y
+        if not (is_blank or self.order.is_reordered):
+            return self["train"]
+        x, y = self.even_if_empty("train")
         if y.is_floating_point():
             return x.new_zeros(2, *x.shape[1:]), y.new_zeros(2, *y.shape[1:])
-        return x.new_zeros(len(self._labels), *x.shape[1:]), torch.tensor(self._labels)
+        labels = torch.tensor(self._labels or [0]).view(-1, *[1] * (y.ndim - 1))
+        return x.new_zeros(len(labels), *x.shape[1:]), labels.repeat(1, *y.shape[1:])
 
 
 def samples_of(data: GuardedDataset, split: SplitName) -> Pair:
@@ -107,6 +120,26 @@ def samples_of(data: GuardedDataset, split: SplitName) -> Pair:
     if samples is None or not len(samples[0]):
         raise DataError(f"{data.name!r} has no samples to {split} on")
     return samples
+
+
+def prepare_plan(data: GuardedDataset, name: str, names: wire.Names) -> Callable[[], LocalReport]:
+    entry = allowed_code.config_entry(data, "plans", name)
+    plan = allowed_code.load(entry)
+    arity = 2 if allowed_code.takes_labels(plan) else 1
+    samples = MatchedSamples(data, names, uses_labels=arity == 2)
+    if data.rules.columns and samples.order.is_reordered:
+        raise PrivacyError(
+            f"the config of {data.owner!r} lists its `columns`, so its plans run only on its own "
+            "order of columns and classes. Give every config the same `columns` and `classes`."
+        )
+    order = replace(samples.order, plan=digest_of(allowed_code.source_of(entry)))
+    # The plan gets copies, as it may write to them.
+    return lambda: LocalReport.of(plan(*map(torch.clone, samples["train"][:arity])), order)
+
+
+def count_rows(limits: ReportLimits, job: wire.CountJob) -> LocalReport:
+    count = limits.rows("train") if job.is_private else len(samples_of(limits.data, "train")[0])
+    return LocalReport.of({}, wire.SampleOrder(), count)
 
 
 class ModelMismatch(UsageError):
@@ -117,9 +150,10 @@ class LocalRun:
     """One data set's part in one federated run."""
 
     def __init__(
-        self, data: GuardedDataset, setup: wire.RunSetup, names: wire.Names, device: torch.device
+        self, limits: ReportLimits, setup: wire.RunSetup, names: wire.Names, device: torch.device
     ) -> None:
         """Uses no sample, so what it raises may go to the coordinator."""
+        self._limits, data = limits, limits.data
         self.names, self._matched = names, MatchedSamples(data, names)
         self.data, self.setup, self._id, self._device = data, setup, data.owner, device
         self.order = self._matched.order
@@ -129,16 +163,32 @@ class LocalRun:
         self._accuracy = allowed_code.function(data, setup.accuracy, {})
         self._optimizer = allowed_code.function(data, setup.optimizer, OPTIMIZERS)
         self._has_frozen = not setup.frozen
+        if setup.privacy:
+            require_only_steps(self.algorithm, self._optimizer)
 
     @functools.cached_property
     def trainer(self) -> Trainer:
         """It is tried on the owner's own first weights, so a coordinator cannot make that fail."""
-        x, y = self._reshaped(*self._matched.for_trial())
+        is_blank = bool(self._limits.is_strict or self._limits.budget or self.setup.privacy)
+        x, y = self._reshaped(*self._matched.for_trial(is_blank))
         model = self._model_spec.build(len(self._matched.classes) or 1, tuple(x.shape[1:]))
         if any(map(nn.parameter.is_lazy, model.parameters())):
             model.eval()(x[:1])
         self._configure(model.to(self._device))
         return Trainer(model, self._loss, self._optimizer, False, (self._id, x, y))
+
+    @functools.cached_property
+    def gradients(self) -> NoisyGradients | None:
+        """For a private run. It is made from blank rows, so what it raises may leave."""
+        privacy = self.setup.privacy
+        return NoisyGradients(self.trainer, privacy.target, privacy.rounds) if privacy else None
+
+    @property
+    def round_cost(self) -> GaussianMechanism | None:
+        """What a report of a private run costs."""
+        if not self.gradients:
+            return None
+        return self.gradients.round_cost(self._batching(True), self._limits.rows("train"))
 
     @functools.cached_property
     def _model_spec(self) -> ModelSpec:
@@ -172,7 +222,7 @@ class LocalRun:
         sent: Sequence[Tensor],
         state: Mapping[str, Tensor],
     ) -> LocalReport:
-        cohort = self._cohort(model, job.lr, round, state)
+        cohort = self._cohort(model, job.lr, round, state, self.gradients)
         placed = (each.to(self._device) for each in sent)
         reported = report(cohort, **dict(zip(job.sent, placed, strict=True)))
         own = named_parts(report, reported)
@@ -180,32 +230,59 @@ class LocalRun:
         specs = [wire.PartSpec.of(name, own.get(name, each)[0]) for name, each in parts.items()]
         is_dict = isinstance(reported, dict)
         spec = wire.ReportSpec(specs, len(own), "dict" if is_dict else "tensor", is_training=True)
-        flops = int(cohort._replicas.computed_on[0]) * self.trainer.flops
+        computed_on, size = int(cohort._replicas.computed_on[0]), cohort._clients[0].size
+        flops, rows = computed_on * self.trainer.flops, min(computed_on, size)
+        basis = self._limits.basis(job, model.weights, max(1, int(cohort.steps)), state.values())
         remembered = {name: rows[0] for name, rows in cohort._remembered.items()}
-        return LocalReport(spec, parts, cohort._clients[0].size, flops, remembered, self.order)
+        used = None if self.gradients else rows  # Any row may be in a secret sample.
+        return LocalReport(spec, parts, size, flops, remembered, self.order, used, basis)
 
-    def score(self, job: wire.EvaluateJob, model: Snapshot, state: Mapping[str, Tensor]) -> Tensor:
-        """Returns the totals that `score` gives, with the shape [1, 4]."""
+    def score(
+        self, job: wire.EvaluateJob, model: Snapshot, state: Mapping[str, Tensor]
+    ) -> tuple[Tensor, wire.ReportBasis]:
+        """The totals are those that `score` gives, with the shape [1, 4]."""
         x, y = self._reshaped(*self._matched[job.split])
         self.trainer.require_samples(self._id, x, y)
-        seed_device(self._device, self.setup.seed)  # The model may draw random numbers.
+        seed_device(self._device, self._seed(model))  # The model may draw random numbers.
+        scored, steps = model, 0
         if self.algorithm.overrides("personalise"):
             self.algorithm.personalise(cohort := self._cohort(model, job.lr, 0, state))
-            model = cohort._snapshot(0)
-        return score(self.trainer, model, [(x, y)], self._accuracy)
+            scored, steps = cohort._snapshot(0), int(cohort.steps)
+        basis = self._limits.basis(job, model.weights, steps, state.values() if steps else ())
+        return score(self.trainer, scored, [(x, y)], self._accuracy), basis
 
     def _cohort(
-        self, model: Snapshot, lr: float, round: int, state: Mapping[str, Tensor]
+        self,
+        model: Snapshot,
+        lr: float,
+        round: int,
+        state: Mapping[str, Tensor],
+        gradients: NoisyGradients | None = None,
     ) -> Cohort:
-        setup, smallest = self.setup, self.trainer.smallest_batch
-        x, y = self._reshaped(*self._matched["train"])
-        if min(len(y), setup.batch_size or smallest) < smallest:
-            raise DataError("this model cannot train on one sample at a time")
-        batching = Batching(setup.epochs, setup.batch_size, setup.minibatch, smallest)
+        limits, smallest = self._limits, self.trainer.smallest_batch
         memory = {name: {0: each.to(self._device)} for name, each in state.items()}
-        (seed,) = seeds_for(setup.seed, round, [self._id])
-        client = LocalClient(0, self._id, x, y, seed)
-        return Cohort(RoundConfig(self.trainer, batching, model, lr, memory), [client])
+        config = RoundConfig(self.trainer, self._batching(bool(gradients)), model, lr, memory)
+        if gradients:
+            client = LocalClient(
+                0, self._id, *self._reshaped(*self._matched.even_if_empty("train")), 0
+            )
+            return PrivateCohort(config, client, limits.rows("train"), gradients)
+        x, y = self._reshaped(*self._matched["train"])
+        if min(len(y), self.setup.batch_size or smallest) < smallest:
+            raise DataError("this model cannot train on one sample at a time")
+        if limits.is_strict:  # See Note [Groups of rows] in limits.py.
+            x, y = x[(order := limits.secret_order())], y[order]
+        (seed,) = seeds_for(self._seed(model), 0 if limits.is_strict else round, [self._id])
+        return Cohort(config, [LocalClient(0, self._id, x, y, seed)])
+
+    def _batching(self, is_private: bool) -> Batching:
+        setup, limits, smallest = self.setup, self._limits, self.trainer.smallest_batch
+        group = 1 if is_private and limits.budget else limits.min_rows
+        return Batching(setup.epochs, setup.batch_size, setup.minibatch, smallest, group)
+
+    def _seed(self, model: Snapshot) -> int:
+        limits = self._limits
+        return limits.secret_seed([model.weights]) if limits.is_strict else self.setup.seed
 
     def _reshaped(self, x: Tensor, y: Tensor) -> Pair:
         return x.reshape(len(x), *self._model_spec.shape_for(tuple(x.shape[1:]))), y

@@ -13,6 +13,7 @@ import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -33,9 +34,44 @@ _TABLES = {
 _OF_RUN = "FROM states WHERE data = :data AND lineage = :lineage"
 
 
-class Ledger:
+class LedgerFile:
+    tables: ClassVar[Mapping[str, str]]
+    advice: ClassVar[str]
+    """What the owner should do if the file is damaged."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._is_checked = path, False
+
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise WorkerError(
+                f"{self._path.name} is from a newer hushtorch, or is damaged: upgrade this worker"
+            )
+        if version and not self._is_checked:  # Once a session, as it reads the whole file.
+            sqlite_files.require_intact(database, version)
+        self._is_checked = True
+        sqlite_files.prepare(database, version, self.tables)
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """Each session is a process of its own, so the file stays locked throughout."""
+        try:
+            os.close(open_private(self._path, os.O_CREAT | os.O_RDWR))
+            with sqlite_files.transaction(self._path, "BEGIN IMMEDIATE", timeout=30) as database:
+                self._prepare(database)
+                yield database
+        except (*sqlite_files.ERRORS, OSError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise WorkerError(
+                f"a worker cannot use its {self._path.name}: {reason}. If the file is damaged, its "
+                f"owner should {self.advice}."
+            ) from error
+
+
+class Ledger(LedgerFile):
+    tables = _TABLES
+    advice = "move it away: clients' state then starts again from zeros"
 
     def record_report(self, report: bytes) -> bool:
         """Records that an owner shares a report. Returns False if it has done so before."""
@@ -87,29 +123,3 @@ class Ledger:
                 "states WHERE data = :data GROUP BY lineage ORDER BY max(rowid) DESC LIMIT :kept)",
                 {"data": data, "kept": _RUNS_KEPT},
             )
-
-    def _prepare(self, database: sqlite3.Connection) -> None:
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            raise WorkerError(
-                f"{self._path.name} is from a newer hushtorch, or is damaged: upgrade this worker"
-            )
-        if version and not self._is_checked:  # Once a session, as it reads the whole file.
-            sqlite_files.require_intact(database, version)
-        self._is_checked = True
-        sqlite_files.prepare(database, version, _TABLES)
-
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """Each session is a process of its own, so the file stays locked throughout."""
-        try:
-            os.close(open_private(self._path, os.O_CREAT | os.O_RDWR))
-            with sqlite_files.transaction(self._path, "BEGIN IMMEDIATE", timeout=30) as database:
-                self._prepare(database)
-                yield database
-        except (*sqlite_files.ERRORS, OSError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise WorkerError(
-                f"a worker cannot use its {self._path.name}: {reason}. If the file is damaged, its "
-                "owner should move it away: clients' state then starts again from zeros."
-            ) from error

@@ -4,6 +4,9 @@ open       Anything leaves, and so does the text of an error.
 aggregate  A share of a secure sum leaves, once a round, with the owner's quorum for the aggregators
            to enforce. All else is as under ask.
 ask        Nothing leaves before the owner approves, not even the news that the work failed.
+
+With a privacy budget, only a report of DP-SGD leaves unasked. Its cost is on disk before it leaves,
+and also if it is withheld, as that may depend on its noisy values. limits.py has the other limits.
 """
 
 import contextlib
@@ -12,28 +15,32 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
+from hushtorch.accounting import GaussianMechanism
 from hushtorch.errors import HushError, PrivacyError, UsageError, WorkerError
 from hushtorch.federated.aggregation.accumulators import widened
 from hushtorch.federated.local.scoring import for_secure_sum
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.run_setup import digest_of
 from hushtorch.policy.approval_queue import ApprovalQueue
+from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import GuardedDataset
 from hushtorch.policy.federation import allowed_code
 from hushtorch.policy.federation.aggregator import Aggregator
 from hushtorch.policy.federation.descriptions import release_of, subject_of
+from hushtorch.policy.federation.differences import DifferenceLedger
 from hushtorch.policy.federation.jobs import (
     LocalReport,
     LocalRun,
-    MatchedSamples,
     ModelMismatch,
-    samples_of,
+    count_rows,
+    prepare_plan,
 )
 from hushtorch.policy.federation.ledger import Ledger
+from hushtorch.policy.federation.limits import ReportLimits
 from hushtorch.runtime.party.node import Node
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.transport.base import Payload
@@ -55,6 +62,9 @@ class Owner:
         self._datasets, self._approvals = datasets, approvals
         self._ledger = Ledger(approvals.state.ledger_file)
         self._aggregator = Aggregator(node.id, transport, approvals, self._ledger)
+        self._budgets = BudgetLedger(approvals.state.folder)
+        differences = DifferenceLedger(approvals.state.folder)
+        self._limits = {name: ReportLimits(each, differences) for name, each in datasets.items()}
         self._run: LocalRun | None = None
         self.services = {
             wire.PROPERTIES: Service(wire.PropertiesRequest, self.properties),
@@ -68,15 +78,20 @@ class Owner:
         """Tells a data set's policy and names, and checks a new run against the owner's code."""
         if not (data := self._find(request.data)):
             return wire.Properties(None)
-        if request.setup:
+        limits, rules = self._limits[data.name], data.rules
+        if setup := request.setup:
             self._run = None  # A new run starts from the owner's code as it is.
-            self._set_up(data, request.setup, request.names)
-        rules, has_test = data.rules, bool(request.setup and data.samples("test"))
-        at_least = (rules.at_least or 0) if rules.policy == "aggregate" else 0
+            limits.require_allowed(wire.TrainJob(setup, 0.0, None, "", []))
+            cost = self._set_up(limits, setup, request.names).round_cost
+            if cost and setup.privacy and limits.budget and not request.is_resumed:
+                self._require_room(limits, replace(cost, steps=cost.steps * setup.privacy.rounds))
+        has_test = bool(setup) and limits.rows("test") >= limits.min_rows
+        at_least = limits.quorum.at_least if limits.quorum else 0
         listing = data.listing()
         table = listing.schema and listing.schema.without(*listing.key), listing.has_own_schema
-        holders = (*rules.holders,)
-        return wire.Properties(rules.policy, holders, at_least, has_test, listing.names, *table)
+        terms = rules.policy, (*rules.holders,), at_least, has_test
+        budget = limits.budget.epsilon if limits.budget else None
+        return wire.Properties(*terms, listing.names, *table, budget)
 
     def run_job(
         self, request: wire.JobRequest, step: int, tensors: Sequence[Tensor]
@@ -86,11 +101,25 @@ class Owner:
             raise UsageError(
                 f"worker {self._id!r} has no data set named or tagged {request.data!r}"
             )
-        policy, sum_config = data.rules.policy, request.sum_config
+        limits, job, sum_config = self._limits[data.name], request.job, request.sum_config
+        policy = data.rules.policy
         if sum_config:
-            self._require_aggregators(data, sum_config, step)
+            self._require_aggregators(limits, sum_config, step)
+        limits.require_allowed(job, is_summed=bool(sum_config))
         tensors = [each.clone() for each in tensors]  # They may have been read in inference mode.
-        compute = self._prepare(request, data, tensors)
+        sent = tensors[: len(tensors) - request.frozen]
+        compute, cost = self._prepare(request, limits, tensors)
+        if cost and limits.budget:
+            self._require_room(limits, cost)
+        is_covered = not limits.budget or wire.is_private(job)
+        is_asked = policy != "open" and not (policy == "aggregate" and sum_config and is_covered)
+        why_changed = limits.why_changed(job, records=not is_asked)
+        # Scores are only withheld, as an error would end a run whose training is done.
+        if why_changed and not is_asked and not isinstance(job, wire.EvaluateJob):
+            raise PrivacyError(
+                f"{why_changed}. It is held back until more rows have changed, or its owner "
+                'approves one report under policy = "ask".'
+            )
         if sum_config and policy == "aggregate":
             self._require_first_report(request, data)
 
@@ -98,27 +127,34 @@ class Owner:
         result, failure = None, None
         try:
             with self._hiding_errors(data), torch.no_grad():
+                limits.require_samples(job)
                 result = compute()
-            if reason := _why_unusable(result, request, data):
-                log.warning("%s on %r is withheld: %s", subject_of(request.job), data.name, reason)
+            if reason := (not is_asked and why_changed) or _why_unusable(result, request, limits):
+                log.warning("%s on %r is withheld: %s", subject_of(job), data.name, reason)
                 result = None
         except HushError as error:
             if policy == "open":
                 raise
             failure = error
 
-        release = release_of(request, data, result)
-        if policy == "ask" or (policy == "aggregate" and not sum_config):
-            self._approvals.ask(release)
-        elif result:
-            self._approvals.record("released", release)
+        spend = functools.partial(self._spend, limits, job, cost)
+        release = release_of(request, limits, result, cost, why_changed)
+        if is_asked:
+            self._approvals.ask(release, request_id=_request_id(request, step, sent), spend=spend)
+            limits.record_rows(job)
+        else:
+            release = replace(release, epsilon_spent=spend())
+            if result:
+                self._approvals.record("released", release)
         if not result:
             self._approvals.record("withheld", release)
         elif result.remembered and (version := request.state_version):
-            self._ledger.remember(data.name, version[0], request.round, result.remembered)
+            self._ledger.remember(
+                _state_name(data, job), version[0], request.round, result.remembered
+            )
 
         if sum_config:  # The coordinator hears the same from an owner who has nothing to share.
-            self._share(request, sum_config, data, tensors[: len(tensors) - request.frozen], result)
+            self._share(request, sum_config, limits, sent, result)
         elif failure:
             raise failure
         elif result:
@@ -136,44 +172,61 @@ class Owner:
             )
         return self._datasets[tagged[0]]
 
-    def _set_up(self, data: GuardedDataset, setup: wire.RunSetup, names: wire.Names) -> LocalRun:
-        run = self._run
+    def _spend(
+        self, limits: ReportLimits, job: wire.Job, cost: GaussianMechanism | None
+    ) -> float | None:
+        """The epsilon so far, if the budget covers the job. The public count of rows is free."""
+        if not (limits.budget and wire.is_private(job)):
+            return None
+        return self._budgets.spend(limits.data.name, limits.budget, [cost] if cost else [])
+
+    def _require_room(self, limits: ReportLimits, cost: GaussianMechanism) -> None:
+        assert limits.budget
+        try:
+            self._budgets.require_room(limits.data.name, limits.budget, [cost])
+        except PrivacyError as error:
+            raise PrivacyError(f"at {self._id!r}, {error}") from None
+
+    def _set_up(self, limits: ReportLimits, setup: wire.RunSetup, names: wire.Names) -> LocalRun:
+        run, data = self._run, limits.data
         if not (run and (run.data, run.setup, run.names) == (data, setup, names)):
-            run = LocalRun(data, setup, names, self._node.store.device)
+            run = LocalRun(limits, setup, names, self._node.store.device)
             with self._hiding_errors(data), torch.no_grad():
                 run.trainer.flops  # noqa: B018  # This builds the model, and tries it once.
             self._run = run
         return run
 
     def _prepare(
-        self, request: wire.JobRequest, data: GuardedDataset, tensors: Sequence[Tensor]
-    ) -> Callable[[], LocalReport]:
-        """Returns the job as a function, after every check that does not run it on the samples."""
-        job = request.job
+        self, request: wire.JobRequest, limits: ReportLimits, tensors: Sequence[Tensor]
+    ) -> tuple[Callable[[], LocalReport], GaussianMechanism | None]:
+        """The job as a function, and its cost if it has noise. It runs nothing on the samples."""
+        job, data = request.job, limits.data
         if isinstance(job, wire.CountJob):
-            return lambda: LocalReport.of({}, wire.SampleOrder(), len(samples_of(data, "train")[0]))
+            return functools.partial(count_rows, limits, job), None
         if isinstance(job, wire.PlanJob):
-            return _prepare_plan(data, job.plan, request.names)
-        run = self._set_up(data, job.setup, request.names)
+            return prepare_plan(data, job.plan, request.names), None
+        run = self._set_up(limits, job.setup, request.names)
         count = len(job.sent) if isinstance(job, wire.TrainJob) else 0
         model, state = run.accept(tensors, count, request.frozen), {}
         if request.state_version:
             training = request.round if isinstance(job, wire.TrainJob) else None
-            state = self._ledger.recall(data.name, request.state_version, training)
+            state = self._ledger.recall(_state_name(data, job), request.state_version, training)
         if isinstance(job, wire.TrainJob):
             report = allowed_code.report(run.algorithm, job.component, job.method)
             sent = tensors[1 + len(model.buffers) :][:count]
-            return functools.partial(run.train, job, report, request.round, model, sent, state)
+            train = functools.partial(run.train, job, report, request.round, model, sent, state)
+            return train, run.round_cost
 
         def scored() -> LocalReport:
-            totals = run.score(job, model, state)
+            totals, basis = run.score(job, model, state)
             if request.sum_config:
-                totals = for_secure_sum(totals, _most_owners(request.sum_config, data))
-            return LocalReport.of({"totals": totals[0]}, run.order)
+                totals = for_secure_sum(totals, _most_owners(request.sum_config, limits))
+            return LocalReport.of({"totals": totals[0]}, run.order)._replace(basis=basis)
 
-        return scored
+        return scored, None
 
-    def _require_aggregators(self, data: GuardedDataset, config: wire.SumConfig, step: int) -> None:
+    def _require_aggregators(self, limits: ReportLimits, config: wire.SumConfig, step: int) -> None:
+        data = limits.data
         named, holders, count = config.aggregators, data.rules.holders, config.owner_count
         if len({*named}) < len(named) or COORDINATOR in named or config.step <= step:
             raise PrivacyError("a secure sum needs different workers as its aggregators")
@@ -183,7 +236,7 @@ class Owner:
                 f"config, so {[*named]} cannot be the aggregators"
             )
         # The reports of `_most_owners` sum to under 2^62, so twice as many still fit in an int64.
-        if count > 2 * _most_owners(config, data):
+        if count > 2 * _most_owners(config, limits):
             raise UsageError(f"{self._id!r} names too few `owners` for a sum over {count}")
         for peer in named:
             if peer != self._id:
@@ -201,26 +254,26 @@ class Owner:
         self,
         request: wire.JobRequest,
         sum_config: wire.SumConfig,
-        data: GuardedDataset,
+        limits: ReportLimits,
         tensors: Sequence[Tensor],
         result: LocalReport | None,
     ) -> None:
         """Sends each aggregator its share, or word that there is none so that it need not wait."""
-        share, rules = None, data.rules
+        share = None
         parts: list[list[Tensor]] = [[] for _ in sum_config.aggregators]
         if result:
-            quorum = wire.OwnerQuorum((*rules.owners,), rules.at_least or 0)
             # A plan has no rounds, so another round number must not make it another job.
             round = None if isinstance(request.job, wire.PlanJob) else request.round
             share = wire.ReportShare(
                 nonce=os.urandom(16),
-                data=data.name,
+                data=limits.data.name,
                 job_digest=digest_of((request.job, round), tensors if round is not None else ()),
                 round_digest=digest_of((request.run, request.round, request.data, request.names)),
                 sum_config=sum_config,
                 spec=result.spec,
-                owner_quorum=quorum if rules.policy == "aggregate" else None,
+                owner_quorum=limits.quorum,
                 order=result.order,
+                basis=result.basis,
             )
             format = result.spec.format
             (row,) = format.encode(result.parts, torch.tensor([result.samples]))
@@ -247,35 +300,31 @@ class Owner:
             raise WorkerError(f"the work on {data.name!r} failed on {self._id!r}: {why}") from None
 
 
-def _prepare_plan(data: GuardedDataset, name: str, names: wire.Names) -> Callable[[], LocalReport]:
-    entry = allowed_code.config_entry(data, "plans", name)
-    plan = allowed_code.load(entry)
-    arity = 2 if allowed_code.takes_labels(plan) else 1
-    samples = MatchedSamples(data, names, uses_labels=arity == 2)
-    if data.rules.columns and samples.order.is_reordered:
-        raise PrivacyError(
-            f"the config of {data.owner!r} lists its `columns`, so its plans run only on its own "
-            "order of columns and classes. Give every config the same `columns` and `classes`."
-        )
-    order = msgspec.structs.replace(samples.order, plan=digest_of(allowed_code.source_of(entry)))
-    # The plan gets copies, as it may write to them.
-    return lambda: LocalReport.of(plan(*map(torch.clone, samples["train"][:arity])), order)
+def _request_id(request: wire.JobRequest, step: int, tensors: Sequence[Tensor]) -> str:
+    """The same at every owner. It covers the weights, so no other job can be sent under it."""
+    common = replace(request, state_version=None, frozen=0)
+    return digest_of((common, step), tensors)[:8].hex()
 
 
-def _most_owners(sum_config: wire.SumConfig, data: GuardedDataset) -> int:
+def _state_name(data: GuardedDataset, job: wire.Job) -> str:
+    """State that was computed with no noise must not reach a private report."""
+    return f"{data.name}\nprivate" if wire.is_private(job) else data.name
+
+
+def _most_owners(sum_config: wire.SumConfig, limits: ReportLimits) -> int:
     """How many reports the sum must have room for, which sets what is too large to share.
 
     Under `aggregate` the owner's config says, or a coordinator could search for a report's value.
     """
-    return len(data.rules.owners) if data.rules.policy == "aggregate" else sum_config.owner_count
+    return len(limits.quorum.owners if limits.quorum else ()) or sum_config.owner_count
 
 
 def _why_unusable(
-    result: LocalReport, request: wire.JobRequest, data: GuardedDataset
+    result: LocalReport, request: wire.JobRequest, limits: ReportLimits
 ) -> str | None:
     """The text depends on the samples, so it is for the owner's log alone."""
     format, size = result.spec.format, torch.tensor([result.samples])
-    count = _most_owners(request.sum_config, data) if request.sum_config else None
+    count = _most_owners(request.sum_config, limits) if request.sum_config else None
     for name, sent in result.parts.items():
         part = widened(sent)
         if not (isinstance(request.job, wire.EvaluateJob) or part.isfinite().all()):

@@ -1,0 +1,171 @@
+"""An owner's limits on its reports: `min_rows`, `owners` and `at_least`, and a privacy budget.
+
+Note [Groups of rows]
+With `min_rows`, it is not enough that each batch is that large. Two batches may differ by a row,
+and many sums over random batches can be solved for their rows. So the owner divides its rows, once
+and in secret, into groups of at least `min_rows`, and every batch is made of whole groups. Their
+order comes from the owner's key and the weights. The coordinator's seed has no part in it, so it
+cannot reshuffle one owner's batches while another's one batch stays the same.
+
+None of this stops weights that were chosen to respond to one row. Only noise does.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushtorch.errors import DataError, PrivacyError
+from hushtorch.federated.clients.samples import Pair
+from hushtorch.federated.remote import wire
+from hushtorch.federated.remote.run_setup import digest_of
+from hushtorch.policy.datasets import GuardedDataset, SplitName
+from hushtorch.policy.federation.differences import DifferenceLedger
+from hushtorch.wording import counted
+
+_ROW_SELECTORS = ("ignore_index", "reduction", "reduce", "size_average")
+"""Settings of torch's losses that leave rows out, or that weigh a short last batch differently."""
+
+
+class ReportLimits:
+    """Those of one data set, for one session. Open data has none but its budget."""
+
+    def __init__(self, data: GuardedDataset, ledger: DifferenceLedger) -> None:
+        self.data, self._ledger, rules = data, ledger, data.rules
+        self.is_strict = rules.is_strict and rules.policy != "open"
+        self.min_rows = (rules.min_rows or 1) if self.is_strict else 1
+        self.budget = rules.privacy if rules.policy != "open" else None
+        self.quorum = None
+        if rules.policy == "aggregate" or (self.is_strict and (rules.owners or rules.at_least)):
+            self.quorum = wire.OwnerQuorum((*rules.owners,), rules.at_least or 2)
+        self._rows: dict[SplitName, int] = {}
+        self._hashes: dict[SplitName, Tensor] = {}
+        self._recorded: set[SplitName] = set()
+
+    def rows(self, split: SplitName) -> int:
+        """The public number of rows. It includes those that have no label."""
+        if split not in self._rows:
+            self._rows[split] = self._count(split)
+        return self._rows[split]
+
+    def _count(self, split: SplitName) -> int:
+        listing = self.data.listing()
+        if (samples := self.data.samples(split)) is None:
+            return 0
+        may_have_gaps = listing.has_own_schema or listing.key or not listing.classes
+        return len(self.data.table(split) if listing.schema and may_have_gaps else samples[0])
+
+    def is_charged(self, job: wire.Job) -> bool:
+        """Whether the budget covers the job. Its noise then protects a row better than groups."""
+        return bool(self.budget) and wire.is_private(job)
+
+    def require_allowed(self, job: wire.Job, is_summed: bool = True) -> None:
+        """It depends only on the job and on public numbers, so its errors may leave."""
+        owner, name, least = self.data.owner, self.data.name, self.min_rows
+        if self.quorum and self.data.rules.policy == "ask" and not is_summed:
+            raise PrivacyError(
+                f"{owner!r} releases {name!r} only in a secure sum over at least "
+                f"{self.quorum.at_least} owners: pass secure= (--secure on the command)"
+            )
+        if not self.is_strict:
+            return
+        limit = f"nothing of {name!r} leaves {owner!r} that rests on fewer than {least} rows"
+        if self.rows(split_of(job)) < least:
+            raise PrivacyError(f"{limit} (`min_rows`), and its {split_of(job)} set has fewer")
+        if not isinstance(job, wire.TrainJob | wire.EvaluateJob) or self.is_charged(job):
+            return
+        setup, rows = job.setup, max(1, self.rows("train"))
+        if given := [each for each in _ROW_SELECTORS if each in setup.loss.settings]:
+            raise PrivacyError(
+                f"{limit} (`min_rows`), as the loss's {given[0]} could: leave it out"
+            )
+        if setup.privacy and isinstance(job, wire.EvaluateJob):  # It trains nothing.
+            return
+        if setup.minibatch and setup.minibatch * rows < least:
+            enough = min(1, np.ceil(1e4 * least / rows) / 1e4)
+            raise PrivacyError(f"{limit} (`min_rows`): raise minibatch to {enough:g} or more")
+        if not setup.minibatch and (setup.batch_size or least) < least:
+            raise PrivacyError(f"{limit} (`min_rows`): raise the batch size to {least} or more")
+
+    def require_samples(self, job: wire.Job) -> None:
+        """It reads the labels, so its errors are as private as a result."""
+        if not self.is_strict or wire.is_private(job):
+            return
+        y = self._samples(split_of(job))[1]
+        if (count := min(len(y), len(self._samples("train")[1]))) < self.min_rows:
+            raise DataError(f"only {count} rows have a label, and `min_rows` is {self.min_rows}")
+        if not isinstance(job, wire.TrainJob | wire.EvaluateJob) or y.is_floating_point():
+            return
+        fewest = int(y.unique(return_counts=True)[1].min())
+        if "weight" in job.setup.loss.settings and fewest < self.min_rows:
+            raise DataError(f"class weights could single out a class of {counted(fewest, 'row')}")
+
+    def why_changed(self, job: wire.Job, records: bool) -> str | None:
+        """Says so if the rows are nearly those of an earlier report. If not, may record them."""
+        if not self._tracks(job) or (split := split_of(job)) in self._recorded:
+            return None
+        if self._ledger.rows_changed(self._distinct(split), self.min_rows, records):
+            return (
+                f"the {split} set of {self.data.name!r} differs by fewer than {self.min_rows} rows "
+                f"from data that {self.data.owner!r} has reported on, so the difference of two "
+                "reports would show those rows"
+            )
+        if records:
+            self._recorded.add(split)
+        return None
+
+    def record_rows(self, job: wire.Job) -> None:
+        """After a person's approval, which also covers a small change."""
+        if self._tracks(job) and (split := split_of(job)) not in self._recorded:
+            self._ledger.rows_changed(self._distinct(split), 0, records=True)
+            self._recorded.add(split)
+
+    def secret_order(self) -> Tensor:
+        """An order of the training rows that is the same for as long as the rows are."""
+        return self._hashed("train").argsort(stable=True)
+
+    def secret_seed(self, tensors: Iterable[Tensor]) -> int:
+        return int.from_bytes(self._ledger.secret_digest(digest_of("seed", tensors), 7))
+
+    def basis(
+        self, job: wire.Job, weights: Tensor, steps: int, state: Iterable[Tensor]
+    ) -> wire.ReportBasis:
+        """What the aggregators compare between sums."""
+        model = digest_of((type(job).__name__, split_of(job)), [weights])[:16]
+        if not (self.is_strict and self.quorum) or self.is_charged(job):
+            return wire.ReportBasis(model, steps)
+        own = self._ledger.secret_digest(digest_of(None, state))
+        version = self._ledger.version_of(self._distinct("train"))
+        return wire.ReportBasis(model, steps, own, version, self.quorum.at_least)
+
+    def _tracks(self, job: wire.Job) -> bool:
+        """The number of rows is public, so a count tells nothing new of a change."""
+        return self.min_rows > 1 and not (self.is_charged(job) or isinstance(job, wire.CountJob))
+
+    def _samples(self, split: SplitName) -> Pair:
+        if (samples := self.data.samples(split)) is None:
+            raise DataError(f"{self.data.name!r} has no samples to {split} on")
+        return samples
+
+    def _hashed(self, split: SplitName) -> Tensor:
+        """A keyed hash of each row, which the order of the file's columns does not change."""
+        if split not in self._hashes:
+            (x, y), names = self._samples(split), self.data.listing().names
+            if names.columns and x.ndim == 2:
+                x = x[:, np.argsort([each.casefold() for each in names.columns])]
+            if names.classes and not y.is_floating_point():
+                y = torch.from_numpy(np.argsort([c.casefold() for c in names.classes]).argsort())[y]
+            rows = zip(x.numpy(), y.numpy(), strict=True)
+            hashes = (self._ledger.secret_digest(a.tobytes() + b.tobytes(), 8) for a, b in rows)
+            self._hashes[split] = torch.tensor(np.frombuffer(b"".join(hashes), np.int64))
+        return self._hashes[split]
+
+    def _distinct(self, split: SplitName) -> Tensor:
+        """The hashes in order. Equal rows are numbered, so that one more of them is a change."""
+        hashes = self._hashed(split).sort().values
+        return hashes + torch.arange(len(hashes)) - torch.searchsorted(hashes, hashes)
+
+
+def split_of(job: wire.Job) -> SplitName:
+    return job.split if isinstance(job, wire.EvaluateJob) else "train"
