@@ -48,8 +48,9 @@ from hushtorch.tensors.remote.search import PrivateGridNetwork, borrow
 from hushtorch.tensors.saving import delete_save, has_save, load, save
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.shuffling import shuffle
-from hushtorch.training.fitting import FitResult, fit, predict
+from hushtorch.training.fitting import fit, predict
 from hushtorch.training.hosted import HostedDataset
+from hushtorch.training.result import FitResult
 from hushtorch.workers import VirtualWorker, Worker, local_cluster, local_worker
 
 __all__ = [

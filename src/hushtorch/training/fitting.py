@@ -3,78 +3,36 @@
 import contextlib
 import copy
 import functools
-import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hushtorch.accounting import Privacy
 from hushtorch.data import Examples
 from hushtorch.data.table import is_frame
 from hushtorch.errors import UsageError
-from hushtorch.ranges import require_between, require_count
+from hushtorch.ranges import require_count
 from hushtorch.tables.table import SharedTable
 from hushtorch.training import scaling
 from hushtorch.training.checkpoint import Checkpointer, LoopState
-from hushtorch.training.checks import DataChecks
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.loop import EpochRecord, Loop, Loss
+from hushtorch.training.optimizers import new_optimizer, set_rates
 from hushtorch.training.preparing import choose_task, prepare
+from hushtorch.training.private_fit import fit_privately, require_private_options
+from hushtorch.training.result import FitResult
 from hushtorch.training.samples import BatchSource, digest
 from hushtorch.training.scaling import Standardised, TableModel, dtype_of
 from hushtorch.training.sets import data_sets, place, training_sets, unseen_rows
+from hushtorch.training.settings import FitSettings
 from hushtorch.training.table_data import TableDataset, read_like
 from hushtorch.training.task import ClassWeight, in_class_order
-from hushtorch.workers import VirtualWorker
-from hushtorch.workers.cluster import ProcessWorker
-
-_DEFAULT_LR = 0.01
-_ADVICE = "Lower lr or, if the data is in raw units, pass standardise=True."
-_FACTORY = "Pass a class such as torch.optim.Adam, or lambda parameters, lr: Adam(parameters, lr)."
-
-
-@dataclass(repr=False)
-class FitResult:
-    """What `fit` returns.
-
-    Attributes:
-        model: The trained model, in eval mode. It is shared if the model or the data was.
-        history: For each epoch, its `epoch` and `loss`, and the test set's `test_loss`, `accuracy`
-            and `auc`. A score is None while it is secret, and where it does not apply.
-    """
-
-    model: nn.Module
-    history: list[EpochRecord]
-    _loop: Loop
-    _checks: DataChecks
-
-    def reveal(self, *secrets: Tensor | nn.Module) -> list[Any]:
-        """Reveals the scores in `history`, and any other secrets, with one approval by each owner.
-
-        Args:
-            *secrets: Shared tensors and modules, such as `result.model`.
-
-        Returns:
-            Each of them as plain: a new tensor, or the same module changed in place.
-
-        Raises:
-            PrivacyError: An owner refused.
-            RangeError: Training diverged or overflowed.
-            DataError: A label was not one of the model's classes, or no row had a label.
-        """
-        shown = self._loop.reveal(*secrets, checks=self._checks)
-        self.history = self._loop.history()
-        return shown
-
-    def __repr__(self) -> str:
-        last = self.history[-1]
-        scores = "its scores are secret until reveal()" if last.loss is None else last
-        return f"FitResult({len(self.history)} epochs: {scores})"
+from hushtorch.training.verified.claiming import fit_verified
 
 
 def fit(
@@ -89,6 +47,7 @@ def fit(
     lr: float | Callable[[int], float] | None = None,
     loss: Loss | None = None,
     class_weight: ClassWeight | Mapping[Any, float] | None = None,
+    privacy: Privacy | None = None,
     test: tuple[Tensor, Tensor] | Examples | SharedTable | float | None = None,
     auc: bool | None = None,
     standardise: bool | None = None,
@@ -120,6 +79,8 @@ def fit(
             the logistic loss if the model then has one output, and squared error for floats.
         class_weight: For the default loss: a weight for each class, in order or in a dict by
             name, or "balanced".
+        privacy: Trains by DP-SGD, so that the model and its scores are differentially private for
+            each row. Only the last epoch is then tested, and no training loss is computed.
         test: Data to score after each epoch, or a fraction of `data` to hold out for that. By
             default the owners' test rows.
         auc: Whether the test also gives the area under the ROC curve. By default for a table.
@@ -136,12 +97,13 @@ def fit(
         on_epoch: Is called with each epoch's record.
 
     Returns:
-        The trained `model`, which is still shared, and the `history`.
+        The trained `model`, which is still shared, the `history`, and any `epsilon`.
 
     Raises:
         UsageError: An option or a shape is wrong, or the checkpoint is that of another run.
         DataError: A label is not one of the model's classes.
         PlacementError: The tensors are pointers, or are shared among different holders.
+        PrivacyError: The run would take an owner past its privacy budget.
         RangeError: Training diverged or overflowed.
 
     Examples:
@@ -163,9 +125,13 @@ def fit(
         raise UsageError("loss must be a function that gives a batch's mean, such as nn.L1Loss()")
     if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
         raise UsageError("fit needs an nn.Module that has parameters to train")
+    if privacy is not None:
+        require_private_options(privacy, checkpoint, shuffle, auc)
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(int(seed))
+        if isinstance(data, HostedDataset):
+            data = data._for_analysis(has_noise=privacy is not None)
         own, rows = copy.deepcopy(model), unseen_rows(model, data, label, test)
         table = rows if isinstance(rows, TableDataset) else None
         if isinstance(model, Standardised):
@@ -179,17 +145,35 @@ def fit(
         elif label is not None or task is not None:
             raise UsageError("label and task are for a table, such as sy.share_table gives")
         sets = training_sets(rows or data, None if isinstance(test, SharedTable) else test, seed)
-        placement = place(own, sets, rows)
-        if checkpoint is not None and not placement.holders:
-            raise UsageError("a checkpoint is made of shares: share the model or the data")
-        if reveal is None:
-            reveal = all(isinstance(w, VirtualWorker | ProcessWorker) for w in placement.holders)
         source = sets[0].examples
         names = (source.classes, source.columns) if source else (None, sets[0].shape)
         description = digest(sets, *names)
         if isinstance(class_weight, Mapping):
             class_weight = in_class_order(class_weight, names[0])
+        options = FitSettings(
+            epochs=int(epochs),
+            batch_size=(size := int(batch_size or len(sets[0]))),
+            optimizer=optimizer,
+            lr=lr,
+            loss=loss,
+            class_weight=class_weight,
+            standardises=bool(standardise),
+            test=test,
+            auc=auc,
+            seed=int(seed),
+            on_epoch=on_epoch,
+        )
+        if privacy:
+            with _refusing_gradients(model, loss):
+                return fit_privately(own, sets, rows, options, privacy, reveal)
+        obstacle = "it has a checkpoint" if checkpoint else None if shuffle else "shuffle is off"
+        if table and (result := fit_verified(own, table, options, None, obstacle)):
+            return result
 
+        placement = place(own, sets, rows)
+        if checkpoint is not None and not placement.holders:
+            raise UsageError("a checkpoint is made of shares: share the model or the data")
+        reveal = placement.is_local if reveal is None else reveal
         whole = placement.put(own)
         own = whole.model if isinstance(whole, Standardised) else whole
         kept_in_eval = [each for each in own.modules() if own.training and not each.training]
@@ -200,7 +184,7 @@ def fit(
         if reveal or not goal.checks.are_secret:
             goal.checks.require()
 
-        state, checkpointer, size = None, None, int(batch_size or len(sets[0]))
+        state, checkpointer = None, None
         if checkpoint is not None:
             settings = stepper.defaults | {"batch_size": size, "seed": seed, "shuffle": shuffle}
             settings |= {"loss": loss, "class_weight": class_weight, "standardise": standardise}
@@ -234,20 +218,15 @@ def fit(
             measures_auc=bool(goal.classify and (table if auc is None else auc)),
             first_loss=0 if loss is None and (standardise or goal.classify) else None,
             kept_in_eval=kept_in_eval,
-            advice="Lower lr." if standardise else _ADVICE,
+            advice=options.advice,
         )
 
-        def set_rates(epoch: int) -> None:
-            if callable(lr):  # A new optimizer shows each group's rate, which may differ from lr.
-                fresh = new_optimizer(optimizer, own, lr, epoch).param_groups
-                for group, rates in zip(stepper.param_groups, fresh, strict=True):
-                    group["lr"] = rates["lr"]
-
+        before_epoch = functools.partial(set_rates, stepper, optimizer, own, lr)
         with _refusing_gradients(model, loss):
-            for record in loop.train(stepper, epochs, checkpointer, set_rates):
+            for record in loop.train(stepper, epochs, checkpointer, before_epoch):
                 if on_epoch:
                     on_epoch(record)
-    return FitResult(whole.eval(), loop.history(), loop, goal.checks)
+    return FitResult._of_loop(whole.eval(), loop, goal.checks)
 
 
 def predict(
@@ -318,27 +297,6 @@ def _refusing_gradients(*modules: object) -> Iterator[None]:
             if each.requires_grad and not nn.parameter.is_lazy(each):
                 stack.enter_context(each.register_hook(refuse))
         yield
-
-
-def new_optimizer(factory: Any, model: nn.Module, lr: Any, epoch: int) -> Optimizer:
-    if factory is None:
-        factory = functools.partial(torch.optim.SGD, lr=_DEFAULT_LR)
-    if not callable(factory):
-        raise UsageError(f"fit trains a copy of the model, so it makes the optimizer. {_FACTORY}")
-    takes, rate = inspect.signature(factory).parameters, lr(epoch) if callable(lr) else lr
-    if rate is None and "lr" in takes and takes["lr"].default is inspect.Parameter.empty:
-        rate = _DEFAULT_LR
-    if rate is not None:
-        require_between("lr", rate, 0)
-        if "lr" not in takes and not any(p.kind is p.VAR_KEYWORD for p in takes.values()):
-            raise UsageError("the optimizer's factory takes no lr: give it one, or leave lr out")
-    parameters = [*model.parameters()]
-    made = factory(parameters, **({} if rate is None else {"lr": float(rate)}))
-    groups = made.param_groups if isinstance(made, Optimizer) else []
-    if not groups or {id(p) for group in groups for p in group["params"]} - {*map(id, parameters)}:
-        raise UsageError(f"optimizer must step the parameters that it is given. {_FACTORY}")
-    made.zero_grad()
-    return cast(Optimizer, made)
 
 
 def _text(setting: object) -> str:

@@ -1,5 +1,6 @@
 """Data that its owners host. This script learns its sizes and names, and never a value."""
 
+import copy
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -70,6 +71,7 @@ class HostedDataset:
     ) -> None:
         self._cluster, self._label, listings = cluster, label, cluster.catalogue(tag).values()
         self._tables: dict[str, SharedTable] = {}
+        self._asked = tag, columns, classes
         if any(map(is_typed, listings)):
             self._take_tables(tag, listings, columns, classes)
             return
@@ -124,6 +126,16 @@ class HostedDataset:
         own = next((each.classes for each in listings if label and each.label == label), None)
         self.classes = tuple(classes or own or ()) or None
         self.shape = (len(self.columns),)
+
+    def _for_analysis(self, has_noise: bool) -> "HostedDataset":
+        """As a table, if its owners could verify `fit` on it. They verify no pointers."""
+        tag, columns, classes = self._asked
+        listings = self._cluster.catalogue(tag).values()
+        if self._tables or not is_for_analysis(listings, has_noise):
+            return self
+        table = copy.copy(self)
+        table._take_tables(tag, listings, columns, classes or self.classes)
+        return table
 
     def __repr__(self) -> str:
         if self._tables:
@@ -184,6 +196,12 @@ class HostedDataset:
 def is_typed(listing: Any) -> bool:
     """Whether it is a table with more than numbers and a column of classes."""
     return bool(listing.has_own_schema or listing.key or (listing.label and not listing.classes))
+
+
+def is_for_analysis(listings: Iterable[Any], has_noise: bool) -> bool:
+    """Whether it is a table for which an owner's `allow` or `privacy` bears on such a run."""
+    has_terms = any("fit" in each.allow or (has_noise and each.privacy) for each in listings)
+    return has_terms and all(each.schema is not None for each in listings)
 
 
 def common_label(listings: Iterable[Any]) -> str | None:

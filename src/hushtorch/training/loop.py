@@ -175,15 +175,20 @@ class Loop:
     def history(self) -> list[EpochRecord]:
         return [self.record(epoch + 1) for epoch in range(self.state.epochs)]
 
-    def reveal(self, *secrets: Tensor | nn.Module, checks: DataChecks) -> list[Any]:
-        """Reveals the scores, the checks and the secrets that it returns. Owners are asked once."""
+    def reveal(
+        self, *secrets: Tensor | nn.Module, checks: DataChecks, granted: Sequence[nn.Module] = ()
+    ) -> list[Any]:
+        """Reveals the scores, the checks and the secrets that it returns.
+
+        Owners are asked once, also for what is `granted`, which stays shared.
+        """
         stacked = {
             name: torch.stack([torch.as_tensor(each, dtype=torch.float64) for each in totals])
             for name in ("losses", "test_losses", "rights", "aucs")
             if (totals := getattr(self.state, name))
         }
         with self._advising("at the results") if self.train_set else contextlib.nullcontext():
-            request(*stacked.values(), *checks.passed, *secrets)
+            request(*stacked.values(), *checks.passed, *secrets, *granted)
             checks.require()
             for name, totals in stacked.items():
                 setattr(self.state, name, reveal(totals).tolist())

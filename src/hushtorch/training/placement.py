@@ -16,7 +16,8 @@ from hushtorch.tensors.pointer import RemoteTensor
 from hushtorch.tensors.remote.movement import get
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.values.backends import SharedBackend
-from hushtorch.workers import Worker
+from hushtorch.workers import VirtualWorker, Worker
+from hushtorch.workers.cluster import ProcessWorker
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Placement:
     holders: Sequence[Worker] = ()
     dealer: Worker | None = None
     protocol: str = "tree"
+    backend: SharedBackend | None = None
+    """Stands for the holders in an owner's replay, which has no workers."""
 
     @staticmethod
     def of(*targets: Tensor | nn.Module) -> "Placement":
@@ -61,10 +64,22 @@ class Placement:
             )
         return Placement(DEFAULT_PRECISION, cluster.holders, cluster.dealer)
 
+    @staticmethod
+    def of_backend(backend: object) -> "Placement":
+        assert isinstance(backend, SharedBackend)
+        return Placement(DEFAULT_PRECISION, backend=backend)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the holders are this script's own, so that no owner has to approve a reveal."""
+        return all(isinstance(each, VirtualWorker | ProcessWorker) for each in self.holders)
+
     def put(self, target: Target) -> Target:
         """Encodes and shares a tensor, or a module in place, unless it is here already."""
         if self.precision_bits:
             target = conversions.fix_precision(target, precision_bits=self.precision_bits)
+        if self.backend:
+            return conversions.share_all(target, self.backend, DEFAULT_PRECISION, False)
         if not self.holders:
             return target
         dealer, protocol = self.dealer, self.protocol

@@ -28,7 +28,7 @@ def choose_task(
     modes = {layer: layer.training for layer in model.modules()}
     where = Placement.of(model)
     advice = f"The table gives {width} inputs, which nn.LazyLinear would find out by itself."
-    outputs = _try(model, where.put(torch.zeros(2, width, dtype=dtype_of(model))), advice)[
+    outputs = try_model(model, where.put(torch.zeros(2, width, dtype=dtype_of(model))), advice)[
         0
     ].numel()
     for layer, is_training in modes.items():
@@ -57,7 +57,7 @@ def prepare(
     table: TableDataset | None,
 ) -> tuple[nn.Module, Task]:
     """Converts the sets to suit the model and the loss. The model returned takes raw units."""
-    _require_alike(sets[0], sets[-1])
+    require_alike(sets[0], sets[-1])
     inputs = targets = None
     means: Tensor | None = model.means if isinstance(model, TableModel) else None
     if isinstance(model, Standardised):
@@ -78,7 +78,7 @@ def prepare(
     if standardises:
         inputs = scaling.standardise(sets, "inputs", placement, inputs)
     two = placement.put(sets[0].batch(torch.arange(len(sets[0]))[:2])[0])
-    outputs = _try(model, two, "A table needs a row for each sample, and floats.")
+    outputs = try_model(model, two, "A table needs a row for each sample, and floats.")
     task = Task(
         outputs, sets, placement, loss, class_weight, table.checks if table else DataChecks()
     )
@@ -92,7 +92,7 @@ def prepare(
     return scaled if standardises else model, task
 
 
-def _try(model: nn.Module, batch: Tensor, advice: str) -> Tensor:
+def try_model(model: nn.Module, batch: Tensor, advice: str) -> Tensor:
     """The model's outputs. It is left in eval mode."""
     try:
         with torch.no_grad():
@@ -109,7 +109,7 @@ def _try(model: nn.Module, batch: Tensor, advice: str) -> Tensor:
     return outputs
 
 
-def _require_alike(train: BatchSource, test: BatchSource) -> None:
+def require_alike(train: BatchSource, test: BatchSource) -> None:
     shapes = [[[*s.shape], [*cast(Tensor, s.targets).shape[1:]]] for s in (train, test)]
     if shapes[0] != shapes[1]:
         raise UsageError(

@@ -83,7 +83,7 @@ class BatchSource:
 
     def hold_out(self, fraction: float, seed: int, option: str) -> list["BatchSource"]:
         """A training set and a test set. `option` is the fraction's name, for a message."""
-        count = max(1, round(len(self) * fraction))
+        count = held_out(len(self), fraction)
         if count >= len(self):
             raise DataError(
                 f"holding out {count} of {len(self)} items for testing leaves none to train on: "
@@ -102,6 +102,10 @@ class BatchSource:
         parts = self.inputs, self.targets, self.mask
         inputs, targets, mask = (None if each is None else each[places] for each in parts)
         return replace(self, rows=self.rows[places], inputs=inputs, targets=targets, mask=mask)
+
+
+def held_out(rows: int, fraction: float) -> int:
+    return max(1, round(rows * fraction))
 
 
 def digest(sets: Sequence[BatchSource], classes: object, columns: object) -> str:

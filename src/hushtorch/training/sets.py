@@ -21,6 +21,8 @@ def unseen_rows(
     model: nn.Module, data: object, label: str | None, test: object, is_labelled: bool = True
 ) -> HostedDataset | TableDataset | None:
     """The data, if it is of a kind that has stand-ins."""
+    if isinstance(data, TableDataset):  # From the command.
+        return data
     if isinstance(data, HostedDataset) and data._tables:
         tables, label = dict(data._tables), label or data._label
     elif isinstance(data, SharedTable):
@@ -59,6 +61,8 @@ def training_sets(data: object, test: object, seed: int) -> list[BatchSource]:
 
 def _labelled(name: str, data: object) -> BatchSource:
     match data:
+        case BatchSource():  # From the command.
+            return data
         case Examples() if data and data.labels is not None:
             return BatchSource.of_examples(data)
         case [Tensor() as x, Tensor() as y] if x.ndim and y.ndim and len(x) == len(y) > 0:
@@ -77,12 +81,13 @@ def _labelled(name: str, data: object) -> BatchSource:
 
 
 def place(
-    model: nn.Module, sets: list[BatchSource], rows: HostedDataset | TableDataset | None
+    model: nn.Module, sets: list[BatchSource], rows: _Unseen | None, shares: bool = True
 ) -> Placement:
     """Finds where to compute, and has any owners share their rows there."""
     tensors = [t for each in sets for t in (each.inputs, each.targets) if t is not None]
     placement = Placement.of(model, *tensors)
     if rows:
         placement = placement if placement.holders else rows._placement()
+    if rows and shares:
         rows._share(sets, placement)
     return placement

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,6 +54,10 @@ class TableDataset:
         self.rows_to_save: dict[str, Sequence[Tensor | None]] = {}
         """A join has a new order each time, so a run that joined again would test on rows that it
         had trained on. These go into its checkpoint, and come back from there."""
+        self.marks_unknown_labels = False
+        """Whether a label that is none of the classes becomes -1."""
+        self.reorder: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]] = tuple
+        """Is applied to the inputs, gaps, targets and mask, before any rows are held out."""
         for table in tables.values():
             _require_columns(self.encoding, table.schema)
 
@@ -101,7 +105,7 @@ class TableDataset:
             inputs, gaps = _matched(table.tensor(*names), own, self.encoding)
             mask = table.has(*filter(None, [self.label]))
             targets = self._targets(table, mask) if self.label else None
-            whole: Sequence[Tensor | None] = inputs, gaps, targets, mask
+            whole = self.reorder([inputs, gaps, targets, mask])
             if table._rows.is_shuffled:
                 saved = peek(self.checkpoint, placement) if self.checkpoint else {}
                 earlier = saved.get("rows", {}).get(noise.split, ())
@@ -123,6 +127,8 @@ class TableDataset:
         if not self.classes:
             return values[:, :1].double()
         is_class = _is_class(field, values, self.classes)
+        if self.marks_unknown_labels:
+            return (is_class * torch.arange(1, len(self.classes) + 1)).sum(1) - 1
         if field.kind not in ("category", "boolean"):
             is_known = is_class.any(1) if mask is None else is_class.any(1) | ~mask
             self.checks.add(

@@ -35,7 +35,9 @@ class Task:
         loss: Loss | None,
         class_weight: ClassWeight | None,
         checks: DataChecks,
+        is_by_rows: bool = False,
     ) -> None:
+        """With `is_by_rows`, the caller takes each row's loss, and weighs the classes."""
         targets: list[Any] = [each.targets for each in sets]
         is_integer, classes = not targets[0].is_floating_point(), as_scores(outputs).shape[1]
         if class_weight is not None and not (is_integer and loss is None):
@@ -44,9 +46,10 @@ class Task:
         for each, own in zip(sets, targets, strict=True):
             each.targets = own.reshape(len(own), *shape).to(dtype)
 
-        if loss is not None and any(each.mask is not None for each in sets):
+        if loss is not None and (is_by_rows or any(each.mask is not None for each in sets)):
             _require_mean_of_rows(loss, *_made_up(outputs, shape, dtype))
-        self.loss = _summed(loss or functional.mse_loss)
+        self.classes, self.row_loss = classes, loss or functional.mse_loss
+        self.loss = _summed(self.row_loss)
         """Summed over a batch, or over the rows of a mask."""
         self.classify: Callable[[Tensor], Tensor] | None = None
         is_label = not (shape or dtype.is_floating_point)
@@ -61,7 +64,7 @@ class Task:
         self.checks = checks
         if self.classify:
             self._check_labels(sets, targets, loss, classes)
-        if is_integer and loss is None:
+        if is_integer and loss is None and not is_by_rows:
             labels = targets[0].reshape(-1, 1).long()
             one_hot = (labels == torch.arange(classes)).to(outputs.dtype)
             if class_weight is None:  # One-hot targets save the comparisons of each batch.
@@ -119,26 +122,26 @@ def _cross_entropy(
     return functional.cross_entropy(scores, targets, weight) * len(targets)
 
 
-def _each_row(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
+def each_row(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
     """The loss of each row, as a batch of its own."""
     return torch.vmap(loss)(outputs[:, None], targets[:, None]).reshape(len(targets))
 
 
 def _require_mean_of_rows(loss: Loss, outputs: Tensor, targets: Tensor) -> None:
     def mean(is_by_rows: bool) -> Tensor:
-        return _each_row(loss, outputs, targets).mean() if is_by_rows else loss(outputs, targets)
+        return each_row(loss, outputs, targets).mean() if is_by_rows else loss(outputs, targets)
 
     if _compare(mean, (True,), (False,)) == "different":
         raise UsageError(
-            "some rows may be masked out or have no label, so the loss must be a plain mean of "
-            "each row's own loss. To weigh classes, leave loss out and pass class_weight."
+            "with privacy, or if rows may be masked out or have no label, the loss must be a plain "
+            "mean of each row's own loss. To weigh classes, leave loss out and pass class_weight."
         )
 
 
 def _summed(loss: Loss) -> Callable[..., Tensor]:
     def total(outputs: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is not None:
-            return weighted_sum(_each_row(loss, outputs, targets), mask)
+            return weighted_sum(each_row(loss, outputs, targets), mask)
         mean = loss(outputs, targets)
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             raise UsageError("loss must give one number, the batch's mean: end it with .mean()")

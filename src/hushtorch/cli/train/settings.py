@@ -15,7 +15,7 @@ from hushtorch.protocols import comparison
 from hushtorch.runtime.devices import find_device
 from hushtorch.runtime.saves.messages import require_name
 from hushtorch.tensors.fixed import precision_in_bits
-from hushtorch.training.fitting import new_optimizer
+from hushtorch.training.optimizers import new_optimizer
 from hushtorch.zoo.weights import require_weights_suffix
 
 _CONFLICTS = [

@@ -1,0 +1,1 @@
+"""`fit` as an analysis that owners verify. See Note [Verified analyses]."""
