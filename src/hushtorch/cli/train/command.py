@@ -5,19 +5,21 @@ import contextlib
 import secrets
 import time
 from collections.abc import Iterator, Sequence, Sized
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from hushtorch.cli.options import flag, given
 from hushtorch.cli.printing import note, warnings_as_lines
-from hushtorch.cli.train import report, trial, units
+from hushtorch.cli.train import report, sources, through_fit, trial, units
 from hushtorch.cli.train.job import Job, prepare
 from hushtorch.cli.train.monitor import CostMonitor
 from hushtorch.cli.train.settings import TrainFlags
 from hushtorch.deployment.connection import Cluster, connect
 from hushtorch.errors import PrivacyError, UsageError, WorkerError
 from hushtorch.extras import require_extra
+from hushtorch.runtime.coordinator.purpose import stating
 from hushtorch.tensors.remote.movement import get
 from hushtorch.tensors.remote.search import borrow
 from hushtorch.training.checkpoint import Checkpointer, LoopState
@@ -40,9 +42,14 @@ def run(options: argparse.Namespace) -> None:
     flags = TrainFlags.of(options)
     with warnings_as_lines(), contextlib.ExitStack() as stack:
         cluster = _open_cluster(flags, stack) if flags.cluster else None
+        command = "train" if flags.train else "infer"
+        stack.enter_context(stating(f"hushtorch {command} --model {Path(flags.model).name}"[:200]))
         job = prepare(flags, cluster)
         units.choose(job)
-        trial.try_model(job)
+        if uses_fit := sources.goes_through_fit(flags, cluster):
+            through_fit.check(job)
+        else:
+            trial.try_model(job)
         report.print_plan(job)
         if flags.test and not flags.train:
             (clear := _loop(job, Placement())).test("In the clear")
@@ -52,8 +59,9 @@ def run(options: argparse.Namespace) -> None:
         if cluster and flags.hosted_weights:
             owner, tag = flags.hosted_weights
             get(placement.put(borrow(job.model, cluster[owner], tag)))
-        else:
-            placement.put(job.model)
+        if uses_fit:
+            return through_fit.run(job, placement)
+        placement.put(job.model)
         if job.hosted:
             job.hosted._share(job.sets, placement)
             units.apply(job, placement)
@@ -65,7 +73,7 @@ def run(options: argparse.Namespace) -> None:
         else:
             loop.test("Inference")
             predictions = _reveal(job, loop)
-        report.finish(job, loop, predictions)
+        return report.finish(job, loop, predictions)
 
 
 def _open_cluster(flags: TrainFlags, stack: contextlib.ExitStack) -> Cluster:

@@ -50,6 +50,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("class-weight", str, "F,F,...", "each class's weight in the loss, or balanced")
     add.option("seed", int, "N", "for the first weights, the order and the samples", default=0)
 
+    add = FlagGroup(parser, "differential privacy for each row, by DP-SGD")
+    add.option("epsilon", float, "F", "what the weights and the test score may cost together")
+    add.option("delta", float, "F", "the chance that they tell more (default: 1e-5)")
+    add.option("clip", float, "F", "the largest L2 norm of one row's gradient (default: 1)")
+
     add = FlagGroup(parser, "checkpoints, of which each holder keeps its own share")
     add.option("checkpoint", str, "NAME", "save the run under this name after each epoch")
     add.option("checkpoint-every", int, "N", "and also after every N batches of an epoch")

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
+from torch import Tensor
+
 from hushtorch.cli.curves import plot, plot_inference
 from hushtorch.cli.options import LABEL_HINT
 from hushtorch.cli.printing import print_line, print_written
@@ -17,6 +19,7 @@ from hushtorch.cli.user_code import shape_text
 from hushtorch.outputs import write_table, writing
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.loop import EpochRecord, Loop
+from hushtorch.training.result import FitResult
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.stand_ins import by_source
 from hushtorch.wording import counted, listed
@@ -84,6 +87,7 @@ def _print_scores(job: Job, last: EpochRecord) -> None:
     clear, test = job.in_the_clear, job.test
     if test and last.accuracy is not None:
         right = f" ({round(last.accuracy * len(test)):,} of {len(test):,})" * (test.mask is None)
+        right = ", with noise" if job.flags.epsilon else right
         beside = (
             f"; {clear.accuracy:.2%} in the clear" if clear and clear.accuracy is not None else ""
         )
@@ -93,6 +97,7 @@ def _print_scores(job: Job, last: EpochRecord) -> None:
         print_line("AUC", _area(last.auc) + how * (not math.isnan(last.auc)))
     if (error := _rmse(job, last)) is not None:
         beside = f"; {_rmse(job, clear):,.6g} in the clear" if clear else ""
+        beside += ", with noise" * bool(job.flags.epsilon)
         print_line("RMSE", f"{error:,.6g}{beside}")
 
 
@@ -109,19 +114,7 @@ def finish(job: Job, loop: Loop, predictions: list[Any]) -> None:
             print_line("" if line else title.capitalize(), text)
 
     if flags.save:  # First, as it took the longest to make.
-        scaling = units.fold(job)
-        save_weights(
-            job.model,
-            flags.save,
-            classes=job.classes or None,
-            columns=job.columns,
-            encoding=job.encoding,
-            task="regression" if job.is_regression else "classification",
-            scaling=scaling,
-        )
-        print_written("Weights", flags.save)
-        if job.columns:
-            print_line("Its inputs", listed(job.columns))
+        _write_weights(job)
     if flags.predictions and job.test:
         _write_predictions(job, job.test, predictions)
     if flags.json:
@@ -134,6 +127,45 @@ def finish(job: Job, loop: Loop, predictions: list[Any]) -> None:
             seconds = parts if testing.offline else {"total": testing.online}
             plot_inference(seconds, testing.sizes, testing.accuracy_after, flags.plot)
         print_written("Plot", flags.plot)
+
+
+def finish_fit(job: Job, result: FitResult, means: Tensor | None) -> None:
+    """For a run that went through `fit`, which measures no costs."""
+    flags, history = job.flags, result.history
+    print()
+    if privacy := flags.privacy:
+        print_line(
+            "Privacy",
+            f"epsilon {result.epsilon:.3g} at delta {privacy.delta:g}; gradients clipped to "
+            f"{privacy.clip:g}, with noise of {result.noise_multiplier:.3g} times that",
+        )
+    for record in () if privacy else history:
+        print_epoch(job, record, None)
+    _print_scores(job, history[-1])
+    if flags.save:
+        _write_weights(job, means)
+    if flags.json:
+        _write_json(job, history, history[-1], dict.fromkeys(("training", "inference")), result)
+    if flags.plot:
+        plot({flags.model: history}, flags.plot)
+        print_written("Plot", flags.plot)
+
+
+def _write_weights(job: Job, means: Tensor | None = None) -> None:
+    flags = job.flags
+    scaling = units.fold(job, means)
+    save_weights(
+        job.model,
+        flags.save,
+        classes=job.classes or None,
+        columns=job.columns,
+        encoding=job.encoding,
+        task="regression" if job.is_regression else "classification",
+        scaling=scaling,
+    )
+    print_written("Weights", flags.save)
+    if job.columns:
+        print_line("Its inputs", listed(job.columns))
 
 
 def _write_predictions(job: Job, items: BatchSource, predictions: list[Any]) -> None:
@@ -151,9 +183,13 @@ def _write_predictions(job: Job, items: BatchSource, predictions: list[Any]) -> 
 
 
 def _write_json(
-    job: Job, history: list[EpochRecord], last: EpochRecord, costs: dict[str, Any]
+    job: Job,
+    history: list[EpochRecord],
+    last: EpochRecord,
+    costs: dict[str, Any],
+    result: FitResult | None = None,
 ) -> None:
-    """Every key is always there, and is null where it does not apply."""
+    """Every key but "privacy" is always there, and is null where it does not apply."""
     flags = job.flags
 
     def settings(names: Sequence[str], apply: bool = True) -> dict[str, object]:
@@ -183,6 +219,9 @@ def _write_json(
         "rmse": _rmse(job, last),
         **costs,
     }
+    if result and flags.privacy:
+        spent = {"epsilon": result.epsilon, "noise_multiplier": result.noise_multiplier}
+        document["privacy"] = vars(flags.privacy) | spent
     with writing(flags.json):
         flags.json.write_text(json.dumps(document, indent=2) + "\n")
     print_written("Results", flags.json)

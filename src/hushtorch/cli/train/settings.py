@@ -1,10 +1,13 @@
 """What the flags of `train` and `infer` ask for, and whether it can be done."""
 
 import argparse
+import functools
+from collections.abc import Callable
 
 from torch import nn
 from torch.optim import SGD, Optimizer
 
+from hushtorch.accounting import Privacy
 from hushtorch.cli import models, options
 from hushtorch.cli.federate import specs
 from hushtorch.cli.options import flag, given
@@ -53,6 +56,10 @@ _CONFLICTS = [
     ),
     ("auc", "no_auc", "drop one of them"),
     ("auc", "unlabelled", "it needs labels"),
+    *(("epsilon", each, "the noise does not cover it") for each in ("auc", "predictions")),
+    ("epsilon", "checkpoint", "a run's noise is accounted for as a whole"),
+    ("epsilon", "plot", "no loss is computed, and only the last epoch is tested"),
+    ("epsilon", "preprocess", "its batches are not dealt ahead"),
 ]
 _NEEDS = {
     "resume": "checkpoint",
@@ -62,6 +69,9 @@ _NEEDS = {
     "join": "hosted",
     "on": "join",
     "class_weight": "train",
+    "epsilon": "train",
+    "delta": "epsilon",
+    "clip": "epsilon",
 }
 _HOSTED_PREFIX, _MOMENTUM = "hosted:", 0.9
 
@@ -97,6 +107,30 @@ class TrainFlags(argparse.Namespace):
         factory = specs.optimizer(self.optimizer)
         with reporting(f"cannot make {self.optimizer}"):
             return new_optimizer(factory, model, self.lr, epoch=1)
+
+    @property
+    def optimizer_factory(self) -> Callable[..., Optimizer]:
+        if self.optimizer is None:
+            return functools.partial(SGD, momentum=self.momentum)
+        return specs.optimizer(self.optimizer)
+
+    @property
+    def privacy(self) -> Privacy | None:
+        return Privacy(**given(self, "epsilon", "delta", "clip")) if self.epsilon else None
+
+    @property
+    def suits_fit(self) -> bool:
+        """Whether it asks for nothing that only the command's own loop does."""
+        own = (
+            "checkpoint",
+            "predictions",
+            "preprocess",
+            "load",
+            "train_items",
+            "test_items",
+            "join",
+        )
+        return self.train and self.loss != "mse" and not any(getattr(self, each) for each in own)
 
     @property
     def source(self) -> str:
@@ -140,7 +174,8 @@ class TrainFlags(argparse.Namespace):
         options.require_at_least(2, holders=self.holders)
         options.require_at_least(0, latency_ms=self.latency_ms)
         precision_in_bits(None, self.precision_bits, base=2)
-        options.require_positive(**given(self, "lr", "bandwidth_mbps"))
+        options.require_positive(**given(self, "lr", "bandwidth_mbps", "epsilon", "delta", "clip"))
+        _ = self.privacy
         options.require_below(1, **given(self, "momentum", "test_fraction"))
         options.require_below(2**63, seed=self.seed)
 
@@ -158,6 +193,10 @@ class TrainFlags(argparse.Namespace):
             raise UsageError("name the data: --dataset SOURCE, or --hosted TAG with --cluster")
         if self.hosted_weights and not (self.cluster and all(self.hosted_weights)):
             raise UsageError("hosted weights need --cluster, and are named hosted:WORKER/TAG")
+        if self.epsilon and self.hosted and (self.train_items or self.test_items):
+            raise UsageError(
+                "--epsilon uses all the hosted rows: drop --train-items and --test-items"
+            )
         if self.is_private and self.test and not self.train:
             raise UsageError("--test computes in the clear, which nothing hosted allows: drop it")
 

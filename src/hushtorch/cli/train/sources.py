@@ -15,9 +15,16 @@ from hushtorch.data.table_options import TableOptions
 from hushtorch.deployment.connection import Cluster
 from hushtorch.errors import DataError, UsageError
 from hushtorch.tables.table import SharedTable
-from hushtorch.training.hosted import HostedDataset, common_label, is_typed, shared_tables
+from hushtorch.training.hosted import (
+    HostedDataset,
+    common_label,
+    is_for_analysis,
+    is_typed,
+    shared_tables,
+)
 from hushtorch.training.table_data import TableDataset
 from hushtorch.training.targets import classes_of
+from hushtorch.training.verified.claiming import allows_fit, note_budgets
 from hushtorch.wording import listed
 from hushtorch.zoo.weights import Weights
 
@@ -59,6 +66,14 @@ def _has_no_labels(flags: TrainFlags, weights: Weights) -> bool:
     return len(layout.used) == len(encoding.fields if encoding else weights.columns or ())
 
 
+def goes_through_fit(flags: TrainFlags, cluster: Cluster | None) -> bool:
+    """With --epsilon, or where owners would let the run leave unasked."""
+    if flags.epsilon or not (cluster and flags.hosted and flags.suits_fit):
+        return bool(flags.epsilon)
+    listings = cluster.catalogue(flags.hosted).values()
+    return allows_fit(listings) and is_for_analysis(listings, has_noise=False)
+
+
 def open_hosted(
     flags: TrainFlags, cluster: Cluster, weights: Weights | None, classes: Sequence[str] | None
 ) -> HostedDataset | TableDataset:
@@ -69,6 +84,10 @@ def open_hosted(
     is_chosen = (
         flags.join or flags.label or flags.drop or flags.columns or flags.task == "regression"
     )
+    uses_fit = goes_through_fit(flags, cluster)
+    if flags.train and not uses_fit:
+        note_budgets(catalogues[0])
+    is_chosen = is_chosen or (uses_fit and is_for_analysis(listings, bool(flags.epsilon)))
     if not (is_chosen or any(map(is_typed, listings)) or (encoding and not encoding.is_plain)):
         columns, labelled = weights.columns if weights else None, not flags.unlabelled
         return HostedDataset(
@@ -76,6 +95,8 @@ def open_hosted(
         )
     if flags.join:
         tables = {"train": cluster.join(flags.hosted, flags.join, on=flags.on)}
+    elif uses_fit:  # An analysis is of one split, so it holds out its own test rows.
+        tables = {"train": cluster.table(flags.hosted)}
     else:
         tables = shared_tables(cluster, flags.hosted)
     first = tables["train"]

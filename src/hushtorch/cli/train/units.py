@@ -27,7 +27,7 @@ _FAR_FROM_ZERO = 10_000
 
 
 def choose(job: Job) -> None:
-    """Decides what is standardised. A local table then is, in the clear."""
+    """Decides what is standardised. A local table then is, in the clear, unless with --epsilon."""
     flags, (width, *others) = job.flags, job.sets[0].shape or (0, 0)
     if others or not (job.hosted or job.encoding):
         return
@@ -46,7 +46,7 @@ def choose(job: Job) -> None:
     job.standardised |= job.scalers.keys()
     if job.weights and job.columns and not (flags.public or "inputs" in job.scalers):
         _note_lost_digits(job, job.columns)
-    if not job.hosted:
+    if not (job.hosted or flags.epsilon):
         apply(job, Placement())
 
 
@@ -99,10 +99,12 @@ def take_revealed(job: Job, shown: dict[str, Tensor]) -> None:
     job.means = shown.get(_MEANS, job.means)
 
 
-def fold(job: Job) -> dict[str, Folded]:
-    """Makes the revealed model and its encoding work on raw rows."""
+def fold(job: Job, means: Tensor | None = None) -> dict[str, Folded]:
+    """Makes the revealed model and its encoding work on raw rows. Any `means` fill the gaps."""
     inputs = job.scalers.get("inputs")
-    if job.encoding and (means := inputs.mean if inputs else job.means) is not None:
+    if means is None:
+        means = inputs.mean if inputs else job.means
+    if job.encoding and means is not None:
         columns = [each.column for each in job.encoding.features]
         fills = tuple(float(means[columns.index(at)]) for at in range(len(job.encoding.fields)))
         job.encoding = replace(job.encoding, fills=fills)

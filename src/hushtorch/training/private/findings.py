@@ -96,7 +96,7 @@ class Findings:
                 "minimum and a maximum in the schema, or drop them."
             )
         for problem in problems if is_new else ():
-            warnings.warn(problem, DataWarning, stacklevel=4)
+            warnings.warn(problem, DataWarning, stacklevel=5)
         return [*map(reveal, secrets)]
 
     def history(self) -> list[EpochRecord]:

@@ -64,7 +64,7 @@ def noisy_scales(
     sizes = rows.abs()
     is_nonzero = sizes > 0
     if not is_ranged.all():
-        # The median of what is not zero. In doubt it goes up, as a small width would blow scores up.
+        # The median of what is not zero. In doubt it goes up, as a small width makes huge scores.
         lowest = placement.put(torch.full([len(ranges)], _MOST + 3 - (1 << _SIZE_STEPS)))
         votes = is_nonzero.long()
         found = _search(lowest, _SIZE_STEPS, lambda w: total(2 * (sizes > w) - votes) > -few)

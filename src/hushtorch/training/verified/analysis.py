@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Annotated, Literal
+from typing import Annotated
 
 import torch
 from msgspec import Meta
@@ -46,7 +46,8 @@ class Fit(Analysis, frozen=True, kw_only=True):
     model: SequentialSpec
     optimizer: OptimizerSpec
     batch_size: Annotated[int, Meta(ge=1)]
-    class_weight: Literal["balanced"] | tuple[Annotated[float, Meta(gt=0, le=1e6)], ...] | None
+    class_weight: tuple[Annotated[float, Meta(gt=0, le=1e6)], ...]
+    is_balanced: bool
     standardises: bool
     test: Annotated[float, Meta(gt=0, lt=1)] | None
     measures_auc: bool
@@ -75,8 +76,8 @@ class Fit(Analysis, frozen=True, kw_only=True):
     def why_disclosive(self, schema: Schema, rows: int) -> str | None:
         tested = held_out(rows, self.test) if self.test else 0
         numbers = self.model.size + self.epochs * (4 if self.test else 1)
-        decay, rate = self.optimizer.options.get("weight_decay", 0.0), max(self.optimizer.rates)
-        weights = self.class_weight if isinstance(self.class_weight, tuple) else ()
+        decay, rate = self.optimizer.numbers.get("weight_decay", 0.0), max(self.optimizer.rates)
+        weights = self.class_weight
         if self.noise:
             return "its first weights are the coordinator's, and no budget limits its repeats"
         if min(self.batch_size, rows - tested, tested or rows) < self.min_rows:
@@ -88,7 +89,7 @@ class Fit(Analysis, frozen=True, kw_only=True):
             )
         if self.model.frozen:
             return "some of its weights are frozen"
-        if rate > _MOST_RATE or not isinstance(decay, float | int) or rate * decay > _MOST_DECAY:
+        if rate > _MOST_RATE or rate * decay > _MOST_DECAY:
             return f"its lr is over {_MOST_RATE:g}, or lr times weight_decay is over {_MOST_DECAY}"
         if weights and max(weights) > _MOST_WEIGHT_RATIO * min(weights):
             return f"one class weighs over {_MOST_WEIGHT_RATIO} times as much as another"
@@ -116,7 +117,7 @@ class Fit(Analysis, frozen=True, kw_only=True):
                 optimizer=self.optimizer.factory,
                 lr=self.optimizer.rate,
                 loss=None,
-                class_weight=self.class_weight,
+                class_weight="balanced" if self.is_balanced else self.class_weight or None,
                 standardises=self.standardises,
                 test=self.test,
                 auc=self.measures_auc,

@@ -108,9 +108,10 @@ def _claim(
         new_optimizer(settings.optimizer, model, settings.lr, epoch + 1)
         for epoch in range(settings.epochs)
     ]
-    weights: Any = settings.class_weight
-    if weights is not None and table.classes and not settings.is_balanced:
-        weights = class_weights(weights, torch.empty(0, len(table.classes)), None).tolist()
+    weights = []
+    if settings.class_weight is not None and not settings.is_balanced:
+        no_rows = torch.empty(0, len(table.classes))
+        weights = class_weights(settings.class_weight, no_rows, None).tolist()
     least = [each.min_rows or _DEFAULT_MIN_ROWS for each in rows.origin.listings.values()]
     assert table.label
     claimed = analysis.Fit(
@@ -120,7 +121,8 @@ def _claim(
         model=spec,
         optimizer=OptimizerSpec.of(by_epoch, model),
         batch_size=settings.batch_size,
-        class_weight=weights,
+        class_weight=tuple(weights),
+        is_balanced=settings.is_balanced,
         standardises=settings.standardises,
         test=test and float(test),
         measures_auc=settings.auc is not False,

@@ -1,6 +1,7 @@
 """A stock model and a stock optimizer as data, so that no code goes to an owner."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -27,10 +28,11 @@ _NUMBERS = {
 }
 """The layers, each with the name of its one option. Every one of them keeps the rows apart."""
 _OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
-_OPTIONS = (
-    *("momentum", "dampening", "nesterov", "weight_decay", "betas", "eps", "amsgrad", "maximize"),
-    *("alpha", "centered", "lr_decay", "initial_accumulator_value", "decoupled_weight_decay"),
+_AMOUNTS = (
+    *("momentum", "dampening", "weight_decay", "eps"),
+    *("alpha", "lr_decay", "initial_accumulator_value"),
 )
+_SWITCHES = ("nesterov", "amsgrad", "maximize", "centered", "decoupled_weight_decay")
 
 
 class UnverifiableError(Exception):
@@ -112,10 +114,14 @@ class OptimizerSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     kind: Literal["SGD", "Adam", "AdamW", "RMSprop", "Adagrad"]
     rates: Annotated[tuple[Amount, ...], Meta(min_length=1, max_length=10_000)]
     """One for each epoch."""
-    options: dict[str, bool | Amount | tuple[Amount, Amount]] = {}
+    numbers: dict[str, Amount]
+    switches: tuple[str, ...]
+    """The options that are True."""
+    betas: Annotated[tuple[Amount, ...], Meta(max_length=2)]
+    """Apart from the numbers, as msgspec 0.23 crashes on a union of a tuple and a bounded float."""
 
     def __post_init__(self) -> None:
-        if self.options.keys() - {*_OPTIONS}:
+        if self.numbers.keys() - {*_AMOUNTS} or {*self.switches} - {*_SWITCHES}:
             raise ValueError("the optimizer has an option that cannot be verified")
 
     @staticmethod
@@ -127,15 +133,19 @@ class OptimizerSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         trained = {id(each) for each in model.parameters() if each.requires_grad}
         if groups[1:] or trained - {*map(id, groups[0]["params"])}:
             raise UnverifiableError("its optimizer does not have one group of all the parameters")
-        options = {key: groups[0][key] for key in _OPTIONS if key in groups[0]}
-        if name == "AdamW":
-            options.pop("decoupled_weight_decay", None)
+        numbers = {key: float(groups[0][key]) for key in _AMOUNTS if key in groups[0]}
+        takes = inspect.signature(kind).parameters
+        switches = tuple(key for key in _SWITCHES if key in takes and groups[0].get(key))
         rates = tuple(float(each.param_groups[0]["lr"]) for each in by_epoch)
-        return OptimizerSpec(name, rates, options)
+        return OptimizerSpec(
+            name, rates, numbers, switches, (*map(float, groups[0].get("betas", ())),)
+        )
 
     @property
     def factory(self) -> Callable[..., Optimizer]:
-        return functools.partial(getattr(torch.optim, self.kind), **self.options)
+        options: dict[str, Any] = self.numbers | dict.fromkeys(self.switches, True)
+        options |= {"betas": self.betas} if self.betas else {}
+        return functools.partial(getattr(torch.optim, self.kind), **options)
 
     def rate(self, epoch: int) -> float:
         return self.rates[epoch - 1]
@@ -147,7 +157,7 @@ def require_runnable(model: SequentialSpec, optimizer: OptimizerSpec, width: int
             built = model.build()
             built(torch.zeros(2, width, dtype=torch.float32))
         optimizer.factory(built.parameters(), lr=optimizer.rates[0])
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
         raise UsageError(f"the claimed model cannot be trained: {error}") from None
 
 
