@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -78,14 +79,19 @@ def calibrate(
 ) -> GaussianMechanism:
     """The least noise, to within 0.2%, that costs at most `privacy`, with those `beside` it."""
 
-    def is_enough(noise: float) -> bool:
-        mechanism = GaussianMechanism(noise, sampling_rate, steps)
-        return epsilon_of([mechanism, *beside], privacy.delta) <= privacy.epsilon
-
     low, high = _LEAST_NOISE, _MOST_NOISE
+    noise, tried = max(1, 5 * sampling_rate * steps**0.5 / privacy.epsilon), []
     while high > 1.002 * low:
-        middle = (low * high) ** 0.5
-        low, high = (low, middle) if is_enough(middle) else (middle, high)
+        noise = min(max(noise, 1.001 * low), high / 1.001)
+        cost = epsilon_of([GaussianMechanism(noise, sampling_rate, steps), *beside], privacy.delta)
+        low, high = (low, noise) if cost <= privacy.epsilon else (noise, high)
+        tried.append((math.log(noise), math.log(max(cost / privacy.epsilon, 1e-9))))
+        # Each try takes a while. In logarithms the curve is nearly straight, so secants save most.
+        (x0, y0), (x1, y1) = tried[-2:][0], tried[-1]
+        slope = min((y1 - y0) / (x1 - x0), -0.1) if tried[1:] else -1.5
+        noise = math.exp(x1 - min(max(y1 / slope, -2), 2))
+        if tried[8:] or not low / 1.001 < noise < high * 1.001:
+            noise = (low * high) ** 0.5
     if high == _MOST_NOISE:
         raise UsageError(f"no noise keeps {steps:,} steps within {privacy}. Raise epsilon.")
     return GaussianMechanism(high, sampling_rate, steps)

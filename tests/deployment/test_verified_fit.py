@@ -100,7 +100,7 @@ def test_a_private_run_leaves_unasked_and_is_logged_and_charged_once(parties, ho
     trained = sy.decrypt(result.model)
     assert trained.model.hidden.weight.shape == (8, 8)
     assert accuracy(trained) > 0.7
-    (entry,) = parties.releases("south")[before:]
+    (entry,) = [each for each in parties.releases("south")[before:] if each["event"] != "shared"]
     assert "to 'ill' by DP-SGD, for 5 epochs" in json.dumps(entry)
     assert spent(parties, "noisy") == pytest.approx(result.epsilon, rel=1e-6)
     assert asked == []
@@ -131,7 +131,7 @@ def test_less_noise_than_was_claimed_is_not_released(parties, hospitals, asked, 
 
 def test_divergence_raises_though_there_is_no_alarm(hospitals, asked):
     options = QUICK | {"standardise": False, "privacy": sy.Privacy(8)}
-    with pytest.raises(sy.RangeError, match="left out.*standardise=True"):
+    with pytest.raises(sy.RangeError, match=r"left out.*standardise=True"):
         sy.fit(nn.LazyLinear(2), hospitals.table("other"), **options)
     assert asked == []
 

@@ -191,15 +191,17 @@ def _dense(layer: Any, name: str, inputs: Tensor, gradient: Tensor) -> Tensor:
     if isinstance(layer, nn.Conv1d | nn.Conv2d):
         if not is_weight:
             return gradient.flatten(2).sum(2)
-        patches = _patches(layer, inputs).unflatten(1, (layer.groups, -1))
-        return gradient.flatten(2).unflatten(1, (layer.groups, -1)) @ patches.mT
+        patches: Tensor = _patches(layer, inputs).unflatten(1, (layer.groups, -1))
+        return gradient.reshape(rows, layer.groups, -1, patches.shape[-1]) @ patches.mT
     if isinstance(layer, nn.GroupNorm):
         if is_weight:
             gradient = gradient * functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
         return gradient.reshape(rows, layer.num_channels, -1).sum(2)
     if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
         if is_weight:
-            norm = functional.rms_norm if isinstance(layer, nn.RMSNorm) else functional.layer_norm
+            norm: Any = (
+                functional.rms_norm if isinstance(layer, nn.RMSNorm) else functional.layer_norm
+            )
             gradient = gradient * norm(inputs, layer.normalized_shape, eps=layer.eps)
         return gradient.reshape(rows, -1, math.prod(layer.normalized_shape)).sum(1)
     gradient = gradient.reshape(rows, -1, gradient.shape[-1])

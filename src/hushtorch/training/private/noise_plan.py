@@ -34,7 +34,9 @@ class NoisePlan(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
                 "at this epsilon, the noise would drown the gradients. Raise epsilon, or lower "
                 "epochs or batch_size."
             )
-        require_few_steps(self.gradients.steps)
+        require_few_steps(
+            max(self.gradients.steps, round(min(1 / self.gradients.sampling_rate, 1e9)))
+        )
 
     @property
     def mechanisms(self) -> list[GaussianMechanism]:

@@ -102,7 +102,7 @@ def prepare(
         each.inputs, each.targets = placement.put(each.inputs), placement.put(each.targets)
     assert train.inputs is not None and train.targets is not None
 
-    width, lost = math.prod(train.shape), {}
+    width, lost = math.prod(train.shape), dict[str, Tensor]()
     fills = [encoding.fills[each.column] for each in encoding.features] if encoding else [0] * width
     means = placement.put(torch.tensor(fills, dtype=torch.float64))
     inputs = targets = None

@@ -74,6 +74,9 @@ class SequentialSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("a layer has no width")
         if not 0 < self.size <= MOST_WEIGHTS:
             raise ValueError(f"a model that is verified has 1 to {MOST_WEIGHTS:,} weights")
+        count = sum(1 + each.has_bias for each in self.layers if each.size)
+        if not {*range(count)} - {*self.frozen}:
+            raise ValueError("no weight is trained")
         if self.weights is not None and len(self.weights) != 4 * self.size:
             raise ValueError("the weights do not fit the layers")
 
