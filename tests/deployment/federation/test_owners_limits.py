@@ -191,8 +191,10 @@ def test_two_batch_sizes_do_not_isolate_one_owner(cluster):
     moved = (first.weight - second.weight)[0].abs() > 1e-6
     assert moved.any() and not moved[len(ROWS["north"]) :].any()
     train(cluster, "steps", fl.FedSGD())
-    with pytest.warns(sy.DataWarning, match="as many local steps as in an earlier sum"):
+    with pytest.warns(sy.DataWarning, match="same steps or batches as in an earlier sum"):
         assert not train(cluster, "steps", model=line(1), batch_size=50).model.weight.any()
+    with pytest.warns(sy.DataWarning, match="same steps or batches"):  # One step at every owner.
+        train(cluster, "steps", fl.FixedSteps(1), batch_size=50)
     assert train(cluster, "steps", batch_size=10).history[0].participants == 3
 
 

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from hushtorch.accounting import GaussianMechanism, Privacy, calibrate
 from hushtorch.errors import PrivacyError
@@ -54,7 +55,9 @@ class NoisyGradients:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "There is a performance drop")
                 self._together(*trainer.model.start(), trainer.x, trainer.y)
-            self._is_vmapped = True
+            # The weights decide which rows this loss raises for, and a slow retry would show it.
+            loss = getattr(trainer.loss, "func", trainer.loss)
+            self._is_vmapped = loss is not functional.binary_cross_entropy
         except Exception:  # vmap has no one error for what it cannot do.
             self._is_vmapped = False
 

@@ -245,8 +245,8 @@ class ReportBasis(_Body, frozen=True, array_like=True, omit_defaults=True, tag="
 
     model: Token
     """A digest of the kind of job and of its weights, whatever its settings are."""
-    steps: Count
-    """How many local steps the owner took."""
+    work: tuple[Count, Count] | None
+    """If the owner trained: its number of local steps, and the size of their batches."""
     state: bytes = b""
     """A keyed digest of what the algorithm had kept at the owner."""
     rows: bytes = b""

@@ -122,10 +122,10 @@ class Aggregator:
             )
 
     def _require_no_isolation(self, shares: _Shares) -> None:
-        """Compares the sum with those at the same weights, and its steps with those of any sum.
+        """Compares the sum with those at the same weights, and its batches with any sum's.
 
         A report is about its number of steps times a gradient, and that hardly changes with a small
-        change of the weights. So the steps are compared whatever the weights were.
+        change of the weights. So steps and batches are compared whatever the weights were.
         """
         trusted = {o for s in shares.values() if s.owner_quorum for o in s.owner_quorum.owners}
         bases = {
@@ -133,18 +133,20 @@ class Aggregator:
         }
         if not any(basis.at_least for basis in bases.values()):
             return
-        states, steps = {}, {}
+        states, steps, batches = {}, {}, {}
         for owner, basis in bases.items():
             name = owner, shares[owner].data
             states[digest_of(name)] = basis.state, basis.at_least
-            if basis.steps:
-                steps[digest_of((name, basis.rows))] = digest_of(basis.steps), basis.at_least
-        topics = {b"steps": (steps, False), basis.model: (states, True)}
-        if (topic := self._differences.record_sum(topics)) == b"steps":
+            if basis.work:
+                key = digest_of((name, basis.rows))
+                steps[key], batches[key] = ((b"%d" % each, basis.at_least) for each in basis.work)
+        topics = {b"steps": (steps, False), b"batches": (batches, False)}
+        topic = self._differences.record_sum(topics | {basis.model: (states, True)})
+        if topic in topics:
             raise PrivacyError(
-                "some owners take as many local steps as in an earlier sum and others do not, "
-                "which would give away the difference. Use the earlier batch size and epochs, or "
-                "ones that change every owner's number of steps"
+                "some owners have the same steps or batches as in an earlier sum and others do "
+                "not, which would give away the difference. Use the earlier batch size and epochs, "
+                "or ones that change them at every owner"
             )
         if topic:
             raise PrivacyError(

@@ -142,6 +142,14 @@ def count_rows(limits: ReportLimits, job: wire.CountJob) -> LocalReport:
     return LocalReport.of({}, wire.SampleOrder(), count)
 
 
+def _work_of(cohort: Cohort) -> tuple[int, int]:
+    """The steps, and a batch's size in groups. A full gradient is one step on all the groups."""
+    batching, size = cohort._config.batching, cohort._clients[0].size
+    if steps := int(cohort.steps):
+        return steps, batching.epoch(size)[1]
+    return 1, size // batching.group
+
+
 class ModelMismatch(UsageError):
     """The coordinator's model is not the owner's. The text has nothing from the data."""
 
@@ -232,7 +240,7 @@ class LocalRun:
         spec = wire.ReportSpec(specs, len(own), "dict" if is_dict else "tensor", is_training=True)
         computed_on, size = int(cohort._replicas.computed_on[0]), cohort._clients[0].size
         flops, rows = computed_on * self.trainer.flops, min(computed_on, size)
-        basis = self._limits.basis(job, model.weights, max(1, int(cohort.steps)), state.values())
+        basis = self._limits.basis(job, model.weights, _work_of(cohort), state.values())
         remembered = {name: rows[0] for name, rows in cohort._remembered.items()}
         used = None if self.gradients else rows  # Any row may be in a secret sample.
         return LocalReport(spec, parts, size, flops, remembered, self.order, used, basis)
@@ -244,11 +252,11 @@ class LocalRun:
         x, y = self._reshaped(*self._matched[job.split])
         self.trainer.require_samples(self._id, x, y)
         seed_device(self._device, self._seed(model))  # The model may draw random numbers.
-        scored, steps = model, 0
+        scored, work = model, None
         if self.algorithm.overrides("personalise"):
             self.algorithm.personalise(cohort := self._cohort(model, job.lr, 0, state))
-            scored, steps = cohort._snapshot(0), int(cohort.steps)
-        basis = self._limits.basis(job, model.weights, steps, state.values() if steps else ())
+            scored, work = cohort._snapshot(0), _work_of(cohort)
+        basis = self._limits.basis(job, model.weights, work, state.values() if work else ())
         return score(self.trainer, scored, [(x, y)], self._accuracy), basis
 
     def _cohort(

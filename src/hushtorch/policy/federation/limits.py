@@ -129,15 +129,15 @@ class ReportLimits:
         return int.from_bytes(self._ledger.secret_digest(digest_of("seed", tensors), 7))
 
     def basis(
-        self, job: wire.Job, weights: Tensor, steps: int, state: Iterable[Tensor]
+        self, job: wire.Job, weights: Tensor, work: tuple[int, int] | None, state: Iterable[Tensor]
     ) -> wire.ReportBasis:
         """What the aggregators compare between sums."""
         model = digest_of((type(job).__name__, split_of(job)), [weights])[:16]
         if not (self.is_strict and self.quorum) or self.is_charged(job):
-            return wire.ReportBasis(model, steps)
+            return wire.ReportBasis(model, work)
         own = self._ledger.secret_digest(digest_of(None, state))
         version = self._ledger.version_of(self._distinct("train"))
-        return wire.ReportBasis(model, steps, own, version, self.quorum.at_least)
+        return wire.ReportBasis(model, work, own, version, self.quorum.at_least)
 
     def _tracks(self, job: wire.Job) -> bool:
         """The number of rows is public, so a count tells nothing new of a change."""
