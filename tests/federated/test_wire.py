@@ -21,7 +21,7 @@ FIELDS_BY_TAG = {
     "Terms": "owners at_least",
     "Order": "names is_moved plan",
     "Share": "token data question occasion summing form terms order basis",
-    "Basis": "model work state rows at_least",
+    "Basis": "work model state rows at_least",
     "Private": "target rounds",
     "Sum": "owners summing roll_step seconds",
     "Roll": "heard",

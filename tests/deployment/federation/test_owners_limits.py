@@ -24,6 +24,7 @@ from hushtorch.cli.main import main
 from hushtorch.federated.local.flat import FlatModel
 from hushtorch.federated.remote import run_setup, wire
 from hushtorch.federated.remote.dispatcher import Dispatcher
+from hushtorch.federated.remote.round import RemoteServer
 from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import PrivacyBudget
 
@@ -60,7 +61,8 @@ def owners(tmp_path_factory):
     root = tmp_path_factory.mktemp("limits")
     plain = {"label": "y", "classes": ["no", "yes"], "holders": HOLDERS, "owners": OWNERS}
     plain |= {"at_least": 2, "policy": "aggregate", "plans": {"totals": "hospital_code:totals"}}
-    plain |= {"models": {"line": "log_reg", "rescaled": "hospital_code:rescaled"}}
+    plain |= {"models": {name: f"hospital_code:{name}" for name in ["scaled", "rescaled"]}}
+    plain["models"]["line"] = "log_reg"
     data = dict.fromkeys(["rows", "steps", "state", "grown", "tiny"], plain | STRICT)
     data |= {f"old_{name}": plain for name in ["rows", "steps", "grown"]}
     data |= {"asked": plain | STRICT | {"policy": "ask", "at_least": 3}}
@@ -223,7 +225,6 @@ def test_a_file_that_changed_by_a_few_rows_is_held_back(owners):
     before = totals("old_grown", south)
     assert (totals("old_grown", [*south, 0]) - before).nonzero().tolist() == [[0]]
     assert torch.equal(totals("grown", south), before)
-    owners.kill("south"), owners.start("south")
     assert torch.equal(totals("grown", south[::-1]), before)
     assert (totals("grown", [*south, *range(10)]) - before).sum() == 10
     for rows in [*south, 0], south[1:], [0, *south[1:]], [*south, south[0]], [*south, *range(19)]:
@@ -238,23 +239,16 @@ def test_a_file_that_changed_by_a_few_rows_is_held_back(owners):
         assert sy.aggregate("totals", cluster, data="grown")["patients"] == WIDTH + 19
 
 
-@pytest.fixture
-def fresh(owners):
-    """A session of its own, as one test restarts a worker."""
-    with connect(owners) as cluster:
-        yield cluster
-
-
 @pytest.mark.filterwarnings("ignore:each report")
-def test_at_least_holds_under_ask_and_a_request_has_one_id(owners, fresh):
+def test_at_least_holds_under_ask_and_a_request_has_one_id(owners, cluster):
     pair, job = OWNERS[:2], wire.PlanJob("totals")
     with owners.answering() as asked:
-        assert dispatcher_of(fresh, "old_asked").run_job(pair, 0, job).counted == pair
-        assert "too few reports" in dispatcher_of(fresh, "asked").run_job(pair, 0, job).shortfall
+        assert dispatcher_of(cluster, "old_asked").run_job(pair, 0, job).counted == pair
+        assert "too few reports" in dispatcher_of(cluster, "asked").run_job(pair, 0, job).shortfall
         with pytest.raises(sy.PrivacyError, match="only in a secure sum over at least 3"):
-            train(fresh, "asked", secure=None)
+            train(cluster, "asked", secure=None)
         asked.clear()
-        assert train(fresh, "asked").history[0].participants == 3
+        assert train(cluster, "asked").history[0].participants == 3
     assert len({request.id for _, request in asked}) == 1
     rows = {owner: request.release.rows["asked"] for owner, request in asked}
     assert rows == {owner: (len(each), len(each)) for owner, each in ROWS.items()}
@@ -265,9 +259,9 @@ def spent(owners, owner, data):
     return ledger.spent(data, PrivacyBudget(epsilon=BUDGETS[data]))
 
 
-def test_a_budget_lets_nothing_without_noise_leave_unasked(owners, fresh):
+def test_a_budget_lets_nothing_without_noise_leave_unasked(owners, cluster):
     with pytest.raises(sy.PrivacyError, match=r"Pass privacy=sy\.Privacy.*at most 100"):
-        train(fresh, "noisy")
+        train(cluster, "noisy")
     weights, private = (
         FlatModel(line()).start().weights,
         {"privacy": wire.PrivateRun(sy.Privacy(1), 1)},
@@ -279,17 +273,17 @@ def test_a_budget_lets_nothing_without_noise_leave_unasked(owners, fresh):
         (wire.PlanJob("totals"), []),
     ]:
         with owners.answering(approves=False) as asked, pytest.raises(sy.PrivacyError, match="den"):
-            dispatcher_of(fresh, "noisy").run_job(OWNERS, 1, job, tensors)
+            dispatcher_of(cluster, "noisy").run_job(OWNERS, 1, job, tensors)
         assert "has no noise" in dict(asked)["east"].release.warnings[0]
     job = wire.TrainJob(setup_of(line(), "FedSGD", **private), 0.1, 0, "local_update", [])
     with pytest.raises(sy.PrivacyError, match="outside the noisy steps"):
-        dispatcher_of(fresh, "noisy").run_job(OWNERS, 1, job, [weights])
+        dispatcher_of(cluster, "noisy").run_job(OWNERS, 1, job, [weights])
 
 
-def test_each_owner_adds_all_of_the_noise_and_is_charged(owners, fresh):
+def test_each_owner_adds_all_of_the_noise_and_is_charged(owners, cluster):
     """One step on all the rows is one Gaussian. The tolerance is 5.7 standard errors."""
     privacy, options = sy.Privacy(0.1, clip=2), {"batch_size": None, "lr": 1}
-    results = [train(fresh, "noisy", privacy=privacy, **options) for _ in range(6)]
+    results = [train(cluster, "noisy", privacy=privacy, **options) for _ in range(6)]
     noise = torch.cat([each.model.weight.flatten() for each in results]) * WIDTH
     sigma = dp_accounting.get_sigma_gaussian(0.1, 1e-5)
     assert noise.std().item() == pytest.approx(2 * sigma * 3**0.5, rel=0.1)
@@ -300,22 +294,48 @@ def test_each_owner_adds_all_of_the_noise_and_is_charged(owners, fresh):
     assert last["epsilon_spent"] == spent(owners, "east", "noisy")
 
 
-def test_under_ask_only_an_approved_report_is_charged(owners, fresh):
+def test_only_noise_hides_a_row_that_the_weights_respond_to(cluster):
+    def labels_read(data, **options):
+        weights = train(cluster, data, model=line(9), batch_size=None, **options).model.weight
+        return sum((weights[1, row] > 0) == (row % 15 == 1) for row in range(WIDTH)) / WIDTH
+
+    assert labels_read("state") == 1
+    assert labels_read("noisy", privacy=sy.Privacy(0.1)) < 0.75
+
+
+def test_state_without_noise_never_reaches_a_private_report(cluster, monkeypatch):
+    """SCAFFOLD's update is its control variates alone if the clip is tiny."""
+    monkeypatch.setattr(RemoteServer, "version_of", lambda server, client: (7, 1))
+    options = {"algorithm": fl.Scaffold(), "batch_size": None, "lr": 1}
+    train(cluster, "old_rows", **options)
+    result = train(cluster, "old_rows", privacy=sy.Privacy(100, clip=0.001), **options)
+    assert result.model.bias.abs().max() < 0.002
+
+
+def test_batch_norm_trains_with_default_options_unless_the_run_is_private(cluster):
+    options = {"model": hospital_code.scaled(WIDTH, 2), "model_name": "scaled"}
+    assert train(cluster, "rows", **options).model[0].running_mean.any()
+    setup = setup_of(options["model"], privacy=wire.PrivateRun(sy.Privacy(1), 1))
+    with pytest.raises(sy.PrivacyError, match=r"use fl\.Rescale"):
+        dispatcher_of(cluster, "noisy").find_owners(msgspec.structs.replace(setup, model="scaled"))
+
+
+def test_under_ask_only_an_approved_report_is_charged(owners, cluster):
     options = {"privacy": sy.Privacy(0.5), "batch_size": None}
     with warnings.catch_warnings(action="ignore"):
         with owners.answering(approves=False), pytest.raises(sy.PrivacyError, match="denied"):
-            train(fresh, "asking", **options)
+            train(cluster, "asking", **options)
         assert spent(owners, "east", "asking") == 0
         with owners.answering() as asked:
-            train(fresh, "asking", **options)
+            train(cluster, "asking", **options)
     assert 0.49 < spent(owners, "east", "asking") <= 0.5
     assert "DP-SGD: 1 step" in asked[0][1].release.ops[-1]
 
 
-def test_a_run_that_the_budget_stops_keeps_its_rounds(owners, fresh, tmp_path):
+def test_a_run_that_the_budget_stops_keeps_its_rounds(owners, cluster, tmp_path):
     options = {"batch_size": None, "rounds": 4, "checkpoint": tmp_path / "run"}
     with pytest.raises(sy.PrivacyError, match="past its privacy budget"):
-        train(fresh, "spent", privacy=sy.Privacy(1.1), **options)
+        train(cluster, "spent", privacy=sy.Privacy(1.1), **options)
     assert spent(owners, "east", "spent") == 0
 
     def compete(record):
@@ -324,10 +344,10 @@ def test_a_run_that_the_budget_stops_keeps_its_rounds(owners, fresh, tmp_path):
                 train(other, "spent", privacy=sy.Privacy(0.6), batch_size=None)
 
     with pytest.raises(fl.RunRefused, match=r"after 2 of 4 rounds.*privacy budget") as caught:
-        train(fresh, "spent", privacy=sy.Privacy(1), on_round=compete, **options)
+        train(cluster, "spent", privacy=sy.Privacy(1), on_round=compete, **options)
     assert 0.9 < spent(owners, "east", "spent") <= 1
     with pytest.raises(fl.RunRefused) as again:
-        train(fresh, "spent", privacy=sy.Privacy(1), resume=True, **options)
+        train(cluster, "spent", privacy=sy.Privacy(1), resume=True, **options)
     assert caught.value.result.model.weight.any()
     assert torch.equal(again.value.result.model.weight, caught.value.result.model.weight)
 

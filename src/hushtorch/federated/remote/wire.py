@@ -243,10 +243,10 @@ class SampleOrder(_Body, frozen=True, array_like=True, tag="Order"):
 class ReportBasis(_Body, frozen=True, array_like=True, omit_defaults=True, tag="Basis"):
     """What may differ between owners that were given one job. Aggregators compare sums by it."""
 
-    model: Token
-    """A digest of the kind of job and of its weights, whatever its settings are."""
     work: tuple[Count, Count] | None
     """If the owner trained: its number of local steps, and the size of their batches."""
+    model: bytes = b""
+    """A digest of the kind of job and its weights. Only an owner with `min_rows` fills in these."""
     state: bytes = b""
     """A keyed digest of what the algorithm had kept at the owner."""
     rows: bytes = b""

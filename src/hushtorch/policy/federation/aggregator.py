@@ -131,7 +131,7 @@ class Aggregator:
         bases = {
             o: s.basis for o, s in shares.items() if s.basis and (o in trusted or s.owner_quorum)
         }
-        if not any(basis.at_least for basis in bases.values()):
+        if not (models := {basis.model for basis in bases.values() if basis.model}):
             return
         states, steps, batches = {}, {}, {}
         for owner, basis in bases.items():
@@ -141,7 +141,7 @@ class Aggregator:
                 key = digest_of((name, basis.rows))
                 steps[key], batches[key] = ((b"%d" % each, basis.at_least) for each in basis.work)
         topics = {b"steps": (steps, False), b"batches": (batches, False)}
-        topic = self._differences.record_sum(topics | {basis.model: (states, True)})
+        topic = self._differences.record_sum(topics | dict.fromkeys(models, (states, True)))
         if topic in topics:
             raise PrivacyError(
                 "some owners have the same steps or batches as in an earlier sum and others do "

@@ -132,12 +132,12 @@ class ReportLimits:
         self, job: wire.Job, weights: Tensor, work: tuple[int, int] | None, state: Iterable[Tensor]
     ) -> wire.ReportBasis:
         """What the aggregators compare between sums."""
-        model = digest_of((type(job).__name__, split_of(job)), [weights])[:16]
         if not (self.is_strict and self.quorum) or self.is_charged(job):
-            return wire.ReportBasis(model, work)
+            return wire.ReportBasis(work)
+        model = digest_of((type(job).__name__, split_of(job)), [weights])
         own = self._ledger.secret_digest(digest_of(None, state))
         version = self._ledger.version_of(self._distinct("train"))
-        return wire.ReportBasis(model, work, own, version, self.quorum.at_least)
+        return wire.ReportBasis(work, model, own, version, self.quorum.at_least)
 
     def _tracks(self, job: wire.Job) -> bool:
         """The number of rows is public, so a count tells nothing new of a change."""
