@@ -16,6 +16,7 @@ import hushtorch as sy
 from hushtorch.accounting import calibrate, epsilon_of
 from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import PrivacyBudget
+from hushtorch.policy.replay import replay
 from hushtorch.runtime.transport import messages
 from hushtorch.tables import analysis, noisy_sums, summaries
 from hushtorch.tables.filters import FilterStep
@@ -24,7 +25,6 @@ from hushtorch.tables.rows import reveal
 from hushtorch.tables.summary_analyses import Crosstab, Histogram
 from hushtorch.tensors.values import primitives
 
-pytest.importorskip("dp_accounting")
 pytestmark = pytest.mark.filterwarnings("ignore::hushtorch.DataWarning")
 
 FRAME = people(160)[["age", "job", "smokes"]].assign(ward=["c"] * 3 + ["a", "b", "d"] * 52 + ["a"])
@@ -252,6 +252,17 @@ def test_an_owners_rows_twice_are_refused(cluster):
     twice = replace(rows, origin=replace(rows.origin, parts=rows.origin.parts * 2))
     with pytest.raises(sy.HushError, match="not one that"):
         analysis.run_verified(CROSSTAB, twice)
+
+
+def test_another_owners_schema_cannot_make_a_row_count_twice(cluster):
+    rows = cluster.table("noisy")._rows
+    north, south = rows.origin.parts
+    fields = [changed(each, levels=each.levels * 2) for each in south.schema.fields]
+    parts = changed(south, schema=sy.data.Schema(tuple(fields))), north
+    roles, arguments = rows.backend.group.roles, msgspec.msgpack.encode(NOISY)
+    lie = analysis.Claim("Crosstab", arguments, parts, "train", (*rows.columns,), roles, b"")
+    with pytest.raises(sy.UsageError, match="a category twice"):
+        replay(lie, NOISY)
 
 
 def test_less_noise_goes_to_a_person(parties, cluster):

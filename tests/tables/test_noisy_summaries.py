@@ -15,8 +15,6 @@ from hushtorch.accounting import GaussianMechanism, epsilon_of
 from hushtorch.tables import noisy_summaries, noisy_sums
 from hushtorch.tables.summary_analyses import Crosstab
 
-pytest.importorskip("dp_accounting")
-
 
 def ranged(name, kind, low, high):
     return {"name": name, "type": kind, "constraints": {"minimum": low, "maximum": high}}

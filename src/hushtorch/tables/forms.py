@@ -14,6 +14,7 @@ from msgspec import Meta
 from hushtorch.accounting import Privacy
 from hushtorch.data.schema import Schema
 from hushtorch.errors import UsageError
+from hushtorch.runtime.coordinator.purpose import LONGEST_PURPOSE, stating
 from hushtorch.tables.analysis import Analysis, public_constants, run_verified
 from hushtorch.tables.rows import Rows
 
@@ -96,7 +97,9 @@ def release(
     _say_why_asked(rows, name, None if exact else why)
     # A plan can be approved only with public constants. Older configs' plans have secret ones.
     is_strict = bool(rows.origin) and all(each.min_rows for each in _listings(rows))
-    with rows.computing(guarded.op_name), public_constants() if is_strict else nullcontext():
+    constants = public_constants() if is_strict else nullcontext()
+    purpose = guarded.summary() + ", in some of the rows" * bool(rows.kept)
+    with rows.computing(guarded.op_name), constants, stating(purpose[:LONGEST_PURPOSE]):
         return guarded.compute(rows, None)
 
 

@@ -99,7 +99,7 @@ class NoisySummaries:
             mean, variance = moments(count, totals[0, place], square_totals[0, place])
             deviation = _sample_deviation(variance, count)
             found = _quantiles(histograms[place], edges[place], count, at) if at else []
-            found = np.round(found) if rows.kind(name) == "integer" else found
+            found = np.round(found) + 0.0 if rows.kind(name) == "integer" else found
             values = [span.middle + span.radius * mean, span.radius * deviation, np.nan]
             values += [*np.clip(found, *span), np.nan]
             # The extremes are never given, so they count as resting on enough rows.

@@ -51,6 +51,9 @@ class Rows:
     @staticmethod
     def of(schema: Schema, words: Value) -> "Rows":
         fields = [field for field in schema.fields if field.kind != "text"]
+        # A schema may be from a peer. With a level twice, a row would count twice in a noisy sum.
+        if any(len({*each}) < len(each) for each in (schema.names, *(f.levels for f in fields))):
+            raise UsageError("the schema lists a column or a category twice")
         by_name = {name: words[:, at] for at, name in enumerate(word_names(fields))}
         columns = {field.name: Cells.of(field, by_name) for field in fields}
         return Rows(columns, words.shape[0], words.backend)
