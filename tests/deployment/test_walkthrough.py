@@ -100,7 +100,7 @@ class Machines:
     """Runs each party's commands in its folder, at a terminal."""
 
     def __init__(self, root, prefixes, cleanup):
-        self.root, self._prefixes, self._cleanup, self._count = root, prefixes, cleanup, 0
+        self.root, self.prefixes, self._cleanup, self._count = root, prefixes, cleanup, 0
         local = f"127.0.0.1:{free_ports(1)[0]}"
         self.addresses = {"relay.example.org:443": local, "0.0.0.0:443": local}
         if prefixes["relay"]:
@@ -120,7 +120,7 @@ class Machines:
         self._cleanup.callback(os.close, keyboard)
         with log.open("w") as file:
             process = subprocess.Popen(
-                [*self._prefixes[party], sys.executable, *module, *arguments],
+                [*self.prefixes[party], sys.executable, *module, *arguments],
                 cwd=self.root / party,
                 env=ENVIRONMENT,
                 stdin=terminal,
@@ -177,8 +177,9 @@ def set_up(machines):
         worker.type(f"{answer}\n")
         await_line(worker, "is listening through the relay")
         assert "warning" not in worker.log().lower()
-        sockets = psutil.Process(worker.pid).net_connections()
-        assert sockets and psutil.CONN_LISTEN not in {each.status for each in sockets}
+        if not machines.prefixes["north"]:  # psutil sees only its own network.
+            sockets = psutil.Process(worker.pid).net_connections()
+            assert {each.status for each in sockets} == {psutil.CONN_ESTABLISHED}
     ((_, _, terms),) = BLOCK.findall((DOCS / "checking.md").read_text())
     assert terms.partition("Privacy budget")[0] in workers[0].log()
     status.type("yes\n")
