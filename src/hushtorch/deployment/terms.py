@@ -76,10 +76,13 @@ def _analyses(data: DataConfig) -> Iterator[str]:
     names = [name for name in dict.fromkeys(data.allow) if not (data.privacy and name == "glm")]
     if not (names and data.holders and data.dealer):
         return
-    hidden = f"What rests on fewer than {counted(data.min_rows or DEFAULT_MIN_ROWS, 'row')}"
     how = "with noise, until the budget is spent" if data.privacy else "exactly, and without limit"
-    model = " `fit` gives a trained model." * ("fit" in names)
-    yield f"the results of {_and(names)}, {how}. {hidden} is hidden.{model}"
+    text = f"the results of {_and(names)}, {how}."
+    if names != ["fit"]:
+        least = counted(data.min_rows or DEFAULT_MIN_ROWS, "row")
+        by = ", by the noisy counts" * bool(data.privacy)
+        text += f" A summary hides groups of fewer than {least} over all the owners{by}."
+    yield text + " `fit` gives a trained model." * ("fit" in names)
 
 
 def _sums(data: DataConfig) -> Iterator[str]:
