@@ -174,7 +174,10 @@ def test_a_program_that_is_not_there_is_a_mistake(check):
         ({"patients": BUDGET | {"allow": ["glm", "corr"]}}, ["results of corr, with noise"]),
         ({"patients": SUMS, "version": 1}, ["over north and south", "may rest on a single row"]),
         ({"patients": SUMS | BUDGET}, ["You add noise", "3 left of epsilon 3"]),
-        ({"patients": SUMS | {"policy": "ask"}}, ["no result", "only in a sum over north and"]),
+        (
+            {"patients": SUMS | {"policy": "ask"}},
+            ["no result", "fewer than 10 of your rows, or is not"],
+        ),
         ({"patients": {"key": "id", "join_with": ["east"]}}, ["also in a table of east"]),
         ({"data": {}}, ["hosts no data"]),
     ],

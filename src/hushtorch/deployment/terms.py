@@ -35,6 +35,7 @@ def of_data(
         rows += [("They see", _public(data)), ("Shares", _shares(config.name, data))]
         unasked = [*_analyses(data), *_sums(data), *_joins(data), *map(_plan, plans)]
         rows += [("Leaves unasked", each) for each in unasked or ["no result"]]
+        rows += [("Refused", each) for each in _refused(data)]
         rows.append(("Waits for you", _asked(data)))
         rows += [("Privacy budget", each) for each in _budget(data, spent)]
     if code := [*data.models.values(), *data.algorithms.values(), *data.plans.values()]:
@@ -124,10 +125,16 @@ def _plan(plan: LogEntry) -> str:
 
 def _asked(data: DataConfig) -> str:
     text = "everything else. It leaves only if you approve it with `hushtorch approve`"
-    text += ", and may then have no noise." if data.privacy else "."
-    if data.policy == "ask" and data.is_strict and data.owners:
-        text += f" A federated report leaves only in a sum over {_quorum(data)}."
-    return text
+    return text + (", and may then have no noise." if data.privacy else ".")
+
+
+def _refused(data: DataConfig) -> Iterator[str]:
+    if not (data.min_rows and data.kind == "samples"):
+        return
+    texts = [f"is seen to rest on fewer than {data.min_rows:,} of your rows"] * (data.min_rows > 1)
+    texts += [f"is not pooled over {_quorum(data)}"] if data.at_least and data.owners else []
+    if texts:
+        yield f"a request that {', or '.join(texts)}. A program can still hide a row in a result."
 
 
 def _budget(data: DataConfig, spent: float | None) -> Iterator[str]:
