@@ -30,6 +30,7 @@ SCHEMA = [
     {"name": "ill", "type": "string", "categories": ["no", "yes"]},
 ]
 QUICK = {"label": "ill", "epochs": 2, "batch_size": 320, "lr": 1.0}
+RAW = QUICK | {"epochs": 1, "batch_size": None, "standardise": False, "privacy": sy.Privacy(8)}
 
 
 def frame_of(seed):
@@ -109,7 +110,7 @@ def test_a_private_run_leaves_unasked_and_is_logged_and_charged_once(parties, ho
 def test_a_run_past_the_budget_is_refused_before_any_work(parties, hospitals, monkeypatch):
     monkeypatch.setattr(dp_sgd, "train", None)
     with pytest.raises(sy.PrivacyError, match="past its privacy budget"):
-        sy.fit(nn.LazyLinear(2), hospitals.table("tight"), privacy=sy.Privacy(8), **QUICK)
+        sy.fit(nn.LazyLinear(2), hospitals.table("tight"), **RAW)
     assert spent(parties, "tight") == 0
 
 
@@ -124,15 +125,14 @@ def test_less_noise_than_was_claimed_is_not_released(parties, hospitals, asked, 
 
     monkeypatch.setattr(dp_sgd, "train", quieter)
     with pytest.raises(sy.PrivacyError):
-        sy.fit(nn.LazyLinear(2), hospitals.table("other"), privacy=sy.Privacy(8), **QUICK)
+        sy.fit(nn.LazyLinear(2), hospitals.table("other"), **RAW)
     assert asked
     assert spent(parties, "other") == before
 
 
 def test_divergence_raises_though_there_is_no_alarm(hospitals, asked):
-    options = QUICK | {"standardise": False, "privacy": sy.Privacy(8)}
     with pytest.raises(sy.RangeError, match=r"left out.*standardise=True"):
-        sy.fit(nn.LazyLinear(2), hospitals.table("other"), **options)
+        sy.fit(nn.LazyLinear(2), hospitals.table("other"), **RAW)
     assert asked == []
 
 
@@ -140,7 +140,7 @@ def test_a_model_of_ones_own_trains_and_asks_a_person(hospitals, asked, caplog):
     class Own(nn.Linear):
         pass
 
-    result = sy.fit(Own(8, 2), hospitals.table("other"), privacy=sy.Privacy(8), **QUICK)
+    result = sy.fit(Own(8, 2), hospitals.table("other"), **RAW)
     assert "a person must approve it: the model has a Own" in caplog.text
     assert asked == []
     with pytest.raises(sy.PrivacyError):

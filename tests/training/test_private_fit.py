@@ -5,6 +5,7 @@ import functools
 import math
 
 import dp_accounting as dp
+import msgspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,6 +22,8 @@ from hushtorch.tensors.values import checks, primitives
 from hushtorch.tensors.values.value import EXACT
 from hushtorch.training.private import gradients, sampling
 from hushtorch.training.private.sums import NoisySums, OuterProduct, tensor_of
+from hushtorch.training.verified.analysis import Fit
+from hushtorch.training.verified.specs import SequentialSpec
 
 GENERATOR = torch.Generator().manual_seed(1)
 X = torch.randn(24, 6, generator=GENERATOR) * torch.logspace(-1, 1, 24)[:, None]
@@ -71,6 +74,8 @@ def assert_matches(model, x, y, meaning, put=lambda t: t, optimizer=torch.optim.
     weights = options.pop("weights", None)
     options |= {"epochs": 2, "batch_size": None, "lr": 0.5, "optimizer": optimizer}
     found = sy.fit(model, (put(x), put(y)), privacy=PRIVACY, **options)
+    for each in found.model.parameters():  # An alarm would go around the noise.
+        assert not isinstance(each, sy.SharedTensor) or not each._read().buffer.handle.causes
     (trained,) = found.reveal(found.model)
     expected = plain_dp_sgd(model, x, y, meaning, optimizer, weights=weights).state_dict()
     torch.testing.assert_close(trained.state_dict(), expected, rtol=0, atol=2e-4, check_dtype=False)
@@ -108,6 +113,11 @@ MODELS = {
         nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 3, (4, 3), 3, padding=1), nn.Flatten()
     ),
     "adapter": Adapted,
+    "frozen transformer": lambda: nn.Sequential(
+        *(nn.Unflatten(1, (3, 2)), nn.Linear(2, 4)),
+        nn.TransformerEncoderLayer(4, 2, 4, dropout=0, batch_first=True).requires_grad_(False),
+        *(nn.Flatten(), nn.Linear(12, 3)),
+    ),
 }
 
 
@@ -117,8 +127,8 @@ def test_it_matches_plain_dp_sgd_on_every_back_end(sigmas, hide):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_matches_for_each_kind_of_layer(sigmas, name):
-    assert_matches(MODELS[name](), X, LABELS, functional.cross_entropy)
+def test_it_matches_for_each_kind_of_layer(sigmas, share, name):
+    assert_matches(MODELS[name](), X, LABELS, functional.cross_entropy, share)
 
 
 def test_it_matches_for_an_embedding(sigmas, share):
@@ -145,7 +155,7 @@ def test_class_weights_apply_after_the_clipping(sigmas):
 @pytest.mark.parametrize("size", [1e-3, 1, 3e3, 1e6, 4e12])
 def test_no_row_counts_for_more_than_the_clip_whatever_its_values(sigmas, blind, size):
     sums, kept = NoisySums(GaussianMechanism(1.0, 1.0, 99)), blind(torch.ones(1, dtype=torch.bool))
-    for trial in range(12):
+    for trial in range(0, 16, 3):
         sizes = [size if trial >> bit & 1 else 1 for bit in range(4)]
         made = [blind((2 * torch.rand(1, 3) - 1).double() * each) for each in sizes]
         with checks.unchecked():
@@ -222,11 +232,13 @@ def test_epsilon_covers_every_noisy_sum_that_a_run_takes(monkeypatch):
     assert 2.98 < result.epsilon <= 3
 
 
-def test_each_row_is_in_a_sample_independently_at_the_rate():
-    rows, steps, mechanism = 60, 600, GaussianMechanism(1.0, 0.1, 600)
+@pytest.mark.parametrize("sort_cost", [0, 1000], ids=["fetched", "shuffled"])
+def test_each_row_is_in_a_sample_independently_at_the_rate(monkeypatch, sort_cost):
+    monkeypatch.setattr(sampling, "_SORT_COST", sort_cost)
+    rows, steps, mechanism = 300, 600, GaussianMechanism(1.0, 0.02, 600)
     tails = np.array([each / 2**120 for each in sampling.size_tails(rows, mechanism)])
-    np.testing.assert_allclose(tails, stats.binom.sf(range(len(tails)), rows, 0.1), rtol=1e-9)
-    assert steps * stats.binom.sf(len(tails), rows, 0.1) < 2.0**-60 < steps * tails[-1]
+    np.testing.assert_allclose(tails, stats.binom.sf(range(len(tails)), rows, 0.02), rtol=1e-9)
+    assert steps * stats.binom.sf(len(tails), rows, 0.02) < 2.0**-60 < steps * tails[-1]
     tensors = [*map(sy.fix_precision, (torch.arange(rows) > 0, torch.eye(rows)))]
     batches = sampling.PoissonSampler(tensors, mechanism).batches(steps)
     samples = torch.stack(
@@ -234,9 +246,12 @@ def test_each_row_is_in_a_sample_independently_at_the_rate():
     )
     assert samples.max() == 1
     assert not samples[:, 0].any()
-    assert (samples[:, 1:].sum(0) - 60).abs().max() < 50
-    assert abs(samples.sum(1).mean() - 5.9) < 0.55
-    assert 0.68 < samples.sum(1).var() / (59 * 0.09) < 1.4  # Batches of one size would give 0.
+    assert samples.sum(0).max() < 42
+    assert samples.any(0).sum() > 295
+    assert abs(samples.sum(1).mean() - 5.98) < 0.55
+    assert (
+        0.68 < samples.sum(1).var() / (299 * 0.02 * 0.98) < 1.4
+    )  # Batches of one size would give 0.
 
 
 def test_columns_in_any_unit_are_scaled_from_noisy_sums(trio, sigmas):
@@ -290,6 +305,50 @@ def test_a_run_that_went_wrong_raises_wherever_it_is_revealed(sigmas, blind, x, 
     for reveal in (result.reveal, lambda: sy.decrypt(result.model)):
         with pytest.raises(sy.RangeError, match=r"training failed.*Lower lr"):
             reveal()
+
+
+def test_rows_that_where_left_out_have_no_effect_and_a_model_can_be_trained_again(sigmas, trio):
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": LABELS > 0, "keep": [True, False] * 12})
+    frame.loc[2, "a"], models, first = None, [], nn.Linear(4, 2)
+    options = {"label": "y", "privacy": PRIVACY, "batch_size": None, "lr": 1.0}
+    for factor in (1, -1000):
+        frame.loc[~frame["keep"], ["a", "b"]] *= factor
+        table = sy.share_table(frame, *trio[:2])
+        rows = table.where(table["keep"])
+        once = sy.fit(first, rows, standardise=False, **options).model
+        models.append(sy.decrypt(sy.fit(once, rows, **options).model).state_dict())
+    torch.testing.assert_close(*models, rtol=0, atol=1e-4)
+    assert (models[0]["model.weight"] - sy.decrypt(once).model.weight).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("noise.clip", float("nan")),
+        ("noise.test.sampling_rate", 0.01),
+        ("noise.gradients.noise_multiplier", 0.0),
+        ("noise.gradients.sampling_rate", 1e-300),
+        ("noise.gradients.steps", 10**6),
+        ("noise", None),
+        ("model.weights", b"1234"),
+        ("model.frozen", [0, 1]),
+        ("model.layers", [{"kind": "Softmax"}, {"kind": "Linear", "inputs": 1, "outputs": 1}]),
+        ("optimizer.kind", "LBFGS"),
+        ("optimizer.numbers", {"foreach": 1.0}),
+    ],
+)
+def test_an_owner_cannot_decode_a_claim_that_is_out_of_bounds(path, value):
+    mechanisms = {name: {"noise_multiplier": 1.0} for name in ("gradients", "test")}
+    claim = {"min_rows": 10, "label": "y", "classes": [], "batch_size": 1, "class_weight": []}
+    claim |= dict.fromkeys(["is_balanced", "standardises", "measures_auc"], False)
+    claim |= {"test": None, "seed": 0, "noise": {"clip": 1.0, **mechanisms}}
+    claim["model"] = msgspec.to_builtins(SequentialSpec.of(nn.Linear(1, 1), has_weights=True))
+    claim["optimizer"] = {"kind": "SGD", "rates": [1.0], "numbers": {}, "switches": [], "betas": []}
+    assert msgspec.convert(claim, Fit).summary() == "fit of 2 weights to 'y' by DP-SGD, for 1 epoch"
+    *parents, key = path.split(".")
+    functools.reduce(dict.get, parents, claim)[key] = value
+    with pytest.raises(msgspec.ValidationError):
+        msgspec.convert(claim, Fit)
 
 
 class Centred(nn.Linear):

@@ -20,6 +20,8 @@ from hushtorch.tensors.values.value import EXACT, Value
 from hushtorch.training.private.sums import tensor_of, value_of
 
 _WORD, _TAIL_BITS = 60, 60
+_SORT_COST = 100
+"""Of sorting one row, in words that are shuffled."""
 
 
 def size_tails(rows: int, mechanism: GaussianMechanism) -> list[int]:
@@ -54,14 +56,33 @@ class PoissonSampler:
         if self._tails is None:
             yield from [self._tensors] * count
             return
-        for _, places in zip(range(count), self._places(count, self._tails), strict=True):
-            words, batch = primitives.shuffle(self._words)[: len(self._tails)], []
+        subsets = self._subsets(count, len(self._tails))
+        for words, places in zip(subsets, self._places(count, self._tails), strict=True):
+            batch = []
             for value, width in zip(self._values, self._widths, strict=True):
                 own, words = primitives.compact(words[:, :width]), words[:, width:]
                 own = checks.bounded(own.read_as(value.format, value.dtype), value.bound)
                 batch.append(primitives.reshape(own, (len(self._tails), *value.shape[1:])))
             batch[0] = logic.as_bit(primitives.select(places, batch[0]))
             yield [tensor_of(v, t.dtype) for v, t in zip(batch, self._tensors, strict=True)]
+
+    def _subsets(self, count: int, size: int) -> Iterator[Value]:
+        """For many steps or wide rows, it shuffles their numbers, and fetches all in one sort."""
+        rows, width = self._words.shape
+        if (rows + count * size) * (_SORT_COST + 3 * width) > count * rows * (width - 1):
+            yield from (primitives.shuffle(self._words)[:size] for _ in range(count))
+            return
+        numbers = primitives.store(self._words.backend, torch.arange(rows), EXACT, is_public=True)
+        # This gives them the rows' owners. Otherwise the script could reveal the sample unasked.
+        numbers = checks.with_alarm_of(numbers, self._words[:, 0])
+        chosen = [
+            primitives.compact(primitives.shuffle(numbers[:, None])[:size]) for _ in range(count)
+        ]
+        queries = primitives.concatenate(chosen, 0)[None, :, 0]
+        found = primitives.find_rows(
+            numbers[None], self._words[None], queries, rows.bit_length() + 1
+        )
+        yield from (found[0, step * size : (step + 1) * size] for step in range(count))
 
     def _places(self, count: int, tails: Sequence[int]) -> list[Value]:
         """For each step, whether a uniform number of two words is under each tail."""

@@ -51,7 +51,8 @@ def noisy_scales(
     noise = sums.deviation(len(ranges))
     every = max(1, int(len(rows) / (_ROWS_PER_NOISE * max(noise, 1))))
     rows, present = rows[::every], None if present is None else present[::every]
-    few = min(3.5 * noise, len(rows) / 3)
+    # A count that noise alone seldom reaches, and the more seldom the more rows there are to spare.
+    few = min(max(3.5 * noise, len(rows) / 20), 5.5 * noise, len(rows) / 3)
 
     def total(cells: Tensor) -> Tensor:
         return sums.of_columns(cells, present)
