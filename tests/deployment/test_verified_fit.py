@@ -172,6 +172,7 @@ def test_with_no_budget_a_run_leaves_unasked_and_rare_inputs_have_no_weight(hosp
         (2, {"test": 0.005}, "fewer than 10 rows"),
         (40, {}, "over a third of its 800 training rows"),
         (2, {"optimizer": functools.partial(torch.optim.SGD, weight_decay=1.0)}, "weight_decay"),
+        (2, {"dropout": 0.99}, "its dropout leaves"),
         (2, {"class_weight": [1, 1000]}, "over 100 times"),
     ],
 )
@@ -179,9 +180,11 @@ def test_the_owner_holds_a_run_with_no_budget_to_its_terms(
     hospitals, monkeypatch, caplog, width, options, reason
 ):
     monkeypatch.setattr("hushtorch.training.fitting.place", lambda *given: 1 / 0)
-    model = nn.Sequential(nn.LazyLinear(width), nn.Linear(width, 2))
+    options = QUICK | options
+    dropout = nn.Dropout(options.pop("dropout", 0.0))
+    model = nn.Sequential(nn.LazyLinear(width), dropout, nn.Linear(width, 2))
     with pytest.raises(ZeroDivisionError):  # It went on to the loop that asks a person.
-        sy.fit(model, hospitals.table("plain"), **QUICK | options)
+        sy.fit(model, hospitals.table("plain"), **options)
     assert reason in caplog.text
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from hushtorch.training.checks import DataChecks
 from hushtorch.training.loop import EpochRecord, Loop
 
 
+@dataclass(repr=False)
 class FitResult:
     """What `fit` returns.
 
@@ -21,16 +23,15 @@ class FitResult:
         noise_multiplier: With `privacy`, the deviation of each step's noise, over `clip`.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        reveal: Callable[..., list[Any]],
-        history: Callable[[], list[EpochRecord]],
-    ) -> None:
-        self.model, self.history = model, history()
-        self.epsilon: float | None = None
-        self.noise_multiplier: float | None = None
-        self._reveal, self._history = reveal, history
+    model: nn.Module
+    _reveal: Callable[..., list[Any]]
+    _history: Callable[[], list[EpochRecord]]
+    history: list[EpochRecord] = field(init=False)
+    epsilon: float | None = None
+    noise_multiplier: float | None = None
+
+    def __post_init__(self) -> None:
+        self.history = self._history()
 
     @staticmethod
     def _of_loop(model: nn.Module, loop: Loop, checks: DataChecks) -> "FitResult":

@@ -1,5 +1,6 @@
 """The analysis that `allow = ["fit"]` names."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Annotated
@@ -82,6 +83,11 @@ class Fit(Analysis, frozen=True, kw_only=True):
             return "its first weights are the coordinator's, and no budget limits its repeats"
         if min(self.batch_size, rows - tested, tested or rows) < self.min_rows:
             return f"a batch or the test set has fewer than {self.min_rows} rows"
+        surviving = math.prod(
+            1 - each.number for each in self.model.layers if each.kind == "Dropout"
+        )
+        if min(self.batch_size, rows - tested) * surviving < self.min_rows or surviving < 0.25:
+            return f"its dropout leaves under a quarter of a batch, or under {self.min_rows} rows"
         if numbers * _ROWS_PER_NUMBER > rows - tested:
             return (
                 f"it gives {numbers:,} weights and scores, which is over a third of its "
