@@ -109,7 +109,7 @@ class ApprovalQueue:
                 for plan in plans:
                     if not (why := self._why_not_by(plan, release)):
                         return self._release_by(plan, request, spend)
-                    notes.append(f"your plan {plan.id} does not cover it: that {why}")
+                    notes.append(f"your plan {plan.id} {why}")
         if request.plan_kind == "ops" and self._rules.needs_pins(release):
             release = replace(release, plan_digest=None)  # Such a plan would never be used.
         if notes:
