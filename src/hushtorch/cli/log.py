@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hushtorch.cli.owner_state import open_state
-from hushtorch.cli.request_text import one_line, purpose_text, rows_text
+from hushtorch.cli.request_text import one_line, quoted_purpose, rows_text
 from hushtorch.errors import UsageError
 from hushtorch.policy.hash_chain import ChainHead, is_torn
 from hushtorch.policy.log_entry import LogEntry, decode_entry, local_time
@@ -74,7 +74,7 @@ def _summary(entry: LogEntry) -> str:
         f"request {entry.id} of {entry.coordinator}" if entry.id else f"for {entry.coordinator}",
         f"plan {entry.plan}" * bool(entry.plan),
         f"approver {entry.approver}" * bool(entry.approver),
-        purpose_text(release),
+        f"claimed purpose {quoted_purpose(release)}" * bool(release.purpose),
     ]
     return f"{local_time(entry.time)}  " + one_line(
         f"{entry.event}: {'; '.join(filter(None, parts))}"

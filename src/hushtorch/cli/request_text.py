@@ -9,6 +9,7 @@ from hushtorch.policy.release import Release
 from hushtorch.wording import counted, some_of
 
 _MOST_SHAPES, _MOST_COLUMNS, _LONGEST_PURPOSE = 24, 40, 500
+_CLAIM = "the coordinator's claim, which nothing checks"
 _PINNED: dict[PlanKind, str] = {
     "pinned": "the ops, every public operand and the other owners",
     "open": "the ops, every public operand and the other owners. Secret inputs are free",
@@ -39,7 +40,7 @@ def describe(entry: LogEntry, title: str) -> str:
         ("Ops", ", ".join(release.ops) or "none: this is the data itself, or a part of it"),
         ("Longest chain", counted(release.depth, "op") * bool(release.depth)),
         *(("Warning", warning) for warning in release.warnings),
-        ("Claimed purpose", purpose_text(release)),
+        ("Claimed purpose", f"{quoted_purpose(release)} ({_CLAIM})" * bool(release.purpose)),
         ("Said to be for", ", ".join(release.op_names)),
     ]
     heading = f"{title} {entry.id}, from {entry.coordinator}, at {local_time(entry.time)}"
@@ -71,12 +72,10 @@ def rows_text(release: Release) -> str:
     )
 
 
-def purpose_text(release: Release) -> str:
-    if not (purpose := release.purpose):
-        return ""
+def quoted_purpose(release: Release) -> str:
+    purpose = release.purpose or ""
     cut = purpose[:_LONGEST_PURPOSE] + "..." * (len(purpose) > _LONGEST_PURPOSE)
-    quoted = cut.replace('"', r"\"")
-    return f'"{quoted}" (the coordinator\'s claim, which nothing checks)'
+    return '"' + cut.replace('"', r"\"") + '"'
 
 
 def row(name: str, text: str) -> str:
