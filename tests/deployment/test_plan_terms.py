@@ -108,6 +108,13 @@ def test_a_request_shows_what_it_rests_on(owner):
     assert all(map(str.isprintable, owner.command("log").splitlines()))
 
 
+def test_the_encoders_ops_are_shown_only_if_steps_are_missing(owner):
+    release = replace(PINNED, ops=["aten.round_", "Share", "Sum"], listing=["sum(patients)"])
+    assert "  Ops:             Share, Sum\n" in owner.answer(release)
+    for listing in [], ["(9 more steps, each named _)", "sum(_)"]:
+        assert "aten.round_, Share" in owner.answer(replace(release, listing=listing))
+
+
 def test_an_id_that_was_read_cannot_be_given_to_another_request(owner):
     read = []
     assert not owner.leaves(PINNED, lambda _: read.extend(owner.state.waiting()), request_id="aa")

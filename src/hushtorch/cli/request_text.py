@@ -36,15 +36,25 @@ def describe(entry: LogEntry, title: str) -> str:
         ("Numbers", numbers * (release.numbers_in is not None)),
         ("And the data of", ", ".join(release.other_owners)),
         ("Secret inputs", "some, which no worker can see" * release.has_secret_inputs),
-        *(("" if place else "Steps", step) for place, step in enumerate(release.listing)),
-        ("Ops", ", ".join(release.ops) or "none: this is the data itself, or a part of it"),
-        ("Longest chain", counted(release.depth, "op") * bool(release.depth)),
+        *_program_rows(release),
         *(("Warning", warning) for warning in release.warnings),
         ("Claimed purpose", f"{quoted_purpose(release)} ({_CLAIM})" * bool(release.purpose)),
         ("Said to be for", ", ".join(release.op_names)),
     ]
     heading = f"{title} {entry.id}, from {entry.coordinator}, at {local_time(entry.time)}"
     return "\n".join([one_line(heading), *(row(*each) for each in rows if each[1])])
+
+
+def _program_rows(release: Release) -> list[tuple[str, str]]:
+    """The ops include the encoder's, so all of them are shown only if steps are missing."""
+    rows = [("" if place else "Steps", step) for place, step in enumerate(release.listing)]
+    if release.ops and rows and not any("more steps" in step for step in release.listing):
+        return [*rows, ("Ops", ", ".join(op for op in release.ops if not op.startswith("aten.")))]
+    return [
+        *rows,
+        ("Ops", ", ".join(release.ops) or "none: this is the data itself, or a part of it"),
+        ("Longest chain", counted(release.depth, "op") * bool(release.depth)),
+    ]
 
 
 def plan_rows(plan: LogEntry) -> list[tuple[str, str]]:
