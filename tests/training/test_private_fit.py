@@ -376,6 +376,7 @@ class Positions(nn.Sequential):
         (Penalised(nn.Linear(6, 3)), {}, "'0.weight' cannot be trained"),
         (Positions(nn.Linear(6, 3), nn.Embedding(3, 2)), {}, "expand its input"),
         (mlp(), {"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}, "pass class_weight"),
+        (nn.LazyLinear(3), {"optimizer": torch.optim.LBFGS}, "use SGD or Adam"),
         (mlp(), {"checkpoint": "a"}, "no checkpoints"),
         (mlp(), {"shuffle": False}, "secret sample"),
         (mlp(), {"auc": True, "test": 0.5}, "no AUC"),

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from hushtorch.torch_internals import BatchNormBase, tree_leaves
 from hushtorch.training.auc import UNDEFINED, auc
 from hushtorch.training.checkpoint import Checkpointer, LoopState, Total
 from hushtorch.training.checks import DataChecks
+from hushtorch.training.optimizers import needs_closure
 from hushtorch.training.placement import Placement, reveal
 
 _ABSURD_LOSS, _ABSURD_GROWTH = 1000, 100
@@ -238,8 +238,7 @@ class Loop:
             (mean := losses[-1] / count).backward()
             return mean
 
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        if closure and closure.default is closure.empty:  # As LBFGS, which evaluates many times.
+        if needs_closure(optimizer):
             optimizer.step(backward)
         else:
             backward()

@@ -36,6 +36,12 @@ def new_optimizer(factory: Any, model: nn.Module, lr: Any, epoch: int) -> Optimi
     return cast(Optimizer, made)
 
 
+def needs_closure(optimizer: Optimizer) -> bool:
+    """As LBFGS does, which evaluates many times."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return bool(closure and closure.default is closure.empty)
+
+
 def set_rates(optimizer: Optimizer, factory: Any, model: nn.Module, lr: Any, epoch: int) -> None:
     if callable(lr):  # A new optimizer shows each group's rate, which may differ from lr.
         fresh = new_optimizer(factory, model, lr, epoch).param_groups

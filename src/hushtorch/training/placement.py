@@ -65,7 +65,7 @@ class Placement:
         return Placement(DEFAULT_PRECISION, cluster.holders, cluster.dealer)
 
     @staticmethod
-    def of_backend(backend: object) -> "Placement":
+    def within(backend: object) -> "Placement":
         assert isinstance(backend, SharedBackend)
         return Placement(DEFAULT_PRECISION, backend=backend)
 

@@ -25,14 +25,11 @@ def choose_task(
         raise UsageError(f'task must be "classification" or "regression", not {task!r}')
     label, (width,) = table.field, table.shape
     assert label
-    modes = {layer: layer.training for layer in model.modules()}
     where = Placement.of(model)
     advice = f"The table gives {width} inputs, which nn.LazyLinear would find out by itself."
     outputs = try_model(model, where.put(torch.zeros(2, width, dtype=dtype_of(model))), advice)[
         0
     ].numel()
-    for layer, is_training in modes.items():
-        layer.training = is_training
     own = model.classes if isinstance(model, TableModel) else table.possible_classes
     if label.kind == "category" and task == "regression":
         raise UsageError(f"{label.name!r} is a category, so it cannot be the label of a regression")
@@ -93,7 +90,8 @@ def prepare(
 
 
 def try_model(model: nn.Module, batch: Tensor, advice: str) -> Tensor:
-    """The model's outputs. It is left in eval mode."""
+    """The model's outputs in eval mode. Its layers keep their own modes."""
+    modes = {layer: layer.training for layer in model.modules()}
     try:
         with torch.no_grad():
             outputs = model.eval()(batch)
@@ -104,6 +102,8 @@ def try_model(model: nn.Module, batch: Tensor, advice: str) -> Tensor:
             f"the model cannot take a batch of {[*batch.shape]} and {batch.dtype}: {error}. "
             + advice
         ) from error
+    for layer, is_training in modes.items():
+        layer.training = is_training
     if not isinstance(outputs, Tensor) or outputs.shape[:1] != batch.shape[:1]:
         raise UsageError("the model must return one tensor, with a row for each sample")
     return outputs

@@ -1,5 +1,6 @@
 """`fit` with `privacy`: plans the noise, and runs it as the owners' analysis if it can be one."""
 
+import torch
 from torch import nn
 
 from hushtorch.accounting import Privacy, epsilon_of
@@ -8,16 +9,19 @@ from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.tensors import conversions
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.placement import Placement
+from hushtorch.training.preparing import try_model
 from hushtorch.training.private import dp_sgd
 from hushtorch.training.private.noise_plan import plan_noise
 from hushtorch.training.private.preparing import columns_to_scale
 from hushtorch.training.result import FitResult
 from hushtorch.training.samples import BatchSource
-from hushtorch.training.scaling import Standardised
+from hushtorch.training.scaling import Standardised, dtype_of
 from hushtorch.training.sets import place
 from hushtorch.training.settings import FitSettings
 from hushtorch.training.table_data import TableDataset
 from hushtorch.training.verified.claiming import fit_verified
+
+_ADVICE = "Give its lazy layers their sizes."
 
 
 def require_private_options(
@@ -49,6 +53,8 @@ def fit_privately(
     assert targets is not None
     if settings.test is None:  # The owners' test rows would take a part of epsilon unasked.
         sets = sets[:1]
+    if any(map(nn.parameter.is_lazy, model.parameters())):  # Made-up rows give it its sizes.
+        try_model(model, torch.zeros(2, *sets[0].shape, dtype=dtype_of(model)), _ADVICE)
     is_raw = not (settings.standardises or isinstance(model, Standardised))
     if sets[1:] and table and not table.classes and is_raw:
         raise UsageError(dp_sgd.NO_TEST)

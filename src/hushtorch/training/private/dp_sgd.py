@@ -10,7 +10,7 @@ from torch.optim import SGD
 from hushtorch.errors import RangeError, UsageError
 from hushtorch.tensors.values import checks, primitives
 from hushtorch.training.loop import EpochRecord, as_scores
-from hushtorch.training.optimizers import new_optimizer, set_rates
+from hushtorch.training.optimizers import needs_closure, new_optimizer, set_rates
 from hushtorch.training.placement import Placement
 from hushtorch.training.private import gradients
 from hushtorch.training.private.findings import MOST_LOSS, Findings
@@ -92,6 +92,8 @@ class _PrivateStepper:
             len(samples) * plan.gradients.sampling_rate,
         )
         self._optimizer = new_optimizer(settings.optimizer, model, settings.lr, epoch=1)
+        if needs_closure(self._optimizer):
+            raise UsageError("with privacy, a step has one gradient and no loss: use SGD or Adam")
         reach = plan.clip * (1 + (6 * self._size**0.5 + 6 * self._sums.multiplier) / self._size)
         if type(self._optimizer) is not SGD and reach > _MOST_GRADIENT:
             raise UsageError(

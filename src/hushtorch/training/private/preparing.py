@@ -138,10 +138,7 @@ def _made_up_outputs(model: nn.Module, train: BatchSource) -> Tensor:
         batch = batch.round().to(train.inputs.dtype)
         batch[0], batch[1] = 1, 0
     stand_in = gradients.plain_stand_in(model)
-    modes = {layer: layer.training for layer in stand_in.modules()}
     outputs = try_model(stand_in, batch[:2], "A table needs a row for each sample, and floats.")
-    for layer, is_training in modes.items():
-        layer.training = is_training
     gradients.require_clippable(stand_in, batch)
     return outputs.to(dtype_of(model))
 

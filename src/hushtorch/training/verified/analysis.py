@@ -109,7 +109,7 @@ class Fit(Analysis, frozen=True, kw_only=True):
     def run(self, rows: Rows) -> FitResult:
         install_step_hooks()
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
-            model, placement = self.model.build(), Placement.of_backend(rows.backend)
+            model, placement = self.model.build(), Placement.within(rows.backend)
             torch.default_generator.manual_seed(self.seed)
             shared = SharedTable.__new__(SharedTable)
             shared._rows = rows
