@@ -8,7 +8,7 @@ import torch
 from msgspec import inspect
 
 from hushtorch.errors import UnsupportedError
-from hushtorch.policy.release import CONSENT, ApprovalRequest, OwnersQuery
+from hushtorch.policy.messages import CONSENT, ApprovalRequest, OwnersQuery
 from hushtorch.protocols import Lookup, Multiply
 from hushtorch.runtime.aten import allowed
 from hushtorch.runtime.aten.specs import DTYPES, Spec

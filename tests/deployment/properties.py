@@ -13,8 +13,8 @@ from hushtorch.deployment.hosting import HostedTensors
 from hushtorch.errors import PrivacyError, WorkerError
 from hushtorch.policy.consent import ConsentService
 from hushtorch.policy.lineage import DataSource
+from hushtorch.policy.messages import CONSENT
 from hushtorch.policy.node import GuardedNode
-from hushtorch.policy.release import CONSENT
 from hushtorch.policy.store import GuardedStore
 from hushtorch.runtime.aten.specs import pack_all
 from hushtorch.runtime.transport import messages

@@ -6,7 +6,7 @@ import torch
 from clinics import NORTH, clinics, hosted, parties, shared, withheld
 
 import hushtorch as sy
-from hushtorch.policy.release import CONSENT, ApprovalRequest
+from hushtorch.policy.messages import CONSENT, ApprovalRequest
 from hushtorch.protocols import (
     Blind,
     Combine,

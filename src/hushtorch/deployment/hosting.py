@@ -1,6 +1,7 @@
 """An owner's data sets, read from its files when a session first needs them."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +17,10 @@ from hushtorch.deployment.config import DataConfig
 from hushtorch.errors import WorkerError
 from hushtorch.policy.datasets import GuardedDataset, Listing, SplitName
 from hushtorch.policy.lineage import DataSource
+from hushtorch.policy.provenance.record import HostedColumns
 from hushtorch.runtime.transport.messages import Metadata
 from hushtorch.tables.analysis import words_tag
-from hushtorch.tables.layout import words_of
+from hushtorch.tables.layout import word_names, words_of
 from hushtorch.training.targets import encoding_of
 from hushtorch.zoo.weights import read_weights
 
@@ -79,6 +81,15 @@ class HostedData(GuardedDataset):
             for (tag, own), part in zip(own_names.items(), batch, strict=True)
             if part is not None
         ]
+
+    def columns_of(self, metadata: Metadata) -> HostedColumns | None:
+        if self.config.kind == "weights":
+            return None
+        own_tags, listing = Counter(metadata.tags) - Counter(self.tags), self.listing()
+        split = "test" if "#test" in own_tags else "train"
+        if LABELS in own_tags:
+            return HostedColumns(split, "labels", (listing.label,) if listing.label else ())
+        return HostedColumns(split, "inputs", listing.columns or ())
 
     def table(self, split: SplitName = "train") -> Table:
         if (schema := self.listing().schema) is None:
@@ -178,6 +189,11 @@ class HostedWords:
             words = words_of(table, table.schema.without(*key).names)
         return [(words, Metadata([self._tag], None))]
 
+    def columns_of(self, metadata: Metadata) -> HostedColumns:
+        schema = self._hosted.table(self._split).schema.without(*self._hosted.listing().key)
+        names = tuple(name for name, _ in word_names(schema.fields))
+        return HostedColumns(self._split, "table", names)
+
 
 class HostedTensors:
     """Tensors that a program gave its worker, with their own tags."""
@@ -190,3 +206,7 @@ class HostedTensors:
 
     def tensors(self) -> list[tuple[Tensor, Metadata]]:
         return [(tensor.detach().clone(), Metadata.of(tensor)) for tensor in self._tensors]
+
+    def columns_of(self, metadata: Metadata) -> HostedColumns:
+        """Each tensor is taken to have a sample at each place of its first axis."""
+        return HostedColumns(" ".join(metadata.tags), "values")

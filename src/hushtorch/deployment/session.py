@@ -36,8 +36,8 @@ from hushtorch.policy.datasets import Listing
 from hushtorch.policy.federation.owner import Owner
 from hushtorch.policy.join import JoinService
 from hushtorch.policy.lineage import Lineage
+from hushtorch.policy.messages import ANALYSIS, CONSENT
 from hushtorch.policy.node import GuardedNode
-from hushtorch.policy.release import ANALYSIS, CONSENT
 from hushtorch.policy.state_folder import StateFolder
 from hushtorch.policy.store import GuardedStore, SearchableData
 from hushtorch.runtime.devices import parse_device

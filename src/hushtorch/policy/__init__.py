@@ -13,7 +13,10 @@ Pointers and shares
     join            `JoinService._allowed` says whether a table may be joined with another's.
     enforcement     The two refusals: no release without a grant, no sharing with other parties.
     consent         How a grant is obtained. `ConsentService._decide` says what leaves unasked.
-    release         What an owner is shown, and the messages that ask for it.
+    limits          What is refused with no person: too few rows, or too few owners.
+    pins            The digests by which an approved plan pins its public operands.
+    provenance      The rows, columns and steps behind each value.
+    release         What an owner is shown. `messages` has the requests for it.
     network         The coordinator's side, which only asks and is not trusted.
 
 Federated rounds and secure sums, in `federation`

@@ -20,8 +20,8 @@ from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, GuardedDataset
 from hushtorch.policy.enforcement import require_roles
 from hushtorch.policy.lineage import digest
+from hushtorch.policy.messages import BeginAnalysis, EndAnalysis
 from hushtorch.policy.node import GuardedNode
-from hushtorch.policy.release import BeginAnalysis, EndAnalysis
 from hushtorch.policy.replay import replay
 from hushtorch.runtime.party.services import Service
 from hushtorch.tables.analysis import ANALYSES, Analysis, Claim

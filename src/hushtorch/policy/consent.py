@@ -15,11 +15,16 @@ import msgspec
 from torch import Tensor
 
 from hushtorch.errors import HushError, PrivacyError, WorkerError
+from hushtorch.policy import limits
 from hushtorch.policy.analyses import AnalysisService, Verified
+from hushtorch.policy.datasets import DataPolicy
 from hushtorch.policy.enforcement import OutgoingValue
 from hushtorch.policy.lineage import derive, digest
+from hushtorch.policy.messages import ApprovalRequest, OwnersQuery, OwnersReply
 from hushtorch.policy.node import GuardedNode
-from hushtorch.policy.release import ApprovalRequest, DataIssue, OwnersQuery, OwnersReply, Release
+from hushtorch.policy.provenance import steps
+from hushtorch.policy.provenance.findings import Findings, findings_of
+from hushtorch.policy.release import DataIssue, Release
 from hushtorch.runtime.aten import execution
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.transport.frames import failure_of
@@ -30,6 +35,7 @@ _MOST_WARNINGS = 5
 
 class _Description(NamedTuple):
     release: Release
+    findings: Findings
     fingerprints: list[bytes]
     """With these, the owner sees that all the custodians mean the same values."""
     sharings: dict[bytes, bytes]
@@ -129,7 +135,8 @@ class ConsentService(Service):
         fingerprints = [value.label.fingerprint for value in own]
         programs = [*map(self._node.program_of, spec.shares)] or [None]
         claim = self._analyses.ended if spec.recipient == COORDINATOR else None
-        return _Description(release, fingerprints, whole.sharings, claim, programs, nonce)
+        findings = findings_of([value.seen() for value in own], owner)
+        return _Description(release, findings, fingerprints, whole.sharings, claim, programs, nonce)
 
     def _answer_custodians(
         self, step: int, request: ApprovalRequest, own: _Description | None, faults: list[DataIssue]
@@ -146,7 +153,9 @@ class ConsentService(Service):
             verified = self._analyses.verify(agreed.claim, agreed.programs)
             request_id = digest(sorted(each.nonce for each in descriptions))[:4].hex()
             issues = faults + self._approvals.issues(agreed.sharings)
-            self._decide(step, request_id, self._with_plans(agreed.release), issues, verified)
+            self._decide(
+                step, request_id, self._completed(agreed), agreed.findings, issues, verified
+            )
         except HushError as error:
             for custodian in others - {COORDINATOR}:
                 self._transport.send(custodian, failure_of(step, error))
@@ -155,28 +164,54 @@ class ConsentService(Service):
             self._transport.send_reply(custodian, step, None)
         self._transport.flush()
 
-    def _with_plans(self, release: Release) -> Release:
-        """The same plan on a changed file would give the change away, so it is another plan."""
-        store = self._node.store
-        weights = {
-            name
-            for name in release.data
-            if name in store.datasets and store.datasets[name].listing().shape is None
-        }
-        samples = [name for name in release.data if name not in weights]
-        plan = (
-            release.open_plan and digest(release.open_plan, [*map(store.version_of, samples)]).hex()
-        )
-        pinned = None if release.has_secret_inputs else plan
+    def _completed(self, description: _Description) -> Release:
+        """With what only its owner knows."""
+        release, findings, store = description.release, description.findings, self._node.store
+        samples = self._samples(release)
+        # The same plan on a changed file would give the change away, so it is another plan.
+        versions = [*map(store.version_of, samples)]
+        plan = release.open_plan and digest(release.open_plan, versions).hex()
         return msgspec.structs.replace(
-            release, open_plan=plan, pinned_plan=pinned, is_of_samples=bool(samples)
+            release,
+            open_plan=plan,
+            pinned_plan=None if release.has_secret_inputs else plan,
+            is_of_samples=bool(samples),
+            rows=findings.rows,
+            rows_are_a_bound=bool(findings.rows) and findings.is_bound,
+            columns=findings.columns,
+            numbers_in=findings.numbers_in,
+            listing=steps.listing(findings.history, self._node.name, store.constants),
         )
+
+    def _samples(self, release: Release) -> dict[str, DataPolicy | None]:
+        """This owner's data in it, less any weights. What it does not host now has no rules."""
+        hosted = {name: self._node.store.datasets.get(name) for name in release.data}
+        return {
+            name: dataset.rules if dataset else None
+            for name, dataset in hosted.items()
+            if dataset is None or dataset.listing().shape is not None
+        }
+
+    def _require_limits(
+        self, release: Release, findings: Findings, verified: Verified | None
+    ) -> list[str]:
+        """Refuses what a strict policy never lets out. Returns the warnings about the rest."""
+        owner, open_data = self._node.name, self._approvals.open_data
+        samples = {n: rules for n, rules in self._samples(release).items() if n not in open_data}
+        verdict = limits.judge(release, findings, owner, samples, verified)
+        if verdict.refusal:
+            self._approvals.record(f"refused, as {verdict.refusal}", release)
+            raise PrivacyError(
+                f"{owner!r} refuses this, as {verdict.refusal}. Compute it over more of the data."
+            )
+        return verdict.warnings
 
     def _decide(
         self,
         step: int,
         request_id: str,
         release: Release,
+        findings: Findings,
         issues: list[DataIssue],
         verified: Verified | None,
     ) -> None:
@@ -186,8 +221,9 @@ class ConsentService(Service):
             return approvals.record("released, as the data is open", release)
         if release.recipient == f"the worker {node.name}":
             return approvals.record("released to its owner", release)
+        release = msgspec.structs.replace(release, analysis=verified and verified.summary)
+        cautions = self._require_limits(release, findings, verified)
         if verified:
-            release = msgspec.structs.replace(release, analysis=verified.summary)
             if verified.why_asked is None:
                 spent = self._analyses.spend(verified)
                 release = msgspec.structs.replace(release, epsilon_spent=spent)
@@ -201,7 +237,7 @@ class ConsentService(Service):
         elif node.store.first_fault:
             warnings.append(f"apart from this result, {node.store.first_fault}")
         approvals.ask(
-            msgspec.structs.replace(release, warnings=warnings),
+            msgspec.structs.replace(release, warnings=[*warnings, *cautions]),
             lambda request_id: self._transport.send_reply(COORDINATOR, step, request_id),
             request_id=request_id,
             spend=lambda: self._analyses.spend(verified) if verified else None,

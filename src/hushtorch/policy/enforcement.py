@@ -1,11 +1,12 @@
 """The checks that a worker makes before a labelled value leaves, or is computed on as shares."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hushtorch.errors import PrivacyError
 from hushtorch.policy.lineage import DataSource, Lineage, TaintLabel, digest
+from hushtorch.policy.provenance.record import SeenOperand
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.transport.messages import COORDINATOR, Roles, WorkerId
 
@@ -20,12 +21,20 @@ class OutgoingValue(NamedTuple):
     """A digest of the recipient and of what they get. It may leave once its label has this."""
     view: bytes
     """A digest of which of the stored elements it has, and in what layout."""
+    seen: Callable[[], SeenOperand]
+    """Its rows and steps, which are needed only if an owner is asked."""
 
     @staticmethod
-    def of(label: TaintLabel, shape: Shape, layout: object, recipient: WorkerId) -> "OutgoingValue":
+    def of(
+        label: TaintLabel,
+        shape: Shape,
+        layout: object,
+        recipient: WorkerId,
+        seen: Callable[[], SeenOperand],
+    ) -> "OutgoingValue":
         assert label.lineage
         view = digest(layout)
-        return OutgoingValue(label, label.lineage, shape, digest(recipient, view), view)
+        return OutgoingValue(label, label.lineage, shape, digest(recipient, view), view, seen)
 
     @property
     def is_granted(self) -> bool:

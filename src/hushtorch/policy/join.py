@@ -17,6 +17,9 @@ from hushtorch.policy.datasets import GuardedDataset
 from hushtorch.policy.enforcement import require_roles
 from hushtorch.policy.lineage import Lineage, PackedLabel, derive, digest
 from hushtorch.policy.node import GuardedNode
+from hushtorch.policy.provenance import id_maps, record
+from hushtorch.policy.provenance.dependence import SourceTable
+from hushtorch.policy.provenance.record import Provenance
 from hushtorch.policy.release import Release
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.joining import JoinReply, JoinRequest, JoinRun, OwnTable, Side
@@ -24,7 +27,7 @@ from hushtorch.runtime.party.runner import Pausing
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.transport.frames import failure_of
 from hushtorch.runtime.transport.messages import COORDINATOR
-from hushtorch.tables.layout import words_of
+from hushtorch.tables.layout import word_names, words_of
 from hushtorch.wording import all_of, counted
 
 log = logging.getLogger("hushtorch")
@@ -39,6 +42,8 @@ class _Agreement(msgspec.Struct, frozen=True, tag="JoinAgreement", tag_field="ki
     """From an owner, that of its table."""
     label: PackedLabel | None = None
     """From an owner to a holder."""
+    words: tuple[str, ...] = ()
+    """With the label, the column that each word of a row is from."""
 
 
 class JoinService(Service):
@@ -60,13 +65,16 @@ class JoinService(Service):
 
     def _join(self, request: JoinRequest, step: int) -> Pausing[JoinReply]:
         node, own, label = self._node, None, None
+        words: tuple[str, ...] = ()
         _require_parties(request, node.name, node.approvals.coordinator)
         if node.name in request.owners:
             side, other = sorted(request.sides, key=lambda each: each.owner != node.name)
             dataset = self._allowed(request, side, other)
             own = _read(dataset, side)
             label = PackedLabel(Lineage.of(dataset.source, "rows to join"), os.urandom(16))
-        agreements = yield from self._agree(request, step, own, label)
+            schema = dataset.table().schema
+            words = tuple(name for name, _ in word_names(schema[each] for each in side.columns))
+        agreements = yield from self._agree(request, step, own, label, words)
         shapes = [each.shape or (0, 0) for each in agreements]
         if own:
             self._record(request, side, other, shapes)
@@ -75,6 +83,8 @@ class JoinService(Service):
             log.info("%s of %r matched in %r", counted(matches, "row"), side.data, other.owner)
         for place, share in enumerate(shares):
             labelled = _label_of_result(request, step, [each.label for each in agreements], place)
+            provenance = _provenance(request, agreements, place, tuple(share.shape))
+            labelled = labelled._replace(provenance=record.pack(provenance))
             node.keep(request.outputs[place], share.to(node.store.device), labelled)
         return JoinReply(matches, [*shapes])
 
@@ -113,16 +123,21 @@ class JoinService(Service):
         return dataset
 
     def _agree(
-        self, request: JoinRequest, step: int, own: OwnTable | None, label: PackedLabel | None
+        self,
+        request: JoinRequest,
+        step: int,
+        own: OwnTable | None,
+        label: PackedLabel | None,
+        words: tuple[str, ...],
     ) -> Pausing[list[_Agreement]]:
         """Returns the two owners' messages, if every party was given this request."""
         name, transport = self._node.name, self._node.transport
         shape = (len(own.words), own.words.shape[1]) if own else None
-        heard = {name: _Agreement(digest(request), shape, label)}
+        heard = {name: _Agreement(digest(request), shape, label, words)}
         peers = [str(each) for each in request.parties if each != name]
         for peer in peers:
-            its_label = label if peer in request.roles.holders else None
-            transport.send_reply(peer, step, _Agreement(digest(request), shape, its_label))
+            bare = _Agreement(digest(request), shape)
+            transport.send_reply(peer, step, heard[name] if peer in request.roles.holders else bare)
         transport.flush()
         yield
         heard |= {peer: transport.reply(peer, step, _Agreement) for peer in peers}
@@ -180,3 +195,28 @@ def _label_of_result(
     assert left and right
     lineage = derive("Join", digest(request.sides, place), [left.lineage, right.lineage], "join")
     return PackedLabel(lineage, digest(request, step, left.fingerprint, right.fingerprint, place))
+
+
+def _provenance(
+    request: JoinRequest, agreements: Sequence[_Agreement], place: int, shape: Shape
+) -> Provenance:
+    """A matched row is a row of both owners. Each join has them in an order of its own."""
+    first_id = id_maps.first_id([each.label and each.label.fingerprint for each in agreements])
+    tables = []
+    for side, agreement in zip(request.sides, agreements, strict=True):
+        assert agreement.label and agreement.label.lineage and agreement.shape
+        is_open, columns = not agreement.label.lineage.is_private, (*agreement.words, *side.key)
+        named = tuple(dict.fromkeys(columns, 1).items())
+        counts = agreement.shape[0], shape[0]
+        tables.append(
+            SourceTable(side.owner, side.data, "train", is_open, *counts, first_id, named)
+        )
+    side = request.sides[place]
+    own = Provenance.of_table(
+        tables[place], f"{side.data}.joined", shape, agreements[place].words or side.key[:1]
+    )
+    keys = {id_maps.first_id(name) >> 32: 1 for each in request.sides for name in each.key}
+    columns_ = own.dependence.columns._replace(pooled=keys)
+    return own._replace(
+        dependence=own.dependence._replace(tables=frozenset(tables), columns=columns_)
+    )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import HushError, WorkerError
-from hushtorch.policy import taint
+from hushtorch.policy import plain_provenance, taint
 from hushtorch.policy.approval_queue import ApprovalQueue
 from hushtorch.policy.enforcement import require_roles
 from hushtorch.policy.lineage import Lineage, PackedLabel
@@ -42,24 +42,31 @@ class LabelTransfer:
         """Runs `moving`, and labels the tensors that arrive. The store checks their grants."""
         tensors, name = self._store.tensors, str(self._id)
         if self._id == command.source:
-            sent = [_leaving(tensors[i]) if i in tensors else None for i in command.ids]
+            sent = [self._to_move(tensors.get(each)) for each in command.ids]
             self._transport.send_reply(command.destination, command.step, sent)
         yield
-        lineages: list[Lineage | None] = []
+        labels: list[PackedLabel] = []
         if self._id == command.destination:
             self._store.free(command.new_ids)
             try:
-                lineages = self._transport.reply(command.source, command.step, list[Lineage | None])
-                if not len(lineages) == len(command.new_ids) == len({*command.new_ids}):
+                labels = self._transport.reply(command.source, command.step, list[PackedLabel])
+                if not len(labels) == len(command.new_ids) == len({*command.new_ids}):
                     raise WorkerError("the tensors and their ids differ in number")
             except HushError as error:
                 self._store.fail(str(error), command.new_ids)
                 return
         yield from moving
-        for new_id, lineage in zip(command.new_ids, lineages, strict=False):
+        for new_id, (lineage, _, packed) in zip(command.new_ids, labels, strict=False):
             if lineage and new_id in tensors:
                 own = lineage.received_by(name) if lineage.is_private else lineage
-                taint.set_label(tensors[new_id], own)
+                taint.set_label(
+                    tensors[new_id], own, plain_provenance.arrived(packed, tensors[new_id])
+                )
+
+    def _to_move(self, tensor: Tensor | None) -> PackedLabel:
+        if tensor is None:
+            return PackedLabel(None, b"")
+        return PackedLabel(_leaving(tensor), b"", self._store.provenance_to_send(tensor))
 
     def _check_and_announce(self, command: Split) -> PackedLabel:
         """Checks the roles at the tensor's worker, and tells the holders and the coordinator."""
@@ -78,7 +85,7 @@ class LabelTransfer:
             for peer in [*others, COORDINATOR]:
                 self._transport.send(peer, failure_of(command.step, error))
             raise
-        packed = PackedLabel(lineage, os.urandom(16))
+        packed = PackedLabel(lineage, os.urandom(16), self._store.provenance_to_send(encoded))
         for peer in others:
             self._transport.send_reply(peer, command.step, packed)
         self._transport.send_reply(COORDINATOR, command.step, None)

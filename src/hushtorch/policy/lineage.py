@@ -14,6 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from hushtorch.policy.pins import SECRET_INPUT, Pin, pin_of
+from hushtorch.policy.provenance.record import UNKNOWN, Provenance
 
 RECEIVED = "(received)"
 """The name of a data set for what was moved or revealed to a worker, which then owns it too."""
@@ -96,6 +97,7 @@ class TaintLabel:
     """A digest of the exact ops behind it, if all were part of a claimed analysis."""
     input_pin: Pin | None = SECRET_INPUT
     """For a share of no owner's data: what a plan pins of it."""
+    provenance: Provenance = UNKNOWN
 
     @property
     def pin(self) -> Pin | None:
@@ -107,6 +109,8 @@ class PackedLabel(NamedTuple):
 
     lineage: Lineage | None
     fingerprint: bytes
+    provenance: bytes = b""
+    """From `record.pack`. An older save has none."""
 
 
 def digest(*parts: object) -> bytes:

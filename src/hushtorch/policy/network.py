@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from hushtorch.errors import WorkerError
-from hushtorch.policy.release import (
+from hushtorch.policy.messages import (
     ANALYSIS,
     CONSENT,
     ApprovalRequest,

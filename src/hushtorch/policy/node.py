@@ -1,5 +1,6 @@
 """A party under a policy: each share has a taint label, which says whether it may be revealed."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import HushError, PrivacyError, WorkerError
-from hushtorch.policy import taint
+from hushtorch.policy import plain_provenance, taint
 from hushtorch.policy.approval_queue import ApprovalQueue
 from hushtorch.policy.enforcement import OutgoingValue, require_grants, require_roles
 from hushtorch.policy.label_transfer import LabelTransfer
@@ -23,12 +24,16 @@ from hushtorch.policy.lineage import (
 )
 from hushtorch.policy.pins import SECRET_INPUT, Pin, digest_of_values, pin_of
 from hushtorch.policy.programs import ProgramDigests, of_view
+from hushtorch.policy.provenance import on_shares, record
+from hushtorch.policy.provenance.id_maps import StridedView
+from hushtorch.policy.provenance.record import Provenance, SeenOperand
 from hushtorch.policy.store import GuardedStore
 from hushtorch.protocols import Blind, CheckedMap, Primitive, Put, Reveal, Share, Take
 from hushtorch.protocols.alarm import Alarm
 from hushtorch.protocols.compare import Compare
 from hushtorch.protocols.primitive import Planned
 from hushtorch.ring import words
+from hushtorch.ring.words import Shape
 from hushtorch.runtime.party.node import NO_OWNER, Node
 from hushtorch.runtime.transport import messages
 from hushtorch.runtime.transport.base import Transport
@@ -54,6 +59,8 @@ class GuardedNode(Node):
         """Called with each value that is revealed to this worker."""
         self.programs = ProgramDigests()
         self._labels: dict[int, TaintLabel] = {}
+        self._unstored: dict[int, Callable[[Shape], Provenance]] = {}
+        """For results whose shapes are known only once they have been computed."""
         self._alarm = Alarm()
         """That of the last value that was revealed to this worker."""
 
@@ -70,8 +77,10 @@ class GuardedNode(Node):
         if isinstance(command, messages.Free):
             for each in command.ids:
                 self._labels.pop(each, None)
+                self._unstored.pop(each, None)
         elif isinstance(command, messages.Clear):
             self._labels.clear()
+            self._unstored.clear()
 
     def outgoing(self, spec: ReleaseSpec) -> list[OutgoingValue]:
         """The labelled values among what would leave."""
@@ -81,8 +90,31 @@ class GuardedNode(Node):
         for ref in spec.shares:
             self.view(ref)
             if (label := self._labels[ref.id]).lineage:
-                values.append(OutgoingValue.of(label, ref.shape, _layout(ref), spec.recipient))
+                seen = functools.partial(self._seen, ref)
+                values.append(
+                    OutgoingValue.of(label, ref.shape, _layout(ref), spec.recipient, seen)
+                )
         return values
+
+    def _seen(self, ref: Ref) -> SeenOperand:
+        return self._provenance(ref).seen(_layout(ref))
+
+    def _provenance(self, ref: Ref) -> Provenance:
+        label = self._labels[ref.id]
+        if finish := self._unstored.pop(ref.id, None):
+            label.provenance = finish(tuple(self.shares[ref.id].shape))
+        return label.provenance
+
+    def _packed_provenance(self, ref: Ref) -> bytes:
+        return record.pack(
+            self._seen(ref).copied(digest(self._labels[ref.id].fingerprint, _layout(ref)))
+        )
+
+    def _set_label(self, share_id: int, packed: PackedLabel, shape: Shape) -> TaintLabel:
+        provenance = record.unpack(packed.provenance) if packed.lineage else _secret_input(shape)
+        label = self._labels[share_id] = TaintLabel(packed.lineage, packed.fingerprint)
+        self._unstored[share_id] = functools.partial(on_shares.stored, *provenance[:2])
+        return label
 
     def program_of(self, share: Ref) -> bytes | None:
         return of_view(self._labels[share.id].program, share)
@@ -92,7 +124,9 @@ class GuardedNode(Node):
         fingerprint = digest(self._labels[share.id].fingerprint, layout)
         if lineage is None:
             return NO_OWNER + fingerprint
-        return msgspec.msgpack.encode(PackedLabel(lineage.narrowed(layout), fingerprint))
+        return msgspec.msgpack.encode(
+            PackedLabel(lineage.narrowed(layout), fingerprint, self._packed_provenance(share))
+        )
 
     def restore(self, share_id: int, share: Tensor, label: bytes) -> None:
         packed = PackedLabel(None, label)
@@ -102,7 +136,8 @@ class GuardedNode(Node):
 
     def keep(self, share_id: int, share: Tensor, label: PackedLabel) -> None:
         """Stores a share that no primitive made, in place of any that had this id."""
-        self.shares[share_id], self._labels[share_id] = share, TaintLabel(*label)
+        self.shares[share_id] = share
+        self._set_label(share_id, label, tuple(share.shape))
 
     def _drop_shares(self, ids: Sequence[int]) -> None:
         """Drops any shares with these ids, or one could stay under the label of a failed result."""
@@ -160,10 +195,13 @@ class GuardedNode(Node):
         is_secret = isinstance(command.primitive, Share)  # Its payload is this holder's alone.
         public = [SECRET_INPUT] if is_secret else [Pin(digest_of_values(each)) for each in payload]
         programs = self.programs.of_run(command, roles, payload, [p.program for p in parents])
+        seen = [*zip(map(self._provenance, command.inputs), layouts, strict=True)]
+        made = on_shares.of_run(command.primitive, seen, payload, fingerprint[:8])
         for place, output in enumerate(command.outputs):
             lineage, pin = _derive(command, planned, payload, public, parents, place)
             label = TaintLabel(lineage, digest(fingerprint, place), input_pin=pin)
             self._labels[output] = label
+            self._unstored[output] = made
             label.program = programs[place]
             match command.primitive:
                 case Blind():  # It tells no more than was approved.
@@ -188,7 +226,8 @@ class GuardedNode(Node):
         if is_holder:
             fingerprint = digest(command, packed.fingerprint)
             program = self.programs.of_split(command, packed.lineage)
-            self._labels[command.output] = TaintLabel(packed.lineage, fingerprint, program=program)
+            packed = packed._replace(fingerprint=fingerprint)
+            self._set_label(command.output, packed, command.shape).program = program
         yield from super().execute(command, ())
 
     def _reveal(self, command: Run) -> Iterator[None]:
@@ -216,7 +255,8 @@ class GuardedNode(Node):
             received = Lineage.of(DataSource(self.name, RECEIVED), None)
             received = msgspec.structs.replace(received, pin=SECRET_INPUT)
             lineage = packed.lineage.received_by(self.name) if packed.lineage else received
-            self._take_in(revealed, lineage)
+            sent = packed.provenance or record.pack(_secret_input(tuple(revealed.shape)))
+            self._take_in(revealed, lineage, plain_provenance.arrived(sent, revealed))
             is_private = packed.lineage is not None and packed.lineage.is_private
             # The alarm was released to this worker alone.
             super().note_alarm(command.to, Alarm() if is_private else self._alarm)  # type: ignore[attr-defined]
@@ -224,9 +264,9 @@ class GuardedNode(Node):
     def note_alarm(self, to: messages.Recipient, alarm: Alarm) -> None:
         self._alarm = alarm
 
-    def _take_in(self, revealed: Tensor, lineage: Lineage) -> None:
+    def _take_in(self, revealed: Tensor, lineage: Lineage, provenance: Provenance) -> None:
         """An overflow is a fault of the value. See Note [Hidden faults] in store.py."""
-        taint.set_label(revealed, lineage, [_OVERFLOW] if self._alarm.is_error else [])
+        taint.set_label(revealed, lineage, provenance, [_OVERFLOW] if self._alarm.is_error else [])
         if self._alarm.is_error:
             log.error("%s, so it is not in the inbox", _OVERFLOW)
             return
@@ -241,7 +281,10 @@ class GuardedNode(Node):
         to = command.to if isinstance(command, messages.RevealTo) else None
         if lineage:
             lineage = lineage.narrowed((_layout(command.inputs[0]), to and (to.scale, to.dtype)))
-        return PackedLabel(lineage, fingerprint)
+        is_kept = to and lineage and command.inputs[0].id in self.shares
+        return PackedLabel(
+            lineage, fingerprint, self._packed_provenance(command.inputs[0]) if is_kept else b""
+        )
 
     def _require_may_reveal(self, command: Run, holders: Sequence[WorkerId]) -> None:
         """Refuses unless all the holders made it by the same commands, and its owners consented."""
@@ -254,12 +297,16 @@ class GuardedNode(Node):
 
     def _receive_labels(self, step: int, holders: Sequence[WorkerId]) -> PackedLabel:
         labels = [self.transport.reply(holder, step, PackedLabel) for holder in holders]
-        if len({fingerprint for _, fingerprint in labels}) != 1:
+        if len({label.fingerprint for label in labels}) != 1:
             raise PrivacyError(_DIVERGED)
         return labels[0]
 
 
-def _layout(ref: Ref) -> object:
+def _secret_input(shape: Shape) -> Provenance:
+    return Provenance.of_input(f"<secret input {list(shape)}>", shape)
+
+
+def _layout(ref: Ref) -> StridedView:
     return ref.shape, ref.strides, ref.offset
 
 
@@ -288,7 +335,7 @@ def _derive(
     return lineages[0], pinned[0] if pinned else None
 
 
-def _digest_of_op(primitive: Primitive, layouts: list[object], payload: Sequence[Tensor]) -> bytes:
+def _digest_of_op(primitive: Primitive, layouts: Sequence[StridedView], payload: Sequence[Tensor]) -> bytes:
     """Of its primitive, its operands' layouts and any public indices. A `Pin` has the rest."""
     positions = []
     if isinstance(primitive.map if isinstance(primitive, CheckedMap) else primitive, Take | Put):

@@ -1,47 +1,8 @@
-"""What an owner is shown of a release, and the coordinator's messages that ask for one."""
+"""What an owner is shown of a release. `approve` reads it, so this imports no torch."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import msgspec
-
-from hushtorch.ring.words import Shape
-from hushtorch.runtime.coordinator.purpose import LONGEST_PURPOSE
-from hushtorch.runtime.transport.messages import ReleaseSpec, WorkerId
-from hushtorch.tables.analysis import Claim
-
-CONSENT, ANALYSIS = "consent", "analysis"
-"""The names of the services."""
-
-
-class OwnersQuery(msgspec.Struct, frozen=True, tag=True):
-    """Asks a worker that stores the values whose consent they need."""
-
-    spec: ReleaseSpec
-
-
-class OwnersReply(msgspec.Struct, frozen=True):
-    owners: list[str]
-    """Those who have yet to consent."""
-    is_private: bool
-
-
-class ApprovalRequest(msgspec.Struct, frozen=True, tag=True):
-    """Each worker in it replies None when done. An owner first sends an id if a person must act."""
-
-    spec: ReleaseSpec
-    custodians: Sequence[WorkerId]
-    """The workers that store the values: a plain tensor's worker, or the holders of shares."""
-    owners: Sequence[str]
-    purpose: Annotated[str, msgspec.Meta(max_length=LONGEST_PURPOSE)] | None = None
-
-
-class BeginAnalysis(msgspec.Struct, frozen=True, tag=True):
-    claim: Claim
-
-
-class EndAnalysis(msgspec.Struct, frozen=True, tag=True):
-    pass
 
 
 class DataIssue(msgspec.Struct, frozen=True):
@@ -59,7 +20,7 @@ class Release(msgspec.Struct, frozen=True, omit_defaults=True):
     recipient: str
     data: Sequence[str]
     """The names of this owner's data sets that are in it."""
-    shapes: Sequence[Shape]
+    shapes: Sequence[tuple[int, ...]]
     ops: Sequence[str]
     """Each op once, in the order in which the workers first ran them."""
     depth: int = 0

@@ -6,7 +6,10 @@ private data gives zeros, as if it had worked, and only the owner hears why. The
 labels of all that is computed from it, and an approved release of any of that is an error.
 """
 
+import functools
+import itertools
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -14,11 +17,13 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import WorkerError
-from hushtorch.policy import taint
+from hushtorch.policy import plain_provenance, taint
 from hushtorch.policy.datasets import GuardedDataset
 from hushtorch.policy.enforcement import OutgoingValue, require_grants
 from hushtorch.policy.lineage import DataSource, Lineage, TaintLabel, derive, digest
 from hushtorch.policy.pins import Pin, digest_of_storage, digest_of_values
+from hushtorch.policy.provenance import record
+from hushtorch.policy.provenance.record import HostedColumns, Provenance
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten import execution, templates
 from hushtorch.runtime.aten.allowed import is_view
@@ -32,6 +37,7 @@ from hushtorch.runtime.transport.messages import COORDINATOR, Call, ReleaseSpec,
 from hushtorch.torch_internals import schema_of, sparse_values
 
 log = logging.getLogger("hushtorch")
+_MOST_CONSTANTS = 10_000
 
 
 class SearchableData(Protocol):
@@ -44,6 +50,9 @@ class SearchableData(Protocol):
     def tensors(self) -> list[tuple[Tensor, messages.Metadata]]:
         """Copies, which the session may write to."""
 
+    def columns_of(self, metadata: messages.Metadata) -> HostedColumns | None:
+        """What one of those is, if it has a row for each sample."""
+
 
 class GuardedStore(TensorStore):
     def __init__(
@@ -51,8 +60,10 @@ class GuardedStore(TensorStore):
     ) -> None:
         super().__init__(name, device=device)
         self.first_fault: str | None = None
+        self.constants: dict[bytes, tuple[str, ...]] = {}
+        """Those of the latest steps whose results left here as shares, by id. See `Step`."""
         self._unread = list(hosted)
-        self.datasets = {
+        self.datasets: dict[str, GuardedDataset] = {
             each.name: each for each in self._unread if isinstance(each, GuardedDataset)
         }
         self._hosted, self._versions = [*self._unread], dict[str, bytes]()
@@ -69,8 +80,13 @@ class GuardedStore(TensorStore):
         for hosted in [each for each in self._unread if each.may_match(tags)]:
             for read, metadata in hosted.tensors():
                 tensor = read.to(self.device)  # This comes first, as a copy has no label.
+                lineage = Lineage.of(hosted.source, metadata.tags, _name_of(read, metadata))
                 taint.set_label(
-                    tensor, Lineage.of(hosted.source, metadata.tags, _name_of(read, metadata))
+                    tensor,
+                    lineage,
+                    plain_provenance.of_hosted(
+                        hosted.source, hosted.columns_of(metadata), tensor, metadata
+                    ),
                 )
                 self._host_one(tensor, metadata)
             self._unread.remove(hosted)
@@ -82,7 +98,13 @@ class GuardedStore(TensorStore):
         found = [(each, label) for each in tensors if (label := taint.label_of(each))]
         if spec.template is None:
             return [
-                OutgoingValue.of(label, _size(each), taint.position_of(each), spec.recipient)
+                OutgoingValue.of(
+                    label,
+                    _size(each),
+                    taint.position_of(each),
+                    spec.recipient,
+                    functools.partial(taint.seen, each, label),
+                )
                 for each, label in found
             ]
         if not found:
@@ -94,7 +116,16 @@ class GuardedStore(TensorStore):
         operands = [(taint.position_of(each), label.fingerprint) for each, label in found]
         grant = digest(spec.recipient, spec.template, spec.numbers, operands)
         with_faults = TaintLabel(None, first.fingerprint, first.grants, _faults_of(tensors))
-        return [OutgoingValue(with_faults, lineage, _size(tensor), grant, b"")]
+        return [
+            OutgoingValue(
+                with_faults,
+                lineage,
+                _size(tensor),
+                grant,
+                b"",
+                functools.partial(plain_provenance.answer, prepared, tensors, spec.numbers),
+            )
+        ]
 
     def export(self, step: int, ids: Sequence[int], recipient: WorkerId) -> Frame:
         require_grants(self.outgoing(ReleaseSpec(recipient, tensors=ids)), recipient)
@@ -134,6 +165,10 @@ class GuardedStore(TensorStore):
         lineage = _derive(prepared, call.template, operands, call.numbers, seed)
         only_views = len(operands) == 1 and is_view(prepared.op) and not operands[0].is_sparse
         written, faults = [] if only_views else _written(prepared, operands), _faults_of(operands)
+        result = (
+            None if only_views else plain_provenance.result_of(prepared, operands, call.numbers)
+        )
+        overwritten = plain_provenance.overwritten(prepared, result, written) if result else []
         made: dict[int, Tensor] = {}  # Nothing gets an id before it has its label.
         try:
             with execution.seeded(seed, self.device):
@@ -150,14 +185,14 @@ class GuardedStore(TensorStore):
             zeros = [_zeros(spec, self.device) for spec in expected]
             made = dict(zip(call.outputs, zeros, strict=True))
         finally:
-            _label_all(written, lineage, faults)
-        if only_views:
-            for result in made.values():
-                taint.alias_label(result, operands[0])
+            _label_all(written, lineage, overwritten, faults)
+        if result is None:
+            for view in made.values():
+                taint.alias_label(view, operands[0])
         else:
-            _label_all(
-                [*written, *made.values()], lineage, faults, "linalg" in prepared.template.name
-            )
+            tensors, fail_together = [*written, *made.values()], "linalg" in prepared.template.name
+            provenances = [*overwritten, *plain_provenance.new(result, [*made.values()])]
+            _label_all(tensors, lineage, provenances, faults, fail_together)
         destination.update(made)
         return None
 
@@ -168,6 +203,7 @@ class GuardedStore(TensorStore):
         seed = _own_seed(prepared, call.seed)
         lineage = _derive(prepared, call.template, operands, call.numbers, seed)
         written, made, faults = _written(prepared, operands), [], _faults_of(operands)
+        result = plain_provenance.result_of(prepared, operands, call.numbers)
         try:
             with execution.seeded(seed, self.device):
                 made = prepared.run(_aliases(operands), call.numbers)
@@ -177,7 +213,9 @@ class GuardedStore(TensorStore):
             faults = [self._note_fault(call.template, error, is_hidden=False)]
             raise RuntimeError("it ran on private data, so the reason is in its log") from None
         finally:
-            _label_all([*written, *templates.tensors_in(made)], lineage, faults)
+            new = [*templates.tensors_in(made)]
+            provenances = [*[result.anywhere] * len(written), *plain_provenance.new(result, new)]
+            _label_all([*written, *new], lineage, provenances, faults)
         return made
 
     def _at_offset_zero(self, tensor: Tensor) -> Tensor:
@@ -188,9 +226,24 @@ class GuardedStore(TensorStore):
 
     def _copy_at_zero(self, tensor: Tensor) -> Tensor:
         copy = super()._copy_at_zero(tensor)
-        if copy is not tensor and (lineage := taint.lineage_of(tensor)):
-            taint.set_label(copy, lineage.narrowed(taint.position_of(tensor)), _faults_of([tensor]))
+        if copy is not tensor and (label := taint.label_of(tensor)) and label.lineage:
+            lineage = label.lineage.narrowed(taint.position_of(tensor))
+            taint.set_label(copy, lineage, label.provenance.of_anything(), _faults_of([tensor]))
         return copy
+
+    def provenance_to_send(self, tensor: Tensor) -> bytes:
+        """That of a contiguous copy, packed."""
+        if (label := taint.label_of(tensor)) is None:
+            return b""
+        provenance = taint.seen(tensor, label).copied(os.urandom(8))
+        for step_id, step in provenance.history.steps.items():
+            if step.constants:
+                self.constants[step_id] = step.constants
+        for step_id in [
+            *itertools.islice(self.constants, max(0, len(self.constants) - _MOST_CONSTANTS))
+        ]:
+            del self.constants[step_id]
+        return record.pack(provenance)
 
     def _note_fault(self, template: bytes, error: Exception, is_hidden: bool = True) -> str:
         fault = f"{execution.name_of(template)} failed on private data: {error}"
@@ -268,11 +321,17 @@ def _aliases(operands: list[Tensor]) -> list[Tensor]:
 
 
 def _label_all(
-    tensors: Sequence[Tensor], lineage: Lineage, faults: list[str], fail_together: bool = False
+    tensors: Sequence[Tensor],
+    lineage: Lineage,
+    provenances: Sequence[Provenance],
+    faults: list[str],
+    fail_together: bool = False,
 ) -> None:
     """A factorisation's results fail together, when a later op checks one of them."""
-    for place, tensor in enumerate(tensors):
-        taint.set_label(tensor, lineage.narrowed(place), faults if fail_together else [*faults])
+    for place, (tensor, provenance) in enumerate(zip(tensors, provenances, strict=True)):
+        taint.set_label(
+            tensor, lineage.narrowed(place), provenance, faults if fail_together else [*faults]
+        )
 
 
 def _own_seed(prepared: PreparedCall, seed: int | None) -> int | None:

@@ -7,6 +7,9 @@ import os
 from torch import Tensor
 
 from hushtorch.policy.lineage import Lineage, TaintLabel, derive, digest
+from hushtorch.policy.provenance import rules
+from hushtorch.policy.provenance.id_maps import StridedView, whole_view
+from hushtorch.policy.provenance.record import Provenance, SeenOperand
 from hushtorch.runtime.aten import templates
 from hushtorch.runtime.aten.specs import Spec
 from hushtorch.runtime.aten.templates import CallTemplate, Operand
@@ -22,7 +25,10 @@ def label_of(tensor: Tensor) -> TaintLabel | None:
     found = [label for each in _storages(tensor) if (label := vars(each).get(_KEY))]
     if any(label is not found[0] for label in found):  # Its parts were written separately.
         lineage = derive("sparse", b"", [label.lineage for label in found])
-        return set_label(tensor, lineage, [fault for label in found for fault in label.faults][:1])
+        dependence = rules.untracked([label.provenance.dependence for label in found])
+        provenance = found[0].provenance._replace(dependence=dependence).of_anything()
+        faults = [fault for label in found for fault in label.faults][:1]
+        return set_label(tensor, lineage, provenance, faults)
     return found[0] if found else None
 
 
@@ -31,9 +37,12 @@ def lineage_of(tensor: Tensor) -> Lineage | None:
     return label.lineage if label else None
 
 
-def set_label(tensor: Tensor, lineage: Lineage, faults: list[str] | None = None) -> TaintLabel:
+def set_label(
+    tensor: Tensor, lineage: Lineage, provenance: Provenance, faults: list[str] | None = None
+) -> TaintLabel:
     """A new label has no grants, so a write ends those that the old values had."""
     label = TaintLabel(lineage, digest(_next_serial()), faults=[] if faults is None else faults)
+    label.provenance = provenance
     for storage in _storages(tensor):
         vars(storage)[_KEY] = label
     return label
@@ -55,8 +64,35 @@ def position_of(tensor: Tensor) -> object:
     if tensor.is_sparse:
         parts = sparse_indices(tensor), sparse_values(tensor)
         return Spec.of(tensor), *map(position_of, parts)
+    return Spec.of(tensor), _bytes_before(tensor)
+
+
+def view_of(tensor: Tensor) -> StridedView:
+    """Its place in the memory that its label covers. It must not be sparse."""
+    offset = int(tensor.storage_offset()) + _bytes_before(tensor) // tensor.itemsize
+    return tuple(tensor.shape), tensor.stride(), offset
+
+
+def seen(tensor: Tensor, label: TaintLabel) -> SeenOperand:
+    if tensor.is_sparse or _bytes_before(tensor) % tensor.itemsize:
+        whole, shape = label.provenance, tuple(tensor.shape)
+        return SeenOperand(whole.dependence.everything(shape), whole, whole_view(shape))
+    return label.provenance.seen(view_of(tensor), tensor.dtype)
+
+
+def provenance_of_memory(tensor: Tensor) -> Provenance:
+    """For all of a dense tensor's storage, which is public if it has no label."""
+    if label := label_of(tensor):
+        return label.provenance
+    size = (_bytes_before(tensor) + tensor.untyped_storage().nbytes()) // tensor.itemsize
+    shape = tuple(tensor.shape) if tensor.numel() == size else (size,)
+    return Provenance.of_input(f"<public {list(shape)}>", shape)._replace(dtype=tensor.dtype)
+
+
+def _bytes_before(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
-    return Spec.of(tensor), storage.data_ptr() - vars(storage).get(_START, storage.data_ptr())
+    start: int = vars(storage).get(_START, storage.data_ptr())
+    return storage.data_ptr() - start
 
 
 def position_in_plan(tensor: Tensor) -> object:
