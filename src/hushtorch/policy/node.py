@@ -335,7 +335,9 @@ def _derive(
     return lineages[0], pinned[0] if pinned else None
 
 
-def _digest_of_op(primitive: Primitive, layouts: Sequence[StridedView], payload: Sequence[Tensor]) -> bytes:
+def _digest_of_op(
+    primitive: Primitive, layouts: Sequence[StridedView], payload: Sequence[Tensor]
+) -> bytes:
     """Of its primitive, its operands' layouts and any public indices. A `Pin` has the rest."""
     positions = []
     if isinstance(primitive.map if isinstance(primitive, CheckedMap) else primitive, Take | Put):

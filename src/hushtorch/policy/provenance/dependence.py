@@ -82,13 +82,15 @@ class Dependence(NamedTuple):
     is_bound: bool = False
     """Whether it may rest on fewer rows."""
     is_constant: bool = False
-    """Whether all its elements are one public number."""
+    """Whether it favours no row, as one public number or dropout's mask does not."""
     is_condition: bool = False
     """Whether it is a comparison's result."""
     has_signed_zeros: bool = False
     """Whether floats were multiplied by 0. That keeps their signs and NaNs, until it is summed."""
     is_unknown: bool = False
     """Whether some of it comes from a save that has no rows."""
+    pivots: IdSet = EMPTY
+    """Rows that were combined with every other. A mean is often x[0] + (x - x[0]).mean()."""
 
     @staticmethod
     def of_table(table: SourceTable, shape: Shape, names: Sequence[str]) -> "Dependence":
@@ -121,7 +123,9 @@ class Dependence(NamedTuple):
             return self
         try:
             rows, columns = (
-                None if each.own is None else id_maps.viewed(each.own, self.shape, view)
+                None
+                if each.own is None
+                else id_maps.viewed(each.own, self.shape, view, self.is_bound)
                 for each in (self.rows, self.columns)
             )
         except id_maps.MapTooLargeError:
@@ -163,6 +167,7 @@ class Dependence(NamedTuple):
             narrowing=narrowing or (Narrowing(self.rows_each, Risk.UNTRACKED) if own else None),
             is_bound=self.is_bound or id_maps.size_of(own) > 1,
             has_signed_zeros=self.has_signed_zeros,
+            pivots=self.pivots,
             is_unknown=self.is_unknown,
         )
 

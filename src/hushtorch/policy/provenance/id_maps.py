@@ -120,7 +120,7 @@ def expanded(ids: Ids | None, shape: Shape) -> Ids:
     return np.broadcast_to(np.int64(NO_ID) if ids is None else ids, shape)
 
 
-def viewed(ids: Ids, stored: Shape, view: StridedView) -> Ids | None:
+def viewed(ids: Ids, stored: Shape, view: StridedView, fills_gaps: bool) -> Ids | None:
     """The map of a view of a contiguous tensor. It takes time only for the axes that matter."""
     shape, strides, offset = view
     if ids.size == 1:
@@ -137,7 +137,7 @@ def viewed(ids: Ids, stored: Shape, view: StridedView) -> Ids | None:
         if (last := start + (shape[moving[0]] - 1) * step) < flat.size:
             return flat[start : last + 1 : step].reshape(kept)
     _require_small(kept)
-    return compact(flat[positions_of((kept, strides, offset)) // inner % flat.size])
+    return compact(flat[positions_of((kept, strides, offset)) // inner % flat.size], fills_gaps)
 
 
 def taken(ids: Ids, shape: Shape, positions: Ids) -> Ids | None:
@@ -157,9 +157,8 @@ def joined(maps: Sequence[Ids | None], shapes: Sequence[Shape], axis: int) -> Id
     known = [each for each in maps if each is not None]
     if not known:
         return None
-    if len(known) == len(maps) and all(
-        each.shape[axis] == 1 and are_equal(each, known[0]) for each in known
-    ):
+    fills_gaps = len(known) == len(maps) or known[0].size > 1  # As beside a column of ones.
+    if fills_gaps and all(each.shape[axis] == 1 and are_equal(each, known[0]) for each in known):
         return known[0]
     common = np.broadcast_shapes(*(_resized(each.shape, axis, 1) for each in known))
     _require_small(_resized(common, axis, sum(shape[axis] for shape in shapes)))

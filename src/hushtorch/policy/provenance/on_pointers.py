@@ -165,7 +165,12 @@ def _dependence(prepared: PreparedCall, name: str, arguments: dict[str, Any]) ->
     if any(isinstance(each, Tensor) and each.is_sparse for each in tensors):
         raise ValueError("a sparse tensor is not followed")
     if name in _CONSTANT | _DRAWS and len(tensors) == 1 and not _reads_self(name, prepared):
-        return _of(first).nothing(())._replace(is_constant=name in _CONSTANT)
+        is_dropout = name == "bernoulli" and arguments.get("p", 0.5) >= rules.LEAST_CHANCE
+        return (
+            _of(first)
+            .nothing(())
+            ._replace(is_constant=name in _CONSTANT or is_dropout, is_bound=is_dropout)
+        )
     if name == "_assert_async":  # Nothing that comes of it is ever released unless it is true.
         is_true = _of(first).shape == () and first.whole.dtype is torch.bool
         return _of(first).nothing(())._replace(is_constant=True) if is_true else _of(first)
@@ -236,6 +241,7 @@ def _elementwise(name: str, values: Sequence[Dependence], dtype: object) -> Depe
     result = rules.elementwise(values, kind=kind)
     return result._replace(
         is_constant=all(each.is_constant for each in values) and "dropout" not in name,
+        is_bound=result.is_bound or "dropout" in name,
         is_condition=name in _COMPARISONS or (name in _LOGICAL and values[0].is_condition),
         has_signed_zeros=result.has_signed_zeros and dtype is not torch.int64,
     )

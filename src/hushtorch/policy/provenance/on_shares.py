@@ -30,7 +30,9 @@ def of_run(
     """Gives that of a result from its shape, which is known once it has been computed."""
     if isinstance(primitive, share_steps.KEEPS_VALUE) and inputs:
         whole, view = inputs[0]
-        if id_maps.is_all_of(view, whole.stored):  # A check takes it flat, which would lose its axes.
+        if id_maps.is_all_of(
+            view, whole.stored
+        ):  # A check takes it flat, which would lose its axes.
             return lambda shape: whole
     operands = [whole.seen(view) for whole, view in inputs]
     factor = getattr(primitive, "factor", None)
@@ -103,7 +105,12 @@ def _dependence(
     if isinstance(primitive, share_steps.KEEPS_VALUE):
         return values[0]
     if not primitive.reads_operands:
-        return rules.elementwise([each.nothing(()) for each in values], ())
+        is_dropout = (
+            isinstance(primitive, protocols.Bernoulli)
+            and primitive.chance >= rules.LEAST_CHANCE * 2**63
+        )
+        drawn = rules.elementwise([each.nothing(()) for each in values], ())
+        return drawn._replace(is_constant=is_dropout, is_bound=is_dropout)
     return rules.untracked(values)
 
 

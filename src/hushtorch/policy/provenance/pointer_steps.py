@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hushtorch.policy.provenance import step_text, steps
-from hushtorch.policy.provenance.record import SeenOperand
+from hushtorch.policy.provenance.record import SeenOperand, chooses_rows
 from hushtorch.policy.provenance.steps import Step, StepHistory
 
 _CHECKED = b"checked"
@@ -77,7 +77,7 @@ def history_of(
     elif name == "index" and len(parts) == 2 and len(arguments["indices"]) == 1:
         text = f"{parts[0]}[{parts[1]}]"
     has_public = any(isinstance(each, Tensor) and each.numel() > 1 for each in arguments.values())
-    is_choice = name in _GATHERS or any(each.is_slice_of_rows for each in labelled)
+    is_choice = name in _GATHERS or chooses_rows(labelled)
     is_choice |= (
         has_public
         and name in ("mul", "where", "masked_fill", "mv", "mm", "dot")

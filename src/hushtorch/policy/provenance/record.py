@@ -118,6 +118,12 @@ class SeenOperand(NamedTuple):
         return Provenance(self.dependence, self.history(step_id), whole_view(self.view[0]), dtype)
 
 
+def chooses_rows(operands: Sequence[SeenOperand]) -> bool:
+    """Two slices of one tensor are more often a step of a scan or a maximum."""
+    sliced = [id(each.whole) for each in operands if each.is_slice_of_rows]
+    return 0 < len(sliced) == len({*sliced})
+
+
 UNKNOWN = Provenance.of_input("<from an older save>", is_unknown=True)
 
 
@@ -153,7 +159,7 @@ def pack(provenance: Provenance) -> bytes:
         None if value.summed is None else _pack_set(value.summed),
         value.rows_each,
         value.narrowing,
-        value[7:],
+        value[7:12],
         history._replace(steps=bare),
     )
     encoded = zlib.compress(msgspec.msgpack.encode(packed), 1)

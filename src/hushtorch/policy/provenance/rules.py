@@ -27,6 +27,8 @@ from hushtorch.policy.provenance.id_maps import (
 )
 from hushtorch.ring.words import Shape, broadcast_shape
 
+LEAST_CHANCE = 0.1
+"""A random mask that keeps rows at least this often is taken for dropout."""
 MergeKind: TypeAlias = Literal["sum", "extreme", "other"]
 _LOPSIDED = 4
 """Weights are lopsided if they act like equal ones on so many times fewer rows."""
@@ -81,7 +83,7 @@ def product(
         lengths = zip(own.shape[::-1], factor.shape[::-1], strict=False)
         if factor.rows.own is None and any(min(each) > 1 for each in lengths):
             if not (factor.narrowing and factor.narrowing.risk is Risk.UNTRACKED):
-                return narrowed(result, Narrowing(1, risk))._replace(is_bound=True)
+                return narrowed(result, Narrowing(rows.rows_each, risk))._replace(is_bound=True)
         elif _is_filter(factor, rows):
             return narrowed(result, Narrowing(1, Risk.CONDITION))._replace(is_bound=True)
     return result
@@ -134,7 +136,9 @@ def reduced(value: Dependence, dims: Iterable[int], is_extreme: bool = False) ->
             narrowing = narrowing or Narrowing(1, Risk.EXTREME)
         rows, summed = Support(groups, union(rows.pooled, ids)), _with_summed(summed, ids)
     fields = rows, columns, summed, rows_each, narrowing, is_bound
-    return Dependence(shape, value.tables, *fields, is_unknown=value.is_unknown)
+    return Dependence(
+        shape, value.tables, *fields, is_unknown=value.is_unknown, pivots=value.pivots
+    )
 
 
 def matmul(
@@ -202,7 +206,10 @@ def concatenated(operands: Sequence[Dependence], dim: int) -> Dependence:
         )
         for supports in ([each.rows for each in parts], [each.columns for each in parts])
     )
-    return _of_parts(operands, parts, shape, rows, columns, narrowing)
+    is_constant = all(each.is_constant for each in parts) and (axis > 0 or len(parts) == 1)
+    return _of_parts(operands, parts, shape, rows, columns, narrowing)._replace(
+        is_constant=is_constant
+    )
 
 
 def scattered(base: Dependence, positions: Ids, source: Dependence, adds: bool) -> Dependence:
@@ -258,15 +265,22 @@ def _of(
     is_bound: bool,
 ) -> Dependence:
     tables = operands[0].tables if operands else frozenset()
-    has_zeros = is_unknown = False
+    has_zeros, is_unknown, pivots = False, False, EMPTY
     for each in operands:
         if not (each.tables is tables or each.tables <= tables):
             tables = each.tables if tables <= each.tables else tables | each.tables
         is_bound |= each.is_bound
         has_zeros |= each.has_signed_zeros
         is_unknown |= each.is_unknown
+        pivots = union(pivots, each.pivots)
+        if (
+            (own := each.rows.own) is not None
+            and own.size == 1
+            and varies(rows.own, range(len(shape)))
+        ):
+            pivots = union(pivots, set_of(own))
     fields = rows, columns, summed, rows_each, narrowing, is_bound
-    return Dependence(shape, tables, *fields, False, False, has_zeros, is_unknown)
+    return Dependence(shape, tables, *fields, False, False, has_zeros, is_unknown, pivots)
 
 
 def _of_parts(
@@ -279,7 +293,8 @@ def _of_parts(
 ) -> Dependence:
     summed = _all_summed(parts)
     rows_each = min([each.rows_each for each in parts if each.rows.own is not None], default=1)
-    is_bound = any(each.rows.pooled != rows.pooled for each in parts)
+    has_gaps = rows.own is not None and any(each.rows.own is None for each in parts)
+    is_bound = has_gaps or any(each.rows.pooled != rows.pooled for each in parts)
     return _of(operands, shape, rows, columns, summed, rows_each, narrowing, is_bound)
 
 
@@ -311,6 +326,9 @@ def _overlaid(supports: Sequence[Support], ndim: int) -> tuple[Support, IdSet]:
             own = other
             continue
         own, other = (own, other) if own.size >= other.size else (other, own)
+        if other.size == 1 < own.size:  # One row for all, as where the first is subtracted.
+            pooled = union(pooled, set_of(other))
+            continue
         if np.broadcast_shapes(own.shape, other.shape) == own.shape:
             own = np.where(own < 0, other, own)
             other = np.where(own == other, NO_ID, other)
@@ -348,12 +366,13 @@ def _of_sums(sums: Sequence[Dependence], kind: MergeKind) -> tuple[IdSet | None,
 
 
 def _extends_a_sum(operands: Sequence[Dependence], kind: MergeKind) -> bool:
-    """Whether one more row is added to a sum, as in a loop over the rows."""
+    """Whether one more row is added to a sum, as in a loop, or a pivot is added back."""
     if kind != "sum" or len(operands) != 2:
         return False
     total, row = sorted(operands, key=lambda each: each.rows.own is not None)
     is_new = not (row.rows.pooled or id_maps.overlap(total.rows.pooled, row.rows.ids))
-    return total.rows.own is None and total.summed == total.rows.pooled and is_new
+    is_pivot = id_maps.overlap(total.pivots, set_of(row.rows.own))
+    return total.rows.own is None and (is_pivot or (is_new and total.summed == total.rows.pooled))
 
 
 def _is_filter(factor: Dependence, rows: Dependence) -> bool:

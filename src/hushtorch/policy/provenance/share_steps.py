@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hushtorch import protocols
 from hushtorch.policy.provenance import step_text, steps
 from hushtorch.policy.provenance.id_maps import is_all_of
-from hushtorch.policy.provenance.record import SeenOperand
+from hushtorch.policy.provenance.record import SeenOperand, chooses_rows
 from hushtorch.policy.provenance.steps import Step, StepHistory
 from hushtorch.protocols import Primitive
 from hushtorch.ring.bilinear import Bilinear, Convolution, Elementwise, Matmul
@@ -50,7 +50,7 @@ def of_any(primitive: Primitive, operands: Sequence[SeenOperand], step_id: bytes
 def _extended(
     text: str, operands: Sequence[SeenOperand], step_id: bytes, is_choice: bool = False
 ) -> StepHistory:
-    is_choice = is_choice or any(each.is_slice_of_rows for each in operands)
+    is_choice = is_choice or (chooses_rows(operands) and not text.startswith("cat"))
     step = Step(text, tuple([each.in_step for each in operands]), "choice" if is_choice else "op")
     return steps.extended([each.whole.history for each in operands], step_id, step)
 

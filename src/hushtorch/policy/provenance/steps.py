@@ -11,7 +11,7 @@ from hushtorch.policy.provenance.id_maps import StridedView
 
 StepKind: TypeAlias = Literal["data", "leaf", "choice", "op"]
 """A data set, another input, an op that chooses or weights rows, and any other op."""
-_MOST_KEPT, _MOST_LINES, _LAST_KEPT, _LAST_LINES = 48, 14, 16, 5
+_MOST_KEPT, _MOST_LINES, _LAST_KEPT, _LAST_LINES = 56, 14, 16, 4
 _LONGEST_LINE = 160
 _OMITTED = "_"
 """The name of a step that is not shown."""
@@ -53,12 +53,20 @@ def extended(histories: Sequence[StepHistory], step_id: bytes, step: Step) -> St
     steps[step_id] = step
     at_least = max(at_least + 1, len(steps))
     if len(steps) > _MOST_KEPT:
-        ids = [*steps]
-        data = [each for each in ids if steps[each].kind == "data"][:6]
-        choices = [each for each in ids if steps[each].kind == "choice"]
-        kept = {*data, *choices[:5], *choices[-3:], *ids[-_LAST_KEPT:], step_id}
-        steps = {each: steps[each] for each in ids if each in kept}
+        steps = _shortened(steps, step_id)
     return StepHistory(step_id, steps, at_least - len(steps))
+
+
+def _shortened(steps: dict[bytes, Step], last: bytes) -> dict[bytes, Step]:
+    """Keeps the data, the first and last choices of rows, what led to the first, and the end."""
+    data = [each for each, step in steps.items() if step.kind == "data"]
+    choices = [each for each, step in steps.items() if step.kind == "choice"]
+    early = choices[:4]
+    for each in early:
+        if len(early) < 12:
+            early += [operand.step for operand in steps[each].operands[:4] if operand.step in steps]
+    kept = {*data[:6], *early, *choices[-2:], *[*steps][-_LAST_KEPT:], last}
+    return {each: step for each, step in steps.items() if each in kept}
 
 
 def listing(
@@ -69,8 +77,11 @@ def listing(
     shown = range(len(lines))
     if len(lines) > _MOST_LINES:
         choices = [place for place in shown[:-_LAST_LINES] if lines[place].is_choice]
-        rest = [place for place in shown[:-_LAST_LINES] if place not in choices]
-        early = [*choices[:5], *choices[5:][-3:], *rest][: _MOST_LINES - _LAST_LINES - 1]
+        early = [*choices[:3], *choices[-2:]]
+        for place in early:  # A line's name is its place.
+            early += {*map(int, re.findall(r"\0(\d+)\0", lines[place].text))} - {*early}
+        early = [*dict.fromkeys([*early, *choices, *shown[:-_LAST_LINES]])]
+        early = early[: _MOST_LINES - _LAST_LINES - 1]
         lines = [lines[place] for place in [*sorted(early), *shown[-_LAST_LINES:]]]
     names = dict(zip((line.name for line in lines), string.ascii_lowercase, strict=False))
     texts = [
@@ -104,10 +115,10 @@ def _lines(
             is_leaf = operand.step in terms and history.steps[operand.step].kind == "leaf"
             suffix = step_text.of_view(operand.stored, operand.view)
             is_slice = suffix.startswith("[") and suffix != "[:0]"
+            is_slice &= step.kind == "choice" or "\0" not in term
             if is_slice and term != _OMITTED and not is_leaf and step.text != "$0":
                 if term + suffix not in slices:
-                    is_data = "\0" not in term
-                    yield _Line(name := next(numbers), term + suffix, is_data or suffix[1] != ":")
+                    yield _Line(name := next(numbers), term + suffix, step.kind == "choice")
                     slices[term + suffix] = f"\0{name}\0"
                 operands.append(slices[term + suffix])
             else:
