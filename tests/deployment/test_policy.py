@@ -11,6 +11,7 @@ import hushtorch as sy
 from hushtorch.protocols import NarrowCompare, TreeCompare
 
 __all__ = ["clinics", "parties"]
+FEW_ROWS = "it could give away single rows: it rests on 4 of 4 rows of 'patients', fewer than 10"
 
 
 def by_gradient(x):
@@ -323,7 +324,7 @@ def test_values_that_do_not_fit_give_an_error_and_no_wrong_number(parties, clini
 def test_the_owner_is_warned_only_of_values_near_the_limit(parties, clinics):
     with withheld(parties) as asked:
         shared(clinics, hosted(clinics) * 1e6).get()
-    assert not asked[0][1].release.warnings
+    assert asked[0][1].release.warnings == [FEW_ROWS]
     with withheld(parties) as asked:
         shared(clinics, hosted(clinics) * (4.39e12 / NORTH.max().item())).get()
     assert "within 1%" in asked[0][1].release.warnings[0]
@@ -398,7 +399,9 @@ def test_a_plan_on_pointers_can_be_approved_once_too(parties, clinics):
     plan = sy.func2plan([(4, 2), (2,)])(lambda x, w: (x @ w).mean()).send(clinics["north"])
     with parties.answering(always=True):
         plan(hosted(clinics), torch.ones(2)).get()
-    assert plan(hosted(clinics), torch.tensor([0.0, 2.0])).get() == NORTH[:, 1].mean() * 2
+    assert plan(hosted(clinics), torch.ones(2)).get() == NORTH.sum(1).mean()
+    with withheld(parties):
+        plan(hosted(clinics), torch.tensor([0.0, 2.0])).get()
     with withheld(parties):
         plan(hosted(clinics, name="unshared"), torch.ones(2)).get()
 
@@ -433,7 +436,7 @@ def test_the_alarm_leaves_only_with_an_approved_release(parties, clinics):
             ask()
         with parties.answering() as asked, pytest.raises(sy.RangeError, match="overflow"):
             ask()
-        assert not asked[0][1].release.warnings
+        assert asked[0][1].release.warnings == [FEW_ROWS]
     assert asked[0][1].release.shapes == [(0,)]
 
 

@@ -93,7 +93,10 @@ def test_saved_shares_keep_their_owner_and_its_notes(parties, study):
             faulty.decrypt()
     assert [(owner, each.release.data) for owner, each in asked] == [("north", ["patients"])] * 3
     warnings = [" ".join(each.release.warnings) for _, each in asked]
-    assert not warnings[0] and "squares overflow" in warnings[1] and "no value" in warnings[2]
+    (unknown,) = asked[0][1].release.warnings
+    assert "older save, so its rows are unknown" in unknown
+    assert not any(each.release.rows or each.release.open_plan for _, each in asked)
+    assert "squares overflow" in warnings[1] and "no value" in warnings[2]
 
 
 def test_sums_from_before_still_guard_against_differencing(study):

@@ -64,7 +64,7 @@ def _too_few_rows(release: Release, name: str, rules: DataPolicy) -> str | None:
     if not 0 < rows < least:
         return None
     limit = f"min_rows = {least}" if rules.is_strict else str(least)
-    bound = "at most " * release.rows_are_a_bound
+    bound = "at most " * (release.rows_are_a_bound and rows < total)
     return f"it rests on {bound}{rows} of {counted(total, 'row')} of {name!r}, fewer than {limit}"
 
 
