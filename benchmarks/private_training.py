@@ -19,7 +19,7 @@ import warnings
 import torch
 from opacus import PrivacyEngine
 from sklearn.datasets import load_breast_cancer
-from statsmodels.datasets import fair, randhie
+from statsmodels.datasets import fair
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,7 +28,6 @@ import hushtorch as sy
 DELTA, CLIP = 1e-5, 1.0
 SETTINGS = {
     "fair": {"epochs": 5, "batch_size": 512, "lr": 1.0},
-    "randhie": {"epochs": 3, "batch_size": 1024, "lr": 2.0},
     "cancer": {"epochs": 5, "batch_size": 128, "lr": 0.5},
 }
 
@@ -38,8 +37,8 @@ def load(name):
     if name == "cancer":
         frame, labels = load_breast_cancer(return_X_y=True, as_frame=True)
     else:
-        frame = (fair if name == "fair" else randhie).load_pandas().data
-        labels = frame.pop("affairs" if name == "fair" else "mdvis") > 0
+        frame = fair.load_pandas().data
+        labels = frame.pop("affairs") > 0
     return torch.tensor(frame.to_numpy()).float(), torch.tensor(labels.to_numpy()).long()
 
 
