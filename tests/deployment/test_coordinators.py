@@ -105,7 +105,8 @@ def test_the_owners_program_hears_of_a_request_and_its_failure_stops_nothing(par
 def test_under_version_2_only_the_older_plans_of_weights_still_release(tmp_path):
     parties = StoredParties(shutil.copytree(RELEASED, tmp_path / "files"))
     config, plans = parties.config("north"), programs.plans()
-    config.write_text(config.read_text().replace("version = 1", "version = 2"))
+    text = config.read_text().replace("version = 1", "version = 2")
+    config.write_text(text.replace("[data.patients]", "[data.patients]\nmin_rows = 4"))
     with (
         parties,
         sy.connect(parties.cluster_file()) as study,

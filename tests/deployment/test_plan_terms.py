@@ -5,6 +5,8 @@ import io
 import json
 import os
 import pwd
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -278,6 +280,18 @@ def test_the_log_shows_the_budget_and_what_was_outside_it(owner, monkeypatch):
     # The analytic Gaussian mechanism has epsilon 0.9263 at this noise and a delta of 1e-5.
     assert "epsilon 2.07 left of 3" in shown and "1 release of it was outside" in shown
     assert shown.count(f"approver {ACCOUNT} (sudo from clerk)") == 3
+
+
+def test_the_commands_start_without_torch(owner):
+    owner.answer(PINNED, "--always")
+    program = """
+import sys
+from hushtorch.cli.main import main
+for command in ["approve"], ["approve", "--plans"], ["log", "--verify"]:
+    assert main([*command, "--config", sys.argv[1]]) == 0
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program, owner.config], check=True)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")

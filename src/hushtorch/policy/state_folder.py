@@ -16,6 +16,7 @@ Locks are taken in the order requests/, plans/, the budget, the log.
 import contextlib
 import datetime
 import fcntl
+import hashlib
 import os
 import pwd
 import re
@@ -30,7 +31,6 @@ from msgspec.structs import replace
 from hushtorch.errors import UsageError
 from hushtorch.outputs import open_private
 from hushtorch.policy.hash_chain import ChainedLog
-from hushtorch.policy.lineage import digest
 from hushtorch.policy.log_entry import (
     FORMAT_VERSION,
     LogEntry,
@@ -249,7 +249,9 @@ class StateFolder:
 
 def plain_id(wanted: str) -> str:
     """An id from outside that is safe in a path and a command. Every owner makes the same."""
-    return wanted if _PLAIN_ID.fullmatch(wanted) else digest(ascii(wanted))[:4].hex()
+    if _PLAIN_ID.fullmatch(wanted):
+        return wanted
+    return hashlib.sha256(ascii(wanted).encode()).hexdigest()[:8]
 
 
 def _account() -> str:
