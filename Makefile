@@ -77,6 +77,7 @@ benchmark: install .venv-crypten/installed .venv-spu/installed .venv-prix/instal
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/keys.py --sycret-python .venv-sycret/bin/python
 	$(BIN)/python benchmarks/links.py
+	$(BIN)/python benchmarks/relay.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/join.py
 	$(BIN)/python benchmarks/federated.py --pfl-python .venv-pfl/bin/python

@@ -48,7 +48,9 @@ nav:
   - How-to:
       - encrypted.md
       - tables.md
+      - analyses.md
       - training.md
+      - private-training.md
       - command.md
       - join.md
       - checkpoints.md
@@ -58,7 +60,11 @@ nav:
       - federate.md
       - federated-workers.md
       - workers.md
+      - relay.md
+      - checking.md
       - policy.md
+      - requests.md
+      - release-log.md
       - gpu.md
   - Explanation:
       - secret-sharing.md

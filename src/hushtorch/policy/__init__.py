@@ -19,11 +19,17 @@ Pointers and shares
     release         What an owner is shown. `messages` has the requests for it.
     network         The coordinator's side, which only asks and is not trusted.
 
+Analyses that leave unasked
+    analyses        `AnalysisService.verify` says whether a release is the one that was claimed.
+    programs        The digests of exact ops that it compares. `replay` gives those that it expects.
+    budget          What each data set has spent of its privacy budget.
+
 Federated rounds and secure sums, in `federation`
     owner           `Owner.run_job` says whether a report leaves, and in what form.
     aggregator      `Aggregator._authorize` says whether a sum is opened.
     allowed_code    Only built-in code, and the code that the config names, is run.
     ledger          Earlier reports and sums, so that none can be repeated with a difference.
+    limits          `min_rows` and `privacy` for reports. `differences` has what they remember.
 
 The owner's answer, for both
     approval_queue  Asks the owner, and logs each release before it leaves.
