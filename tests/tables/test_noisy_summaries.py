@@ -119,7 +119,7 @@ def test_the_real_noise_has_the_stated_size():
     rows = replace(table._rows, values=None)
     with rows.computing("test"):
         counts = noisy_summaries.summaries.pair_counts(rows, "a", "b")
-        (noisy,), stated = noisy_sums.reveal_with_noise([noisy_sums.Sums(counts, 1, 1)], 3.7)
+        (noisy,), stated = noisy_sums.reveal_with_noise([noisy_sums.BoundedSums(counts, 1, 1)], 3.7)
     assert stated == 3.7 and noisy.std() == pytest.approx(3.7, rel=0.06)
     assert abs(noisy.mean()) < 0.3
 

@@ -67,7 +67,7 @@ class _Client:
 
 
 @dataclass
-class _Call:
+class _Dialling:
     callee: str
     answer: _Client | None = None
     is_over: threading.Event = field(default_factory=threading.Event)
@@ -85,7 +85,7 @@ class Relay:
         self._admitted: set[_Client] = set()
         self._counts: collections.Counter[str] = collections.Counter()
         self._registered: dict[str, _Client] = {}
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, _Dialling] = {}
 
     def serve(self) -> None:
         """Accepts connections until `stop`."""
@@ -235,7 +235,7 @@ class Relay:
     def _connect(self, caller: _Client, request: RelayMessage) -> None:
         if request.subject not in self._roster.names.values():
             return caller.tell("unknown")
-        call, ticket = _Call(request.subject), os.urandom(16).hex()
+        call, ticket = _Dialling(request.subject), os.urandom(16).hex()
         # Give up before the caller does, so that it learns whose fault it is.
         patience = min(request.seconds * 0.8, HANDSHAKE_SECONDS)
         deadline = time.monotonic() + patience

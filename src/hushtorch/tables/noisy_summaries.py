@@ -17,8 +17,8 @@ from hushtorch.tables.group_statistics import Groups, Statistic
 from hushtorch.tables.noisy_sums import (
     ROUNDED_UNIT,
     UNIT,
+    BoundedSums,
     Span,
-    Sums,
     moments,
     reveal_with_noise,
     scaled,
@@ -43,26 +43,28 @@ class NoisySummaries:
     _hides: bool = False
 
     def crosstab(self, index: str, columns: str) -> Any:
-        (counts,) = self._reveal([Sums(summaries.pair_counts(self.rows, index, columns), 1, 1)])
+        (counts,) = self._reveal(
+            [BoundedSums(summaries.pair_counts(self.rows, index, columns), 1, 1)]
+        )
         levels = [pd.Index(self.rows.levels(name), name=name) for name in (index, columns)]
         return self._finished(pd.DataFrame(self._counts(counts), *levels))
 
     def histogram(self, name: str, edges: Sequence[float]) -> Any:
         reached = summaries.counts_from(cells := self.rows.cells(name), edges)
-        (counts,) = self._reveal([Sums(subtract(reached[:-1], reached[1:]), 1, 1)])
+        (counts,) = self._reveal([BoundedSums(subtract(reached[:-1], reached[1:]), 1, 1)])
         return self._finished(summaries.histogram_frame(cells, edges, self._counts(counts)))
 
     def groupby(self, groups: Groups, statistic: Statistic, names: list[str]) -> Any:
         """A row is in one group, so the number of groups adds no noise."""
         masks, places = self._masks(names or [None])
         members = groups.members()
-        sums = [Sums(scores.dots(members, masks), 1, masks.shape[1])]
+        sums = [BoundedSums(scores.dots(members, masks), 1, masks.shape[1])]
         if statistic in ("size", "count"):
             counts = self._reveal(sums)[0][:, places]
             return self._finished(groups.frame(statistic, names, [*map(self._counts, counts.T)]))
         x, x2 = self._powers(names, statistic == "std")
-        sums += [Sums(scores.dots(members, x), UNIT, len(names))]
-        sums += [Sums(scores.dots(members, x2), ROUNDED_UNIT, len(names))] if x2 else []
+        sums += [BoundedSums(scores.dots(members, x), UNIT, len(names))]
+        sums += [BoundedSums(scores.dots(members, x2), ROUNDED_UNIT, len(names))] if x2 else []
         counts, totals, *rest = self._reveal(sums)
         counts, (middle, radius) = counts[:, places], self._spans(names)
         mean, variance = moments(counts, totals, rest[0] if rest else totals)
@@ -77,13 +79,13 @@ class NoisySummaries:
     def describe(self, wanted: summaries.Description) -> Any:
         rows, names, at = self.rows, wanted.measured, [*wanted.quantiles.values()]
         hits = [rows.cells(name).one_hot(rows.levels(name)) for name in wanted.counted]
-        sums = [Sums(primitives.total(each, [0]), 1, 1) for each in hits]
+        sums = [BoundedSums(primitives.total(each, [0]), 1, 1) for each in hits]
         if names:
             (masks, places), (x, x2) = self._masks(names), self._powers(names, True)
             assert x2
-            sums.append(Sums(scores.count(masks), 1, masks.shape[1]))
-            sums += [Sums(scores.count(x), UNIT, len(names))]
-            sums += [Sums(scores.count(x2), ROUNDED_UNIT, len(names))]
+            sums.append(BoundedSums(scores.count(masks), 1, masks.shape[1]))
+            sums += [BoundedSums(scores.count(x), UNIT, len(names))]
+            sums += [BoundedSums(scores.count(x2), ROUNDED_UNIT, len(names))]
             reach = sum(each.reach for each in sums) + len(names)
             edges = [self._edges(name, reach) for name in names] if at else []
             sums += [*map(self._binned, names, edges)]
@@ -119,10 +121,10 @@ class NoisySummaries:
             products = primitives.take(scores.dots(x, x), first * width + second)
             products = primitives.truncate(products, 1 / UNIT, EXACT)
         sums = [
-            Sums(scores.dots(masks, masks), 1, kinds**2),
-            Sums(scores.dots(masks, x), UNIT, kinds * width),
-            Sums(scores.dots(masks, x2), ROUNDED_UNIT, kinds * width),
-            Sums(products, ROUNDED_UNIT, len(first)),
+            BoundedSums(scores.dots(masks, masks), 1, kinds**2),
+            BoundedSums(scores.dots(masks, x), UNIT, kinds * width),
+            BoundedSums(scores.dots(masks, x2), ROUNDED_UNIT, kinds * width),
+            BoundedSums(products, ROUNDED_UNIT, len(first)),
         ]
         counts, totals, square_totals, upper = self._reveal(sums)
         counts = ((counts + counts.T) / 2)[places][:, places]
@@ -166,16 +168,16 @@ class NoisySummaries:
             edges = {low + (high - low) * step / bins for step in range(bins + 1)}
         return sorted(edges) * (1 if len(edges) > 1 else 2)
 
-    def _binned(self, name: str, edges: list[float]) -> Sums:
+    def _binned(self, name: str, edges: list[float]) -> BoundedSums:
         reached = summaries.counts_from(self.rows.cells(name), edges)
-        return Sums(subtract(reached[:-1], reached[1:]), 1, 1)
+        return BoundedSums(subtract(reached[:-1], reached[1:]), 1, 1)
 
     def _total(self, name: str, noisy: float) -> float:
         """The number of rows is public, so a column with no gaps needs no estimate."""
         is_whole = not (self.rows.kept or self.rows.stored(name).is_present)
         return self.rows.count if is_whole else min(noisy, self.rows.count)
 
-    def _reveal(self, sums: Sequence[Sums]) -> list[Any]:
+    def _reveal(self, sums: Sequence[BoundedSums]) -> list[Any]:
         revealed, self._deviation = reveal_with_noise(sums, self.noise_multiplier)
         return revealed
 

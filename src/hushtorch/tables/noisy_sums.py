@@ -64,7 +64,7 @@ def span_of(rows: Rows, name: str) -> Span:
     return span
 
 
-class Sums(NamedTuple):
+class BoundedSums(NamedTuple):
     values: Value
     bound: int
     """The most that one row adds to one of them."""
@@ -73,7 +73,9 @@ class Sums(NamedTuple):
 
 
 @checks.proven()
-def reveal_with_noise(sums: Sequence[Sums], noise_multiplier: float) -> tuple[list[Any], float]:
+def reveal_with_noise(
+    sums: Sequence[BoundedSums], noise_multiplier: float
+) -> tuple[list[Any], float]:
     """Gives arrays of counts or of multiples of `UNIT`, and the noise's deviation in those units.
 
     With each sum over its bound, one row moves them by at most the root of their whole reach.

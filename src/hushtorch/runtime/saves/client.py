@@ -51,7 +51,7 @@ class SaveClient:
         if len(lacking) == len(saves) or any(each.has_unfinished for each in listings):
             return None
         holder = next(holder for holder in saves if saves[holder])
-        (summary,) = self._call(messages.Describe(max(saves[holder])), SaveSummary, [holder])
+        (summary,) = self._call(messages.DescribeSave(max(saves[holder])), SaveSummary, [holder])
         self._require_holders(summary)
         if lacking:
             raise DataError(
@@ -64,7 +64,7 @@ class SaveClient:
         )
 
     def describe(self, save_id: SaveId) -> SaveSummary:
-        summaries: list[SaveSummary] = self._call(messages.Describe(save_id), SaveSummary)
+        summaries: list[SaveSummary] = self._call(messages.DescribeSave(save_id), SaveSummary)
         first, *others = summaries
         self._require_holders(first)
         if any(each != first for each in others):

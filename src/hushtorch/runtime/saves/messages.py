@@ -49,7 +49,7 @@ class Prune(msgspec.Struct, frozen=True, tag=True):
     """None deletes every save under the name."""
 
 
-class Describe(msgspec.Struct, frozen=True, tag=True):
+class DescribeSave(msgspec.Struct, frozen=True, tag=True):
     save_id: SaveId
 
 
@@ -58,7 +58,7 @@ class Restore(msgspec.Struct, frozen=True, tag=True):
     ids: list[int]
 
 
-SaveAction: TypeAlias = ListSaves | Write | Commit | Discard | Prune | Describe | Restore
+SaveAction: TypeAlias = ListSaves | Write | Commit | Discard | Prune | DescribeSave | Restore
 
 
 class SaveRequest(msgspec.Struct, frozen=True):

@@ -75,7 +75,7 @@ class Saves(Service):
                 _discard(folder, action)
             case messages.Prune():
                 _prune(folder, action.before)
-            case messages.Describe():
+            case messages.DescribeSave():
                 with self._opened(folder, action.save_id) as (header, _):
                     return SaveSummary(header.holders, header.manifest, header.shapes)
             case messages.Restore():
