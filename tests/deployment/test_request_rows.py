@@ -325,3 +325,11 @@ def test_no_random_program_rests_on_more_than_its_request_says(parties, cluster,
         if rows:
             asked, tried = release(parties, run(cluster, is_shared, program)), tried + 1
             assert asked.rows["patients"][0] >= rows and {*asked.columns} >= {*columns}, program
+
+
+@pytest.mark.slow
+def test_a_verified_analysis_vouches_for_its_rows_but_not_for_its_owners(parties, cluster):
+    asked = releases(parties, cluster.table("pooled")[["dose"]].describe)["north"]
+    assert asked.analysis and not any("single rows" in each for each in asked.warnings)
+    with pytest.raises(sy.PrivacyError, match="at_least = 2"):
+        cluster.table("pooled", owners=["north"])[["dose"]].describe()

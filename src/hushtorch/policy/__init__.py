@@ -15,7 +15,9 @@ Pointers and shares
     consent         How a grant is obtained. `ConsentService._decide` says what leaves unasked.
     limits          What is refused with no person: too few rows, or too few owners.
     pins            The digests by which an approved plan pins its public operands.
-    provenance      The rows, columns and steps behind each value.
+    share_lineage   What a primitive adds to those digests.
+    provenance      The rows, columns and steps behind each value. `plain_provenance` puts them on
+                    plain tensors.
     release         What an owner is shown. `messages` has the requests for it.
     network         The coordinator's side, which only asks and is not trusted.
 

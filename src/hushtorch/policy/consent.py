@@ -23,7 +23,7 @@ from hushtorch.policy.lineage import derive, digest
 from hushtorch.policy.messages import ApprovalRequest, OwnersQuery, OwnersReply
 from hushtorch.policy.node import GuardedNode
 from hushtorch.policy.provenance import steps
-from hushtorch.policy.provenance.findings import Findings, findings_of
+from hushtorch.policy.provenance.findings import RowFindings, findings_of
 from hushtorch.policy.release import DataIssue, Release
 from hushtorch.runtime.aten import execution
 from hushtorch.runtime.party.services import Service
@@ -35,7 +35,7 @@ _MOST_WARNINGS = 5
 
 class _Description(NamedTuple):
     release: Release
-    findings: Findings
+    findings: RowFindings
     fingerprints: list[bytes]
     """With these, the owner sees that all the custodians mean the same values."""
     sharings: dict[bytes, bytes]
@@ -193,7 +193,7 @@ class ConsentService(Service):
         }
 
     def _require_limits(
-        self, release: Release, findings: Findings, verified: Verified | None
+        self, release: Release, findings: RowFindings, verified: Verified | None
     ) -> list[str]:
         """Refuses what a strict policy never lets out. Returns the warnings about the rest."""
         owner, open_data = self._node.name, self._approvals.open_data
@@ -211,7 +211,7 @@ class ConsentService(Service):
         step: int,
         request_id: str,
         release: Release,
-        findings: Findings,
+        findings: RowFindings,
         issues: list[DataIssue],
         verified: Verified | None,
     ) -> None:

@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from hushtorch.policy.analyses import Verified
 from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, DataPolicy
-from hushtorch.policy.provenance.dependence import Risk
-from hushtorch.policy.provenance.findings import Findings
+from hushtorch.policy.provenance.dependence import RowRisk
+from hushtorch.policy.provenance.findings import RowFindings
 from hushtorch.policy.release import Release
 from hushtorch.wording import counted, listed
 
 _RISKS = {
-    Risk.SECRET_WEIGHTS: "rows are weighted by values that no worker can see",
-    Risk.OWN_ROWS: "some of its numbers go with {rows} each",
-    Risk.FEW_ROWS: "a part of it comes down to a sum over {rows}",
-    Risk.DIFFERENCE: "it has sums that differ by {rows}",
-    Risk.WEIGHTS: "its weights may put almost all on {rows}",
-    Risk.CONDITION: "rows are chosen by their values, and any number may be left",
-    Risk.EXTREME: "it has a maximum, a minimum or the like, which is one row's value",
-    Risk.UNTRACKED: "its rows could not be followed through every op",
+    RowRisk.SECRET_WEIGHTS: "rows are weighted by values that no worker can see",
+    RowRisk.OWN_ROWS: "some of its numbers go with {rows} each",
+    RowRisk.FEW_ROWS: "a part of it comes down to a sum over {rows}",
+    RowRisk.DIFFERENCE: "it has sums that differ by {rows}",
+    RowRisk.WEIGHTS: "its weights may put almost all on {rows}",
+    RowRisk.CONDITION: "rows are chosen by their values, and any number may be left",
+    RowRisk.EXTREME: "it has a maximum, a minimum or the like, which is one row's value",
+    RowRisk.UNTRACKED: "its rows could not be followed through every op",
 }
 
 
@@ -32,7 +32,7 @@ class LimitsVerdict(NamedTuple):
 
 def judge(
     release: Release,
-    findings: Findings,
+    findings: RowFindings,
     owner: str,
     samples: Mapping[str, DataPolicy | None],
     verified: Verified | None,
@@ -69,7 +69,7 @@ def _too_few_rows(release: Release, name: str, rules: DataPolicy) -> str | None:
 
 
 def _too_few_owners(
-    release: Release, findings: Findings, name: str, owner: str, rules: DataPolicy
+    release: Release, findings: RowFindings, name: str, owner: str, rules: DataPolicy
 ) -> str | None:
     """Of an older save, only the owners are known, so each of them counts."""
     if rules.at_least is None or release.rows.get(name, (1, 1))[0] == 0:
@@ -85,7 +85,7 @@ def _too_few_owners(
     )
 
 
-def _risk(findings: Findings, samples: Mapping[str, DataPolicy | None]) -> str | None:
+def _risk(findings: RowFindings, samples: Mapping[str, DataPolicy | None]) -> str | None:
     least = max(map(_least_rows, samples.values()), default=0)
     if samples and findings.private_rows is None:
         return "it comes from an older save, so its rows are unknown"

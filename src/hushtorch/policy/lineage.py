@@ -52,6 +52,8 @@ class Lineage(msgspec.Struct, frozen=True, array_like=True):
     """
     pin: Pin | None = None
     """Unlike `plan_digests`, it has the public operands, and every owner's data and ops."""
+    saved_provenance: bytes = b""
+    """Only in a save. A reader that does not know this field skips it."""
 
     @staticmethod
     def of(source: DataSource, part: object, shape: object = None) -> "Lineage":
@@ -105,12 +107,12 @@ class TaintLabel:
 
 
 class PackedLabel(NamedTuple):
-    """A label as it is sent or saved, which is without its grants."""
+    """A label as it is sent, which is without its grants."""
 
     lineage: Lineage | None
     fingerprint: bytes
     provenance: bytes = b""
-    """From `record.pack`. An older save has none."""
+    """From `record.pack`."""
 
 
 def digest(*parts: object) -> bytes:
@@ -155,7 +157,7 @@ def _merge_sharings(first: dict[bytes, bytes], second: dict[bytes, bytes]) -> di
 
 
 def _union(first: frozenset[DataSource], second: frozenset[DataSource]) -> frozenset[DataSource]:
-    return first if second <= first else first | second
+    return first if first is second or second <= first else first | second
 
 
 @functools.lru_cache(maxsize=4096)

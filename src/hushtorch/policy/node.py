@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
-import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from hushtorch.errors import HushError, PrivacyError, WorkerError
-from hushtorch.policy import plain_provenance, taint
+from hushtorch.policy import plain_provenance, share_lineage, taint
 from hushtorch.policy.approval_queue import ApprovalQueue
 from hushtorch.policy.enforcement import OutgoingValue, require_grants, require_roles
 from hushtorch.policy.label_transfer import LabelTransfer
@@ -19,20 +19,17 @@ from hushtorch.policy.lineage import (
     Lineage,
     PackedLabel,
     TaintLabel,
-    derive,
     digest,
 )
-from hushtorch.policy.pins import SECRET_INPUT, Pin, digest_of_values, pin_of
+from hushtorch.policy.pins import SECRET_INPUT, Pin, digest_of_values
 from hushtorch.policy.programs import ProgramDigests, of_view
 from hushtorch.policy.provenance import on_shares, record
 from hushtorch.policy.provenance.id_maps import StridedView
 from hushtorch.policy.provenance.record import Provenance, SeenOperand
 from hushtorch.policy.store import GuardedStore
-from hushtorch.protocols import Blind, CheckedMap, Primitive, Put, Reveal, Share, Take
+from hushtorch.protocols import Blind, Reveal, Share
 from hushtorch.protocols.alarm import Alarm
 from hushtorch.protocols.compare import Compare
-from hushtorch.protocols.primitive import Planned
-from hushtorch.ring import words
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.party.node import NO_OWNER, Node
 from hushtorch.runtime.transport import messages
@@ -124,14 +121,16 @@ class GuardedNode(Node):
         fingerprint = digest(self._labels[share.id].fingerprint, layout)
         if lineage is None:
             return NO_OWNER + fingerprint
-        return msgspec.msgpack.encode(
-            PackedLabel(lineage.narrowed(layout), fingerprint, self._packed_provenance(share))
-        )
+        provenance = self._packed_provenance(share)
+        saved = replace(lineage.narrowed(layout), saved_provenance=provenance)
+        return msgspec.msgpack.encode((saved, fingerprint))
 
     def restore(self, share_id: int, share: Tensor, label: bytes) -> None:
         packed = PackedLabel(None, label)
         if label and not label.startswith(NO_OWNER):
-            packed = msgspec.msgpack.decode(label, type=PackedLabel)
+            saved, fingerprint = msgspec.msgpack.decode(label, type=tuple[Lineage, bytes])
+            lineage = replace(saved, saved_provenance=b"")
+            packed = PackedLabel(lineage, fingerprint, saved.saved_provenance)
         self.keep(share_id, share, packed)
 
     def keep(self, share_id: int, share: Tensor, label: PackedLabel) -> None:
@@ -185,7 +184,7 @@ class GuardedNode(Node):
         openings = command.openings, [ref.id for ref in command.inputs]
         fingerprints = [each.fingerprint for each in parents]
         layouts = [*map(_layout, command.inputs)]
-        detail = _digest_of_op(command.primitive, layouts, payload)
+        detail = share_lineage.digest_of_op(command.primitive, layouts, payload)
         fingerprint = digest(command.step, command.group, openings, roles, detail, fingerprints)
         planned = command.primitive.planned(command.shapes)
         if not planned:
@@ -198,7 +197,9 @@ class GuardedNode(Node):
         seen = [*zip(map(self._provenance, command.inputs), layouts, strict=True)]
         made = on_shares.of_run(command.primitive, seen, payload, fingerprint[:8])
         for place, output in enumerate(command.outputs):
-            lineage, pin = _derive(command, planned, payload, public, parents, place)
+            lineage, pin = share_lineage.of_result(
+                command, planned, payload, public, parents, place, detail
+            )
             label = TaintLabel(lineage, digest(fingerprint, place), input_pin=pin)
             self._labels[output] = label
             self._unstored[output] = made
@@ -253,7 +254,7 @@ class GuardedNode(Node):
         yield from super().execute(command, ())
         if is_mine and (revealed := self.store.tensors.get(command.outputs[0])) is not None:
             received = Lineage.of(DataSource(self.name, RECEIVED), None)
-            received = msgspec.structs.replace(received, pin=SECRET_INPUT)
+            received = replace(received, pin=SECRET_INPUT)
             lineage = packed.lineage.received_by(self.name) if packed.lineage else received
             sent = packed.provenance or record.pack(_secret_input(tuple(revealed.shape)))
             self._take_in(revealed, lineage, plain_provenance.arrived(sent, revealed))
@@ -308,40 +309,3 @@ def _secret_input(shape: Shape) -> Provenance:
 
 def _layout(ref: Ref) -> StridedView:
     return ref.shape, ref.strides, ref.offset
-
-
-def _derive(
-    command: Run,
-    planned: Sequence[Planned],
-    payload: Sequence[Tensor],
-    public: Sequence[Pin],
-    parents: Sequence[TaintLabel],
-    place: int,
-) -> tuple[Lineage | None, Pin | None]:
-    """One result's lineage, or if it has no owner, its pin.
-
-    Checks for overflow are left out, so plans hold with them.
-    """
-    layouts, lineages = [*map(_layout, command.inputs)], [each.lineage for each in parents]
-    pinned = [*(each.input_pin for each in parents if not each.lineage), *public]
-    for primitive, shape in planned:
-        if shape is not None:
-            layouts, payload = [(shape, torch.empty(shape, device="meta").stride(), 0)], ()
-        detail = _digest_of_op(primitive, layouts, payload) + bytes([place])
-        if any(each and each.sources for each in lineages):
-            lineages, pinned = [derive(primitive.tag(), detail, lineages, command.name, pinned)], []
-        else:
-            lineages, pinned = [None], [pin_of(detail, pinned)]
-    return lineages[0], pinned[0] if pinned else None
-
-
-def _digest_of_op(
-    primitive: Primitive, layouts: Sequence[StridedView], payload: Sequence[Tensor]
-) -> bytes:
-    """Of its primitive, its operands' layouts and any public indices. A `Pin` has the rest."""
-    positions = []
-    if isinstance(primitive.map if isinstance(primitive, CheckedMap) else primitive, Take | Put):
-        if len(payload) != 1:  # With a share in their place, the errors would tell its values.
-            raise WorkerError("positions must be public")
-        positions = [words.as_bytes(words.buffer(payload[0]))]
-    return digest(primitive, layouts, positions)

@@ -61,7 +61,7 @@ class GuardedStore(TensorStore):
         super().__init__(name, device=device)
         self.first_fault: str | None = None
         self.constants: dict[bytes, tuple[str, ...]] = {}
-        """Those of the latest steps whose results left here as shares, by id. See `Step`."""
+        """Those of the latest steps whose results left here as shares, by id. See `ListedStep`."""
         self._unread = list(hosted)
         self.datasets: dict[str, GuardedDataset] = {
             each.name: each for each in self._unread if isinstance(each, GuardedDataset)

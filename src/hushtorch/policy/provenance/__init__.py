@@ -6,6 +6,7 @@ upper bound. Whether a result could be single rows is an estimate, which a scrip
     id_maps      Sets of rows or columns, and which one belongs to each element of a tensor.
     dependence   What one value rests on.
     rules        How that changes with each kind of op.
+    risks        When a value may tell of few rows.
     on_shares    The kind of each primitive.
     on_pointers  The kind of each ATen op.
     steps        The steps behind a value, and their listing.

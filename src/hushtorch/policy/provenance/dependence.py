@@ -36,7 +36,7 @@ class SourceTable(msgspec.Struct, frozen=True, array_like=True, cache_hash=True)
     """Each name, and how many numbers it has in a row."""
 
 
-class Risk(enum.IntEnum):
+class RowRisk(enum.IntEnum):
     """Why a result could tell of few rows."""
 
     SECRET_WEIGHTS = 0
@@ -51,7 +51,7 @@ class Risk(enum.IntEnum):
 
 class Narrowing(NamedTuple):
     rows: int
-    risk: Risk
+    risk: RowRisk
 
 
 class Support(NamedTuple):
@@ -164,7 +164,7 @@ class Dependence(NamedTuple):
             Support(None, union(self.rows.pooled, own)),
             Support(None, self.columns.ids),
             None if self.summed is None else union(self.summed, own),
-            narrowing=narrowing or (Narrowing(self.rows_each, Risk.UNTRACKED) if own else None),
+            narrowing=narrowing or (Narrowing(self.rows_each, RowRisk.UNTRACKED) if own else None),
             is_bound=self.is_bound or id_maps.size_of(own) > 1,
             has_signed_zeros=self.has_signed_zeros,
             pivots=self.pivots,
@@ -183,7 +183,7 @@ class Dependence(NamedTuple):
             Support(None, rows),
             Support(None, columns),
             rows,
-            narrowing=Narrowing(1, Risk.UNTRACKED) if rows else None,
+            narrowing=Narrowing(1, RowRisk.UNTRACKED) if rows else None,
             is_bound=True,
             is_unknown=self.is_unknown,
         )

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hushtorch.policy.provenance import id_maps, rules, steps
-from hushtorch.policy.provenance.dependence import Dependence, Narrowing, Risk, SourceTable
+from hushtorch.policy.provenance import id_maps, risks, rules, steps
+from hushtorch.policy.provenance.dependence import Dependence, Narrowing, RowRisk, SourceTable
 from hushtorch.policy.provenance.id_maps import IdSet, set_of, size_of
 from hushtorch.policy.provenance.record import SeenOperand
-from hushtorch.policy.provenance.steps import Step, StepHistory
+from hushtorch.policy.provenance.steps import ListedStep, StepHistory
 
 
-class Findings(NamedTuple):
+class RowFindings(NamedTuple):
     rows: dict[str, tuple[int, int]]
     """As in `Release`. It is empty if they are unknown."""
     is_bound: bool
@@ -25,11 +25,11 @@ class Findings(NamedTuple):
     history: StepHistory
 
 
-def findings_of(values: Sequence[SeenOperand], owner: str) -> Findings:
+def findings_of(values: Sequence[SeenOperand], owner: str) -> RowFindings:
     parts = [*map(_as_released, values)]
     whole, history = rules.untracked(parts), _history(values)
     if whole.is_unknown:
-        return Findings({}, True, [], None, None, None, history)
+        return RowFindings({}, True, [], None, None, None, history)
     own = [table for table in whole.tables if table.owner == owner]
     rows, names, numbers_in = dict[str, tuple[int, int]](), dict[str, None](), 0
     for (data, split, total), count in _rows_by_file(own, whole.rows.pooled).items():
@@ -49,10 +49,10 @@ def findings_of(values: Sequence[SeenOperand], owner: str) -> Findings:
     keys = {0, *(table.first_id >> 32 for table in own)}  # 0 is for rows in an unknown order.
     ours = [each for each in parts if keys & each.rows.ids.keys()]
     found = [narrowing for each in ours for narrowing in _narrowings(each, keys)]
-    found += filter(None, [rules.differences(e.summed for e in ours if e.rows.own is None)])
+    found += filter(None, [risks.differences(e.summed for e in ours if e.rows.own is None)])
     is_bound = any(each.is_bound for each in parts)
     narrowest = min(found, default=None)
-    return Findings(
+    return RowFindings(
         rows,
         is_bound,
         [*names],
@@ -89,9 +89,9 @@ def _columns(tables: Sequence[SourceTable], used: IdSet) -> dict[str, int]:
 def _narrowings(value: Dependence, keys: set[int]) -> list[Narrowing]:
     found = [value.narrowing] if value.narrowing else []
     if keys & set_of(value.rows.own).keys():
-        found.append(Narrowing(value.rows_each, Risk.OWN_ROWS))
+        found.append(Narrowing(value.rows_each, RowRisk.OWN_ROWS))
     elif value.summed and keys & value.summed.keys():
-        found.append(Narrowing(size_of(value.summed), Risk.FEW_ROWS))
+        found.append(Narrowing(size_of(value.summed), RowRisk.FEW_ROWS))
     return found
 
 
@@ -99,5 +99,5 @@ def _history(values: Sequence[SeenOperand]) -> StepHistory:
     if len(values) == 1:
         return values[0].history(b"released")
     shown = [f"${place}" for place in range(min(len(values), 8))] + ["..."] * (len(values) > 8)
-    step = Step(", ".join(shown), tuple(each.in_step for each in values[:8]))
+    step = ListedStep(", ".join(shown), tuple(each.in_step for each in values[:8]))
     return steps.extended([each.whole.history for each in values], b"released", step)

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushtorch.policy.provenance import id_maps, pointer_steps, rules, step_text, steps
-from hushtorch.policy.provenance.dependence import Dependence, Narrowing, Risk
+from hushtorch.policy.provenance import id_maps, pointer_steps, risks, rules, step_text, steps
+from hushtorch.policy.provenance.dependence import Dependence, Narrowing, RowRisk
 from hushtorch.policy.provenance.id_maps import StridedView
 from hushtorch.policy.provenance.pointer_steps import public_array
 from hushtorch.policy.provenance.record import Provenance, SeenOperand
-from hushtorch.policy.provenance.steps import Step, StepHistory, StepOperand
+from hushtorch.policy.provenance.steps import ListedStep, StepHistory, StepOperand
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten import templates
 from hushtorch.runtime.aten.allowed import is_view
@@ -97,7 +97,7 @@ class CallResult(NamedTuple):
             StepOperand(before.history.last, before.stored, before.stored),
             StepOperand(self.history.last, view, view),
         )
-        step = Step(f"write($1, into=$0{step_text.of_view(before.stored, view)})", operands)
+        step = ListedStep(f"write($1, into=$0{step_text.of_view(before.stored, view)})", operands)
         history = steps.extended([before.history, self.history], self.history.last + b"w", step)
         return before._replace(dependence=value, history=history)
 
@@ -235,7 +235,7 @@ def _of(argument: Any) -> Dependence:
 
 def _elementwise(name: str, values: Sequence[Dependence], dtype: object) -> Dependence:
     is_extreme = name in ("maximum", "minimum", "fmax", "fmin")
-    kind: rules.MergeKind = (
+    kind: risks.MergeKind = (
         "sum" if name in ("add", "sub") else "extreme" if is_extreme else "other"
     )
     result = rules.elementwise(values, kind=kind)
@@ -250,7 +250,7 @@ def _elementwise(name: str, values: Sequence[Dependence], dtype: object) -> Depe
 def _product(left: Any, right: Any) -> Dependence:
     if isinstance(left, SeenOperand) and isinstance(right, SeenOperand):
         shape = np.broadcast_shapes(left.view[0], right.view[0])
-        return rules.product(left.as_factor, right.as_factor, Risk.WEIGHTS, shape)
+        return rules.product(left.as_factor, right.as_factor, RowRisk.WEIGHTS, shape)
     value, public = (left, right) if isinstance(left, SeenOperand) else (right, left)
     weights = public_array(public)
     result = rules.weighted(_of(value), weights)
@@ -269,7 +269,7 @@ def _matmul(left: SeenOperand | Tensor, right: SeenOperand | Tensor) -> Dependen
         theirs = theirs.unsqueezed(1) if isinstance(theirs, Dependence) else theirs[:, None]
     if not (isinstance(ours, Dependence) or isinstance(theirs, Dependence)):
         return Dependence(shape)
-    return rules.matmul(ours, theirs, Risk.WEIGHTS).reshaped(shape)
+    return rules.matmul(ours, theirs, RowRisk.WEIGHTS).reshaped(shape)
 
 
 def _gathered(prepared: PreparedCall, arguments: dict[str, Any]) -> Dependence:
@@ -279,7 +279,7 @@ def _gathered(prepared: PreparedCall, arguments: dict[str, Any]) -> Dependence:
     if private := [each.dependence for each in indices if isinstance(each, SeenOperand)]:
         result = rules.untracked([_of(source), *private])
         is_of_rows = _of(source).rows.own is not None
-        return rules.narrowed(result, Narrowing(1, Risk.CONDITION)) if is_of_rows else result
+        return risks.narrowed(result, Narrowing(1, RowRisk.CONDITION)) if is_of_rows else result
     options = templates.map_tensors(Tensor.cpu, dict(rest))
     value, results, maps = _of(source), prepared.template.results, []
     if results and results[0] and math.prod(results[0].shape) > _LARGEST_GATHER:

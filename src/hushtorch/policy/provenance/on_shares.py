@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hushtorch import protocols
-from hushtorch.policy.provenance import id_maps, rules, share_steps
-from hushtorch.policy.provenance.dependence import Dependence, Narrowing, Risk
+from hushtorch.policy.provenance import id_maps, risks, rules, share_steps
+from hushtorch.policy.provenance.dependence import Dependence, Narrowing, RowRisk
 from hushtorch.policy.provenance.id_maps import StridedView, whole_view
 from hushtorch.policy.provenance.record import Provenance, SeenOperand
 from hushtorch.policy.provenance.steps import StepHistory
@@ -122,9 +122,9 @@ def _are_constant(operands: Sequence[SeenOperand]) -> bool:
 def _product(form: Bilinear, left: SeenOperand, right: SeenOperand) -> Dependence:
     shape = form.shape(left.view[0], right.view[0])
     if isinstance(form, Elementwise):
-        return rules.product(left.as_factor, right.as_factor, Risk.SECRET_WEIGHTS, shape)
+        return rules.product(left.as_factor, right.as_factor, RowRisk.SECRET_WEIGHTS, shape)
     if isinstance(form, Matmul):
-        return rules.matmul(left.dependence, right.dependence, Risk.SECRET_WEIGHTS)
+        return rules.matmul(left.dependence, right.dependence, RowRisk.SECRET_WEIGHTS)
     return _convolution(form, left.dependence, right.dependence)
 
 
@@ -135,8 +135,8 @@ def _public_product(
         return rules.weighted(value, public)
     if isinstance(form, Matmul):
         if is_left:
-            return rules.matmul(public, value, Risk.WEIGHTS)
-        return rules.matmul(value, public, Risk.WEIGHTS)
+            return rules.matmul(public, value, RowRisk.WEIGHTS)
+        return rules.matmul(value, public, RowRisk.WEIGHTS)
     pair = Dependence(public.shape), value
     return _convolution(form, *(pair if is_left else pair[::-1]))._replace(is_bound=True)
 
@@ -147,7 +147,7 @@ def _convolution(form: Convolution, left: Dependence, right: Dependence) -> Depe
             [left.untracked(), rules.by_sample(right, form.result)], form.result
         )
     batches = [rules.by_sample(each, each.shape[:1]) for each in (left, right)]
-    terms = rules.product(batches[0], batches[1], Risk.SECRET_WEIGHTS)
+    terms = rules.product(batches[0], batches[1], RowRisk.SECRET_WEIGHTS)
     return rules.reduced(terms, [0]).untracked(form.result)
 
 
@@ -163,6 +163,6 @@ def _sorted(
     shape = (*queries.shape, width)
     result = rules.elementwise([rules.reduced(table, [1]), queries.unsqueezed(2)], shape)
     if queries.rows.own is None and id_maps.varies(table.rows.own, [1]):
-        risk = Risk.EXTREME if isinstance(primitive, protocols.FindRows) else Risk.CONDITION
-        result = rules.narrowed(result, Narrowing(1, risk))
+        risk = RowRisk.EXTREME if isinstance(primitive, protocols.FindRows) else RowRisk.CONDITION
+        result = risks.narrowed(result, Narrowing(1, risk))
     return result._replace(is_bound=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hushtorch.policy.provenance import step_text, steps
 from hushtorch.policy.provenance.record import SeenOperand, chooses_rows
-from hushtorch.policy.provenance.steps import Step, StepHistory
+from hushtorch.policy.provenance.steps import ListedStep, StepHistory
 
 _CHECKED = b"checked"
 _UNNAMED = "self", "other", "tensors", "indices", "exponent"
@@ -83,7 +83,7 @@ def history_of(
         and name in ("mul", "where", "masked_fill", "mv", "mm", "dot")
         and first.dependence.rows.own is not None
     )
-    step = Step(
+    step = ListedStep(
         text,
         tuple([each.in_step for each in used]),
         "choice" if is_choice else "op",

@@ -12,7 +12,7 @@ import torch
 from hushtorch.policy.provenance import id_maps, steps
 from hushtorch.policy.provenance.dependence import Dependence, Narrowing, SourceTable, Support
 from hushtorch.policy.provenance.id_maps import Ids, IdSet, StridedView, whole_view
-from hushtorch.policy.provenance.steps import Step, StepHistory, StepOperand
+from hushtorch.policy.provenance.steps import ListedStep, StepHistory, StepOperand
 from hushtorch.ring.words import Shape
 
 _LARGEST_PACKED = 1 << 19
@@ -110,7 +110,7 @@ class SeenOperand(NamedTuple):
         return steps.extended(
             [self.whole.history],
             step_id,
-            Step("$0", (self.in_step,), "choice" if self.is_slice_of_rows else "op"),
+            ListedStep("$0", (self.in_step,), "choice" if self.is_slice_of_rows else "op"),
         )
 
     def copied(self, step_id: bytes, dtype: torch.dtype = torch.int64) -> Provenance:

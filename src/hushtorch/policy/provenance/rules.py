@@ -7,13 +7,13 @@ the result to rest on all of them, with `untracked`.
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hushtorch.policy.provenance import id_maps
-from hushtorch.policy.provenance.dependence import Dependence, Narrowing, Risk, Support
+from hushtorch.policy.provenance import id_maps, risks
+from hushtorch.policy.provenance.dependence import Dependence, Narrowing, RowRisk, Support
 from hushtorch.policy.provenance.id_maps import (
     EMPTY,
     NO_ID,
@@ -23,16 +23,11 @@ from hushtorch.policy.provenance.id_maps import (
     size_of,
     union,
     varies,
-    without,
 )
 from hushtorch.ring.words import Shape, broadcast_shape
 
 LEAST_CHANCE = 0.1
 """A random mask that keeps rows at least this often is taken for dropout."""
-MergeKind: TypeAlias = Literal["sum", "extreme", "other"]
-_LOPSIDED = 4
-"""Weights are lopsided if they act like equal ones on so many times fewer rows."""
-_HANDFUL = 10
 
 
 def untracked(operands: Sequence[Dependence], shape: Shape = ()) -> Dependence:
@@ -41,11 +36,11 @@ def untracked(operands: Sequence[Dependence], shape: Shape = ()) -> Dependence:
     is_bound = whole.is_bound or any(
         each.rows.pooled != whole.rows.pooled for each in parts if each.has_rows
     )
-    return whole._replace(narrowing=_narrowest(parts), is_bound=is_bound)
+    return whole._replace(narrowing=risks.narrowest(parts), is_bound=is_bound)
 
 
 def elementwise(
-    operands: Sequence[Dependence], shape: Shape | None = None, kind: MergeKind = "other"
+    operands: Sequence[Dependence], shape: Shape | None = None, kind: risks.MergeKind = "other"
 ) -> Dependence:
     if shape is None:
         shape = broadcast_shape(*(each.shape for each in operands))
@@ -57,15 +52,15 @@ def elementwise(
     mapped = [each for each in with_rows if each.rows.own is not None]
     is_bound = bool(spilled) and math.prod(shape) > 1 and varies(rows.own, range(len(shape)))
     if rows.own is None:
-        summed, narrowing = _of_sums(with_rows, kind)
+        summed, narrowing = risks.of_sums(with_rows, kind)
     else:
-        summed = _all_summed(mapped, spilled)
-        narrowing = _narrowest(mapped)
+        summed = risks.all_summed(mapped, spilled)
+        narrowing = risks.narrowest(mapped)
         if spilled and kind == "extreme":
-            narrowing = narrowing or Narrowing(1, Risk.EXTREME)
-        if rows.own.size == 1 and (spilled or _extends_a_sum(with_rows, kind)):
-            summed = _all_summed(with_rows, spilled)
-            summed, rows = _with_summed(summed, set_of(rows.own)), Support(None, rows.ids)
+            narrowing = narrowing or Narrowing(1, RowRisk.EXTREME)
+        if rows.own.size == 1 and (spilled or risks.extends_a_sum(with_rows, kind)):
+            summed = risks.all_summed(with_rows, spilled)
+            summed, rows = risks.with_summed(summed, set_of(rows.own)), Support(None, rows.ids)
     if columns.own is not None and columns.pooled and columns.ids == columns.pooled:
         columns = Support(None, columns.pooled)
     rows_each = max([each.rows_each for each in mapped], default=1)
@@ -73,7 +68,7 @@ def elementwise(
 
 
 def product(
-    left: Dependence, right: Dependence, risk: Risk, shape: Shape | None = None
+    left: Dependence, right: Dependence, risk: RowRisk, shape: Shape | None = None
 ) -> Dependence:
     """Of two values that cannot be seen. `risk` is for one that weights the other's rows."""
     result = elementwise([left, right], shape)
@@ -82,10 +77,12 @@ def product(
             continue
         lengths = zip(own.shape[::-1], factor.shape[::-1], strict=False)
         if factor.rows.own is None and any(min(each) > 1 for each in lengths):
-            if not (factor.narrowing and factor.narrowing.risk is Risk.UNTRACKED):
-                return narrowed(result, Narrowing(rows.rows_each, risk))._replace(is_bound=True)
-        elif _is_filter(factor, rows):
-            return narrowed(result, Narrowing(1, Risk.CONDITION))._replace(is_bound=True)
+            if not (factor.narrowing and factor.narrowing.risk is RowRisk.UNTRACKED):
+                return risks.narrowed(result, Narrowing(rows.rows_each, risk))._replace(
+                    is_bound=True
+                )
+        elif risks.is_filter(factor, rows):
+            return risks.narrowed(result, Narrowing(1, RowRisk.CONDITION))._replace(is_bound=True)
     return result
 
 
@@ -108,8 +105,10 @@ def weighted(value: Dependence, weights: NDArray[Any]) -> Dependence:
         largest = sizes.max(axes, keepdims=True)
         totals = (sizes / np.where(largest > 0, largest, 1)).sum(axes)
         effective = float(totals[totals > 0].min())
-        if effective * _LOPSIDED <= is_used.any(others).sum():
-            return narrowed(value, Narrowing(round(effective) * value.rows_each, Risk.WEIGHTS))
+        if effective * risks.LOPSIDED <= is_used.any(others).sum():
+            return risks.narrowed(
+                value, Narrowing(round(effective) * value.rows_each, RowRisk.WEIGHTS)
+            )
     return value
 
 
@@ -121,7 +120,7 @@ def reduced(value: Dependence, dims: Iterable[int], is_extreme: bool = False) ->
     rows_each, narrowing, is_bound = value.rows_each, value.narrowing, value.is_bound
     if varies(columns.own, axes):
         columns = Support(None, columns.ids)
-    if narrowing and narrowing.risk is Risk.UNTRACKED and not is_extreme:
+    if narrowing and narrowing.risk is RowRisk.UNTRACKED and not is_extreme:
         narrowing = None
     # A batch of one row is summed like any other.
     is_one_row = rows.own is not None and rows.own.size == 1 and 1 in [value.shape[a] for a in axes]
@@ -131,10 +130,10 @@ def reduced(value: Dependence, dims: Iterable[int], is_extreme: bool = False) ->
             groups, fewest = _groups(rows.own, axes)
             rows_each, is_bound = rows_each * fewest, True
         else:
-            narrowing = narrowing or _of_repeats(rows.own, size_of(ids), rows_each)
+            narrowing = narrowing or risks.of_repeats(rows.own, size_of(ids), rows_each)
         if is_extreme:
-            narrowing = narrowing or Narrowing(1, Risk.EXTREME)
-        rows, summed = Support(groups, union(rows.pooled, ids)), _with_summed(summed, ids)
+            narrowing = narrowing or Narrowing(1, RowRisk.EXTREME)
+        rows, summed = Support(groups, union(rows.pooled, ids)), risks.with_summed(summed, ids)
     fields = rows, columns, summed, rows_each, narrowing, is_bound
     return Dependence(
         shape, value.tables, *fields, is_unknown=value.is_unknown, pivots=value.pivots
@@ -142,7 +141,7 @@ def reduced(value: Dependence, dims: Iterable[int], is_extreme: bool = False) ->
 
 
 def matmul(
-    left: Dependence | NDArray[Any], right: Dependence | NDArray[Any], risk: Risk
+    left: Dependence | NDArray[Any], right: Dependence | NDArray[Any], risk: RowRisk
 ) -> Dependence:
     """Of two matrices, or two equal batches of them. An array is a public operand."""
     ndim = len(left.shape)
@@ -198,7 +197,7 @@ def concatenated(operands: Sequence[Dependence], dim: int) -> Dependence:
         return elementwise([each.nothing((0,)) for each in operands], (0,))
     axis, shapes = range(len(parts[0].shape))[dim], [each.shape for each in parts]
     shape = (*shapes[0][:axis], sum(each[axis] for each in shapes), *shapes[0][axis + 1 :])
-    parts, narrowing = _side_by_side(parts)
+    parts, narrowing = risks.side_by_side(parts)
     rows, columns = (
         Support(
             id_maps.joined([each.own for each in supports], shapes, axis),
@@ -216,7 +215,7 @@ def scattered(base: Dependence, positions: Ids, source: Dependence, adds: bool) 
     """`base`, with `source` written or added at these flat positions."""
     if not positions.size:
         return base
-    parts, narrowing = _side_by_side([base, source])
+    parts, narrowing = risks.side_by_side([base, source])
     supports = []
     for old, new in (parts[0].rows, parts[1].rows), (parts[0].columns, parts[1].columns):
         own, pooled = None, union(old.pooled, new.pooled)
@@ -233,25 +232,6 @@ def scattered(base: Dependence, positions: Ids, source: Dependence, adds: bool) 
         supports.append(Support(own, pooled))
     result = _of_parts([base, source], parts, base.shape, supports[0], supports[1], narrowing)
     return result._replace(is_bound=True)
-
-
-def narrowed(value: Dependence, narrowing: Narrowing) -> Dependence:
-    return value._replace(narrowing=min(narrowing, value.narrowing or narrowing))
-
-
-def differences(sums: Iterable[IdSet | None]) -> Narrowing | None:
-    """What subtracting one of these sums from another could leave."""
-    distinct: list[IdSet] = []
-    for each in sums:
-        if each and each not in distinct and len(distinct) < 16:
-            distinct.append(each)
-    sizes = [
-        size_of(without(one, other)) + size_of(without(other, one))
-        for place, one in enumerate(distinct)
-        for other in distinct[:place]
-        if id_maps.overlap(one, other)
-    ]
-    return Narrowing(min(sizes), Risk.DIFFERENCE) if sizes else None
 
 
 def _of(
@@ -291,27 +271,11 @@ def _of_parts(
     columns: Support,
     narrowing: Narrowing | None,
 ) -> Dependence:
-    summed = _all_summed(parts)
+    summed = risks.all_summed(parts)
     rows_each = min([each.rows_each for each in parts if each.rows.own is not None], default=1)
     has_gaps = rows.own is not None and any(each.rows.own is None for each in parts)
     is_bound = has_gaps or any(each.rows.pooled != rows.pooled for each in parts)
     return _of(operands, shape, rows, columns, summed, rows_each, narrowing, is_bound)
-
-
-def _side_by_side(parts: Sequence[Dependence]) -> tuple[Sequence[Dependence], Narrowing | None]:
-    """Sums over different rows each get a row to stand for them, until they are summed in turn."""
-    sums = [each.summed for each in parts if each.rows.own is None and each.summed]
-    found = [each for each in (_narrowest(parts), differences(sums)) if each]
-    if any(each != sums[0] for each in sums) or any(each.rows.own is not None for each in parts):
-        parts = [*map(_with_own_row, parts)]
-    return parts, min(found, default=None)
-
-
-def _with_own_row(value: Dependence) -> Dependence:
-    if value.rows.own is not None or not value.summed:
-        return value
-    own = np.full((1,) * len(value.shape), id_maps.lowest(value.summed), np.int64)
-    return value._replace(rows=Support(own, value.rows.pooled), rows_each=size_of(value.summed))
 
 
 def _overlaid(supports: Sequence[Support], ndim: int) -> tuple[Support, IdSet]:
@@ -336,66 +300,6 @@ def _overlaid(supports: Sequence[Support], ndim: int) -> tuple[Support, IdSet]:
     return Support(own, union(pooled, spilled)), spilled
 
 
-def _of_sums(sums: Sequence[Dependence], kind: MergeKind) -> tuple[IdSet | None, Narrowing | None]:
-    """For operands in which no element has its own row."""
-    if not sums:
-        return EMPTY, None
-    summed, narrowing = sums[0].summed, _narrowest(sums)
-    if len(sums) == 1:
-        return summed, narrowing
-    is_plain = all(each.summed == each.rows.pooled for each in sums)
-    for other in (each.summed for each in sums[1:]):
-        if summed is None or other is None:
-            summed = None
-        elif summed == other or not (summed and other):
-            summed = summed or other
-        elif not id_maps.overlap(summed, other):
-            summed = union(summed, other) if is_plain else None
-        else:
-            rest, smaller = (
-                union(without(summed, other), without(other, summed)),
-                min(summed, other, key=size_of),
-            )
-            is_subtracted = kind == "sum" and is_plain and size_of(smaller) >= _HANDFUL
-            summed = rest if is_subtracted or size_of(rest) < size_of(smaller) else smaller
-    if narrowing and narrowing.risk is not Risk.SECRET_WEIGHTS:
-        # A table's numbers are scaled by their largest, and a model hides one step among many.
-        is_scale = narrowing.risk is Risk.EXTREME and not all(each.narrowing for each in sums)
-        narrowing = None if is_scale or summed is None else narrowing
-    return summed, narrowing
-
-
-def _extends_a_sum(operands: Sequence[Dependence], kind: MergeKind) -> bool:
-    """Whether one more row is added to a sum, as in a loop, or a pivot is added back."""
-    if kind != "sum" or len(operands) != 2:
-        return False
-    total, row = sorted(operands, key=lambda each: each.rows.own is not None)
-    is_new = not (row.rows.pooled or id_maps.overlap(total.rows.pooled, row.rows.ids))
-    is_pivot = id_maps.overlap(total.pivots, set_of(row.rows.own))
-    return total.rows.own is None and (is_pivot or (is_new and total.summed == total.rows.pooled))
-
-
-def _is_filter(factor: Dependence, rows: Dependence) -> bool:
-    """Whether a condition on some columns chooses among the plain values of others."""
-    is_plain = not (rows.rows.pooled or rows.columns.pooled or rows.is_condition)
-    return factor.is_condition and is_plain and bool(without(rows.columns.ids, factor.columns.ids))
-
-
-def _with_summed(first: IdSet | None, second: IdSet | None) -> IdSet | None:
-    return None if first is None or second is None else union(first, second)
-
-
-def _all_summed(operands: Sequence[Dependence], start: IdSet = EMPTY) -> IdSet | None:
-    summed: IdSet | None = start
-    for each in operands:
-        summed = _with_summed(summed, each.summed)
-    return summed
-
-
-def _narrowest(operands: Sequence[Dependence]) -> Narrowing | None:
-    return min([each.narrowing for each in operands if each.narrowing], default=None)
-
-
 def _where_used(own: Ids | None, is_used: NDArray[np.bool_]) -> Ids | None:
     if own is None:
         return None
@@ -411,17 +315,4 @@ def _groups(own: Ids, axes: Sequence[int]) -> tuple[Ids | None, int]:
     sizes = (np.diff(members, axis=0, prepend=NO_ID) != 0).sum(0)
     return id_maps.compact(own.max(tuple(axes), keepdims=True)), int(
         sizes[sizes > 0].min(initial=len(members))
-    )
-
-
-def _of_repeats(own: Ids, distinct: int, rows_each: int) -> Narrowing | None:
-    """A row that is in a sum many times weighs that much more."""
-    if distinct == own.size or not distinct:
-        return None
-    counts = np.unique(own[own >= 0], return_counts=True)[1]
-    effective = round(counts.sum() / counts.max())
-    return (
-        Narrowing(effective * rows_each, Risk.WEIGHTS)
-        if effective * _LOPSIDED <= distinct
-        else None
     )

@@ -11,7 +11,7 @@ from hushtorch import protocols
 from hushtorch.policy.provenance import step_text, steps
 from hushtorch.policy.provenance.id_maps import is_all_of
 from hushtorch.policy.provenance.record import SeenOperand, chooses_rows
-from hushtorch.policy.provenance.steps import Step, StepHistory
+from hushtorch.policy.provenance.steps import ListedStep, StepHistory
 from hushtorch.protocols import Primitive
 from hushtorch.ring.bilinear import Bilinear, Convolution, Elementwise, Matmul
 from hushtorch.ring.words import Shape
@@ -51,7 +51,7 @@ def _extended(
     text: str, operands: Sequence[SeenOperand], step_id: bytes, is_choice: bool = False
 ) -> StepHistory:
     is_choice = is_choice or (chooses_rows(operands) and not text.startswith("cat"))
-    step = Step(text, tuple([each.in_step for each in operands]), "choice" if is_choice else "op")
+    step = ListedStep(text, tuple([each.in_step for each in operands]), "choice" if is_choice else "op")
     return steps.extended([each.whole.history for each in operands], step_id, step)
 
 

@@ -1,4 +1,4 @@
-"""The steps behind a value, of which only a few dozen are kept, and their listing for a person."""
+"""The steps behind a value, of which only up to 80 are kept, and their listing for a person."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from hushtorch.policy.provenance.id_maps import StridedView
 
 StepKind: TypeAlias = Literal["data", "leaf", "choice", "op"]
 """A data set, another input, an op that chooses or weights rows, and any other op."""
-_MOST_KEPT, _MOST_LINES, _LAST_KEPT, _LAST_LINES = 56, 14, 16, 4
+_MOST_KEPT, _MOST_LINES, _LAST_KEPT, _LAST_LINES = 80, 14, 16, 4
 _LONGEST_LINE = 160
 _OMITTED = "_"
 """The name of a step that is not shown."""
@@ -23,7 +23,7 @@ class StepOperand(NamedTuple):
     view: StridedView
 
 
-class Step(NamedTuple):
+class ListedStep(NamedTuple):
     text: str
     """With $0 for an operand, and #0 for a constant. That of a data set is owner:name."""
     operands: tuple[StepOperand, ...] = ()
@@ -34,18 +34,18 @@ class Step(NamedTuple):
 
 class StepHistory(NamedTuple):
     last: bytes
-    steps: dict[bytes, Step]
+    steps: dict[bytes, ListedStep]
     """By id, each after its operands. It is never changed in place."""
     omitted: int = 0
     """At least so many were dropped."""
 
 
 def first_step(step_id: bytes, text: str, kind: StepKind = "leaf") -> StepHistory:
-    return StepHistory(step_id, {step_id: Step(text, kind=kind)})
+    return StepHistory(step_id, {step_id: ListedStep(text, kind=kind)})
 
 
-def extended(histories: Sequence[StepHistory], step_id: bytes, step: Step) -> StepHistory:
-    steps: dict[bytes, Step] = {}
+def extended(histories: Sequence[StepHistory], step_id: bytes, step: ListedStep) -> StepHistory:
+    steps: dict[bytes, ListedStep] = {}
     at_least = 0
     for each in histories:
         steps |= each.steps
@@ -57,7 +57,7 @@ def extended(histories: Sequence[StepHistory], step_id: bytes, step: Step) -> St
     return StepHistory(step_id, steps, at_least - len(steps))
 
 
-def _shortened(steps: dict[bytes, Step], last: bytes) -> dict[bytes, Step]:
+def _shortened(steps: dict[bytes, ListedStep], last: bytes) -> dict[bytes, ListedStep]:
     """Keeps the data, the first and last choices of rows, what led to the first, and the end."""
     data = [each for each, step in steps.items() if step.kind == "data"]
     choices = [each for each, step in steps.items() if step.kind == "choice"]
