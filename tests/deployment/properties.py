@@ -11,6 +11,7 @@ from command_generator import GROUP, NAMES, ROLES, SHAPE
 from hushtorch.deployment import handshake
 from hushtorch.deployment.hosting import HostedTensors
 from hushtorch.errors import PrivacyError, WorkerError
+from hushtorch.policy.analyses import AnalysisService
 from hushtorch.policy.consent import ConsentService
 from hushtorch.policy.lineage import DataSource
 from hushtorch.policy.messages import CONSENT
@@ -111,7 +112,7 @@ class Refusing:
     def record(self, event, release):
         assert event == "shared" or release.recipient == "the worker north"
 
-    def ask(self, release, announce=None):
+    def ask(self, release, announce=None, request_id=None, spend=None):
         raise PrivacyError("the owner refuses")
 
 
@@ -140,7 +141,7 @@ def transcript(script, secret, node_type=GuardedNode):
     for name in NAMES:
         store = GuardedStore(name, [hosted] * (name == "north"))
         node = nodes[name] = node_type(store, MemoryTransport(name, mail), Refusing())
-        node.services[CONSENT] = ConsentService(node)
+        node.services[CONSENT] = ConsentService(node, AnalysisService(node, {}, None))
     torch.default_generator.manual_seed(0)
     with mock.patch("os.urandom", random.Random(0).randbytes), torch.inference_mode():
         for content, names in script:

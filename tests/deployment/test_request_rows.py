@@ -33,7 +33,7 @@ def parties(tmp_path_factory):
         sets = {
             "patients": loose,
             "strict": loose | {"min_rows": 10},
-            "pooled": loose | pooled | {"min_rows": 10},
+            "pooled": loose | pooled | {"min_rows": 10, "allow": ["describe"]},
             "loosely": loose | pooled,
             "budget": loose | {"min_rows": 10, "privacy": {"epsilon": 1.0}},
         }
@@ -329,7 +329,11 @@ def test_no_random_program_rests_on_more_than_its_request_says(parties, cluster,
 
 @pytest.mark.slow
 def test_a_verified_analysis_vouches_for_its_rows_but_not_for_its_owners(parties, cluster):
-    asked = releases(parties, cluster.table("pooled")[["dose"]].describe)["north"]
-    assert asked.analysis and not any("single rows" in each for each in asked.warnings)
+    doses = cluster.table("pooled")[["dose"]]
+    assert not releases(parties, doses.describe)
+    logged = parties.releases("north")[-1]["release"]
+    assert logged["analysis"] and logged["rows"] == {"pooled": [40, 40]}
+    (warning,) = releases(parties, lambda: doses.describe(exact=True))["north"].warnings
+    assert "a maximum" in warning
     with pytest.raises(sy.PrivacyError, match="at_least = 2"):
         cluster.table("pooled", owners=["north"])[["dose"]].describe()

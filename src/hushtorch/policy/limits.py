@@ -21,6 +21,7 @@ _RISKS = {
     RowRisk.WEIGHTS: "its weights may put almost all on {rows}",
     RowRisk.CONDITION: "rows are chosen by their values, and any number may be left",
     RowRisk.EXTREME: "it has a maximum, a minimum or the like, which is one row's value",
+    RowRisk.RANK: "it picks among sorted or shuffled rows, as a quantile or a maximum does",
     RowRisk.UNTRACKED: "its rows could not be followed through every op",
 }
 

@@ -37,7 +37,7 @@ class SourceTable(msgspec.Struct, frozen=True, array_like=True, cache_hash=True)
 
 
 class RowRisk(enum.IntEnum):
-    """Why a result could tell of few rows."""
+    """Why a result could tell of few rows. Saves hold these numbers."""
 
     SECRET_WEIGHTS = 0
     OWN_ROWS = 1
@@ -47,6 +47,7 @@ class RowRisk(enum.IntEnum):
     CONDITION = 5
     EXTREME = 6
     UNTRACKED = 7
+    RANK = 8
 
 
 class Narrowing(NamedTuple):

@@ -46,7 +46,7 @@ def findings_of(values: Sequence[SeenOperand], owner: str) -> RowFindings:
     for other in sorted({table.owner for table in whole.tables}):
         theirs = [each for each in whole.tables if each.owner == other and not each.is_open]
         private_rows[other] = sum(_rows_by_file(theirs, whole.rows.pooled).values())
-    keys = {0, *(table.first_id >> 32 for table in own)}  # 0 is for rows in an unknown order.
+    keys = {id_maps.UNKNOWN_ORDER, *(table.first_id >> 32 for table in own)}
     ours = [each for each in parts if keys & each.rows.ids.keys()]
     found = [narrowing for each in ours for narrowing in _narrowings(each, keys)]
     found += filter(None, [risks.differences(e.summed for e in ours if e.rows.own is None)])

@@ -24,6 +24,8 @@ StridedView: TypeAlias = tuple[Shape, Shape, int]
 
 EMPTY: IdSet = {}
 NO_ID = -1
+UNKNOWN_ORDER = 0
+"""The key of rows that were sorted or shuffled. No table has it."""
 LARGEST_MAP = 1 << 22
 _FEW = 128
 
@@ -33,7 +35,7 @@ class MapTooLargeError(ValueError):
 
 
 def first_id(*name: object) -> int:
-    """That of the table with this name. No name has the key 0."""
+    """That of the table with this name."""
     hashed = hashlib.blake2b(repr(name).encode(), digest_size=4).digest()
     return (int.from_bytes(hashed) >> 1 or 1) << 32
 

@@ -19,7 +19,7 @@ from hushtorch.policy.provenance.pointer_steps import public_array
 from hushtorch.policy.provenance.record import Provenance, SeenOperand
 from hushtorch.policy.provenance.steps import ListedStep, StepHistory, StepOperand
 from hushtorch.ring.words import Shape
-from hushtorch.runtime.aten import templates
+from hushtorch.runtime.aten import guards, templates
 from hushtorch.runtime.aten.allowed import is_view
 from hushtorch.runtime.aten.execution import PreparedCall
 from hushtorch.torch_internals import schema_of
@@ -162,6 +162,9 @@ def _dependence(prepared: PreparedCall, name: str, arguments: dict[str, Any]) ->
     tensors = [each for each in (first, *rest) if isinstance(each, SeenOperand | Tensor)]
     results = prepared.template.results
     shape = results[0].shape if results and results[0] else None
+    listed = [each for item in (first, *rest) if isinstance(item, list) for each in item]
+    if name not in ("cat", "stack", "index") and any(isinstance(e, SeenOperand) for e in listed):
+        raise ValueError("a list of tensors is not followed")
     if any(isinstance(each, Tensor) and each.is_sparse for each in tensors):
         raise ValueError("a sparse tensor is not followed")
     if name in _CONSTANT | _DRAWS and len(tensors) == 1 and not _reads_self(name, prepared):
@@ -274,6 +277,8 @@ def _matmul(left: SeenOperand | Tensor, right: SeenOperand | Tensor) -> Dependen
 
 def _gathered(prepared: PreparedCall, arguments: dict[str, Any]) -> Dependence:
     """Runs the op itself on the maps, if its indices are public."""
+    if "out" in arguments:
+        raise ValueError("the maps must not be written there")
     (_, source), *rest = arguments.items()
     indices = [e for _, item in rest for e in (item if isinstance(item, list) else [item])]
     if private := [each.dependence for each in indices if isinstance(each, SeenOperand)]:
@@ -286,7 +291,7 @@ def _gathered(prepared: PreparedCall, arguments: dict[str, Any]) -> Dependence:
         raise id_maps.MapTooLargeError
     for own in value.rows.own, value.columns.own:
         ids = torch.tensor(id_maps.NO_ID) if own is None else torch.from_numpy(own.copy())
-        moved = prepared.op(ids.expand(value.shape), **options)
+        moved = guards.guarded(prepared.op)(ids.expand(value.shape), **options)
         maps.append(id_maps.compact(moved.numpy()))
     return value.with_maps(tuple(moved.shape), *maps)
 

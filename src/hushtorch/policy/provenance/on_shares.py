@@ -40,6 +40,8 @@ def of_run(
     # The payload of `Share` is a secret.
     public = [each.cpu().numpy() for each in payload[: primitive.public_operands]]
     try:
+        if len(payload) != primitive.public_operands and operands:
+            raise ValueError("the rules know of no such operands")
         dependence = _dependence(primitive, operands, public)
         history = share_steps.history_of(primitive, operands, public, step_id, factor)
     except (ValueError, IndexError, TypeError):  # It is too large to follow, or will fail.
@@ -53,8 +55,8 @@ def of_run(
 def stored(dependence: Dependence, history: StepHistory, shape: Shape) -> Provenance:
     """For a result of this shape. It may have leading axes of its own, as `LeadingDigit`'s has."""
     if shape != dependence.shape:
-        size = math.prod(dependence.shape)
-        fits = size and not math.prod(shape) % size
+        own = dependence.shape
+        fits = math.prod(shape) == math.prod(own) or shape[len(shape) - len(own) :] == own
         dependence = dependence.viewed(whole_view(shape)) if fits else dependence.untracked(shape)
     return Provenance(dependence, history, whole_view(shape))
 

@@ -118,7 +118,7 @@ def _before_scaling(operand: SeenOperand) -> StepHistory | None:
     if rounding.text != "round($0)" or operand.view != operand.whole.stored:
         return None
     scaling = history.steps.get(rounding.operands[0].step)
-    if not scaling or scaling.text != "$0 * #0" or scaling.constants[0] not in _SCALES:
+    if not scaling or scaling.text != "$0 * #0" or not _SCALES & {*scaling.constants}:
         return None
     (source,), (scaled,) = scaling.operands, rounding.operands
     if (

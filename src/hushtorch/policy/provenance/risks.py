@@ -125,5 +125,7 @@ def of_repeats(own: Ids, distinct: int, rows_each: int) -> Narrowing | None:
     counts = np.unique(own[own >= 0], return_counts=True)[1]
     effective = round(counts.sum() / counts.max())
     return (
-        Narrowing(effective * rows_each, RowRisk.WEIGHTS) if effective * LOPSIDED <= distinct else None
+        Narrowing(effective * rows_each, RowRisk.WEIGHTS)
+        if effective * LOPSIDED <= distinct
+        else None
     )

@@ -51,7 +51,9 @@ def _extended(
     text: str, operands: Sequence[SeenOperand], step_id: bytes, is_choice: bool = False
 ) -> StepHistory:
     is_choice = is_choice or (chooses_rows(operands) and not text.startswith("cat"))
-    step = ListedStep(text, tuple([each.in_step for each in operands]), "choice" if is_choice else "op")
+    step = ListedStep(
+        text, tuple([each.in_step for each in operands]), "choice" if is_choice else "op"
+    )
     return steps.extended([each.whole.history for each in operands], step_id, step)
 
 
