@@ -110,6 +110,8 @@ class CommandGenerator:
                 return tuple(self.several(lambda: self.value(kind.item_type, field)))
             case inspect.IntType() if field == "group" and not self.rarely():
                 return GROUP
+            case inspect.IntType() if field == "chance":  # No other can be built.
+                return self.one_of([0, 1, 1 << 62])
             case inspect.IntType():
                 return self.one_of(IDS) if field in _ID_FIELDS | {"program"} else self.integer()
             case inspect.StrType():

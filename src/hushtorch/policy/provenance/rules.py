@@ -77,7 +77,9 @@ def product(
             continue
         lengths = zip(own.shape[::-1], factor.shape[::-1], strict=False)
         if factor.rows.own is None and any(min(each) > 1 for each in lengths):
-            risk = RowRisk.RANK if id_maps.UNKNOWN_ORDER in rows.rows.ids else risk
+            # A short sort is a network of comparisons, in which each row meets others.
+            is_sorted = bool(rows.summed) or id_maps.UNKNOWN_ORDER in rows.rows.ids
+            risk = RowRisk.RANK if is_sorted and rows.rows_each == 1 else risk
             if not (factor.narrowing and factor.narrowing.risk is RowRisk.UNTRACKED):
                 return risks.narrowed(result, Narrowing(rows.rows_each, risk))._replace(
                     is_bound=True
