@@ -27,6 +27,7 @@ from hushtorch.policy.provenance.findings import RowFindings, findings_of
 from hushtorch.policy.release import DataIssue, Release
 from hushtorch.runtime.aten import execution
 from hushtorch.runtime.party.services import Service
+from hushtorch.runtime.transport.base import unexpected
 from hushtorch.runtime.transport.frames import failure_of
 from hushtorch.runtime.transport.messages import COORDINATOR, ReleaseSpec
 
@@ -44,6 +45,13 @@ class _Description(NamedTuple):
     """With `claim`, what shows whether it is a built-in analysis."""
     nonce: bytes = b""
     """Each custodian's own. Together they make the request's id, the same at every owner."""
+
+
+class _Consent(msgspec.Struct, frozen=True, tag=True):
+    """An owner's yes. A coordinator can make other services send a reply under the same step."""
+
+    nonce: bytes
+    """That of the description which it answers."""
 
 
 class ConsentService(Service):
@@ -66,7 +74,9 @@ class ConsentService(Service):
             self._answer_custodians(step, request, descriptions.get(name), faults)
         yield
         for owner in self._transport.arrivals(descriptions.keys() - {name}, step):
-            self._transport.reply(owner, step, type(None))  # A refusal raises.
+            consent = self._transport.reply(owner, step, _Consent)  # A refusal raises.
+            if consent.nonce != descriptions[str(owner)].nonce:
+                raise unexpected(owner)
         for value in values:
             value.label.grants.add(value.grant)
         return None
@@ -145,14 +155,16 @@ class ConsentService(Service):
         try:
             if COORDINATOR in others:
                 raise PrivacyError("only the workers that keep a value can describe it")
-            descriptions = [self._transport.reply(each, step, _Description) for each in others]
-            descriptions += [own] if own else []
+            heard = {each: self._transport.reply(each, step, _Description) for each in others}
+            descriptions = [*heard.values(), *filter(None, [own])]
             if len({digest(each._replace(nonce=b"")) for each in descriptions}) != 1:
                 raise PrivacyError("the holders do not agree on what is to be released")
             agreed = descriptions[0]
             verified = self._analyses.verify(agreed.claim, agreed.programs)
             request_id = digest(sorted(each.nonce for each in descriptions))[:4].hex()
             issues = faults + self._approvals.issues(agreed.sharings)
+            if any(each.is_fault for each in issues):
+                verified = None  # A view that fails gives zeros, which have the table's lineage.
             self._decide(
                 step, request_id, self._completed(agreed), agreed.findings, issues, verified
             )
@@ -160,8 +172,8 @@ class ConsentService(Service):
             for custodian in others - {COORDINATOR}:
                 self._transport.send(custodian, failure_of(step, error))
             raise
-        for custodian in others:
-            self._transport.send_reply(custodian, step, None)
+        for custodian, description in heard.items():
+            self._transport.send_reply(custodian, step, _Consent(description.nonce))
         self._transport.flush()
 
     def _completed(self, description: _Description) -> Release:
@@ -229,6 +241,7 @@ class ConsentService(Service):
                 release = msgspec.structs.replace(release, epsilon_spent=spent)
                 return approvals.record("released, as an allowed analysis", release)
             issues = [DataIssue(f"it needs you because {verified.why_asked}"), *issues]
+            release = _with_charged_plans(release) if verified.cost else release
 
         is_wrong = any(each.is_fault for each in issues)
         warnings = [*dict.fromkeys(each.text for each in issues)][:_MOST_WARNINGS]
@@ -248,6 +261,13 @@ class ConsentService(Service):
                 "owner was shown the reason, which is also in its log."
             )
         return None
+
+
+def _with_charged_plans(release: Release) -> Release:
+    """The same ops with no claim cost nothing, so a plan approved with a cost must not fit them."""
+    plans = {name: getattr(release, name) for name in ("plan_digest", "open_plan", "pinned_plan")}
+    charged = {name: plan and digest("charged", plan).hex() for name, plan in plans.items()}
+    return msgspec.structs.replace(release, **charged)
 
 
 def _printable(text: str) -> str:
