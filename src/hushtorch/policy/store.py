@@ -26,7 +26,7 @@ from hushtorch.policy.provenance import record
 from hushtorch.policy.provenance.record import HostedColumns, Provenance
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten import execution, templates
-from hushtorch.runtime.aten.allowed import is_view
+from hushtorch.runtime.aten.allowed import is_view, out_names
 from hushtorch.runtime.aten.execution import PreparedCall
 from hushtorch.runtime.aten.specs import DTYPES, Spec
 from hushtorch.runtime.devices import CPU
@@ -163,7 +163,7 @@ class GuardedStore(TensorStore):
         expected = _checked_results(prepared, call)
         seed = _own_seed(prepared, call.seed)
         lineage = _derive(prepared, call.template, operands, call.numbers, seed)
-        only_views = len(operands) == 1 and is_view(prepared.op) and not operands[0].is_sparse
+        only_views = len(operands) == 1 and _keeps_memory(prepared) and not operands[0].is_sparse
         written, faults = [] if only_views else _written(prepared, operands), _faults_of(operands)
         result = (
             None if only_views else plain_provenance.result_of(prepared, operands, call.numbers)
@@ -251,6 +251,14 @@ class GuardedStore(TensorStore):
             log.warning("%s", fault)
         self.first_fault = self.first_fault or (fault if is_hidden else None)
         return fault
+
+
+def _keeps_memory(prepared: PreparedCall) -> bool:
+    """Whether its results are views of unchanged memory, and so keep their operand's lineage.
+
+    A view with out= can copy rows over others, and `set_` gives new memory.
+    """
+    return is_view(prepared.op) and not out_names(prepared.op) and prepared.template.name != "set_"
 
 
 def _checked_results(prepared: PreparedCall, call: Call) -> list[Spec]:
