@@ -128,6 +128,13 @@ def test_an_algorithm_is_the_same_but_for_clip_and_noise_or_is_refused(no_noise,
     torch.testing.assert_close(private.model.weight, plain.model.weight, rtol=0, atol=1e-5)
 
 
+def test_later_draws_do_not_tell_the_size_of_a_sample():
+    step = noisy_sum(nn.Sequential(nn.Dropout(0.5), nn.Linear(3, 2)), *samples(), rate=0.5)
+    before = torch.get_rng_state()
+    step()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 class Centred(nn.Module):
     def forward(self, x):
         return x - x.mean(0)

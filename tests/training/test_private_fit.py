@@ -389,3 +389,14 @@ class Positions(nn.Sequential):
 def test_what_cannot_be_private_is_refused(model, options, message):
     with pytest.raises(sy.UsageError, match=message):
         sy.fit(model, (X, LABELS), **{"privacy": PRIVACY} | options)
+
+
+def test_no_seed_fixes_dropouts_masks(sigmas):
+    """Known masks would give each place in a batch a gradient of its own."""
+    model, trained = nn.Sequential(nn.Dropout(0.5), nn.Linear(6, 3)), []
+    options = {"epochs": 1, "batch_size": None, "lr": 1.0, "standardise": False, "seed": 0}
+    for _ in range(2):
+        torch.manual_seed(0)
+        result = sy.fit(copy.deepcopy(model), (X, LABELS), privacy=PRIVACY, **options)
+        trained.append(result.model[1].weight)
+    assert (trained[0] - trained[1]).abs().max() > 1e-3

@@ -28,6 +28,7 @@ from hushtorch.federated.local.passes import Batch, Gradient
 from hushtorch.federated.local.round_config import LocalClient, RoundConfig
 from hushtorch.federated.local.step import ModelReplicas
 from hushtorch.federated.local.trainer import Trainer
+from hushtorch.runtime.aten.execution import seeded
 from hushtorch.runtime.devices import seed_device, without_tf32
 from hushtorch.torch_internals import tree_flatten
 
@@ -73,14 +74,15 @@ class NoisyGradients:
     ) -> Tensor:
         """The noisy sum of one sample's clipped gradients."""
         (chosen,) = (secret_uniform(client.size) <= cost.sampling_rate).nonzero(as_tuple=True)
-        seed_device(weights.device, secrets.randbits(63))  # For dropout.
         total, clip = grid_noise(len(weights), cost.noise_multiplier), self._privacy.clip
         size = max(1, min(_CHUNK_NUMBERS // len(weights), self._trainer.most_samples))
-        for rows in chosen.split(size) if len(chosen) else ():
-            x, y = client.x[rows].to(weights.device), client.y[rows].to(weights.device)
-            gradients = self._of_each_row(weights, buffers, x, y).double()
-            is_finite = torch.linalg.vector_norm(gradients, dim=1, keepdim=True).isfinite()
-            total += on_grid(gradients.where(is_finite, 0), clip).sum(0).cpu()
+        # Later draws would tell how many numbers dropout used, and so the size of the sample.
+        with seeded(secrets.randbits(63), weights.device):
+            for rows in chosen.split(size) if len(chosen) else ():
+                x, y = client.x[rows].to(weights.device), client.y[rows].to(weights.device)
+                gradients = self._of_each_row(weights, buffers, x, y).double()
+                is_finite = torch.linalg.vector_norm(gradients, dim=1, keepdim=True).isfinite()
+                total += on_grid(gradients.where(is_finite, 0), clip).sum(0).cpu()
         return total.double() * (clip / GRID)
 
     def _of_each_row(self, weights: Tensor, buffers: list[Tensor], x: Tensor, y: Tensor) -> Tensor:

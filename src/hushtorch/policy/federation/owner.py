@@ -13,6 +13,7 @@ import contextlib
 import functools
 import logging
 import os
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
@@ -41,6 +42,7 @@ from hushtorch.policy.federation.jobs import (
 )
 from hushtorch.policy.federation.ledger import Ledger
 from hushtorch.policy.federation.limits import ReportLimits
+from hushtorch.runtime.aten.execution import seeded
 from hushtorch.runtime.party.node import Node
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.transport.base import Payload
@@ -126,7 +128,9 @@ class Owner:
         # From here on, a failure may depend on the samples, so it is as private as a result.
         result, failure = None, None
         try:
-            with self._hiding_errors(data), torch.no_grad():
+            # A coordinator can draw from the session's generator, so the job has one of its own.
+            own_generator = seeded(secrets.randbits(63), self._node.store.device)
+            with self._hiding_errors(data), torch.no_grad(), own_generator:
                 limits.require_samples(job)
                 result = compute()
             if reason := (not is_asked and why_changed) or _why_unusable(result, request, limits):

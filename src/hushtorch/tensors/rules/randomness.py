@@ -1,9 +1,10 @@
 """Random ops. Their draws are secret, but for dropout's mask."""
 
+import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -37,6 +38,7 @@ from hushtorch.torch_internals import (
 _SLACK = 2**-16
 """A sigmoid or a softmax may be outside [0, 1] by its own error."""
 _is_in_dropout: ContextVar[bool] = ContextVar("is_in_dropout", default=False)
+_hides_dropout: ContextVar[bool] = ContextVar("hides_dropout", default=False)
 _Draw = Callable[..., Value]
 
 
@@ -235,11 +237,21 @@ def _broadcast(tensors: list[Tensor]) -> Any:
 
 def _dropout(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Torch makes the mask with `bernoulli_`. It need be no secret, and a public one is free."""
-    token = _is_in_dropout.set(True)
+    token = _is_in_dropout.set(not _hides_dropout.get())
     try:
         return _as_in_torch(op, *args, **kwargs)
     finally:
         _is_in_dropout.reset(token)
+
+
+@contextlib.contextmanager
+def secret_dropout() -> Iterator[None]:
+    """In this block, dropout's masks are secret draws too."""
+    token = _hides_dropout.set(True)
+    try:
+        yield
+    finally:
+        _hides_dropout.reset(token)
 
 
 def _as_in_torch(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

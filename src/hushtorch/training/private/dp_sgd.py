@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import SGD
 
 from hushtorch.errors import RangeError, UsageError
+from hushtorch.tensors.rules.randomness import secret_dropout
 from hushtorch.tensors.values import checks, primitives
 from hushtorch.training.loop import EpochRecord, as_scores
 from hushtorch.training.optimizers import needs_closure, new_optimizer, set_rates
@@ -128,7 +129,9 @@ class _PrivateStepper:
     def _step(
         self, kept: Tensor, faults: Tensor, inputs: Tensor, targets: Tensor, *weights: Tensor
     ) -> Tensor:
-        outputs, calls = gradients.forward(self._model, inputs)
+        # Known masks would mark the places in a batch, and a sampled row moves the others there.
+        with secret_dropout():
+            outputs, calls = gradients.forward(self._model, inputs)
         found = gradients.backward(calls, outputs, self._loss_gradient(outputs.detach(), targets))
         with torch.no_grad():
             watched = outputs.reshape(len(outputs), -1)[:, :_WATCHED].sum(1)
