@@ -139,6 +139,7 @@ RISKY = [
     "x.view(20, 2, 3).sum(1)",
     "(x[1:] - x[:-1])[0]",
     "written(x)",
+    "torch.nn.functional.pad(x.view(40, 1, 1, 3), (1, 1, 1, 1))[5:8].sum(0)",
 ]
 
 

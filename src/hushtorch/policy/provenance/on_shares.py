@@ -94,8 +94,7 @@ def _dependence(
         case protocols.Take():
             return rules.taken(values[0], public[0])
         case protocols.Place(strides, offset, adds):
-            positions = id_maps.positions_of((values[1].shape, strides, offset))
-            return rules.scattered(values[0], positions, values[1], adds)
+            return rules.placed(values[0], (values[1].shape, strides, offset), values[1], adds)
         case protocols.Put(adds):
             return rules.scattered(values[0], public[0], values[1].reshaped(public[0].shape), adds)
         case protocols.Maximum():

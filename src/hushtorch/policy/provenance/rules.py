@@ -19,6 +19,7 @@ from hushtorch.policy.provenance.id_maps import (
     NO_ID,
     Ids,
     IdSet,
+    StridedView,
     set_of,
     size_of,
     union,
@@ -212,6 +213,18 @@ def concatenated(operands: Sequence[Dependence], dim: int) -> Dependence:
     return _of_parts(operands, parts, shape, rows, columns, narrowing)._replace(
         is_constant=is_constant
     )
+
+
+def placed(base: Dependence, view: StridedView, source: Dependence, adds: bool) -> Dependence:
+    """`base`, with `source` written or added at a view of it."""
+    (length, *rest), (stride, *strides), offset = view if view[0] else ((1,), (1,), view[2])
+    last = offset + sum((n - 1) * each for n, each in zip(rest, strides, strict=True))
+    is_by_sample = base.shape[:1] == (length,) and last < stride == math.prod(base.shape[1:])
+    if is_by_sample and len(rest) > 1 and not varies(source.rows.own, range(1, len(view[0]))):
+        # Fast path: a batch of images is padded, or a pooling's gradient is put back.
+        parts = [by_sample(base, base.shape), by_sample(source, base.shape)]
+        return elementwise(parts, base.shape, "sum")._replace(is_bound=True)
+    return scattered(base, id_maps.positions_of(view), source, adds)
 
 
 def scattered(base: Dependence, positions: Ids, source: Dependence, adds: bool) -> Dependence:
