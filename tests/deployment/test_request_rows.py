@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from clinics import ROLES, hosted, shared
-from parties import Parties
+from parties import Parties, wait_for
 from torch import nn
 
 import hushtorch as sy
@@ -243,10 +243,13 @@ def test_training_is_not_warned_of(parties, cluster):
 
 
 def refused(parties, result, reason):
-    with parties.answering() as asked, pytest.raises(sy.PrivacyError, match=reason):
+    """Another owner may refuse first, so north's reason is read from its log."""
+    before = len(parties.releases("north"))
+    with parties.answering() as asked, pytest.raises(sy.PrivacyError, match="refuses this, as"):
         sy.request(result)
     assert "north" not in dict(asked)
-    assert parties.releases("north")[-1]["event"].startswith("refused, as")
+    event = wait_for(lambda: parties.releases("north")[before:])[-1]["event"]
+    assert event.startswith("refused, as") and reason in event
 
 
 @pytest.mark.parametrize("is_shared", [False, True], ids=["pointers", "shares"])

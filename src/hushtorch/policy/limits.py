@@ -22,6 +22,7 @@ _RISKS = {
     RowRisk.CONDITION: "rows are chosen by their values, and any number may be left",
     RowRisk.EXTREME: "it has a maximum, a minimum or the like, which is one row's value",
     RowRisk.RANK: "it picks among sorted or shuffled rows, as a quantile or a maximum does",
+    RowRisk.UNTRACKED_PART: "it has a part of something whose rows could not be followed",
     RowRisk.UNTRACKED: "its rows could not be followed through every op",
 }
 

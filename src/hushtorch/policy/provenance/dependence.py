@@ -48,6 +48,8 @@ class RowRisk(enum.IntEnum):
     EXTREME = 6
     UNTRACKED = 7
     RANK = 8
+    UNTRACKED_PART = 9
+    """Unlike `UNTRACKED`, a sum does not clear it."""
 
 
 class Narrowing(NamedTuple):
@@ -119,7 +121,8 @@ class Dependence(NamedTuple):
         if 0 in shape:
             return self.nothing(shape)
         if not self.has_maps:
-            return self if shape == self.shape else Dependence(shape, *self[1:])
+            whole = self.in_part() if math.prod(shape) < math.prod(self.shape) else self
+            return whole if shape == self.shape else Dependence(shape, *whole[1:])
         if view == id_maps.whole_view(self.shape):
             return self
         try:
@@ -151,6 +154,12 @@ class Dependence(NamedTuple):
             for own in (self.rows.own, self.columns.own)
         )
         return self.with_maps(shape, rows, columns)
+
+    def in_part(self) -> "Dependence":
+        """For when only some elements go on. If their rows were lost, those may be very few."""
+        if self.narrowing and self.narrowing.risk is RowRisk.UNTRACKED:
+            return self._replace(narrowing=self.narrowing._replace(risk=RowRisk.UNTRACKED_PART))
+        return self
 
     def nothing(self, shape: Shape) -> "Dependence":
         """A value that carries this one's label, and none of its data."""

@@ -293,7 +293,7 @@ def _gathered(prepared: PreparedCall, arguments: dict[str, Any]) -> Dependence:
         ids = torch.tensor(id_maps.NO_ID) if own is None else torch.from_numpy(own.copy())
         moved = guards.guarded(prepared.op)(ids.expand(value.shape), **options)
         maps.append(id_maps.compact(moved.numpy()))
-    return value.with_maps(tuple(moved.shape), *maps)
+    return value.with_maps(tuple(moved.shape), *maps).in_part()
 
 
 def _loss(values: Sequence[Dependence]) -> Dependence:

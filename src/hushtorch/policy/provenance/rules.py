@@ -102,7 +102,7 @@ def weighted(value: Dependence, weights: NDArray[Any]) -> Dependence:
     if not is_used.all():
         rows, columns = (_where_used(each.own, is_used) for each in (value.rows, value.columns))
         is_by_row = not value.rows.pooled and (is_used == is_used.any(others, keepdims=True)).all()
-        value = value.with_maps(shape, rows, columns)
+        value = value.with_maps(shape, rows, columns).in_part()
         value = value._replace(is_bound=value.is_bound or not is_by_row)
     if axes:
         sizes = np.nan_to_num(np.abs(weights.astype(np.float64)), nan=1e300).reshape(is_used.shape)
@@ -192,7 +192,7 @@ def taken(value: Dependence, positions: Ids) -> Dependence:
         None if each.own is None else id_maps.taken(each.own, value.shape, positions)
         for each in (value.rows, value.columns)
     )
-    return value.with_maps(positions.shape, rows, columns)
+    return value.with_maps(positions.shape, rows, columns).in_part()
 
 
 def concatenated(operands: Sequence[Dependence], dim: int) -> Dependence:
