@@ -14,6 +14,7 @@ from parties import Parties
 
 import hushtorch as sy
 from hushtorch.accounting import calibrate, epsilon_of
+from hushtorch.cli.request_text import describe
 from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import PrivacyBudget
 from hushtorch.policy.replay import replay
@@ -135,6 +136,56 @@ def test_an_approved_exact_result_hides_nothing(parties, cluster):
     assert_same(got, pd.crosstab(FRAME.ward, FRAME.smokes))
 
 
+def over_50(table):
+    return table.where(table["age"] > 50)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("call", "named", "risk"),
+    [
+        (lambda t: t[["age"]].describe(), "describe of 'age'", "a maximum"),
+        (lambda t: t.groupby("job")["age"].mean(), "mean of 'age' by 'job'", "small groups"),
+        (lambda t: t.glm("age ~ smokes").params, "gaussian glm of 'age ~ smokes'", "a level"),
+        (
+            lambda t: over_50(t)[["job", "ward"]].crosstab("job", "ward"),
+            "crosstab of 'job' and 'ward' where ('age' > 50)",
+            "its filter",
+        ),
+        (
+            lambda t: over_50(t).glm("age ~ smokes").params,
+            "gaussian glm of 'age ~ smokes' where ('age' > 50)",
+            "its filter",
+        ),
+    ],
+)
+def test_an_exact_analysis_is_named_to_whoever_approves_it(parties, cluster, call, named, risk):
+    with parties.answering(*OWNERS) as asked:
+        got = call(cluster.table("other"))
+    assert len(asked) == 2
+    for _, request in asked:
+        text, (warning,) = describe(request, "Request"), request.release.warnings
+        assert f"Verified to be:  {named}\n" in text and "Steps" not in text and risk in warning
+    holders = [sy.VirtualWorker(id=name) for name in ("left", "right", "third")]
+    schema = {"fields": FIELDS}
+    own = sy.share_table(FRAME, *holders[:2], crypto_provider=holders[2], schema=schema)
+    assert_same(got, call(own))
+
+
+def test_a_plan_on_an_exact_analysis_covers_only_that_analysis(parties, cluster):
+    def ages(table, edge):
+        return table.histogram("age", [0, edge, 120])["count"].tolist()
+
+    with parties.answering(*OWNERS, always=True):
+        ages(cluster.table("other"), 41)
+    with sy.connect(parties.cluster_file()) as later:
+        with unasked(parties):
+            counts = ages(later.table("other"), 41)
+        with denied(parties):
+            ages(later.table("other"), 42)
+    assert counts == [(FRAME.age < 41).sum(), (FRAME.age >= 41).sum()]
+
+
 @pytest.mark.slow
 def test_under_a_budget_each_summary_has_noise_and_is_paid_for(parties, cluster, caplog):
     table, before = cluster.table("noisy"), spent(parties, "noisy")
@@ -233,7 +284,13 @@ def test_a_false_claim_goes_to_a_person(parties, cluster, lie):
 
 @pytest.mark.parametrize(
     ("data", "claimed"),
-    [("exact", changed(CROSSTAB, min_rows=9)), ("noisy", CROSSTAB), ("other", CROSSTAB)],
+    [
+        ("exact", changed(CROSSTAB, min_rows=9)),
+        ("exact", changed(CROSSTAB, is_exact=True)),
+        ("exact", changed(CROSSTAB, where=(FilterStep("notna", "age"),))),
+        ("noisy", CROSSTAB),
+        ("other", CROSSTAB),
+    ],
 )
 def test_a_true_claim_outside_the_owners_terms_goes_to_a_person(parties, cluster, data, claimed):
     with denied(parties):

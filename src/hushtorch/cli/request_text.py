@@ -47,6 +47,8 @@ def describe(entry: LogEntry, title: str) -> str:
 
 def _program_rows(release: Release) -> list[tuple[str, str]]:
     """The ops include the encoder's, so all of them are shown only if steps are missing."""
+    if release.analysis:  # Its name says more than its thousands of steps.
+        return []
     rows = [("" if place else "Steps", step) for place, step in enumerate(release.listing)]
     if release.ops and rows and not any("more steps" in step for step in release.listing):
         return [*rows, ("Ops", ", ".join(op for op in release.ops if not op.startswith("aten.")))]

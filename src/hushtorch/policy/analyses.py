@@ -150,6 +150,8 @@ class AnalysisService(Service):
         least = rules.min_rows or DEFAULT_MIN_ROWS
         known = rules.owners or {*rules.holders} - {self._node.approvals.coordinator}
         strangers = [part.owner for part in claim.parts if part.owner not in (name, *known)]
+        if why := analysis.why_always_asked():
+            return why
         if analysis.name not in rules.allow:
             return f"`allow` does not list {analysis.name!r}"
         if rules.privacy and not has_noise:

@@ -48,6 +48,10 @@ class Analysis(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """Why it needs a person's approval where no privacy budget limits it, if it does."""
         raise NotImplementedError
 
+    def why_always_asked(self) -> str | None:
+        """Why it needs a person's approval on any terms, if it does."""
+        return None
+
     def summary(self) -> str:
         """One line for the owner's log, such as "crosstab of sex and ward"."""
         raise NotImplementedError

@@ -7,14 +7,16 @@ see Note [Verified analyses].
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Annotated, Any, TypeAlias
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, TypeAlias
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from hushtorch.accounting import Privacy
 from hushtorch.data.schema import Schema
 from hushtorch.errors import UsageError
 from hushtorch.runtime.coordinator.purpose import LONGEST_PURPOSE, stating
+from hushtorch.tables import filters
 from hushtorch.tables.analysis import Analysis, public_constants, run_verified
 from hushtorch.tables.rows import Rows
 
@@ -29,16 +31,38 @@ Names: TypeAlias = Annotated[tuple[str, ...], Meta(max_length=10_000)]
 
 class TableAnalysis(Analysis, frozen=True, kw_only=True):
     min_rows: MinRows
+    is_exact: bool = False
+    """Whether it hides nothing. It is then claimed only so that its request says what it is."""
+    where: filters.Steps = ()
+    exact_risk: ClassVar[str] = "small groups are not hidden, and one of them can be a single row"
+
+    def why_always_asked(self) -> str | None:
+        if self.is_exact and self.where:
+            return "it is exact, and its filter may keep a single row"
+        return f"it is exact: {self.exact_risk}" if self.is_exact else None
 
     def why_disclosive(self, schema: Schema, rows: int) -> str | None:
+        return "two filters could differ by one row" if self.where else self.why_unguarded(schema)
+
+    def why_unguarded(self, schema: Schema) -> str | None:
+        """Why suppression is not enough for these arguments, if it is not."""
         return None
+
+    def summary(self) -> str:
+        return self.subject() + f" where {filters.text_of(self.where):.500}" * bool(self.where)
+
+    def subject(self) -> str:
+        raise NotImplementedError
 
     def run(self, rows: Rows) -> Any:
         # An owner replays even a claim that needs a person, and must not run such arguments.
-        if why := self.why_disclosive(rows.schema, rows.count):
+        if why := self.why_unguarded(rows.schema):
             raise UsageError(f"this {self.name} has no guarded form, as {why}")
         with rows.computing(self.op_name):
-            return self.compute(rows, self.min_rows)
+            return self.compute(self.filtered(rows), None if self.is_exact else self.min_rows)
+
+    def filtered(self, rows: Rows) -> Rows:
+        return replace(rows, kept=filters.evaluate(rows, self.where)) if self.where else rows
 
     def compute(self, rows: Rows, min_rows: int | None) -> Any:
         """With no `min_rows`, the exact result."""
@@ -47,6 +71,14 @@ class TableAnalysis(Analysis, frozen=True, kw_only=True):
     @property
     def op_name(self) -> str:
         return self.name
+
+
+def run_filtered(analysis: TableAnalysis, rows: Rows) -> Any:
+    """As `run_verified`. The analysis makes the mask of a filter again, verifiably."""
+    if rows.filter and rows.origin:
+        analysis = structs.replace(analysis, where=rows.filter.steps)
+        rows = replace(rows, columns={**rows.filter.columns, **rows.columns}, kept=None)
+    return run_verified(analysis, rows)
 
 
 def allowed_by_any(rows: Rows) -> frozenset[str]:
@@ -64,6 +96,7 @@ def release(
     exact: bool,
     privacy: Privacy | None = None,
     with_noise: Callable[[Privacy], Any] | None = None,
+    why_noiseless: str = "it has no form with noise, so their privacy budget does not cover it",
 ) -> Any:
     """Runs the form that the caller names, or else the one that an owner lets out unasked."""
     if not isinstance(privacy, Privacy | None):
@@ -77,7 +110,7 @@ def release(
         why = None
     if with_noise and budgets and not (exact or privacy or why):
         epsilon = max(DEFAULT_SHARE * min(each.epsilon for each in budgets), 0.001)
-        privacy = Privacy(epsilon, min(each.delta for each in budgets))
+        privacy = Privacy(float(f"{epsilon:.12g}"), min(each.delta for each in budgets))
         log.warning(
             "%s adds noise for epsilon %g, a tenth of the owners' privacy budget. To choose it, "
             "pass privacy=sy.Privacy(epsilon).",
@@ -91,16 +124,28 @@ def release(
         return with_noise(privacy)
     if allowing and not (exact or why):
         if len(budgets) == len(allowing):
-            why = "it has no form with noise, so their privacy budget does not cover it"
+            why = why_noiseless
         elif (why := guarded.why_disclosive(rows.schema, rows.count)) is None:
             return run_verified(guarded, rows)
     _say_why_asked(rows, name, None if exact else why)
     # A plan can be approved only with public constants. Older configs' plans have secret ones.
     is_strict = bool(rows.origin) and all(each.min_rows for each in _listings(rows))
+    if is_strict and _can_be_claimed(rows, guarded):
+        return run_filtered(structs.replace(guarded, is_exact=True), rows)
     constants = public_constants() if is_strict else nullcontext()
     purpose = guarded.summary() + ", in some of the rows" * bool(rows.kept)
     with rows.computing(guarded.op_name), constants, stating(purpose[:LONGEST_PURPOSE]):
         return guarded.compute(rows, None)
+
+
+def _can_be_claimed(rows: Rows, analysis: TableAnalysis) -> bool:
+    """Whether it is worth the owners' replay, and they would run it."""
+    if all(each.policy == "open" for each in _listings(rows)):
+        return False
+    # In a formula, a dot would take in the filter's columns.
+    keeps_columns = rows.filter and {*rows.filter.columns} <= {*rows.columns}
+    is_whole = not rows.kept or bool(rows.filter and (keeps_columns or analysis.name != "glm"))
+    return is_whole and analysis.why_unguarded(rows.schema) is None
 
 
 def _why_unverified(rows: Rows) -> str | None:

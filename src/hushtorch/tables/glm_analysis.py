@@ -18,13 +18,14 @@ _MOST_STEPS = 100
 @register
 class Regression(TableAnalysis, frozen=True, kw_only=True):
     name = "glm"
+    exact_risk = "a level or a term that few rows have is not hidden, and would tell of those rows"
     formula: Annotated[str, Meta(max_length=100_000)]
     family: Annotated[str, Meta(max_length=20)]
     offset: str | None
     exposure: str | None
     maxiter: int
 
-    def why_disclosive(self, schema: Schema, rows: int) -> str | None:
+    def why_unguarded(self, schema: Schema) -> str | None:
         require_extra("tables", "formulaic")
         from hushtorch.tables import glm_disclosure
 
@@ -34,7 +35,7 @@ class Regression(TableAnalysis, frozen=True, kw_only=True):
             return f"it takes over {_MOST_STEPS} steps"
         return glm_disclosure.why_disclosive(schema, self.formula)
 
-    def summary(self) -> str:
+    def subject(self) -> str:
         exposure = f", with the exposure {self.exposure!r}" * (self.exposure is not None)
         return f"{self.family.lower()} glm of {self.formula!r}{exposure}"
 

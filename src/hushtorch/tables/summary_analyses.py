@@ -11,8 +11,8 @@ from msgspec import Meta, structs
 from hushtorch.accounting import GaussianMechanism, Privacy, calibrate
 from hushtorch.data.schema import Field, Schema
 from hushtorch.errors import warn_of_data
-from hushtorch.tables import filters, forms, summaries
-from hushtorch.tables.analysis import register, run_verified
+from hushtorch.tables import forms, summaries
+from hushtorch.tables.analysis import register
 from hushtorch.tables.forms import Names, TableAnalysis
 from hushtorch.tables.group_statistics import Groups, Statistic
 from hushtorch.tables.noisy_summaries import NoisySummaries
@@ -31,7 +31,6 @@ _Fraction: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 class Summary(TableAnalysis, frozen=True, kw_only=True):
     noise_multiplier: Annotated[float, Meta(ge=0.01, le=1e7)] | None = None
     """With it, noise takes the place of suppression."""
-    where: filters.Steps = ()
 
     def cost(self, schema: Schema, rows: int) -> Sequence[GaussianMechanism]:
         return [GaussianMechanism(self.noise_multiplier)] if self.noise_multiplier else []
@@ -39,25 +38,17 @@ class Summary(TableAnalysis, frozen=True, kw_only=True):
     def why_disclosive(self, schema: Schema, rows: int) -> str | None:
         if self.noise_multiplier:
             return "with no privacy budget, repeats could average its noise away"
-        return "two filters could differ by one row" if self.where else self.why_unguarded(schema)
+        return super().why_disclosive(schema, rows)
 
     def summary(self) -> str:
-        where = f" where {filters.text_of(self.where):.500}" * bool(self.where)
-        return self.subject() + where + ", with noise" * bool(self.noise_multiplier)
+        return super().summary() + ", with noise" * bool(self.noise_multiplier)
 
     def run(self, rows: Rows) -> Any:
         if not self.noise_multiplier:
             return super().run(rows)
         with rows.computing(self.op_name):
-            rows = replace(rows, kept=filters.evaluate(rows, self.where)) if self.where else rows
+            rows = self.filtered(rows)
             return self.with_noise(NoisySummaries(rows, self.noise_multiplier, self.min_rows))
-
-    def subject(self) -> str:
-        raise NotImplementedError
-
-    def why_unguarded(self, schema: Schema) -> str | None:
-        """Why suppression is not enough for these arguments, if it is not."""
-        return None
 
     def with_noise(self, noisy: NoisySummaries) -> Any:
         raise NotImplementedError
@@ -66,6 +57,7 @@ class Summary(TableAnalysis, frozen=True, kw_only=True):
 @register
 class Describe(Summary, frozen=True, kw_only=True):
     name = "describe"
+    exact_risk = "a minimum, a maximum or a percentile is a single row's value"
     columns: Names
     percentiles: Annotated[tuple[_Fraction, ...], Meta(max_length=1001)] | None
 
@@ -91,6 +83,7 @@ class Describe(Summary, frozen=True, kw_only=True):
 @register
 class Corr(Summary, frozen=True, kw_only=True):
     name = "corr"
+    exact_risk = "a pair of columns that few rows have is not hidden"
     columns: Names
 
     def subject(self) -> str:
@@ -240,31 +233,40 @@ def _release(rows: Rows, analysis: Summary, privacy: Privacy | None, exact: bool
                 n: rows.values.get(n, ()) for n in rows.columns if not Span.of(rows.field(n))
             }
             whole = replace(rows, values={name: own for name, own in unranged.items() if own})
-        if rows.filter and rows.origin:  # The analysis then makes the mask again, verifiably.
-            noisy = structs.replace(noisy, where=rows.filter.steps)
-            whole = replace(rows, columns={**rows.filter.columns, **rows.columns}, kept=None)
-        result = run_verified(noisy, whole)
+        result = forms.run_filtered(noisy, whole)
         result.attrs |= {"epsilon": privacy.epsilon, "delta": privacy.delta}
         return result
 
+    lacking = _lacking_ranges(rows, analysis)
+    if privacy is None and lacking and len(lacking) == len(_summed(analysis)):
+        why = f'noise needs a "minimum" and a "maximum" in their schema for {listed(lacking)}'
+        return forms.release(rows, analysis, exact, why_noiseless=why)
     return forms.release(rows, analysis, exact, privacy, with_noise)
+
+
+def _summed(analysis: Summary) -> Sequence[str]:
+    """The columns whose values it adds up, and does not only count."""
+    if isinstance(analysis, GroupBy) and analysis.statistic in ("size", "count"):
+        return ()
+    return analysis.columns if isinstance(analysis, Describe | Corr | GroupBy) else ()
+
+
+def _lacking_ranges(rows: Rows, analysis: Summary) -> list[str]:
+    names = _summed(analysis)
+    return [n for n in names if rows.kind(n) != "category" and not Span.of(rows.field(n))]
 
 
 def _in_ranges(rows: Rows, analysis: Summary) -> Summary:
     """Without the columns that need a range and have none, if that leaves any."""
-    if not isinstance(analysis, Describe | Corr | GroupBy):
+    names, lacking = _summed(analysis), _lacking_ranges(rows, analysis)
+    if not lacking:
         return analysis
-    if isinstance(analysis, GroupBy) and analysis.statistic in ("size", "count"):
-        return analysis
-    names = analysis.columns
-    lacking = [n for n in names if rows.kind(n) != "category" and not Span.of(rows.field(n))]
     if len(lacking) == len(names):
         span_of(rows, lacking[0])
-    if lacking:
-        warn_of_data(
-            f"the result leaves out {listed(lacking)}. Noise must cover all that a column could "
-            'be, so the schema must give its "minimum" and "maximum".'
-        )
+    warn_of_data(
+        f"the result leaves out {listed(lacking)}. Noise must cover all that a column could "
+        'be, so the schema must give its "minimum" and "maximum".'
+    )
     return structs.replace(analysis, columns=tuple(n for n in names if n not in lacking))
 
 

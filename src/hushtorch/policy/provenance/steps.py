@@ -12,9 +12,10 @@ from hushtorch.policy.provenance.id_maps import StridedView
 StepKind: TypeAlias = Literal["data", "leaf", "choice", "op"]
 """A data set, another input, an op that chooses or weights rows, and any other op."""
 _MOST_KEPT, _MOST_LINES, _LAST_KEPT, _LAST_LINES = 80, 14, 16, 4
-_LONGEST_LINE = 160
+_FIRST_KEPT, _LONGEST_LINE = 6, 160
 _OMITTED = "_"
 """The name of a step that is not shown."""
+_READS_OMITTED = re.compile(r"(?<![\w.])_(?!\w)")
 
 
 class StepOperand(NamedTuple):
@@ -58,29 +59,54 @@ def extended(histories: Sequence[StepHistory], step_id: bytes, step: ListedStep)
 
 
 def _shortened(steps: dict[bytes, ListedStep], last: bytes) -> dict[bytes, ListedStep]:
-    """Keeps the data, the first and last choices of rows, what led to the first, and the end."""
+    """Keeps the data, its first uses, the first and last choices of rows, and the end."""
     data = [each for each, step in steps.items() if step.kind == "data"]
     choices = [each for each, step in steps.items() if step.kind == "choice"]
     early = choices[:4]
     for each in early:
         if len(early) < 12:
             early += [operand.step for operand in steps[each].operands[:4] if operand.step in steps]
-    kept = {*data[:6], *early, *choices[-2:], *[*steps][-_LAST_KEPT:], last}
+    kept = {
+        *data[:6],
+        *_first_uses(steps, data[:6]),
+        *early,
+        *choices[-2:],
+        *[*steps][-_LAST_KEPT:],
+        last,
+    }
     return {each: step for each, step in steps.items() if each in kept}
+
+
+def _first_uses(steps: dict[bytes, ListedStep], data: Sequence[bytes]) -> set[bytes]:
+    """With their other inputs. They show which data a long program starts from."""
+    reached, inputs = {*data}, set[bytes]()
+    for each, step in steps.items():
+        if len(reached) == len(data) + _FIRST_KEPT:
+            break
+        operands = {operand.step for operand in step.operands}
+        others = operands - reached
+        if others != operands and all(x in steps and steps[x].kind == "leaf" for x in others):
+            reached.add(each)
+            inputs |= others
+    return reached | {*sorted(inputs)[:_FIRST_KEPT]}
 
 
 def listing(
     history: StepHistory, owner: str, constants: Mapping[bytes, tuple[str, ...]]
 ) -> list[str]:
-    """A dozen lines or so. Of a longer program, those that choose rows and the last few."""
+    """A dozen lines or so. Of a longer program, the first, those that choose rows and the last."""
     lines = [*_lines(history, owner, constants)]
     shown = range(len(lines))
-    if len(lines) > _MOST_LINES:
+    if len(lines) > _MOST_LINES or history.omitted:
         choices = [place for place in shown[:-_LAST_LINES] if lines[place].is_choice]
         early = [*choices[:3], *choices[-2:]]
         for place in early:  # A line's name is its place.
-            early += {*map(int, re.findall(r"\0(\d+)\0", lines[place].text))} - {*early}
-        early = [*dict.fromkeys([*early, *choices, *shown[:-_LAST_LINES]])]
+            early += lines[place].reads - {*early} - {*shown[-_LAST_LINES:]}
+        opening: list[int] = []
+        for place in shown[:-_LAST_LINES]:  # A line that reads an omitted step would say nothing.
+            if not _READS_OMITTED.search(lines[place].text) and lines[place].reads <= {*opening}:
+                opening.append(place)
+        early = [*dict.fromkeys([*early, *choices, *opening])]
         early = early[: _MOST_LINES - _LAST_LINES - 1]
         lines = [lines[place] for place in [*sorted(early), *shown[-_LAST_LINES:]]]
     names = dict(zip((line.name for line in lines), string.ascii_lowercase, strict=False))
@@ -100,6 +126,10 @@ class _Line(NamedTuple):
     text: str
     """With each earlier line's name between NULs."""
     is_choice: bool
+
+    @property
+    def reads(self) -> set[int]:
+        return {*map(int, re.findall(r"\0(\d+)\0", self.text))}
 
 
 def _lines(
