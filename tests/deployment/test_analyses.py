@@ -1,6 +1,7 @@
 """Table analyses that leave unasked, on real workers, and the owners' check of each claim."""
 
 import contextlib
+import itertools
 import json
 import threading
 from dataclasses import replace
@@ -50,6 +51,7 @@ def parties(tmp_path_factory):
         "exact": rules,
         "other": rules | {"path": "other.csv", "allow": ["corr"]},
         "noisy": rules | {"privacy": {"epsilon": 50.0}},
+        "unranged": rules | {"privacy": {"epsilon": 1.0}, "schema": "unranged.json"},
         "scarce": rules | {"privacy": {"epsilon": 1.0}},
     }
     workers = {name: {"version": 2, "data": data} for name in OWNERS}
@@ -58,6 +60,8 @@ def parties(tmp_path_factory):
         rows.to_csv(root / owner / "rows.csv", index=False)
         rows[::-1].to_csv(root / owner / "other.csv", index=False)
         (root / owner / "schema.json").write_text(json.dumps({"fields": FIELDS}))
+        fields = [{"name": "age", "type": "integer"}, *FIELDS[1:]]
+        (root / owner / "unranged.json").write_text(json.dumps({"fields": fields}))
     with parties:
         yield parties
 
@@ -172,6 +176,28 @@ def test_an_exact_analysis_is_named_to_whoever_approves_it(parties, cluster, cal
     assert_same(got, call(own))
 
 
+def test_whoever_approves_a_noisy_result_is_told_its_epsilon(parties, cluster):
+    with parties.answering(*OWNERS) as asked:
+        cluster.table("exact").histogram("age", 2, privacy=sy.Privacy(8))
+    assert asked[0][1].release.analysis.endswith("with noise, at epsilon 8 and delta 1e-05")
+
+
+def test_under_a_budget_a_summary_with_no_ranges_is_asked(parties, cluster, caplog):
+    with parties.answering(*OWNERS) as asked:
+        got = cluster.table("unranged").groupby("job")["age"].mean()
+    assert len(asked) == 2 and "in their schema for 'age'" in caplog.text
+    assert_same(got, FRAME.groupby("job").age.mean())
+
+
+def test_a_long_listing_starts_at_the_data(parties, cluster):
+    with parties.answering(*OWNERS) as asked:
+        cluster.table("other")["age"].mean().decrypt()
+    listing = dict(asked)["north"].release.listing
+    assert listing[0] == "a = cat([other.table, south:other.table], dim=0)"
+    opening = [*itertools.takewhile(lambda line: "more steps" not in line, listing)]
+    assert len(opening) < len(listing) and not any("_" in line for line in opening)
+
+
 def test_a_plan_on_an_exact_analysis_covers_only_that_analysis(parties, cluster):
     def ages(table, edge):
         return table.histogram("age", [0, edge, 120])["count"].tolist()
@@ -257,7 +283,7 @@ def changed(claimed, **changes):
 
 
 LIES = {
-    "other ops": lambda rows, run: reveal(rows.stored("age").whole[:2]),
+    "other ops": lambda rows, run: reveal(rows.stored("age").whole[:20]),
     "no suppression": lambda rows, run: summaries.histogram(rows, "age", HISTOGRAM.edges),
     "another constant": lambda rows, run: run(changed(HISTOGRAM, edges=(0, 51, 120)), rows),
     "fewer rows": lambda rows, run: run(changed(HISTOGRAM, min_rows=2), rows),

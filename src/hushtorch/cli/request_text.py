@@ -39,7 +39,7 @@ def describe(entry: LogEntry, title: str) -> str:
         *_program_rows(release),
         *(("Warning", warning) for warning in release.warnings),
         ("Claimed purpose", f"{quoted_purpose(release)} ({_CLAIM})" * bool(release.purpose)),
-        ("Said to be for", ", ".join(release.op_names)),
+        ("Said to be for", "" if release.analysis else ", ".join(filter(None, release.op_names))),
     ]
     heading = f"{title} {entry.id}, from {entry.coordinator}, at {local_time(entry.time)}"
     return "\n".join([one_line(heading), *(row(*each) for each in rows if each[1])])

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import msgspec
 from torch import Tensor
 
-from hushtorch.accounting import GaussianMechanism
+from hushtorch.accounting import GaussianMechanism, epsilon_of
 from hushtorch.data.matching import require_same_schema
 from hushtorch.data.schema import Schema
 from hushtorch.errors import HushError, UsageError
 from hushtorch.policy.budget import BudgetLedger
-from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, GuardedDataset
+from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, GuardedDataset, PrivacyBudget
 from hushtorch.policy.enforcement import require_roles
 from hushtorch.policy.lineage import digest
 from hushtorch.policy.messages import BeginAnalysis, EndAnalysis
@@ -127,7 +127,10 @@ class AnalysisService(Service):
         why_asked = self._why_asked(dataset, claim, analysis, bool(cost))
         if why_asked is None and not dataset.rules.privacy:
             why_asked = analysis.why_disclosive(schema, rows)
-        return claim, analysis, Verified(dataset, analysis.summary(), cost, why_asked)
+        summary = analysis.summary()
+        if cost and why_asked:  # Noise can be so slight that it hides nothing.
+            summary += _guarantee(cost, dataset.rules.privacy)
+        return claim, analysis, Verified(dataset, summary, cost, why_asked)
 
     def _dataset(self, claim: Claim) -> GuardedDataset:
         """Each row must be in the table once, and be what the claim says."""
@@ -161,6 +164,14 @@ class AnalysisService(Service):
         if strangers and not rules.privacy:  # Their rows could be made up, to fill small cells.
             return f"it has rows of {strangers[0]!r}, whom `owners` does not list"
         return None
+
+
+def _guarantee(cost: Sequence[GaussianMechanism], budget: PrivacyBudget | None) -> str:
+    delta = (budget or PrivacyBudget(epsilon=1)).delta
+    try:
+        return f", at epsilon {epsilon_of(cost, delta):.3g} and delta {delta:g}"
+    except UsageError:
+        return ", at an epsilon that is unknown without the `privacy` extra"
 
 
 def _decoded(claim: Claim) -> Analysis:
