@@ -1,6 +1,7 @@
 """Running a worker for a long time: its status, reloading its config, and expiry."""
 
 import copy
+import functools
 import re
 import shutil
 import signal
@@ -119,10 +120,20 @@ def test_a_reload_ends_only_the_sessions_whose_terms_changed(parties):
         edit(parties.config("north"), lambda table: table["data"]["trial"].update(min_rows=15))
         reload(parties, "session: its owner reloaded its config")
         with pytest.raises(WorkerError, match="the terms of the data 'trial' have changed"):
-            auditor.catalogue("trial")
+            auditor["north"].search("trial")
         assert "north" in analyst.catalogue("patients")
     with sy.connect(parties.cluster_file("auditor")) as auditor:
         assert auditor.catalogue("trial")["north"].min_rows == 15
+
+
+def test_a_lost_owners_rows_are_not_quietly_left_out(parties):
+    with sy.connect(parties.cluster_file()) as cluster:
+        edit(parties.config("north"), lambda table: table["data"]["patients"].update(min_rows=15))
+        reload(parties, "session: its owner reloaded its config")
+        wait_for(lambda: "north" not in cluster._network.worker_ids)
+        for pool in cluster.table, functools.partial(sy.HostedDataset, cluster):
+            with pytest.raises(WorkerError, match=r"(?s)'north' is gone.*would be left out"):
+                pool("patients")
 
 
 def test_a_removed_coordinator_loses_its_request_and_cannot_return(parties):

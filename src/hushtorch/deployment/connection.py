@@ -145,6 +145,7 @@ class Cluster(WorkerPool):
         Raises:
             DataError: It is not hosted, or not a table, or the owners' schemas differ.
             PrivacyError: An owner does not allow the cluster file's holders and dealer.
+            WorkerError: A worker was lost, and `owners` does not say whose rows to take.
         """
         return pooled_table(self, tag, owners, split)
 
@@ -200,6 +201,18 @@ class Cluster(WorkerPool):
         present = self._network.worker_ids
         gone = {name: each for name, each in self._endpoints.items() if name not in present}
         return self._join(gone, missing_ok=True)
+
+    def _require_none_lost(self, tag: str) -> None:
+        """Pooling the rows of whoever is left would give another result, with no sign of that."""
+        for name in self._network.transport.links:
+            try:
+                self._network.require_alive(name)
+            except WorkerError as error:
+                raise WorkerError(
+                    f"{error}\nAny rows that it hosts as {tag!r} would be left out. Call "
+                    "cluster.rejoin() once it is back, or name the owners, as in "
+                    "cluster.table(tag, owners=[...])."
+                ) from None
 
     def _join(self, endpoints: Mapping[str, Endpoint], missing_ok: bool) -> list[str]:
         network, joined = self._network, []

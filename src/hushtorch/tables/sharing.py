@@ -74,7 +74,7 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None, split: st
     require_extra("tables", "pandas")
     if split not in ("train", "test"):
         raise UsageError(f'split must be "train" or "test", not {split!r}')
-    listings = hosts_of(cluster, tag)
+    listings = hosts_of(cluster, tag, needs_all=owners is None)
     if split == "test":
         listings = {owner: each for owner, each in listings.items() if each.has_test}
         if not listings:
@@ -108,9 +108,11 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None, split: st
     return table._with(origin=Origin(cluster, hosted, split, {n: listings[n] for n in names}))
 
 
-def hosts_of(cluster: Any, tag: str) -> dict[str, Any]:
+def hosts_of(cluster: Any, tag: str, needs_all: bool = False) -> dict[str, Any]:
     """The listing of each owner who hosts it."""
     listings: dict[str, Any] = cluster.catalogue(tag)
+    if needs_all or not listings:
+        cluster._require_none_lost(tag)
     if not listings:
         raise DataError(
             f"no worker of the cluster hosts data as {tag!r}. Ask the owners for the name or a tag "

@@ -226,6 +226,7 @@ def shared_tables(cluster: Any, tag: str) -> dict[str, SharedTable]:
 def _find(cluster: Any, tag: str, labelled: bool) -> list[OwnerRows]:
     """All the training rows, and then all the test rows, each by their owners' names."""
     parts, listings = [], sorted(cluster.catalogue(tag).items())
+    cluster._require_none_lost(tag)
     for split in ("train", "test"):
         for owner, listing in listings:
             # A search warns of columns in different orders, but here they are matched by name.

@@ -112,8 +112,8 @@ class Dependence(NamedTuple):
         return self.rows.own is not None or self.columns.own is not None
 
     def with_maps(self, shape: Shape, rows: Ids | None, columns: Ids | None) -> "Dependence":
-        supports = Support(rows, self.rows.pooled), Support(columns, self.columns.pooled)
-        return Dependence._make((shape, self.tables, *supports, *self[4:]))
+        down, across = Support(rows, self.rows.pooled), Support(columns, self.columns.pooled)
+        return Dependence(shape, self.tables, down, across, *self[4:])
 
     def viewed(self, view: StridedView) -> "Dependence":
         """A view of the stored value, which must stay within it."""
