@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import WorkerError
-from hushtorch.policy import plain_provenance, taint
+from hushtorch.policy import aliasing, plain_provenance, taint
 from hushtorch.policy.datasets import GuardedDataset
 from hushtorch.policy.enforcement import OutgoingValue, require_grants
 from hushtorch.policy.lineage import DataSource, Lineage, TaintLabel, derive, digest
@@ -26,7 +26,6 @@ from hushtorch.policy.provenance import record
 from hushtorch.policy.provenance.record import HostedColumns, Provenance
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten import execution, templates
-from hushtorch.runtime.aten.allowed import is_view, out_names
 from hushtorch.runtime.aten.execution import PreparedCall
 from hushtorch.runtime.aten.specs import DTYPES, Spec
 from hushtorch.runtime.devices import CPU
@@ -34,7 +33,7 @@ from hushtorch.runtime.party.store import TensorStore
 from hushtorch.runtime.transport import messages
 from hushtorch.runtime.transport.frames import Frame
 from hushtorch.runtime.transport.messages import COORDINATOR, Call, ReleaseSpec, SyncCall, WorkerId
-from hushtorch.torch_internals import schema_of, sparse_values
+from hushtorch.torch_internals import sparse_values
 
 log = logging.getLogger("hushtorch")
 _MOST_CONSTANTS = 10_000
@@ -163,8 +162,13 @@ class GuardedStore(TensorStore):
         expected = _checked_results(prepared, call)
         seed = _own_seed(prepared, call.seed)
         lineage = _derive(prepared, call.template, operands, call.numbers, seed)
-        only_views = len(operands) == 1 and _keeps_memory(prepared) and not operands[0].is_sparse
-        written, faults = [] if only_views else _written(prepared, operands), _faults_of(operands)
+        only_views = (
+            len(operands) == 1 and aliasing.keeps_memory(prepared) and not operands[0].is_sparse
+        )
+        written, faults = (
+            [] if only_views else aliasing.relabelled(prepared, operands),
+            _faults_of(operands),
+        )
         result = (
             None if only_views else plain_provenance.result_of(prepared, operands, call.numbers)
         )
@@ -190,6 +194,10 @@ class GuardedStore(TensorStore):
             for view in made.values():
                 taint.alias_label(view, operands[0])
         else:
+            if lineage.is_private:
+                made = dict(
+                    zip(made, aliasing.settled(prepared, operands, [*made.values()]), strict=True)
+                )
             tensors, fail_together = [*written, *made.values()], "linalg" in prepared.template.name
             provenances = [*overwritten, *plain_provenance.new(result, [*made.values()])]
             _label_all(tensors, lineage, provenances, faults, fail_together)
@@ -202,7 +210,7 @@ class GuardedStore(TensorStore):
         prepared = execution.prepare(call.template, self.device)
         seed = _own_seed(prepared, call.seed)
         lineage = _derive(prepared, call.template, operands, call.numbers, seed)
-        written, made, faults = _written(prepared, operands), [], _faults_of(operands)
+        written, made, faults = aliasing.relabelled(prepared, operands), [], _faults_of(operands)
         result = plain_provenance.result_of(prepared, operands, call.numbers)
         try:
             with execution.seeded(seed, self.device):
@@ -253,14 +261,6 @@ class GuardedStore(TensorStore):
         return fault
 
 
-def _keeps_memory(prepared: PreparedCall) -> bool:
-    """Whether its results are views of unchanged memory, and so keep their operand's lineage.
-
-    A view with out= can copy rows over others, and `set_` gives new memory.
-    """
-    return is_view(prepared.op) and not out_names(prepared.op) and prepared.template.name != "set_"
-
-
 def _checked_results(prepared: PreparedCall, call: Call) -> list[Spec]:
     """The predicted results. They must be ones that zeros can replace if the op fails."""
     specs = [spec for spec in prepared.template.results or () if spec]
@@ -301,7 +301,7 @@ def _derive(
     pinned = [] if seed is None else [Pin(digest(seed))]
     if public := [each for each, known in zip(operands, lineages, strict=True) if not known]:
         # All of a storage that gets a label is pinned now, as later ops will not look at it.
-        whole = operands if "as_strided" in name else _written(prepared, operands)
+        whole = operands if "as_strided" in name else aliasing.relabelled(prepared, operands)
         for each in public:
             is_whole = any(each is other for other in whole)
             pinned.append(Pin(digest_of_storage(each) if is_whole else digest_of_values(each)))
@@ -311,16 +311,6 @@ def _derive(
 def _name_of(hosted: Tensor, metadata: messages.Metadata) -> object:
     """What tells it from others with its tags, such as a model's other weights."""
     return tuple(hosted.shape), metadata.description, metadata.names
-
-
-def _written(prepared: PreparedCall, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The operands that get the result's label, which are those that the op writes to.
-
-    A view may alias any operand, and an op that only checks them may leave a fault, so all count.
-    """
-    written = [operands[each] for each in taint.written_operands(prepared.op, prepared.template)]
-    only_checks = not (written or schema_of(prepared.op).returns)
-    return operands if is_view(prepared.op) or only_checks else written
 
 
 def _aliases(operands: list[Tensor]) -> list[Tensor]:

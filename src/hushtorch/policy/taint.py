@@ -53,6 +53,11 @@ def alias_label(alias: Tensor, original: Tensor) -> None:
     alias.untyped_storage().__dict__ = vars(original.untyped_storage())
 
 
+def share_a_label(first: Tensor, second: Tensor) -> bool:
+    """Whether a label that is set on one is set on the other too."""
+    return any(vars(a) is vars(b) for a in _storages(first) for b in _storages(second))
+
+
 def alias_label_of_tail(tail: Tensor, original: Tensor) -> None:
     """The same for a storage that is the end of another. The original cannot be resized."""
     vars(original.untyped_storage()).setdefault(_START, original.untyped_storage().data_ptr())
