@@ -10,6 +10,10 @@ from hushtorch.policy.log_entry import LogEntry, local_time
 from hushtorch.wording import counted
 
 _WIDTH, _MARGIN = 100, 20
+_TIMING = (
+    "a coordinator that times ops of its own making can read the values, and no log shows it. "
+    "Name only coordinators that you trust not to."
+)
 
 
 def of_worker(config: WorkerConfig) -> list[str]:
@@ -38,6 +42,7 @@ def of_data(
         rows += [("Refused", each) for each in _refused(data)]
         rows.append(("Waits for you", _asked(data)))
         rows += [("Privacy budget", each) for each in _budget(data, spent)]
+        rows.append(("Not stopped", _TIMING))
     if code := [*data.models.values(), *data.algorithms.values(), *data.plans.values()]:
         rows.append(("Code that it runs", _and([*dict.fromkeys(code)])))
     return [line for title, text in rows for line in _row(title, text)]
@@ -125,7 +130,8 @@ def _plan(plan: LogEntry) -> str:
 
 def _asked(data: DataConfig) -> str:
     text = "everything else. It leaves only if you approve it with `hushtorch approve`"
-    return text + (", and may then have no noise." if data.privacy else ".")
+    text += ", and may then have no noise." if data.privacy else "."
+    return text + " So does a federated report of your rows alone." * (data.policy == "aggregate")
 
 
 def _refused(data: DataConfig) -> Iterator[str]:
