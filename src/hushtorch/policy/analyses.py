@@ -33,6 +33,7 @@ _MODULES = (
     "hushtorch.training.fitting",
 )
 """Those that register analyses. They import pandas, so they are loaded at the first claim."""
+_UNHIDDEN = "it does not hide what rests on fewer than {} rows"
 
 
 class Verified(NamedTuple):
@@ -43,6 +44,8 @@ class Verified(NamedTuple):
     cost: Sequence[GaussianMechanism]
     why_asked: str | None
     """Why it needs a person all the same, if it does."""
+    why_disclosive: str | None = None
+    """For that person: how it could give away single rows, if it has no noise."""
 
 
 class AnalysisService(Service):
@@ -72,6 +75,8 @@ class AnalysisService(Service):
         if own[2].cost and expected.has_alarm:
             log.warning("a result has an alarm, which its noise does not cover")
             return None
+        if own[2].why_asked and not own[2].cost:
+            return own[2]._replace(why_disclosive=_why_disclosive(*own))
         return own[2]
 
     def spend(self, verified: Verified) -> float | None:
@@ -113,11 +118,7 @@ class AnalysisService(Service):
     def _examine(self, claim: Claim) -> tuple[Claim, Analysis, Verified]:
         """Raises if the claim is false or over the budget, before any work is done for it."""
         dataset, analysis = self._dataset(claim), _decoded(claim)
-        whole = claim.parts[0].schema
-        if {*claim.columns} - {*whole.names}:
-            raise UsageError("the claimed columns are not the table's")
-        schema = Schema(tuple(whole[name] for name in claim.columns))
-        rows = sum(part.rows for part in claim.parts)
+        schema, rows = _table(claim)
         # The limits on a cost are checked where it is decoded.
         cost = msgspec.convert(
             msgspec.to_builtins(analysis.cost(schema, rows)), list[GaussianMechanism]
@@ -160,10 +161,27 @@ class AnalysisService(Service):
         if rules.privacy and not has_noise:
             return "it has no noise, so the privacy budget does not cover it"
         if analysis.min_rows < least:
-            return f"it does not hide what rests on fewer than {least} rows"
+            return _UNHIDDEN.format(least)
         if strangers and not rules.privacy:  # Their rows could be made up, to fill small cells.
             return f"it has rows of {strangers[0]!r}, whom `owners` does not list"
         return None
+
+
+def _table(claim: Claim) -> tuple[Schema, int]:
+    """Its columns, and its number of rows."""
+    whole = claim.parts[0].schema
+    if {*claim.columns} - {*whole.names}:
+        raise UsageError("the claimed columns are not the table's")
+    schema = Schema(tuple(whole[name] for name in claim.columns))
+    return schema, sum(part.rows for part in claim.parts)
+
+
+def _why_disclosive(claim: Claim, analysis: Analysis, verified: Verified) -> str | None:
+    """`why_asked` has only the first reason, which may be as mild as a missing `allow`."""
+    least = verified.dataset.rules.min_rows or DEFAULT_MIN_ROWS
+    if analysis.min_rows < least:
+        return _UNHIDDEN.format(least)
+    return analysis.why_disclosive(*_table(claim))
 
 
 def _guarantee(cost: Sequence[GaussianMechanism], budget: PrivacyBudget | None) -> str:

@@ -55,7 +55,9 @@ def judge(
             warnings.append(few_owners)
         if rules.privacy and not (verified and verified.cost):
             warnings.append(f"the privacy budget of {name!r} does not cover it")
-    if risk and not verified:
+    if verified:  # Its own guards say more than the estimate. The request has `why_asked` already.
+        risk = verified.why_disclosive if verified.why_disclosive != verified.why_asked else None
+    if risk:
         warnings.insert(0, f"it could give away single rows: {risk}")
     return LimitsVerdict(None, warnings)
 

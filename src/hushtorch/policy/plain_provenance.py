@@ -12,6 +12,7 @@ from hushtorch.policy.provenance import id_maps, on_pointers, record
 from hushtorch.policy.provenance.dependence import SourceTable
 from hushtorch.policy.provenance.on_pointers import CallResult
 from hushtorch.policy.provenance.record import HostedColumns, Provenance, SeenOperand
+from hushtorch.runtime.aten.allowed import out_names
 from hushtorch.runtime.aten.execution import PreparedCall
 from hushtorch.runtime.aten.templates import Scalar
 from hushtorch.runtime.transport.messages import Metadata
@@ -69,7 +70,9 @@ def overwritten(
     """For the operands that an op is about to write to."""
     if not written:
         return []
-    is_plain = not prepared.template.reshaped and not any(each.is_sparse for each in written)
+    # torch resizes an out= argument, so it may write less than that tensor, or past its end.
+    is_plain = not (prepared.template.reshaped or out_names(prepared.op))
+    is_plain &= not any(each.is_sparse for each in written)
     if not is_plain or len({id(vars(each.untyped_storage())) for each in written}) < len(written):
         return [result.anywhere] * len(written)
     return [

@@ -130,12 +130,19 @@ def of_call(
             dependence = _dependence(prepared, name, arguments)
         except (ValueError, IndexError, TypeError, KeyError, AttributeError, RuntimeError):
             dependence = rules.untracked(values)
+        if name in _SUMS | _PRODUCTS and not dependence.has_rows and any(map(_may_be_nan, values)):
+            dependence = rules.untracked(values).everything()
         if any(not each.tables <= dependence.tables or each.is_unknown for each in values):
             labels = [each.nothing(()) for each in values]
             dependence = rules.elementwise([dependence, *labels], dependence.shape)
     return CallResult(
         dependence, pointer_steps.history_of(name, arguments, labelled, step_id), name
     )
+
+
+def _may_be_nan(value: Dependence) -> bool:
+    """Zero times infinity is NaN, so a sum of rows with the weight 0 still tells of them."""
+    return value.has_rows or value.has_signed_zeros
 
 
 def _arguments(
@@ -149,7 +156,9 @@ def _arguments(
         return templates.decode(numbers[item.index] if isinstance(item, templates.Number) else item)
 
     given = dict(zip(_argument_names(prepared), prepared.template.args, strict=False))
-    return {name: filled(item) for name, item in (given | prepared.template.kwargs).items()}
+    given |= prepared.template.kwargs
+    # The rules go by position, and keywords may come in any order.
+    return {name: filled(given[name]) for name in _argument_names(prepared) if name in given}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -175,7 +184,7 @@ def _dependence(prepared: PreparedCall, name: str, arguments: dict[str, Any]) ->
             ._replace(is_constant=name in _CONSTANT or is_dropout, is_bound=is_dropout)
         )
     if name == "_assert_async":  # Nothing that comes of it is ever released unless it is true.
-        is_true = _of(first).shape == () and first.whole.dtype is torch.bool
+        is_true = pointer_steps.is_check(first)
         return _of(first).nothing(())._replace(is_constant=True) if is_true else _of(first)
     if name == "copy":
         return rules.elementwise([_of(rest[0])], _of(first).shape)

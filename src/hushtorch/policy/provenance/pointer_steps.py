@@ -1,5 +1,6 @@
 """An ATen op as a step of a listing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,16 +36,8 @@ def history_of(
     name: str, arguments: dict[str, Any], labelled: Sequence[SeenOperand], step_id: bytes
 ) -> StepHistory:
     """The ops by which `fix_precision` checks and encodes a tensor are left out."""
-    first = labelled[0]
-    if name == "_assert_async":
-        return steps.first_step(_CHECKED, "<a check that passed>")
-    if name == "mul" and len(labelled) == 2 and labelled[1].whole.history.last == _CHECKED:
-        return first.history(step_id)
-    is_to_ring = name == "_to_copy" and arguments.get("dtype") is torch.int64
-    if is_to_ring and (unscaled := _before_scaling(first)):
-        return unscaled
-    if name == "clone" or (name == "_to_copy" and _loses_nothing(arguments.get("dtype"), first)):
-        return first.history(step_id)
+    if (unlisted := _of_encoder(name, arguments, step_id)) is not None:
+        return unlisted
     used: list[SeenOperand] = []
     constants: list[str] = []
 
@@ -81,7 +74,7 @@ def history_of(
     is_choice |= (
         has_public
         and name in ("mul", "where", "masked_fill", "mv", "mm", "dot")
-        and first.dependence.rows.own is not None
+        and any(each.dependence.rows.own is not None for each in used)
     )
     step = ListedStep(
         text,
@@ -90,6 +83,33 @@ def history_of(
         tuple(constants),
     )
     return steps.extended([each.whole.history for each in labelled], step_id, step)
+
+
+def is_check(operand: object) -> bool:
+    """Whether it is one truth value from `all`, which says nothing more once it is asserted."""
+    if not isinstance(operand, SeenOperand):
+        return False
+    whole = operand.whole
+    is_of_all = whole.history.steps[whole.history.last].text == "all($0)"
+    return is_of_all and whole.dtype is torch.bool and operand.view == whole.stored
+
+
+def _of_encoder(name: str, arguments: dict[str, Any], step_id: bytes) -> StepHistory | None:
+    """The history, if the op is left out. It goes by names, as an operand may be unused."""
+    first, other = arguments.get("self"), arguments.get("other")
+    if not isinstance(first, SeenOperand) or "out" in arguments:
+        return None
+    if name == "_assert_async" and is_check(first):
+        return steps.first_step(_CHECKED, "<a check that passed>")
+    if name == "mul" and isinstance(other, SeenOperand):
+        is_checked = other.whole.history.last == _CHECKED and other.dependence.is_constant
+        return first.history(step_id) if is_checked else None
+    is_to_ring = name == "_to_copy" and arguments.get("dtype") is torch.int64
+    if is_to_ring and (unscaled := _before_scaling(first)):
+        return unscaled
+    if name == "clone" or (name == "_to_copy" and _loses_nothing(arguments.get("dtype"), first)):
+        return first.history(step_id)
+    return None
 
 
 def _of_constant(key: str, item: Any) -> str:
@@ -130,4 +150,5 @@ def _before_scaling(operand: SeenOperand) -> StepHistory | None:
     kept = {
         key: step for key, step in history.steps.items() if key not in (history.last, scaled.step)
     }
-    return StepHistory(source.step, kept, history.omitted)
+    bits = round(math.log2(float(scaling.constants[0])))
+    return history._replace(last=source.step, steps=kept).shifted(bits)

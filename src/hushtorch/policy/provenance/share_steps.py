@@ -1,6 +1,7 @@
 """A primitive as a step of a listing. Checks and rescaling by a power of two are left out."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from hushtorch.ring.words import Shape
 KEEPS_VALUE = (
     protocols.B2A | protocols.Blind | protocols.Flag | protocols.InRange | protocols.Refresh
 )
+_POOLS = protocols.Combine | protocols.Concatenate | protocols.Place | protocols.Put
 _Public = NDArray[Any]
 
 
@@ -34,13 +36,38 @@ def history_of(
     if isinstance(primitive, protocols.Truncate):
         return _scaled(operands[0], primitive.factor, step_id)
     text, is_choice = _text(primitive, operands, public)
+    bits = _bits(factor) if factor is not None and _is_rescaling(factor) else 0
     if factor is not None and not _is_rescaling(factor):
         text = f"({text}) * {step_text.of_number(factor)}"
     if text == "$0":
-        return operands[0].history(step_id)
+        return operands[0].history(step_id).shifted(bits)
     if not (operands and primitive.reads_operands):
         return steps.first_step(step_id, text)
-    return _extended(text, operands, step_id, is_choice)
+    if isinstance(primitive, _POOLS):
+        text = _with_shifts(text, operands)
+    history = _extended(text, operands, step_id, is_choice)
+    if isinstance(primitive, protocols.Multiply | protocols.WideMultiply):
+        history = history.shifted(sum(e.whole.history.shift for e in operands) - history.shift)
+    if isinstance(primitive, protocols.WideMultiply):
+        bits -= primitive.bits
+    return history.shifted(bits)
+
+
+def _with_shifts(text: str, operands: Sequence[SeenOperand]) -> str:
+    """Rescaling is shown where owners' data first meet, as it could cancel one owner's part."""
+    owners = [frozenset(table.owner for table in each.dependence.tables) for each in operands]
+    shifts = {
+        place: each.whole.history.shift for place, each in enumerate(operands) if owners[place]
+    }
+    if not shifts or frozenset.intersection(*filter(None, owners)):
+        return text
+    largest = max(shifts.values())
+
+    def shown(found: re.Match[str]) -> str:
+        bits = shifts.get(int(found[1]), largest) - largest
+        return f"({found[0]} * 2^{bits})" if bits else found[0]
+
+    return re.sub(r"\$(\d+)", shown, text)
 
 
 def of_any(primitive: Primitive, operands: Sequence[SeenOperand], step_id: bytes) -> StepHistory:
@@ -69,10 +96,15 @@ def _scaled(operand: SeenOperand, factor: float, step_id: bytes) -> StepHistory:
         if is_mean and is_all_of(operand.view, operand.whole.stored):
             earlier = {each: step for each, step in history.steps.items() if each != history.last}
             mean = last._replace(text="mean" + last.text.removeprefix("sum"))
-            return StepHistory(step_id, earlier | {step_id: mean}, history.omitted)
+            renamed = history._replace(last=step_id, steps=earlier | {step_id: mean})
+            return renamed.shifted(_bits(factor * count))
     if _is_rescaling(factor):
-        return operand.history(step_id)
+        return operand.history(step_id).shifted(_bits(factor))
     return _extended(f"$0 * {step_text.of_number(factor)}", [operand], step_id)
+
+
+def _bits(factor: float) -> int:
+    return round(math.log2(factor))
 
 
 def _is_rescaling(factor: float) -> bool:
@@ -123,7 +155,10 @@ def _text(
         case protocols.Lookup():
             return "function_table($0)", False
     if not primitive.reads_operands:
-        return f"<secret {primitive.tag().lower()} noise>", False
+        # Noise that has no private data's label can be revealed unasked, and subtracted.
+        if any(not table.is_open for each in operands for table in each.dependence.tables):
+            return f"<secret {primitive.tag().lower()} noise>", False
+        return f"<{primitive.tag().lower()} noise that the coordinator may know>", False
     return _called(primitive.tag(), operands), isinstance(primitive, protocols.Shuffle)
 
 

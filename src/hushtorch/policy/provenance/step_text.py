@@ -38,7 +38,10 @@ def of_array(values: NDArray[Any]) -> str:
         places = np.flatnonzero(flat).tolist()
         shown = ", ".join(f"{of_number(flat[each].item())} at {each}" for each in places)
         return f"<{shape}: {shown}, else 0>"
-    return f"<{shape}: {of_number(low.item())} to {of_number(high.item())}>"
+    least, most = of_number(low.item()), of_number(high.item())
+    if least == most:  # A weight's last digits are enough to carry one row.
+        least, most = repr(low.item()), repr(high.item())
+    return f"<{shape}: {least} to {most}>"
 
 
 def of_indices(indices: NDArray[Any]) -> str:

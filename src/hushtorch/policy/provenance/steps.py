@@ -13,6 +13,7 @@ StepKind: TypeAlias = Literal["data", "leaf", "choice", "op"]
 """A data set, another input, an op that chooses or weights rows, and any other op."""
 _MOST_KEPT, _MOST_LINES, _LAST_KEPT, _LAST_LINES = 80, 14, 16, 4
 _FIRST_KEPT, _LONGEST_LINE = 6, 160
+_MOST_SHIFT = 1 << 20
 _OMITTED = "_"
 """The name of a step that is not shown."""
 _READS_OMITTED = re.compile(r"(?<![\w.])_(?!\w)")
@@ -39,6 +40,11 @@ class StepHistory(NamedTuple):
     """By id, each after its operands. It is never changed in place."""
     omitted: int = 0
     """At least so many were dropped."""
+    shift: int = 0
+    """The power of two that the unlisted rescaling behind it comes to."""
+
+    def shifted(self, bits: int) -> "StepHistory":
+        return self._replace(shift=max(-_MOST_SHIFT, min(self.shift + bits, _MOST_SHIFT)))
 
 
 def first_step(step_id: bytes, text: str, kind: StepKind = "leaf") -> StepHistory:
@@ -55,7 +61,8 @@ def extended(histories: Sequence[StepHistory], step_id: bytes, step: ListedStep)
     at_least = max(at_least + 1, len(steps))
     if len(steps) > _MOST_KEPT:
         steps = _shortened(steps, step_id)
-    return StepHistory(step_id, steps, at_least - len(steps))
+    shift = max((each.shift for each in histories), key=abs, default=0)
+    return StepHistory(step_id, steps, at_least - len(steps), shift)
 
 
 def _shortened(steps: dict[bytes, ListedStep], last: bytes) -> dict[bytes, ListedStep]:
