@@ -18,7 +18,8 @@ def listed(names: Sequence[str]) -> str:
 
 
 def all_of(names: Sequence[object]) -> str:
-    return " and ".join(map(repr, names))
+    quoted = [*map(repr, names)]
+    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
 
 
 def difference(one: str, ones: Sequence[str], other: str, others: Sequence[str]) -> str:

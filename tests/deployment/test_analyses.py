@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import threading
 from dataclasses import replace
 
@@ -441,7 +442,8 @@ def test_a_budget_runs_out_over_concurrent_sessions_and_a_restart(parties):
                 try:
                     outcomes.append(table.histogram("age", 2, privacy=privacy).attrs["epsilon"])
                 except sy.PrivacyError as error:
-                    outcomes.append("past its privacy budget" in str(error) and "refused")
+                    is_clear = re.search("past its privacy budget.* ask 'north'", str(error))
+                    outcomes.append(is_clear and "refused")
 
     with unasked(parties):
         threads = [threading.Thread(target=session, args=[2]) for _ in range(2)]

@@ -93,7 +93,7 @@ class Session:
         self._peering = Peering(setup, coordinator.session, transport, refresh)
         self._arrivals = itertools.count(1)
         saves = Saves(node, setup.state / "saves" / coordinator.name, config.limits.disk_bytes)
-        analyses = AnalysisService(node, self._hosted, BudgetLedger(setup.state))
+        analyses = AnalysisService(node, self._hosted, BudgetLedger(setup.state, node.name))
         node.services |= {
             PEERING: self._peering,
             CATALOGUE: Service(str, self._catalogue),

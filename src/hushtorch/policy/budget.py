@@ -19,7 +19,9 @@ _LOCK_SECONDS = 120
 class BudgetLedger:
     """A data set is known here by its name in the config."""
 
-    def __init__(self, state_folder: Path) -> None:
+    def __init__(self, state_folder: Path, owner: str | None = None) -> None:
+        """A refusal names `owner`, as a study's owners may have different budgets."""
+        self._owner = "its owner" if owner is None else repr(owner)
         self.path = state_folder / "budget.sqlite"
 
     def spent(self, data: str, budget: PrivacyBudget) -> float:
@@ -42,12 +44,12 @@ class BudgetLedger:
     ) -> None:
         """Raises as `spend` would, and spends nothing."""
         with self._opened() as database:
-            _total(data, budget, _earlier(database, data), cost)
+            _total(data, self._owner, budget, _earlier(database, data), cost)
 
     def spend(self, data: str, budget: PrivacyBudget, cost: Sequence[GaussianMechanism]) -> float:
         """Returns the new epsilon once the cost is on disk. Sessions take turns here."""
         with self._opened() as database:
-            total = _total(data, budget, _earlier(database, data), cost)
+            total = _total(data, self._owner, budget, _earlier(database, data), cost)
             for each in cost:
                 row = data, float(each.noise_multiplier), float(each.sampling_rate), each.steps
                 database.execute("INSERT INTO spent VALUES (?, ?, ?, ?)", row)
@@ -78,6 +80,7 @@ def _earlier(database: sqlite3.Connection, data: str) -> list[GaussianMechanism]
 
 def _total(
     data: str,
+    owner: str,
     budget: PrivacyBudget,
     earlier: Sequence[GaussianMechanism],
     cost: Sequence[GaussianMechanism],
@@ -86,6 +89,6 @@ def _total(
         raise PrivacyError(
             f"this would take the data {data!r} past its privacy budget: from epsilon "
             f"{epsilon_of(earlier, budget.delta):.3g} to {total:.3g}, of {budget.epsilon:g} at "
-            f"delta {budget.delta:g}. Ask for a smaller epsilon, or ask its owner for more."
+            f"delta {budget.delta:g}. Ask for a smaller epsilon, or ask {owner} for more."
         )
     return total

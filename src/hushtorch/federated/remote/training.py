@@ -163,7 +163,8 @@ def _require_approvers(dispatcher: Dispatcher, is_secure: bool) -> None:
     message = (
         f"{all_of([*budgets])} keep{'s' * (len(budgets) == 1)} a privacy budget for "
         f"{dispatcher.data!r}, and this run has no noise. Pass privacy=sy.Privacy(epsilon=...) "
-        f"(--epsilon on the command), with an epsilon of at most {min(budgets.values()):g}."
+        f"(--epsilon on the command), with an epsilon of at most {min(budgets.values()):g}, or "
+        "less if some of the budget is spent."
     )
     owners = [each for owner, each in dispatcher.owners.items() if each and owner in budgets]
     if is_secure and any(each.policy == "aggregate" for each in owners):

@@ -64,7 +64,7 @@ class Owner:
         self._datasets, self._approvals = datasets, approvals
         self._ledger = Ledger(approvals.state.ledger_file)
         self._aggregator = Aggregator(node.id, transport, approvals, self._ledger)
-        self._budgets = BudgetLedger(approvals.state.folder)
+        self._budgets = BudgetLedger(approvals.state.folder, str(node.id))
         differences = DifferenceLedger(approvals.state.folder)
         self._limits = {name: ReportLimits(each, differences) for name, each in datasets.items()}
         self._run: LocalRun | None = None
