@@ -42,6 +42,8 @@ class TableAnalysis(Analysis, frozen=True, kw_only=True):
         return f"it is exact: {self.exact_risk}" if self.is_exact else None
 
     def why_disclosive(self, schema: Schema, rows: int) -> str | None:
+        if self.is_exact:
+            return self.why_always_asked()
         return "two filters could differ by one row" if self.where else self.why_unguarded(schema)
 
     def why_unguarded(self, schema: Schema) -> str | None:
