@@ -11,8 +11,8 @@ from hushtorch.wording import counted
 
 _WIDTH, _MARGIN = 100, 20
 _TIMING = (
-    "a coordinator that times ops of its own making can read the values, and no log shows it. "
-    "Name only coordinators that you trust not to."
+    "a coordinator that times ops of its own making can read the values, and the release log "
+    "does not show it. Name only coordinators that you trust not to."
 )
 
 
