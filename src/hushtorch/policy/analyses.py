@@ -15,9 +15,9 @@ from torch import Tensor
 from hushtorch.accounting import GaussianMechanism, epsilon_of
 from hushtorch.data.matching import require_same_schema
 from hushtorch.data.schema import Schema
-from hushtorch.errors import HushError, UsageError
+from hushtorch.errors import UsageError
 from hushtorch.policy.budget import BudgetLedger
-from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, GuardedDataset, PrivacyBudget
+from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, GuardedDataset, PrivacyBudget, SplitName
 from hushtorch.policy.enforcement import require_roles
 from hushtorch.policy.lineage import digest
 from hushtorch.policy.messages import BeginAnalysis, EndAnalysis
@@ -66,8 +66,8 @@ class AnalysisService(Service):
             return None
         try:
             expected = replay(own[0], own[1])
-        except HushError as error:
-            log.warning("the claimed analysis cannot be run: %s", error)
+        except Exception as error:  # Its arguments are the script's, so torch may refuse them too.
+            log.warning("the claimed analysis cannot be run: %.500s", error)
             return None
         if not expected.programs.issuperset(programs):
             log.warning("a result is not that of the analysis that was claimed")
@@ -143,6 +143,10 @@ class AnalysisService(Service):
         listing = dataset.listing()
         if listing.schema is None or part.schema != listing.schema.without(*listing.key):
             raise UsageError(f"the claimed columns are not those of {dataset.source}")
+        # The first few rows have the lineage of the whole table, so only their number tells.
+        split: SplitName = "test" if claim.split == "test" else "train"
+        if (split == "test" and not listing.has_test) or part.rows != len(dataset.table(split)):
+            raise UsageError(f"the claimed rows are not those of {dataset.source}")
         require_same_schema({each.owner: each.schema for each in claim.parts})
         require_roles(frozenset([dataset.source]), claim.roles, node.approvals.coordinator)
         return dataset
@@ -162,6 +166,9 @@ class AnalysisService(Service):
             return "it has no noise, so the privacy budget does not cover it"
         if analysis.min_rows < least:
             return _UNHIDDEN.format(least)
+        own_rows = sum(part.rows for part in claim.parts if part.owner == name)
+        if 0 < own_rows < least and not rules.privacy:  # It can also be run without this owner.
+            return f"fewer than {least} of its rows are this owner's"
         if strangers and not rules.privacy:  # Their rows could be made up, to fill small cells.
             return f"it has rows of {strangers[0]!r}, whom `owners` does not list"
         return None

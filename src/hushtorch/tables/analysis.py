@@ -12,9 +12,10 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
+from msgspec import Meta
 
 from hushtorch.accounting import GaussianMechanism
 from hushtorch.data.schema import Schema
@@ -71,7 +72,7 @@ class TablePart(msgspec.Struct, frozen=True):
 
     owner: str
     data: str
-    rows: int
+    rows: Annotated[int, Meta(ge=0, le=2**32)]
     schema: Schema
     """Without the key."""
 

@@ -12,6 +12,7 @@ from hushtorch.accounting import GaussianMechanism
 from hushtorch.data.schema import Schema
 from hushtorch.errors import UsageError
 from hushtorch.tables.analysis import Analysis, register
+from hushtorch.tables.forms import MinRows
 from hushtorch.tables.rows import Rows
 from hushtorch.tables.table import SharedTable
 from hushtorch.tensors.optimizers import install_step_hooks
@@ -41,12 +42,13 @@ _MOST_RATE, _MOST_DECAY, _MOST_WEIGHT_RATIO = 1.0, 0.01, 100
 @register
 class Fit(Analysis, frozen=True, kw_only=True):
     name = "fit"
+    min_rows: MinRows
     label: str
     classes: Annotated[tuple[str, ...], Meta(max_length=1000)]
     """Empty for a regression."""
     model: SequentialSpec
     optimizer: OptimizerSpec
-    batch_size: Annotated[int, Meta(ge=1)]
+    batch_size: Annotated[int, Meta(ge=1, le=2**63 - 1)]
     class_weight: tuple[Annotated[float, Meta(gt=0, le=1e6)], ...]
     is_balanced: bool
     standardises: bool
