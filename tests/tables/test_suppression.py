@@ -82,6 +82,12 @@ def test_a_hidden_total_leaves_a_small_cell_free(table):
     assert not hidden_of(table, np.array([1, 0, 2]), 1).any()
 
 
+def test_empty_cells_are_hidden_if_no_level_is_large(table):
+    """Otherwise the number of rows would leave one way to fill the hidden cells."""
+    assert hidden_of(table, np.array([1] * 12 + [0] * 3), 10).all()
+    assert hidden_of(table, np.eye(12, dtype=np.int64), 10).all()
+
+
 def test_large_cells_are_as_in_pandas(table):
     got = guarded(Crosstab, table, index="job", columns="smokes")
     assert_same(got, pd.crosstab(FRAME.job, FRAME.smokes))

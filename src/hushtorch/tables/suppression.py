@@ -67,11 +67,15 @@ def _corners(counts: Value, dim: int, min_rows: int) -> tuple[Value, Value]:
     """One-hot: the last level that has enough rows, and the one before it.
 
     They go by the margins, so that every table of a column hides the same levels of it.
+    If no level has enough, both are all the levels. Otherwise the empty cells would be shown, and
+    twelve rows in twelve hidden cells would be one in each.
     """
     others = [each for each in range(counts.ndim - 1) if each != dim]
     is_large = logic.less(min_rows - 1, primitives.total(counts, others, keepdim=True))
     rank = multiply(is_large, add(_sums_after(is_large, dim), 1))
-    return logic.equal(rank, 1), logic.equal(rank, 2)
+    has_none = logic.less(primitives.total(is_large, [dim], keepdim=True), 1)
+    first, second = (logic.as_bit(add(logic.equal(rank, each), has_none)) for each in (1, 2))
+    return first, second
 
 
 def _boxes(chosen: Value, corners: Sequence[tuple[Value, Value]]) -> Value:
