@@ -120,6 +120,7 @@ def test_version_1_keeps_its_meaning_and_sums_one_row_of_each_owner(cluster):
     [
         ({"minibatch": 0.002}, r"raise minibatch to 0\.(164|3125|2326) or more"),
         ({"minibatch": 0.002, "privacy": sy.Privacy(100)}, "raise minibatch"),
+        ({"batch_size": 10, "privacy": sy.Privacy(100)}, "lower epsilon"),
         ({"batch_size": 9}, "raise the batch size to 10"),
         ({"loss": functools.partial(nn.functional.cross_entropy, ignore_index=0)}, "ignore_index"),
         ({"loss": functools.partial(nn.functional.cross_entropy, reduction="sum")}, "reduction"),

@@ -196,7 +196,9 @@ class LocalRun:
         """What a report of a private run costs."""
         if not self.gradients:
             return None
-        return self.gradients.round_cost(self._batching(True), self._limits.rows("train"))
+        cost = self.gradients.round_cost(self._batching(True), self._limits.rows("train"))
+        self._limits.require_noise(cost)
+        return cost
 
     @functools.cached_property
     def _model_spec(self) -> ModelSpec:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushtorch.accounting import GaussianMechanism
 from hushtorch.errors import DataError, PrivacyError
 from hushtorch.federated.clients.samples import Pair
 from hushtorch.federated.remote import wire
@@ -26,6 +27,8 @@ from hushtorch.wording import counted
 
 _ROW_SELECTORS = ("ignore_index", "reduction", "reduce", "size_average")
 """Settings of torch's losses that leave rows out, or that weigh a short last batch differently."""
+_LEAST_NOISE = 0.5
+"""In clips. With much less, a row's clipped gradient stands out of a step's noise."""
 
 
 class ReportLimits:
@@ -87,6 +90,17 @@ class ReportLimits:
             raise PrivacyError(f"{limit} (`min_rows`): raise minibatch to {enough:g} or more")
         if not setup.minibatch and (setup.batch_size or least) < least:
             raise PrivacyError(f"{limit} (`min_rows`): raise the batch size to {least} or more")
+
+    def require_noise(self, cost: GaussianMechanism) -> None:
+        """DP-SGD samples rows and not groups, so with no budget only its noise hides one."""
+        is_sampled = self.min_rows > 1 and cost.sampling_rate < 1
+        if is_sampled and not self.budget and cost.noise_multiplier < _LEAST_NOISE:
+            raise PrivacyError(
+                f"{self.data.owner!r} has `min_rows` and no privacy budget for {self.data.name!r}, "
+                f"so a run that samples single rows needs a noise multiplier of {_LEAST_NOISE} or "
+                f"more, and this has {cost.noise_multiplier:.2g}: lower epsilon, or use "
+                "batch_size=None"
+            )
 
     def require_samples(self, job: wire.Job) -> None:
         """It reads the labels, so its errors are as private as a result."""
