@@ -11,16 +11,25 @@ from msgspec.structs import replace
 from parties import Parties
 
 import hushtorch as sy
+from hushtorch.deployment.hosting import HostedTensors
 from hushtorch.federated.remote import wire
 from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import PrivacyBudget
+from hushtorch.policy.lineage import DataSource, Lineage, PackedLabel, digest
 from hushtorch.policy.messages import CONSENT, ApprovalRequest
+from hushtorch.policy.provenance.record import HostedColumns
+from hushtorch.policy.store import GuardedStore
+from hushtorch.protocols import Reveal
+from hushtorch.ring.prg import KEY_SHAPE
 from hushtorch.runtime.aten.specs import Spec
 from hushtorch.runtime.aten.templates import CallTemplate, Items, Operand
+from hushtorch.runtime.coordinator.group import Group
 from hushtorch.runtime.coordinator.network import next_number
 from hushtorch.runtime.transport import messages
+from hushtorch.runtime.transport.frames import Frame
 from hushtorch.tables import analysis
 from hushtorch.tables.summary_analyses import Histogram
+from hushtorch.tensors.values import checks
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushtorch.DataWarning")
 HOLDERS, ROWS = ["first", "second"], 40
@@ -189,3 +198,90 @@ def test_each_job_has_a_generator_of_its_own(cluster):
         step = rpc.start(wire.JOB, job, ["north"])
         seeds.add(rpc.receive("north", step, wire.JobReply).tensors[0].item())
     assert len(seeds) == 2
+
+
+def shared_zeros(cluster, shape):
+    """A group of the holders, and the id and view of a share in it that is no owner's."""
+    network, roles = cluster._network, messages.Roles(tuple(HOLDERS), "dealer")
+    source = torch.zeros(shape, dtype=torch.int64).send(cluster["north"])
+    share = Group(network, roles).distribute_from(source._live_handle)
+    ref = messages.Ref(share, shape, torch.empty(shape).stride(), 0)
+    return network, roles, network.group_id(roles), ref
+
+
+def test_another_message_of_a_peer_is_not_taken_for_a_revealed_value(cluster):
+    """The dealer sends a group's key, while a holder is told that it is a revealed value."""
+    network, roles, group, ref = shared_zeros(cluster, KEY_SHAPE)
+    taken = next_number()
+    step, to = next_number(), messages.Recipient("first", ("dealer",), 0, "int64")
+    reveal = messages.RevealTo("", Reveal(), [ref], step, group, [taken], to=to)
+    network.deliver(messages.Join(step, roles), {"dealer": ()})
+    network.deliver(reveal, {"first": ()})
+    with pytest.raises(sy.HushError, match="all its holders, and no others"):
+        cluster["first"]._proxy._request(messages.Data, messages.Confirm, [taken])
+
+
+def test_an_opening_is_not_taken_for_a_groups_key(cluster, monkeypatch):
+    """The script can know an opening, and with such a key it would know a holder's masks."""
+    network, _, _, ref = shared_zeros(cluster, KEY_SHAPE)
+    x = sy.share(torch.ones(KEY_SHAPE).long(), *cluster.holders, crypto_provider=cluster.dealer)
+    deliver, groups = network.deliver, []
+
+    def with_a_join(command, recipients):
+        run = command.runs[0] if isinstance(command, messages.RunBatch) else command
+        if not (isinstance(run, messages.Run) and run.primitive.needs_dealer):
+            deliver(command, recipients)
+        elif not groups:
+            groups.append(run.step)
+            deliver(run, {each: recipients[each] for each in ("first", "dealer")})
+            deliver(messages.Join(run.step, messages.Roles(("second", "north"), "first")), second)
+
+    second = {"second": ()}
+    monkeypatch.setattr(network, "deliver", with_a_join)
+    with checks.proven():
+        _square = x * x
+    network.send_queued()
+    unknown, step = replace(ref, id=next_number()), next_number()
+    deliver(messages.Run("", Reveal(), [unknown], step, groups[0], []), second)
+    with pytest.raises(sy.WorkerError, match="'first' sent something that the protocol does not"):
+        network.transport.answer("second", step)
+
+
+def test_the_script_cannot_give_its_own_values_an_owners_label(cluster):
+    network, roles, _, ref = shared_zeros(cluster, KEY_SHAPE)
+    output, step = next_number(), next_number()
+    split = messages.Split(step, messages.COORDINATOR, 0, ref.shape, roles, output)
+    label = PackedLabel(Lineage.of(DataSource("north", "asked"), None), b"")
+    network.deliver(split, {"first": ()})
+    network.transport.send_reply("first", step, (digest(split), [label]))
+    network.transport.send("first", Frame(messages.Data(step), [torch.zeros(KEY_SHAPE).long()]))
+    with pytest.raises(sy.HushError, match="only a worker can say whose"):
+        cluster["first"]._proxy._request(messages.Data, messages.Confirm, [output])
+
+
+def test_a_holder_takes_no_share_under_another_command_than_its_owners(cluster):
+    network, roles, _, _ = shared_zeros(cluster, KEY_SHAPE)
+    (inputs,) = cluster["north"].search(analysis.words_tag("allowed", "train"))
+    output, step = next_number(), next_number()
+    split = messages.Split(step, "north", inputs._handle.id, tuple(inputs.shape), roles, output)
+    network.deliver(split, {"north": ()})
+    network.deliver(replace(split, shape=(3,)), {"second": ()})
+    with pytest.raises(sy.HushError, match="not all given the same command"):
+        cluster["second"]._proxy._request(messages.Data, messages.Confirm, [output])
+
+
+def test_a_table_is_shared_from_its_file_even_if_an_op_wrote_to_it_unnoticed():
+    words, tag = torch.arange(6).view(3, 2), analysis.words_tag("rows", "train")
+    hosted = HostedTensors(DataSource("north", "rows"), [words])
+    hosted.tensors = lambda: [(words.clone(), messages.Metadata([tag], None))]
+    hosted.columns_of = lambda metadata: HostedColumns("train", "table", ("a", "b"))
+    store = GuardedStore("north", [hosted])
+    store.search([tag])
+    (place,) = store.tensors
+    changed = store.tensors[place].zero_()
+    with store.as_hosted(place):
+        assert torch.equal(store.tensors[place], words)
+    assert store.tensors[place] is changed
+    store.tensors[place] = part = changed[:2]
+    with store.as_hosted(place):
+        assert store.tensors[place] is part

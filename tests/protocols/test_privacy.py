@@ -25,7 +25,7 @@ from hushtorch.runtime.coordinator.network import next_number
 from hushtorch.runtime.op import Op
 from hushtorch.runtime.party.node import Node
 from hushtorch.runtime.party.runner import Runner
-from hushtorch.runtime.transport.messages import Data, Run, RunBatch
+from hushtorch.runtime.transport.messages import RpcReply, Run, RunBatch
 from hushtorch.runtime.virtual import MemoryTransport, virtual_network
 from hushtorch.tensors.functions import noise
 
@@ -385,7 +385,7 @@ def test_pairwise_keys_go_straight_from_holder_to_holder(monkeypatch):
     routes, send = [], MemoryTransport.send
 
     def tapped_send(transport, peer, frame):
-        assert isinstance(frame.message, Data)
+        assert isinstance(frame.message, RpcReply) and len(frame.tensors) == 1
         routes.append((transport.owner, peer, tuple(frame.tensors[0].tolist())))
         return send(transport, peer, frame)
 

@@ -2,27 +2,53 @@
 
 import itertools
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from hushtorch.errors import HushError, WorkerError
+from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.policy import plain_provenance, taint
 from hushtorch.policy.approval_queue import ApprovalQueue
 from hushtorch.policy.enforcement import require_roles
-from hushtorch.policy.lineage import Lineage, PackedLabel
+from hushtorch.policy.lineage import Lineage, PackedLabel, digest
 from hushtorch.policy.release import DataIssue, Release
 from hushtorch.policy.store import GuardedStore
 from hushtorch.ring import encoding
 from hushtorch.runtime.transport.base import Transport
 from hushtorch.runtime.transport.frames import failure_of
-from hushtorch.runtime.transport.messages import COORDINATOR, Roles, Split, Transfer
+from hushtorch.runtime.transport.messages import COORDINATOR, Roles, Run, Split, Transfer, WorkerId
 
 _NEAR_THE_LIMIT = (
     "some of the values that were shared are within 1% of the most that fixed point holds, so "
     "adding to them could overflow unnoticed."
 )
+_OTHER_COMMAND = "the workers were not all given the same command, so none takes the value"
+
+
+def send_labels(
+    transport: Transport,
+    peer: WorkerId,
+    command: Split | Transfer | Run,
+    labels: Sequence[PackedLabel],
+) -> None:
+    """They name their command, as a coordinator can give each worker another for one step."""
+    transport.send_reply(peer, command.step, (digest(command), labels))
+
+
+def receive_labels(
+    transport: Transport,
+    peer: WorkerId,
+    command: Split | Transfer | Run,
+    refusal: str = _OTHER_COMMAND,
+) -> list[PackedLabel]:
+    """Raises PrivacyError unless they are from a worker that was given the same command."""
+    if peer == COORDINATOR:
+        raise PrivacyError("only a worker can say whose data a value is")
+    sent_for, labels = transport.reply(peer, command.step, tuple[bytes, list[PackedLabel]])
+    if sent_for != digest(command):
+        raise PrivacyError(refusal)
+    return labels
 
 
 class LabelTransfer:
@@ -36,20 +62,20 @@ class LabelTransfer:
         """The label of the new shares. Raises, on every party, if the owner does not allow them."""
         packed = self._check_and_announce(command) if self._id == command.owner else None
         yield
-        return packed or self._transport.reply(command.owner, command.step, PackedLabel)
+        return packed or receive_labels(self._transport, command.owner, command)[0]
 
     def transfer(self, command: Transfer, moving: Iterator[None]) -> Iterator[None]:
         """Runs `moving`, and labels the tensors that arrive. The store checks their grants."""
         tensors, name = self._store.tensors, str(self._id)
         if self._id == command.source:
             sent = [self._to_move(tensors.get(each)) for each in command.ids]
-            self._transport.send_reply(command.destination, command.step, sent)
+            send_labels(self._transport, command.destination, command, sent)
         yield
         labels: list[PackedLabel] = []
         if self._id == command.destination:
             self._store.free(command.new_ids)
             try:
-                labels = self._transport.reply(command.source, command.step, list[PackedLabel])
+                labels = receive_labels(self._transport, command.source, command)
                 if not len(labels) == len(command.new_ids) == len({*command.new_ids}):
                     raise WorkerError("the tensors and their ids differ in number")
             except HushError as error:
@@ -87,7 +113,7 @@ class LabelTransfer:
             raise
         packed = PackedLabel(lineage, os.urandom(16), self._store.provenance_to_send(encoded))
         for peer in others:
-            self._transport.send_reply(peer, command.step, packed)
+            send_labels(self._transport, peer, command, [packed])
         self._transport.send_reply(COORDINATOR, command.step, None)
         return packed
 

@@ -12,7 +12,7 @@ from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.policy import plain_provenance, share_lineage, taint
 from hushtorch.policy.approval_queue import ApprovalQueue
 from hushtorch.policy.enforcement import OutgoingValue, require_grants, require_roles
-from hushtorch.policy.label_transfer import LabelTransfer
+from hushtorch.policy.label_transfer import LabelTransfer, receive_labels, send_labels
 from hushtorch.policy.lineage import (
     RECEIVED,
     DataSource,
@@ -229,7 +229,8 @@ class GuardedNode(Node):
             program = self.programs.of_split(command, packed.lineage)
             packed = packed._replace(fingerprint=fingerprint)
             self._set_label(command.output, packed, command.shape).program = program
-        yield from super().execute(command, ())
+        with self.store.as_hosted(command.source if self.id == command.owner else None):
+            yield from super().execute(command, ())
 
     def _reveal(self, command: Run) -> Iterator[None]:
         """The holders first exchange labels. `admit` then compares them, and checks the grants."""
@@ -238,13 +239,15 @@ class GuardedNode(Node):
         if self.id in holders:
             packed = self._label_for_reveal(command)
             for peer in {*holders, recipient} - {self.id, COORDINATOR}:
-                self.transport.send_reply(peer, command.step, packed)
+                send_labels(self.transport, peer, command, [packed])
             self.transport.flush()
         yield
         is_mine = isinstance(command, messages.RevealTo) and recipient == self.id
         try:
             if is_mine and self.id not in holders:
-                packed = self._receive_labels(command.step, command.to.holders)  # type: ignore[attr-defined]
+                packed = self._receive_labels(command, command.to.holders)  # type: ignore[attr-defined]
+            elif is_mine:
+                _require_from_group(command, holders)
         except HushError as error:
             self.store.failures.update(dict.fromkeys(command.outputs, str(error)))
             return
@@ -290,17 +293,25 @@ class GuardedNode(Node):
     def _require_may_reveal(self, command: Run, holders: Sequence[WorkerId]) -> None:
         """Refuses unless all the holders made it by the same commands, and its owners consented."""
         # With different commands, each holder could take for public what another knows is not.
-        theirs = self._receive_labels(command.step, [each for each in holders if each != self.id])
+        _require_from_group(command, holders)
+        theirs = self._receive_labels(command, [each for each in holders if each != self.id])
         if theirs.fingerprint != self._label_for_reveal(command).fingerprint:
             raise PrivacyError(_DIVERGED)
         recipient = messages.recipient_of(command)
         require_grants(self.outgoing(ReleaseSpec(recipient, command.inputs)), recipient)
 
-    def _receive_labels(self, step: int, holders: Sequence[WorkerId]) -> PackedLabel:
-        labels = [self.transport.reply(holder, step, PackedLabel) for holder in holders]
+    def _receive_labels(self, command: Run, holders: Sequence[WorkerId]) -> PackedLabel:
+        labels = [receive_labels(self.transport, each, command, _DIVERGED)[0] for each in holders]
         if len({label.fingerprint for label in labels}) != 1:
             raise PrivacyError(_DIVERGED)
         return labels[0]
+
+
+def _require_from_group(command: Run, holders: Sequence[WorkerId]) -> None:
+    """Or the recipient would add up whatever other workers sent in this step, under this label."""
+    to = command.to if isinstance(command, messages.RevealTo) else None
+    if to and to.holders != (*holders,):
+        raise PrivacyError("a value is revealed from the shares of all its holders, and no others")
 
 
 def _secret_input(shape: Shape) -> Provenance:

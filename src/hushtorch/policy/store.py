@@ -6,11 +6,12 @@ private data gives zeros, as if it had worked, and only the owner hears why. The
 labels of all that is computed from it, and an approved release of any of that is an error.
 """
 
+import contextlib
 import functools
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -66,6 +67,8 @@ class GuardedStore(TensorStore):
             each.name: each for each in self._unread if isinstance(each, GuardedDataset)
         }
         self._hosted, self._versions = [*self._unread], dict[str, bytes]()
+        self._tables: list[tuple[dict[str, bytes], object, SearchableData]] = []
+        """The plan digests and position of each table's words that a search has read."""
 
     def version_of(self, data: str) -> bytes:
         """A digest of this owner's samples. It depends on their values, so it never leaves."""
@@ -80,16 +83,32 @@ class GuardedStore(TensorStore):
             for read, metadata in hosted.tensors():
                 tensor = read.to(self.device)  # This comes first, as a copy has no label.
                 lineage = Lineage.of(hosted.source, metadata.tags, _name_of(read, metadata))
-                taint.set_label(
-                    tensor,
-                    lineage,
-                    plain_provenance.of_hosted(
-                        hosted.source, hosted.columns_of(metadata), tensor, metadata
-                    ),
-                )
+                columns = hosted.columns_of(metadata)
+                provenance = plain_provenance.of_hosted(hosted.source, columns, tensor, metadata)
+                taint.set_label(tensor, lineage, provenance)
+                if columns and columns.part == "table":
+                    self._tables.append((lineage.plan_digests, taint.position_of(tensor), hosted))
                 self._host_one(tensor, metadata)
             self._unread.remove(hosted)
         return super().search(tags)
+
+    @contextlib.contextmanager
+    def as_hosted(self, tensor_id: int | None) -> Iterator[None]:
+        """Inside the block, a tensor that passes for a whole table is a fresh copy of that table.
+
+        A verified analysis trusts such a lineage, so no op that writes unnoticed may reach it.
+        """
+        tensor = None if tensor_id is None else self.tensors.get(tensor_id)
+        if tensor_id is None or tensor is None or not (lineage := taint.lineage_of(tensor)):
+            yield
+            return
+        for plan_digests, position, hosted in self._tables:
+            if (plan_digests, position) == (lineage.plan_digests, taint.position_in_plan(tensor)):
+                ((self.tensors[tensor_id], _),) = hosted.tensors()
+        try:
+            yield
+        finally:
+            self.tensors[tensor_id] = tensor
 
     def outgoing(self, spec: ReleaseSpec) -> list[OutgoingValue]:
         """The labelled values among what would leave."""

@@ -6,6 +6,7 @@ about to receive, which is all that lockstep in one thread needs.
 
 from collections.abc import Iterator, Sequence
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -20,12 +21,18 @@ from hushtorch.runtime.party.runner import Membership, Pausing, Runner
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.party.store import TensorStore
 from hushtorch.runtime.transport import messages
-from hushtorch.runtime.transport.base import Transport
+from hushtorch.runtime.transport.base import Transport, decode_reply, unexpected
 from hushtorch.runtime.transport.frames import Frame, failure_of
 from hushtorch.runtime.transport.messages import COORDINATOR, Ref, Roles, RpcRequest, Run, Traffic
 
 NO_OWNER = b"-"
 """Starts the saved label of a share that holds no owner's data."""
+
+
+class _GroupKey(msgspec.Struct, frozen=True, tag=True):
+    """Comes with a key. Bare data could be another command's opening, which a coordinator knows."""
+
+    roles: Roles
 
 
 class Node:
@@ -156,11 +163,15 @@ class Node:
         place = parties.index(self.id)
         keys = {peer: new_key() for peer in parties[place + 1 :]}
         for peer, key in keys.items():
-            self.transport.send(peer, Frame(messages.Data(command.step), [key]))
+            self.transport.send_reply(peer, command.step, _GroupKey(command.roles), [key])
         yield
         try:
             for peer in parties[:place]:
-                (keys[peer],) = self.transport.tensors(peer, command.step, [KEY_SHAPE])
+                frame = self.transport.answer(peer, command.step)
+                sent, tensors = decode_reply(peer, frame, _GroupKey)
+                if sent.roles != command.roles or [each.shape for each in tensors] != [KEY_SHAPE]:
+                    raise unexpected(peer)
+                (keys[peer],) = tensors
         except WorkerError as error:
             self.groups[command.step] = Membership(command.roles, {}, failure=str(error))
         else:
