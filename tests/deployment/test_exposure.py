@@ -28,7 +28,7 @@ from hushtorch.zoo import save_weights
 ROLES = {"holders": ["north", "south"], "dealer": "dealer"}
 PATIENTS = {"path": "rows.csv", "label": "y", "classes": ["ill", "well"], **ROLES}
 SUMS = {"policy": "aggregate", "owners": ["north", "south"], "at_least": 2}
-BUDGET = {"privacy": {"epsilon": 3.0}}
+BUDGET = {"privacy": {"epsilon": 3.0}, "pointers": False}
 WEIGHTS = {"path": "model.pt", "kind": "weights", **ROLES}
 PEERS = {"south": {}, "dealer": {}, "east": {}}
 
@@ -103,14 +103,24 @@ def test_a_sound_config_has_no_warning(check, changes):
         ({"patients": {"owners": ["north", "east"]}, **also("east")}, "owners", "subtract"),
         ({"patients": {"policy": "open", "allow": ["glm"]}}, "allow", "protects nothing"),
         ({"patients": {"policy": "open", "min_rows": 20}}, "min_rows", "protects nothing"),
-        ({"patients": {"policy": "open", **BUDGET}}, "privacy", "protects nothing"),
+        (
+            {"patients": {"policy": "open", "privacy": {"epsilon": 3}}},
+            "privacy",
+            "protects nothing",
+        ),
+        ({"patients": {"policy": "open", "pointers": False}}, "pointers", "protects nothing"),
+        ({"patients": BUDGET | {"pointers": True}}, "pointers", "from the time"),
         ({"patients": {"allow": ["crosstab"]}}, "allow", "difference of two answers"),
         ({"patients": {"allow": ["fit"]}}, "allow", "trained without noise"),
         ({"patients": BUDGET | {"allow": ["glm"]}}, "allow", "still waits for you"),
         ({"patients": BUDGET | {"key": "id", "join_with": ["south"]}}, "key", "has no noise"),
         ({"patients": {"key": "id"}}, "key", "any other owner may join"),
-        ({"patients": {"privacy": {"epsilon": 20}}}, "privacy.epsilon", "almost nothing"),
-        ({"patients": {"privacy": {"epsilon": 1, "delta": 0.025}}}, "privacy.delta", "= 1e-3"),
+        ({"patients": BUDGET | {"privacy": {"epsilon": 20}}}, "privacy.epsilon", "almost nothing"),
+        (
+            {"patients": BUDGET | {"privacy": {"epsilon": 1, "delta": 0.025}}},
+            "privacy.delta",
+            "= 1e-3",
+        ),
         ({"patients": BUDGET | {"allow": ["corr"]}}, "privacy", "no `schema`"),
         ({"patients": BUDGET | {"allow": ["corr"], "schema": "open.json"}}, "privacy", "to 'a'."),
     ],

@@ -4,10 +4,12 @@ import json
 
 import pandas as pd
 import pytest
+import torch
 from frames import assert_same, people
 from parties import Parties
 
 import hushtorch as sy
+from hushtorch.tables.analysis import words_tag
 
 FRAME = people(50)[["age", "income", "job", "ill"]].assign(id=range(1000, 1050))
 FIELDS = [
@@ -18,6 +20,7 @@ FIELDS = [
     {"name": "id", "type": "integer"},
 ]
 OWNERS = ["north", "south"]
+WORDS = words_tag("closed", "train")
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +32,8 @@ def parties(tmp_path_factory):
         "open": typed | {"policy": "open"},
         "unlike": typed | {"schema": "own.json"},
         "plain": roles | {"path": "plain.csv", "policy": "open"},
+        "closed": typed | {"key": "id", "pointers": False},
+        "numbers": roles | {"path": "plain.csv", "classes": [0, 1], "pointers": False},
         "unshared": {"path": "plain.csv", "labelled": False},
     }
     parties = Parties(
@@ -100,3 +105,31 @@ def test_other_searches_find_what_they_did(cluster):
 def test_a_table_that_cannot_be_pooled_is_refused(cluster, arguments, error, message):
     with pytest.raises(error, match=message):
         cluster.table(*arguments)
+
+
+def test_a_table_with_no_pointers_is_pooled_and_trained_on(parties, cluster):
+    with parties.answering():
+        assert_same(cluster.table("closed").describe(), FRAME.drop(columns="id").describe())
+        model = torch.nn.Linear(1, 2)
+        rows = sy.HostedDataset(cluster, "numbers")
+        result = sy.fit(model, rows, batch_size=None, lr=1e-3, standardise=False)
+        (trained,) = result.reveal(result.model)
+    ages, ill = (torch.tensor(FRAME[name].to_numpy()) for name in ("age", "ill"))
+    torch.nn.functional.cross_entropy(model(ages[:, None].float()), ill.long()).backward()
+    expected = model.weight - 1e-3 * model.weight.grad
+    torch.testing.assert_close(trained.model.weight, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("op", [torch.sum, torch.nonzero, lambda x: x[0], lambda x: x.add_(1)])
+@pytest.mark.parametrize("path", ["inputs", "words", "revealed to its owner"])
+def test_with_no_pointers_no_op_runs_on_plain_values(parties, op, path):
+    """Their time could tell the values, and no person would be asked."""
+    with sy.connect(parties.cluster_file()) as cluster:
+        north = cluster["north"]
+        if path == "revealed to its owner":
+            x = cluster.table("closed", owners=["north"])["age"].reveal_to(north)
+        else:
+            (x,) = north.search(*["closed", "#inputs"] if path == "inputs" else [WORDS])
+        with parties.answering() as asked, pytest.raises(sy.HushError, match="pointers = false"):
+            op(x).get()
+        assert not asked

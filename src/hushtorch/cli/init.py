@@ -13,6 +13,7 @@ import msgspec
 from hushtorch.accounting import LEAST_DELTA, MOST_EPSILON
 from hushtorch.cli import init_texts
 from hushtorch.data.schema import Schema
+from hushtorch.data.table_files import table_suffix
 from hushtorch.deployment import exposure, keys
 from hushtorch.deployment.config import DataConfig
 from hushtorch.deployment.config_files import Address
@@ -133,6 +134,7 @@ def _data(options: argparse.Namespace) -> DataConfig:
         allow=options.allow,
         privacy=_budget(options),
     )
+    data.pointers = table_suffix(data.path) is None
     if options.federated:
         if len(options.owners) < 2 or not options.label:
             raise UsageError("--federated needs two or more --owners, and a --label")

@@ -102,6 +102,7 @@ def _terms(data: DataConfig) -> list[str]:
         _line("holders", data.holders, "Only these get shares of the data."),
         _line("dealer", data.dealer),
         _line("min_rows", data.min_rows, "Nothing leaves unasked that rests on fewer rows."),
+        _line("pointers", data.pointers, "Whether a coordinator may run ops on the plain rows."),
     ]
     if data.policy == "aggregate":
         lines.append(_line("owners", data.owners))

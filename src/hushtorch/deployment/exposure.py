@@ -60,7 +60,7 @@ def of_rows(name: str, data: DataConfig, rows: int) -> Gaps:
 
 def _open(config: WorkerConfig, data: DataConfig) -> Gaps:
     is_default = config.version > 1 and data.min_rows == DEFAULT_MIN_ROWS
-    limits = {"allow": data.allow, "privacy": data.privacy}
+    limits = {"allow": data.allow, "privacy": data.privacy, "pointers": not data.pointers}
     for key, value in (limits | {"min_rows": data.min_rows and not is_default}).items():
         if value and data.kind == "samples":
             yield (
@@ -170,6 +170,12 @@ def _analyses(data: DataConfig) -> Gaps:
 def _budget(data: DataConfig) -> Gaps:
     if not data.privacy:
         return
+    if data.pointers:
+        yield (
+            "pointers",
+            "a coordinator may run ops on the plain rows, and can read them from the time that "
+            "those take, whatever the budget. For a table, write pointers = false.",
+        )
     if data.privacy.epsilon > _LARGE_EPSILON:
         yield (
             "privacy.epsilon",

@@ -111,6 +111,7 @@ class HostedData(GuardedDataset):
         bare = Listing(*terms, None, None, None, tuple(config.holders), config.dealer)
         bare = replace(bare, has_test=bool(config.test), allow=tuple(config.allow))
         bare = replace(bare, min_rows=config.min_rows, privacy=config.privacy)
+        bare = replace(bare, pointers=config.pointers)
         if config.kind == "weights":
             return replace(bare, classes=self._content.classes, columns=self._content.columns)
         if not config.is_typed:

@@ -12,7 +12,7 @@ from hushtorch.wording import counted
 _WIDTH, _MARGIN = 100, 20
 _TIMING = (
     "a coordinator that times ops of its own making can read the values, and the release log "
-    "does not show it. Name only coordinators that you trust not to."
+    "does not show it. For a table, pointers = false stops that."
 )
 
 
@@ -42,7 +42,7 @@ def of_data(
         rows += [("Refused", each) for each in _refused(data)]
         rows.append(("Waits for you", _asked(data)))
         rows += [("Privacy budget", each) for each in _budget(data, spent)]
-        rows.append(("Not stopped", _TIMING))
+        rows += [("Not stopped", _TIMING)] * data.pointers
     if code := [*data.models.values(), *data.algorithms.values(), *data.plans.values()]:
         rows.append(("Code that it runs", _and([*dict.fromkeys(code)])))
     return [line for title, text in rows for line in _row(title, text)]
@@ -135,6 +135,8 @@ def _asked(data: DataConfig) -> str:
 
 
 def _refused(data: DataConfig) -> Iterator[str]:
+    if not data.pointers:
+        yield "any op of a coordinator's on the plain values."
     if not (data.min_rows and data.kind == "samples"):
         return
     texts = [f"is seen to rest on fewer than {data.min_rows:,} of your rows"] * (data.min_rows > 1)

@@ -8,6 +8,7 @@ What an owner can set
 Pointers and shares
     lineage         A taint label beside each value says whose data is in it, and by which ops.
     store, taint    Labels on plain tensors. An op that fails on private data seems to succeed.
+    aliasing        Which labels an op's results share, whether or not it fails.
     node            Labels on shares. The holders must agree on a value before they reveal it.
     label_transfer  A label follows its tensor when that is shared or moved.
     join            `JoinService._allowed` says whether a table may be joined with another's.

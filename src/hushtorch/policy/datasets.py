@@ -59,6 +59,8 @@ class DataPolicy(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     allow: list[AnalysisName] = []
     """The built-in analyses that leave unasked."""
     privacy: PrivacyBudget | None = None
+    pointers: bool = True
+    """False refuses every op on its plain values, as an op's time can tell them."""
 
     @property
     def is_strict(self) -> bool:
@@ -92,6 +94,7 @@ class Listing(msgspec.Struct, frozen=True):
     allow: tuple[str, ...] = ()
     min_rows: int | None = None
     privacy: PrivacyBudget | None = None
+    pointers: bool = True
 
     @property
     def names(self) -> Names:

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from hushtorch.errors import WorkerError
+from hushtorch.errors import PrivacyError, WorkerError
 from hushtorch.policy import aliasing, plain_provenance, taint
 from hushtorch.policy.datasets import GuardedDataset
 from hushtorch.policy.enforcement import OutgoingValue, require_grants
@@ -162,6 +162,7 @@ class GuardedStore(TensorStore):
         """Raises the error of an op that fails whatever the values, so that no owner is asked."""
         assert spec.template is not None
         operands, errors = self.look_up(spec.tensors), []
+        self._require_pointers(operands)
         if any(each.is_sparse for each in operands):
             return
         for filling in (0, 1):
@@ -177,6 +178,7 @@ class GuardedStore(TensorStore):
     def _run(self, call: Call, operands: list[Tensor], destination: dict[int, Tensor]) -> None:
         if not any(map(taint.label_of, operands)):
             return super()._run(call, operands, destination)
+        self._require_pointers(operands)
         prepared = execution.prepare(call.template, self.device)
         expected = _checked_results(prepared, call)
         seed = _own_seed(prepared, call.seed)
@@ -226,6 +228,7 @@ class GuardedStore(TensorStore):
     def _run_sync(self, call: SyncCall, operands: list[Tensor]) -> list[Any]:
         if not any(map(taint.label_of, operands)):
             return super()._run_sync(call, operands)
+        self._require_pointers(operands)
         prepared = execution.prepare(call.template, self.device)
         seed = _own_seed(prepared, call.seed)
         lineage = _derive(prepared, call.template, operands, call.numbers, seed)
@@ -244,6 +247,17 @@ class GuardedStore(TensorStore):
             provenances = [*[result.anywhere] * len(written), *plain_provenance.new(result, new)]
             _label_all([*written, *new], lineage, provenances, faults)
         return made
+
+    def _require_pointers(self, operands: Sequence[Tensor]) -> None:
+        """It also holds for what was revealed to this worker, which needed no approval."""
+        for lineage in filter(None, map(taint.lineage_of, operands)):
+            for source in lineage.sources:
+                dataset = self.datasets.get(source.data) if source.owner == self.worker_id else None
+                if dataset and not dataset.rules.pointers:
+                    raise PrivacyError(
+                        f"the config of {source} has pointers = false, so no op runs on its plain "
+                        f"values. Use cluster.table({source.data!r}), a join or a federated run."
+                    )
 
     def _at_offset_zero(self, tensor: Tensor) -> Tensor:
         alias = super()._at_offset_zero(tensor)

@@ -122,7 +122,7 @@ class Cells:
         return other
 
     def _constants(self, values: Sequence[object]) -> "Cells":
-        """They are shared too, so the holders learn no threshold."""
+        """They are shared too, so the holders learn no threshold unless owners must verify it."""
         words = torch.tensor([*map(self.words_of, values)])
         whole, fraction = (primitives.store(self.whole.backend, w, EXACT) for w in words.T.clone())
         if max(abs(self.number_of(each)) for each in values) <= (largest := _largest(self.field)):

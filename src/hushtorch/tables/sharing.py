@@ -12,11 +12,15 @@ from hushtorch.data.table import read_table
 from hushtorch.errors import DataError, UsageError
 from hushtorch.extras import require_extra
 from hushtorch.runtime.coordinator.directory import Party
+from hushtorch.runtime.coordinator.group import Group
 from hushtorch.tables.analysis import Origin, TablePart, words_tag
 from hushtorch.tables.layout import word_names, words_of
+from hushtorch.tables.rows import as_tensor
 from hushtorch.tables.table import SharedTable
 from hushtorch.tensors.conversions import share
 from hushtorch.tensors.remote.movement import get
+from hushtorch.tensors.values.backends import SharedBackend
+from hushtorch.tensors.values.value import EXACT, Value
 from hushtorch.wording import listed
 
 
@@ -95,7 +99,12 @@ def pooled_table(cluster: Any, tag: str, owners: Sequence[str] | None, split: st
     parts, order = [], word_names(schema.fields)
     for name in names:
         (pointer,) = cluster[name].search(words_tag(listings[name].name, split))
-        words = get(share(pointer, *holders, crypto_provider=dealer))
+        if listings[name].pointers:  # Approved plans have the ops that encode it.
+            words = get(share(pointer, *holders, crypto_provider=dealer))
+        else:
+            backend = SharedBackend(Group.of(holders, dealer))
+            shares = backend.distribute_from(pointer._live_handle)
+            words = as_tensor(Value.stored(backend, shares, pointer.shape, EXACT), torch.int64)
         own = word_names(schemas[name].fields)
         parts.append(words if own == order else words[:, [*map(own.index, order)]])
     table = SharedTable(schema, torch.cat(parts))

@@ -194,8 +194,9 @@ class HostedDataset:
 
 
 def is_typed(listing: Any) -> bool:
-    """Whether it is a table with more than numbers and a column of classes."""
-    return bool(listing.has_own_schema or listing.key or (listing.label and not listing.classes))
+    """Whether it is to be shared as a table: it has more than numbers and classes, or must be."""
+    has_more = listing.has_own_schema or listing.key or (listing.label and not listing.classes)
+    return bool(has_more or not listing.pointers)
 
 
 def is_for_analysis(listings: Iterable[Any], has_noise: bool) -> bool:
