@@ -299,3 +299,11 @@ def test_bad_input():
     with pytest.raises(sy.UsageError, match="past the limit"):
         sy.preprocess(x.relu, times=10**9)
     assert dealt_during(x.relu) > 0
+
+
+def test_a_step_may_refer_to_a_lazy_layer_that_has_no_values_yet(share):
+    x, unused = share(torch.ones(3)), nn.LazyLinear(2)
+    sy.preprocess(lambda: (x.relu(), unused))
+    with sy.traffic() as sent:
+        x.relu()
+    assert sent.dealer_bytes == 0 and unused.has_uninitialized_params()

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -81,7 +82,8 @@ class UndoLog:
 
     def _save_all(self, root: object) -> None:
         for item in reachable_from(root):
-            if issubclass(type(item), _STATEFUL):  # `isinstance` could run a proxy's own code.
+            kind = type(item)  # `isinstance` could run a proxy's own code.
+            if issubclass(kind, _STATEFUL) and not issubclass(kind, UninitializedTensorMixin):
                 self._save(item)
 
     def _save_optimizer(self, optimizer: Optimizer, *ignored: object) -> None:
