@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -29,6 +29,7 @@ from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.torch_internals import BUFFERS, set_versions, version_of, view_base
 
 _PLAIN = (Tensor, nn.Parameter)
+_LAZY = UninitializedParameter, UninitializedBuffer
 _STATEFUL = (WrapperTensor, nn.Parameter, nn.Module, Optimizer, LRScheduler)
 
 
@@ -83,7 +84,7 @@ class UndoLog:
     def _save_all(self, root: object) -> None:
         for item in reachable_from(root):
             kind = type(item)  # `isinstance` could run a proxy's own code.
-            if issubclass(kind, _STATEFUL) and not issubclass(kind, UninitializedTensorMixin):
+            if issubclass(kind, _STATEFUL) and not issubclass(kind, _LAZY):
                 self._save(item)
 
     def _save_optimizer(self, optimizer: Optimizer, *ignored: object) -> None:
