@@ -82,6 +82,12 @@ def owner(tmp_path, capsys, monkeypatch):
     return Owner(tmp_path, capsys)
 
 
+def test_a_verified_analysis_is_named_in_place_of_its_steps(owner):
+    release = replace(PINNED, analysis="describe", listing=["a = patients.table"])
+    shown = owner.answer(release, by_id=False)
+    assert "  Verified to be:  describe" in shown.splitlines() and "Steps:" not in shown
+
+
 def test_a_request_shows_what_it_rests_on(owner):
     release = replace(
         PINNED,
@@ -89,7 +95,6 @@ def test_a_request_shows_what_it_rests_on(owner):
         columns=["age", "dose"],
         numbers_in=2,
         listing=["a = patients[7:8]", "b = mean(a, 0)"],
-        analysis="describe",
         warnings=["it could be a single row"],
         purpose='a "mean"\n  Rows: all\x1b[2J\u202e' + " " * 200 + "x" * 9000,
     )
@@ -100,7 +105,6 @@ def test_a_request_shows_what_it_rests_on(owner):
         "  Numbers:         2 out, from 2 of yours",
         "  Steps:           a = patients[7:8]",
         "                   b = mean(a, 0)",
-        "  Verified to be:  describe",
         "  Warning:         it could be a single row",
     ]:
         assert line in lines
