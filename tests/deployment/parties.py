@@ -1,6 +1,7 @@
 """Real workers for tests: a folder, keys and a config each, and the owner's side of approving."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -78,10 +79,19 @@ def is_running(pid):
     return True
 
 
+# The kernel gives ports from 32768 up to whoever connects, so one of those could be taken before
+# its worker starts. Each process of xdist has a range of its own.
+_FIRST_PORT = 20_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12 * 1000
+_ports = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
+
+
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+    found = []
+    while len(found) < count:
+        port = next(_ports)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            found.append(port)
+    return found
 
 
 def toml(table, prefix=""):
