@@ -17,9 +17,12 @@ def listed(names: Sequence[str]) -> str:
     return some_of([*map(repr, names)], most=12)
 
 
+def in_series(names: Sequence[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
 def all_of(names: Sequence[object]) -> str:
-    quoted = [*map(repr, names)]
-    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
+    return in_series([*map(repr, names)])
 
 
 def difference(one: str, ones: Sequence[str], other: str, others: Sequence[str]) -> str:

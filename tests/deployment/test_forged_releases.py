@@ -15,7 +15,8 @@ from hushtorch.deployment.hosting import HostedTensors
 from hushtorch.federated.remote import wire
 from hushtorch.policy.budget import BudgetLedger
 from hushtorch.policy.datasets import PrivacyBudget
-from hushtorch.policy.lineage import DataSource, Lineage, PackedLabel, digest
+from hushtorch.policy.digests import digest
+from hushtorch.policy.lineage import DataSource, Lineage, PackedLabel
 from hushtorch.policy.messages import CONSENT, ApprovalRequest
 from hushtorch.policy.provenance.record import HostedColumns
 from hushtorch.policy.store import GuardedStore

@@ -17,7 +17,7 @@ from importlib.metadata import version
 import msgspec
 
 from hushtorch.errors import WorkerError
-from hushtorch.policy.lineage import digest
+from hushtorch.policy.digests import digest
 
 PROTOCOL = 7
 """The version of the messages between parties. Raise it after any change to one."""

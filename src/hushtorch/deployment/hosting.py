@@ -109,9 +109,14 @@ class HostedData(GuardedDataset):
         config = self.config
         terms = self.name, config.policy, config.description
         bare = Listing(*terms, None, None, None, tuple(config.holders), config.dealer)
-        bare = replace(bare, has_test=bool(config.test), allow=tuple(config.allow))
-        bare = replace(bare, min_rows=config.min_rows, privacy=config.privacy)
-        bare = replace(bare, pointers=config.pointers)
+        bare = replace(
+            bare,
+            has_test=bool(config.test),
+            allow=tuple(config.allow),
+            min_rows=config.min_rows,
+            privacy=config.privacy,
+            pointers=config.pointers,
+        )
         if config.kind == "weights":
             return replace(bare, classes=self._content.classes, columns=self._content.columns)
         if not config.is_typed:

@@ -5,9 +5,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from hushtorch.deployment.config import DataConfig, WorkerConfig
-from hushtorch.policy.datasets import DEFAULT_MIN_ROWS
 from hushtorch.policy.log_entry import LogEntry, local_time
-from hushtorch.wording import counted
+from hushtorch.wording import counted, in_series
 
 _WIDTH, _MARGIN = 100, 20
 _TIMING = (
@@ -32,7 +31,7 @@ def of_data(
     """`spent` is the epsilon so far, and `plans` are the approved ones that are in force."""
     if not (users := config.coordinators_of(data)):
         return _row("Who may use it", "nobody, as `coordinators` names none of this worker's")
-    rows = [("Who may use it", _and(users))]
+    rows = [("Who may use it", in_series(users))]
     if data.policy == "open":
         rows.append(("Leaves unasked", "everything, in the clear, to them or to any peer"))
     else:
@@ -44,7 +43,7 @@ def of_data(
         rows += [("Privacy budget", each) for each in _budget(data, spent)]
         rows += [("Not stopped", _TIMING)] * data.pointers
     if code := [*data.models.values(), *data.algorithms.values(), *data.plans.values()]:
-        rows.append(("Code that it runs", _and([*dict.fromkeys(code)])))
+        rows.append(("Code that it runs", in_series([*dict.fromkeys(code)])))
     return [line for title, text in rows for line in _row(title, text)]
 
 
@@ -53,10 +52,6 @@ def _row(title: str, text: str) -> list[str]:
     return textwrap.wrap(
         text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
-
-
-def _and(names: Sequence[str], word: str = "and") -> str:
-    return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _public(data: DataConfig) -> str:
@@ -70,11 +65,13 @@ def _shares(own: str, data: DataConfig) -> str:
     if not data.holders:
         return "none are made, as it names no `holders`"
     others = [name for name in data.holders if name != own]
-    text = f"{_and(data.holders)} get random shares, unasked."
+    text = f"{in_series(data.holders)} get random shares, unasked."
     if own not in data.holders:
         text += " Together they could read the data."
     if data.dealer not in (None, own):
-        text += f" If {_and(others, 'or')} colludes with {data.dealer}, they can read the data."
+        text += (
+            f" If {in_series(others, 'or')} colludes with {data.dealer}, they can read the data."
+        )
     return text
 
 
@@ -83,9 +80,9 @@ def _analyses(data: DataConfig) -> Iterator[str]:
     if not (names and data.holders and data.dealer):
         return
     how = "with noise, until the budget is spent" if data.privacy else "exactly, and without limit"
-    text = f"the results of {_and(names)}, {how}."
+    text = f"the results of {in_series(names)}, {how}."
     if names != ["fit"]:
-        least = counted(data.min_rows or DEFAULT_MIN_ROWS, "row")
+        least = counted(data.least_rows, "row")
         by = ", by the noisy counts" * bool(data.privacy)
         text += f" A summary hides groups of fewer than {least} over all the owners{by}."
     yield text + " `fit` gives a trained model." * ("fit" in names)
@@ -109,12 +106,14 @@ def _sums(data: DataConfig) -> Iterator[str]:
 
 def _quorum(data: DataConfig) -> str:
     is_all = data.at_least in (None, len(data.owners))
-    return f"at least {data.at_least} of " * (not is_all) + _and(data.owners)
+    return f"at least {data.at_least} of " * (not is_all) + in_series(data.owners)
 
 
 def _joins(data: DataConfig) -> Iterator[str]:
     if data.key and data.join_with != [] and data.holders and data.dealer:
-        whom = _and(data.join_with, "or") if data.join_with else "any owner but the coordinator"
+        whom = (
+            in_series(data.join_with, "or") if data.join_with else "any owner but the coordinator"
+        )
         yield f"the exact number of its keys that are also in a table of {whom}"
 
 

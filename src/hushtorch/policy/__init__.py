@@ -15,6 +15,7 @@ Pointers and shares
     enforcement     The two refusals: no release without a grant, no sharing with other parties.
     consent         How a grant is obtained. `ConsentService._decide` says what leaves unasked.
     limits          What is refused with no person: too few rows, or too few owners.
+    digests         The one hash behind labels and plans.
     pins            The digests by which an approved plan pins its public operands.
     share_lineage   What a primitive adds to those digests.
     provenance      The rows, columns and steps behind each value. `plain_provenance` puts them on

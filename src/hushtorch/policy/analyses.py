@@ -17,9 +17,9 @@ from hushtorch.data.matching import require_same_schema
 from hushtorch.data.schema import Schema
 from hushtorch.errors import UsageError
 from hushtorch.policy.budget import BudgetLedger
-from hushtorch.policy.datasets import DEFAULT_MIN_ROWS, GuardedDataset, PrivacyBudget, SplitName
+from hushtorch.policy.datasets import GuardedDataset, PrivacyBudget, SplitName
+from hushtorch.policy.digests import digest
 from hushtorch.policy.enforcement import require_roles
-from hushtorch.policy.lineage import digest
 from hushtorch.policy.messages import BeginAnalysis, EndAnalysis
 from hushtorch.policy.node import GuardedNode
 from hushtorch.policy.replay import replay
@@ -64,20 +64,21 @@ class AnalysisService(Service):
         own, self._own = self._own, None
         if own is None or claim != digest(own[0]) or None in programs:
             return None
+        claimed, analysis, verified = own
         try:
-            expected = replay(own[0], own[1])
+            expected = replay(claimed, analysis)
         except Exception as error:  # Its arguments are the script's, so torch may refuse them too.
             log.warning("the claimed analysis cannot be run: %.500s", error)
             return None
         if not expected.programs.issuperset(programs):
             log.warning("a result is not that of the analysis that was claimed")
             return None
-        if own[2].cost and expected.has_alarm:
+        if verified.cost and expected.has_alarm:
             log.warning("a result has an alarm, which its noise does not cover")
             return None
-        if own[2].why_asked and not own[2].cost:
-            return own[2]._replace(why_disclosive=_why_disclosive(*own))
-        return own[2]
+        if verified.why_asked and not verified.cost:
+            return verified._replace(why_disclosive=_why_disclosive(*own))
+        return verified
 
     def spend(self, verified: Verified) -> float | None:
         """The epsilon that the data has spent after this, if it has a budget that covers it."""
@@ -155,7 +156,7 @@ class AnalysisService(Service):
         self, dataset: GuardedDataset, claim: Claim, analysis: Analysis, has_noise: bool
     ) -> str | None:
         rules, name = dataset.rules, self._node.name
-        least = rules.min_rows or DEFAULT_MIN_ROWS
+        least = rules.least_rows
         known = rules.owners or {*rules.holders} - {self._node.approvals.coordinator}
         strangers = [part.owner for part in claim.parts if part.owner not in (name, *known)]
         if why := analysis.why_always_asked():
@@ -185,7 +186,7 @@ def _table(claim: Claim) -> tuple[Schema, int]:
 
 def _why_disclosive(claim: Claim, analysis: Analysis, verified: Verified) -> str | None:
     """`why_asked` has only the first reason, which may be as mild as a missing `allow`."""
-    least = verified.dataset.rules.min_rows or DEFAULT_MIN_ROWS
+    least = verified.dataset.rules.least_rows
     if analysis.min_rows < least:
         return _UNHIDDEN.format(least)
     return analysis.why_disclosive(*_table(claim))

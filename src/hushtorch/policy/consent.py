@@ -18,8 +18,9 @@ from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.policy import limits
 from hushtorch.policy.analyses import AnalysisService, Verified
 from hushtorch.policy.datasets import DataPolicy
+from hushtorch.policy.digests import digest
 from hushtorch.policy.enforcement import OutgoingValue
-from hushtorch.policy.lineage import derive, digest
+from hushtorch.policy.lineage import derive
 from hushtorch.policy.messages import ApprovalRequest, OwnersQuery, OwnersReply
 from hushtorch.policy.node import GuardedNode
 from hushtorch.policy.provenance import steps

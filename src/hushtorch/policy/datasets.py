@@ -68,6 +68,11 @@ class DataPolicy(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return self.min_rows is not None
 
     @property
+    def least_rows(self) -> int:
+        """What analyses and warnings go by, also where `min_rows` is not set."""
+        return self.min_rows or DEFAULT_MIN_ROWS
+
+    @property
     def key_names(self) -> tuple[str, ...]:
         return (self.key,) if isinstance(self.key, str) else tuple(self.key or ())
 

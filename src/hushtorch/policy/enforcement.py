@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hushtorch.errors import PrivacyError
-from hushtorch.policy.lineage import DataSource, Lineage, TaintLabel, digest
+from hushtorch.policy.digests import digest
+from hushtorch.policy.lineage import DataSource, Lineage, TaintLabel
 from hushtorch.policy.provenance.record import SeenOperand
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.transport.messages import COORDINATOR, Roles, WorkerId

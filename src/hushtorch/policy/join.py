@@ -14,8 +14,9 @@ from torch import Tensor
 from hushtorch.data.keys import keys_of
 from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.policy.datasets import GuardedDataset
+from hushtorch.policy.digests import digest
 from hushtorch.policy.enforcement import require_roles
-from hushtorch.policy.lineage import Lineage, PackedLabel, derive, digest
+from hushtorch.policy.lineage import Lineage, PackedLabel, derive
 from hushtorch.policy.node import GuardedNode
 from hushtorch.policy.provenance import id_maps, record
 from hushtorch.policy.provenance.dependence import SourceTable

@@ -10,8 +10,9 @@ from torch import Tensor
 from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.policy import plain_provenance, taint
 from hushtorch.policy.approval_queue import ApprovalQueue
+from hushtorch.policy.digests import digest
 from hushtorch.policy.enforcement import require_roles
-from hushtorch.policy.lineage import Lineage, PackedLabel, digest
+from hushtorch.policy.lineage import Lineage, PackedLabel
 from hushtorch.policy.release import DataIssue, Release
 from hushtorch.policy.store import GuardedStore
 from hushtorch.ring import encoding

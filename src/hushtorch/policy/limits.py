@@ -64,7 +64,7 @@ def judge(
 
 def _too_few_rows(release: Release, name: str, rules: DataPolicy) -> str | None:
     """A release with none of the rows tells nothing of them."""
-    (rows, total), least = release.rows.get(name, (0, 0)), _least_rows(rules)
+    (rows, total), least = release.rows.get(name, (0, 0)), rules.least_rows
     if not 0 < rows < least:
         return None
     limit = f"min_rows = {least}" if rules.is_strict else str(least)
@@ -99,4 +99,4 @@ def _risk(findings: RowFindings, samples: Mapping[str, DataPolicy | None]) -> st
 
 
 def _least_rows(rules: DataPolicy | None) -> int:
-    return (rules and rules.min_rows) or DEFAULT_MIN_ROWS
+    return rules.least_rows if rules else DEFAULT_MIN_ROWS

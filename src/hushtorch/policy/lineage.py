@@ -5,7 +5,6 @@ their digests, so a change to what goes into one makes every owner approve again
 """
 
 import functools
-import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from hushtorch.policy.digests import digest
 from hushtorch.policy.pins import SECRET_INPUT, Pin, pin_of
 from hushtorch.policy.provenance.record import UNKNOWN, Provenance
 
@@ -113,10 +113,6 @@ class PackedLabel(NamedTuple):
     fingerprint: bytes
     provenance: bytes = b""
     """From `record.pack`."""
-
-
-def digest(*parts: object) -> bytes:
-    return hashlib.blake2b(msgspec.msgpack.encode(parts), digest_size=16).digest()
 
 
 def derive(

@@ -1,12 +1,12 @@
 """The record that a request, an approved plan and a line of the log all are."""
 
 import datetime
-import hashlib
 from typing import Literal, TypeAlias
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from hushtorch.policy.digests import digest
 from hushtorch.policy.release import Release
 
 FORMAT_VERSION = 2
@@ -58,9 +58,9 @@ class LogEntry(msgspec.Struct, kw_only=True):
     def plan_id_as(self, kind: PlanKind) -> str | None:
         release, asker = self.release, (self.coordinator, self.release.recipient)
         if kind == "ops":
-            return release.plan_digest and _plan_name(*asker, release.plan_digest)
+            return release.plan_digest and digest(*asker, release.plan_digest).hex()
         plan = release.pinned_plan if kind == "pinned" else release.open_plan
-        return plan and _plan_name(*asker, kind, plan)
+        return plan and digest(*asker, kind, plan).hex()
 
     @property
     def plan_kind(self) -> PlanKind | None:
@@ -72,11 +72,6 @@ class LogEntry(msgspec.Struct, kw_only=True):
         elif release.is_of_samples and release.pinned_plan:
             kind = "pinned"
         return kind if self.plan_id_as(kind) else None
-
-
-def _plan_name(*parts: str) -> str:
-    """It names stored files, so it never changes. `lineage.digest` would import torch."""
-    return hashlib.blake2b(msgspec.msgpack.encode(parts), digest_size=16).hexdigest()
 
 
 def decode_entry(content: bytes) -> LogEntry | None:

@@ -11,16 +11,10 @@ from torch import Tensor
 from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.policy import plain_provenance, share_lineage, taint
 from hushtorch.policy.approval_queue import ApprovalQueue
+from hushtorch.policy.digests import digest
 from hushtorch.policy.enforcement import OutgoingValue, require_grants, require_roles
 from hushtorch.policy.label_transfer import LabelTransfer, receive_labels, send_labels
-from hushtorch.policy.lineage import (
-    RECEIVED,
-    DataSource,
-    Lineage,
-    PackedLabel,
-    TaintLabel,
-    digest,
-)
+from hushtorch.policy.lineage import RECEIVED, DataSource, Lineage, PackedLabel, TaintLabel
 from hushtorch.policy.pins import SECRET_INPUT, Pin, digest_of_values
 from hushtorch.policy.programs import ProgramDigests, of_view
 from hushtorch.policy.provenance import on_shares, record
@@ -193,7 +187,7 @@ class GuardedNode(Node):
             raise WorkerError("a comparison's result cannot be checked before its B2A")
         is_secret = isinstance(command.primitive, Share)  # Its payload is this holder's alone.
         public = [SECRET_INPUT] if is_secret else [Pin(digest_of_values(each)) for each in payload]
-        programs = self.programs.of_run(command, roles, payload, [p.program for p in parents])
+        programs = self.programs.of_run(command, roles, public, [p.program for p in parents])
         seen = [*zip(map(self._provenance, command.inputs), layouts, strict=True)]
         made = on_shares.of_run(command.primitive, seen, payload, fingerprint[:8])
         for place, output in enumerate(command.outputs):

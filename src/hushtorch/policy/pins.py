@@ -8,10 +8,10 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import msgspec
 import torch
 from torch import Tensor
 
+from hushtorch.policy.digests import digest
 from hushtorch.runtime.aten import guards
 from hushtorch.runtime.aten.specs import Spec
 from hushtorch.torch_internals import sparse_indices, sparse_values
@@ -29,9 +29,8 @@ def pin_of(detail: object, parents: Sequence[Pin | None] = ()) -> Pin | None:
     """That of an op's result. None stands for a value from an older save, which nothing pins."""
     if None in parents:
         return None
-    encoded = msgspec.msgpack.encode((detail, parents))
     has_secret = any(parent and parent.has_secret_inputs for parent in parents)
-    return Pin(hashlib.blake2b(encoded, digest_size=16).digest(), has_secret)
+    return Pin(digest(detail, parents), has_secret)
 
 
 def digest_of_values(tensor: Tensor) -> bytes:

@@ -7,12 +7,11 @@ with its checks and its public operands. See Note [Verified analyses].
 import collections
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from hushtorch.errors import PrivacyError
-from hushtorch.policy.lineage import Lineage, digest
+from hushtorch.policy.digests import digest
+from hushtorch.policy.lineage import Lineage
+from hushtorch.policy.pins import Pin
 from hushtorch.protocols import Share
-from hushtorch.ring import words
 from hushtorch.runtime.transport.messages import Ref, Roles, Run, Split
 
 
@@ -44,14 +43,13 @@ class ProgramDigests:
         return self._numbered(command.roles, inputs)
 
     def of_run(
-        self, command: Run, roles: Roles, payload: Sequence[Tensor], parents: Sequence[bytes | None]
+        self, command: Run, roles: Roles, public: Sequence[Pin], parents: Sequence[bytes | None]
     ) -> list[bytes | None]:
         """One for each result. What depends on anything from outside the claim has none."""
         is_outside = command.preprocessed is not None or isinstance(command.primitive, Share)
         if self.claim is None or is_outside or None in parents:
             return [None] * len(command.outputs)
         operands = [*map(of_view, parents, command.inputs)]
-        public = [(tuple(each.shape), words.as_bytes(words.buffer(each))) for each in payload]
         op = self._numbered(roles, (command.primitive, operands, public))
         return [digest(op, place) for place in range(len(command.outputs))]
 

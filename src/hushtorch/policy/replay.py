@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import UsageError
-from hushtorch.policy.lineage import DataSource, Lineage, digest
+from hushtorch.policy.digests import digest
+from hushtorch.policy.lineage import DataSource, Lineage
+from hushtorch.policy.pins import Pin, digest_of_values
 from hushtorch.policy.programs import ProgramDigests, of_view
 from hushtorch.policy.taint import position_in_plan
 from hushtorch.protocols import Blind, Flag
@@ -102,7 +104,8 @@ class _ReplayNetwork(Network):
 
     def _note(self, run: messages.Run, payload: Sequence[Tensor]) -> None:
         parents = [self._programs[ref.id] for ref in run.inputs]
-        programs = self.digests.of_run(run, self._roles, payload, parents)
+        public = [Pin(digest_of_values(each)) for each in payload]
+        programs = self.digests.of_run(run, self._roles, public, parents)
         self._programs.update(zip(run.outputs, programs, strict=True))
         sets_alarm = run.primitive.is_checked or isinstance(run.primitive, Flag | Blind)
         read = run.inputs if run.primitive.reads_operands else ()

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hushtorch.errors import WorkerError
-from hushtorch.policy.lineage import Lineage, TaintLabel, derive, digest
+from hushtorch.policy.digests import digest
+from hushtorch.policy.lineage import Lineage, TaintLabel, derive
 from hushtorch.policy.pins import Pin, pin_of
 from hushtorch.policy.provenance.id_maps import StridedView
 from hushtorch.protocols import CheckedMap, Primitive, Put, Take

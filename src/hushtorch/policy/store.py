@@ -20,8 +20,9 @@ from torch import Tensor
 from hushtorch.errors import PrivacyError, WorkerError
 from hushtorch.policy import aliasing, plain_provenance, taint
 from hushtorch.policy.datasets import GuardedDataset
+from hushtorch.policy.digests import digest
 from hushtorch.policy.enforcement import OutgoingValue, require_grants
-from hushtorch.policy.lineage import DataSource, Lineage, TaintLabel, derive, digest
+from hushtorch.policy.lineage import DataSource, Lineage, TaintLabel, derive
 from hushtorch.policy.pins import Pin, digest_of_storage, digest_of_values
 from hushtorch.policy.provenance import record
 from hushtorch.policy.provenance.record import HostedColumns, Provenance

@@ -6,7 +6,8 @@ import os
 
 from torch import Tensor
 
-from hushtorch.policy.lineage import Lineage, TaintLabel, derive, digest
+from hushtorch.policy.digests import digest
+from hushtorch.policy.lineage import Lineage, TaintLabel, derive
 from hushtorch.policy.provenance import rules
 from hushtorch.policy.provenance.id_maps import StridedView, whole_view
 from hushtorch.policy.provenance.record import Provenance, SeenOperand

@@ -141,9 +141,7 @@ def release(
 
 
 def _can_be_claimed(rows: Rows, analysis: TableAnalysis) -> bool:
-    """Whether it is worth the owners' replay, and they would run it."""
-    if all(each.policy == "open" for each in _listings(rows)):
-        return False
+    """Whether the owners would replay it."""
     # In a formula, a dot would take in the filter's columns.
     keeps_columns = rows.filter and {*rows.filter.columns} <= {*rows.columns}
     is_whole = not rows.kept or bool(rows.filter and (keeps_columns or analysis.name != "glm"))

@@ -50,8 +50,8 @@ class NoisySummaries:
         return self._finished(pd.DataFrame(self._counts(counts), *levels))
 
     def histogram(self, name: str, edges: Sequence[float]) -> Any:
-        reached = summaries.counts_from(cells := self.rows.cells(name), edges)
-        (counts,) = self._reveal([BoundedSums(subtract(reached[:-1], reached[1:]), 1, 1)])
+        (counts,) = self._reveal([self._binned(name, edges)])
+        cells = self.rows.stored(name)
         return self._finished(summaries.histogram_frame(cells, edges, self._counts(counts)))
 
     def groupby(self, groups: Groups, statistic: Statistic, names: list[str]) -> Any:
@@ -168,7 +168,7 @@ class NoisySummaries:
             edges = {low + (high - low) * step / bins for step in range(bins + 1)}
         return sorted(edges) * (1 if len(edges) > 1 else 2)
 
-    def _binned(self, name: str, edges: list[float]) -> BoundedSums:
+    def _binned(self, name: str, edges: Sequence[float]) -> BoundedSums:
         reached = summaries.counts_from(self.rows.cells(name), edges)
         return BoundedSums(subtract(reached[:-1], reached[1:]), 1, 1)
 

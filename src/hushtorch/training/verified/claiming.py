@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hushtorch.tables.analysis import run_verified
+from hushtorch.tables.forms import DEFAULT_MIN_ROWS
 from hushtorch.tables.rows import Rows
 from hushtorch.training.optimizers import new_optimizer
 from hushtorch.training.private.noise_plan import NoisePlan
@@ -20,7 +21,6 @@ from hushtorch.training.verified import analysis, exact
 from hushtorch.training.verified.specs import OptimizerSpec, SequentialSpec, UnverifiableError
 
 log = logging.getLogger("hushtorch")
-_DEFAULT_MIN_ROWS = 10
 
 
 def allows_fit(listings: Any) -> bool:
@@ -112,7 +112,7 @@ def _claim(
     if settings.class_weight is not None and not settings.is_balanced:
         no_rows = torch.empty(0, len(table.classes))
         weights = class_weights(settings.class_weight, no_rows, None).tolist()
-    least = [each.min_rows or _DEFAULT_MIN_ROWS for each in rows.origin.listings.values()]
+    least = [each.min_rows or DEFAULT_MIN_ROWS for each in rows.origin.listings.values()]
     assert table.label
     claimed = analysis.Fit(
         min_rows=max(least),

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 import msgspec
 import numpy as np
@@ -27,7 +27,8 @@ _NUMBERS = {
     "Dropout": "p",
 }
 """The layers, each with the name of its one option. Every one of them keeps the rows apart."""
-_OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
+_OptimizerName: TypeAlias = Literal["SGD", "Adam", "AdamW", "RMSprop", "Adagrad"]
+_OPTIMIZERS = get_args(_OptimizerName)
 _AMOUNTS = (
     *("momentum", "dampening", "weight_decay", "eps"),
     *("alpha", "lr_decay", "initial_accumulator_value"),
@@ -114,7 +115,7 @@ class SequentialSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class OptimizerSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    kind: Literal["SGD", "Adam", "AdamW", "RMSprop", "Adagrad"]
+    kind: _OptimizerName
     rates: Annotated[tuple[Amount, ...], Meta(min_length=1, max_length=10_000)]
     """One for each epoch."""
     numbers: dict[str, Amount]
