@@ -159,7 +159,7 @@ def test_only_what_a_reader_must_not_ignore_needs_a_second_version_of_the_manife
     for more in ({0: frozenset([Cause("aten.mm")])}, {}), ({}, {0: 2.0**63}):
         assert manifest.decode(manifest.encode(7, "me", "tree", *more), "run").version == 2
     with pytest.raises(sy.DataError, match="newer hushtorch"):
-        manifest.decode(msgspec.msgpack.encode(second | {"version": 3}), "run")
+        manifest.decode(msgspec.msgpack.encode(second | {"version": 4}), "run")
 
 
 def test_a_files_size_tells_nothing_of_an_alarms_share(hidden, holders, folder):

@@ -4,7 +4,7 @@ A tensor gives a new tensor. A module is changed in place, and returned. A point
 and the work is done by its worker.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
 import torch
@@ -15,8 +15,9 @@ from hushtorch.errors import PlacementError, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.runtime.coordinator.directory import Party
 from hushtorch.runtime.coordinator.group import Group
+from hushtorch.tensors import public_parts
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.fixed import FixedTensor, precision_in_bits, record_digits
+from hushtorch.tensors.fixed import Digits, FixedTensor, precision_in_bits, record_digits
 from hushtorch.tensors.modules import (
     Target,
     convert_in_place,
@@ -27,6 +28,7 @@ from hushtorch.tensors.modules import (
 )
 from hushtorch.tensors.optimizers import install_step_hooks
 from hushtorch.tensors.pointer import RemoteTensor, confirm_all
+from hushtorch.tensors.public_parts import Only
 from hushtorch.tensors.remote import at_owner
 from hushtorch.tensors.remote.compound import NestedPointer
 from hushtorch.tensors.shared import SharedTensor, require_sharing_protocol, seek_consent
@@ -74,6 +76,13 @@ def fix_precision(
     precision = precision_in_bits(precision_fractional, precision_bits, base)
     was_chosen = precision_fractional is not None or precision_bits is not None
     digits = record_digits(precision_fractional, precision_bits, base)
+    return encode_all(target, precision, was_chosen, digits)
+
+
+def encode_all(
+    target: Target, precision: int, was_chosen: bool, digits: Digits, public: Collection[int] = ()
+) -> Target:
+    """`public` has the ids of the module's tensors that stay as they are."""
 
     def encode(tensor: Tensor) -> Tensor:
         inner = tensor
@@ -92,7 +101,7 @@ def fix_precision(
             )
         return tensor
 
-    return _convert(target, encode)
+    return _convert(target, encode, public)
 
 
 @never_compile
@@ -128,6 +137,7 @@ def share(
     *holders: Party,
     crypto_provider: Party | None = None,
     protocol: str = "tree",
+    only: Only = None,
     requires_grad: bool = False,
     dtype: str | None = None,
     field: int | None = None,
@@ -139,6 +149,9 @@ def share(
         *holders: Two or more workers, or their ids. Each gets one share.
         crypto_provider: The dealer of correlated randomness. By default this script deals.
         protocol: How to compare. "fss", for two holders, takes fewer rounds and far more dealing.
+        only: Shares only these of a module's tensors: "trainable", or a list of name patterns
+            such as "*.lora_*". Batch norm's statistics are shared too. The rest stay public, so
+            the holders may see them.
         requires_grad: Have a shared float tensor record gradients. A module keeps its own flags.
         dtype: PySyft's name for the ring. It must mean 64 bits.
         field: PySyft's size of the ring. It must be above 2^32, and the ring is always 2^64.
@@ -159,7 +172,8 @@ def share(
     _require_64_bits(dtype, field)
     group = Group.of(holders, crypto_provider)
     backend = SharedBackend(group, protocols.comparison(protocol, len(holders)))
-    return share_all(target, backend, DEFAULT_PRECISION, requires_grad)
+    public = public_parts.left_out(target, only)
+    return share_all(target, backend, DEFAULT_PRECISION, requires_grad, public)
 
 
 @never_compile
@@ -169,6 +183,7 @@ def encrypt(
     *,
     workers: Sequence[Party],
     crypto_provider: Party | None = None,
+    only: Only = None,
     requires_grad: bool = False,
     precision_fractional: int | None = None,
     precision_bits: int | None = None,
@@ -183,6 +198,7 @@ def encrypt(
         protocol: As for `share`. "mpc" means its default.
         workers: The holders.
         crypto_provider: The dealer. By default this script deals.
+        only: As for `share`: "trainable", or name patterns. The module's other tensors are public.
         requires_grad: Have a shared float tensor record gradients. A module keeps its own flags.
         precision_fractional: Keep at least this many digits in `base`.
         precision_bits: Keep this many fractional bits. The default is 20.
@@ -208,7 +224,7 @@ def encrypt(
     backend = SharedBackend(Group.of(workers, crypto_provider), comparison)
     precision = precision_in_bits(precision_fractional, precision_bits, base)
     record_digits(precision_fractional, precision_bits, base)
-    return share_all(target, backend, precision, requires_grad)
+    return share_all(target, backend, precision, requires_grad, public_parts.left_out(target, only))
 
 
 @never_compile
@@ -241,9 +257,11 @@ def decrypt(target: Target, *, protocol: str | None = None) -> Target:
         )
     if isinstance(target, nn.Module):
         seek_consent(with_gradients(target))
-    return _convert(
+    revealed = _convert(
         target, lambda x: x.decrypt() if isinstance(x, SharedTensor) else float_precision(x)
     )
+    public_parts.forget_if_revealed(target)
+    return revealed
 
 
 def cross_entropy(logits: Tensor, one_hot: Tensor) -> Tensor:
@@ -267,13 +285,18 @@ def _require_64_bits(dtype: object, field: int | None) -> None:
         raise UsageError(f"the ring is 64 bits wide, so field cannot be {field!r}: leave it out")
 
 
-def _convert(target: Target, convert: Callable[[Tensor], Tensor]) -> Target:
+def _convert(
+    target: Target, convert: Callable[[Tensor], Tensor], public: Collection[int] = ()
+) -> Target:
     install_step_hooks()
     if not isinstance(target, nn.Module):
         return cast(Target, convert(require_tensor(target)))
 
+    kept = [each for each in tensors_of(target) if id(each) in public]
+    skipped = {id(each) for tensor in kept for each in with_gradients(tensor)}
+
     def convert_all(tensors: list[Tensor]) -> list[Tensor]:
-        converted = [convert(tensor) for tensor in tensors]
+        converted = [each if id(each) in skipped else convert(each) for each in tensors]
         confirm_all([each for each in converted if isinstance(each, RemoteTensor)])
         return converted
 
@@ -282,8 +305,13 @@ def _convert(target: Target, convert: Callable[[Tensor], Tensor]) -> Target:
 
 
 def share_all(
-    target: Target, backend: SharedBackend, precision: int, requires_grad: bool
+    target: Target,
+    backend: SharedBackend,
+    precision: int,
+    requires_grad: bool,
+    public: Collection[int] = (),
 ) -> Target:
+    """`public` has the ids of the module's tensors that stay as they are."""
     # How many batches BatchNorm has seen is no secret, and it needs to read that.
     state = state_of(target) if isinstance(target, nn.Module) else {}
     counters = {id(each) for name, each in state.items() if name.endswith("num_batches_tracked")}
@@ -294,7 +322,9 @@ def share_all(
         count = float_precision(tensor).clone()
         return SharedTensor._over(Storage(count, backend, 0), Layout.of(count), count.dtype)
 
-    shared = _convert(target, convert)
+    shared = _convert(target, convert, public)
+    if isinstance(target, nn.Module):
+        public_parts.record(target, public)
     # A module's own flags stand: its buffers and frozen parameters get no gradient.
     if requires_grad and isinstance(shared, Tensor) and shared.is_floating_point():
         shared.requires_grad_()

@@ -39,6 +39,14 @@ def state_of(module: nn.Module) -> dict[str, Tensor]:
     return dict({id(tensor): (name, tensor) for name, tensor in named}.values())
 
 
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """A tied tensor is there under each of its names."""
+    return {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+
+
 def tensors_of(target: Tensor | nn.Module) -> list[Tensor]:
     return (
         [*state_of(target).values()] if isinstance(target, nn.Module) else [require_tensor(target)]

@@ -6,11 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hushtorch import protocols
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 from hushtorch.runtime.coordinator.directory import known_workers
-from hushtorch.tensors import conversions
+from hushtorch.runtime.coordinator.group import Group
+from hushtorch.tensors import conversions, public_parts
 from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import precision_in_bits, record_digits
 from hushtorch.tensors.modules import Target, tensors_of
 from hushtorch.tensors.pointer import RemoteTensor
 from hushtorch.tensors.remote.movement import get
@@ -75,15 +78,20 @@ class Placement:
         return all(isinstance(each, VirtualWorker | ProcessWorker) for each in self.holders)
 
     def put(self, target: Target) -> Target:
-        """Encodes and shares a tensor, or a module in place, unless it is here already."""
-        if self.precision_bits:
-            target = conversions.fix_precision(target, precision_bits=self.precision_bits)
-        if self.backend:
-            return conversions.share_all(target, self.backend, DEFAULT_PRECISION, False)
-        if not self.holders:
+        """Encodes and shares a tensor, or a module in place, unless it is here already.
+
+        What `share(only=...)` left public in a module stays so.
+        """
+        public, backend = public_parts.recorded(target), self.backend
+        if bits := self.precision_bits:
+            digits = record_digits(None, precision_in_bits(None, bits, 2), 2)
+            target = conversions.encode_all(target, bits, True, digits, public)
+        if self.holders and not backend:
+            comparison = protocols.comparison(self.protocol, len(self.holders))
+            backend = SharedBackend(Group.of(self.holders, self.dealer), comparison)
+        if backend is None:
             return target
-        dealer, protocol = self.dealer, self.protocol
-        return conversions.share(target, *self.holders, crypto_provider=dealer, protocol=protocol)
+        return conversions.share_all(target, backend, DEFAULT_PRECISION, False, public)
 
 
 def reveal(target: Target) -> Target:

@@ -11,7 +11,7 @@ from hushtorch.errors import PlacementError, UnsupportedError, UsageError
 from hushtorch.runtime.coordinator.directory import Party, find_worker
 from hushtorch.runtime.coordinator.worker_proxy import BaseWorker
 from hushtorch.runtime.transport.messages import COORDINATOR
-from hushtorch.tensors import modules
+from hushtorch.tensors import modules, public_parts
 from hushtorch.tensors.modules import (
     Converter,
     Target,
@@ -170,6 +170,7 @@ def get_(target: Target) -> Target:
     reveal = _where(lambda each: isinstance(each, SharedTensor), _reveal_all)
     # Secrets first, so that a pointer to a secret stops at the secret.
     _replace(target, lambda tensors: fetch(reveal(tensors)), confirms=False)
+    public_parts.forget_if_revealed(target)
     return remember_location(target, None)
 
 

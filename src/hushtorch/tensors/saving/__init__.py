@@ -34,6 +34,7 @@ def save(obj: object, name: str, *, folder: Folder = None) -> None:
     Args:
         obj: A shared tensor or module, an optimizer, or dicts, lists and tuples of them. Numbers,
             strings and small plain tensors may be among them, and the holders can read those.
+            Of what `share(only=...)` left public, only a digest is saved.
         name: Up to 100 letters, digits and `_.-`. It is not a path.
         folder: For virtual workers and a `local_cluster`, where the holders' files are. By default
             $HUSHTORCH_SAVES, or else `hushtorch-saves`. Other workers have a folder of their own.
@@ -58,7 +59,9 @@ def save(obj: object, name: str, *, folder: Folder = None) -> None:
             "use torch.save. On a pointer to something shared, call get() first."
         )
     dealer, comparison = backend.group.roles.dealer, backend.comparison.name
-    described = manifest.encode(root, dealer, comparison, packer.causes, packer.bounds)
+    described = manifest.encode(
+        root, dealer, comparison, packer.causes, packer.bounds, packer.has_public
+    )
     _client(backend.group, name, folder).put(described, [*packer.refs])
 
 
@@ -75,7 +78,8 @@ def load(
     Args:
         name: The name that was given to `save`.
         into: A module, an optimizer, or a dict or list of them that mirrors what was saved. Those
-            are filled in place, and a plain module becomes shared.
+            are filled in place, and a plain module becomes shared. What was public in it stays so,
+            and must have the values that it had.
         workers: The holders. They may be left out if `into` is shared.
         crypto_provider: The dealer. By default that of `into`, or else the saved one, by its id.
         folder: As for `save`.

@@ -1,5 +1,6 @@
 """All that is public about a save. It is stored with each holder's shares."""
 
+import hashlib
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -12,6 +13,7 @@ from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten.specs import DTYPES, Spec
 from hushtorch.runtime.coordinator.alarms import Causes
 from hushtorch.runtime.transport.messages import WorkerId
+from hushtorch.tensors.fixed import FixedTensor
 
 MOST_BYTES = 1 << 23
 
@@ -55,8 +57,10 @@ class DictItem(_SavedItem, frozen=True, tag="Pairs"):
     pairs: list[tuple[int | str, "Item"]]
 
 
-class ModuleState(_SavedItem, frozen=True, tag="ModuleState"):
+class ModuleState(_SavedItem, frozen=True, omit_defaults=True, tag="ModuleState"):
     tensors: dict[str, Secret]
+    public: dict[str, bytes] = {}
+    """The digest of each tensor that `share(only=...)` left public. Its values are not saved."""
 
 
 class OptimizerState(_SavedItem, frozen=True, tag="OptimizerState"):
@@ -71,8 +75,11 @@ Item: TypeAlias = _Scalar | Plain | Secret | ListItem | DictItem | ModuleState |
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
-    version: Literal[1, 2]
-    """2 only if a field with a default is set, so that a reader that would ignore it refuses."""
+    version: Literal[1, 2, 3]
+    """The lowest that has every field that is set, so that a reader that would ignore one refuses.
+
+    2 has the fields below that have defaults, and 3 a module's public tensors.
+    """
     root: Item
     dealer: WorkerId
     compares_by_fss: bool
@@ -88,15 +95,26 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.other_comparison or ("fss" if self.compares_by_fss else "tree")
 
 
+def digest(tensor: Tensor) -> bytes:
+    """Of a public tensor's shape and values. A 16-bit float counts as the same in float32."""
+    plain = (tensor.float_precision() if isinstance(tensor, FixedTensor) else tensor).detach().cpu()
+    if plain.is_floating_point() and plain.element_size() < 4:
+        plain = plain.float()
+    found = hashlib.sha256(repr([*plain.shape]).encode())
+    found.update(plain.to_dense().contiguous().numpy().data)
+    return found.digest()
+
+
 def encode(
     root: Item,
     dealer: WorkerId,
     comparison: str,
     causes: dict[int, Causes],
     bounds: dict[int, float],
+    has_public: bool = False,
 ) -> bytes:
     other = None if comparison in ("tree", "fss") else comparison
-    version: Literal[1, 2] = 2 if other or causes or bounds else 1
+    version: Literal[1, 2, 3] = 3 if has_public else 2 if other or causes or bounds else 1
     manifest = Manifest(version, root, dealer, comparison == "fss", other, causes, bounds)
     try:
         encoded = msgspec.msgpack.encode(manifest)

@@ -11,8 +11,10 @@ from hushtorch.errors import UsageError
 from hushtorch.runtime.aten.specs import DTYPE_NAMES
 from hushtorch.runtime.coordinator.alarms import Causes
 from hushtorch.runtime.transport.messages import Ref
-from hushtorch.tensors import moments
+from hushtorch.tensors import moments, public_parts
+from hushtorch.tensors.modules import named_tensors
 from hushtorch.tensors.optimizers import parameters_of
+from hushtorch.tensors.pointer import RemoteTensor
 from hushtorch.tensors.remote.optimizer_state import bring_state_to_parameters
 from hushtorch.tensors.saving import manifest
 from hushtorch.tensors.saving.manifest import DictItem, Item, ListItem, Plain, Secret
@@ -30,6 +32,7 @@ class Packer:
         """The shares to save, each with its index."""
         self.causes: dict[int, Causes] = {}
         self.bounds: dict[int, float] = {}
+        self.has_public = False
         self._values: list[object] = []
         """Keeps the shares from being freed before the holders have written them."""
 
@@ -43,8 +46,7 @@ class Packer:
             is_plain = not isinstance(obj, WrapperTensor)
             return Plain.of(obj) if is_plain else self._secret(obj, "a tensor")
         if isinstance(obj, nn.Module):
-            tensors = named_tensors(obj).items()
-            return manifest.ModuleState({name: self._secret(each, name) for name, each in tensors})
+            return self._module(obj)
         if isinstance(obj, Optimizer):
             return self._optimizer(obj, depth)
         if isinstance(obj, Mapping):
@@ -64,9 +66,20 @@ class Packer:
             pairs.append((key, self.pack(value, depth + 1)))
         return DictItem(pairs)
 
+    def _module(self, module: nn.Module) -> manifest.ModuleState:
+        public, state = public_parts.recorded(module), manifest.ModuleState({})
+        for name, tensor in named_tensors(module).items():
+            if id(tensor) in public and not isinstance(tensor, RemoteTensor):
+                state.public[name], self.has_public = manifest.digest(tensor), True
+            else:
+                state.tensors[name] = self._secret(tensor, name)
+        return state
+
     def _optimizer(self, optimizer: Optimizer, depth: int) -> manifest.OptimizerState:
         for parameter in parameters_of(optimizer):
-            _require_shared(parameter, "a parameter of the optimizer")
+            # Only the shape of a frozen one is saved.
+            if parameter.requires_grad or optimizer.state.get(parameter):
+                _require_shared(parameter, "a parameter of the optimizer")
         # Momentum from before the model was shared would otherwise reach the holders in the clear.
         bring_state_to_parameters(optimizer)
         state_dict = self._pairs(optimizer.state_dict(), depth)
@@ -104,14 +117,6 @@ def backends_in(obj: object, depth: int = 0) -> Iterator[SharedBackend]:
     elif isinstance(obj, Mapping | list | tuple):
         for each in obj.values() if isinstance(obj, Mapping) else obj:
             yield from backends_in(each, depth + 1)
-
-
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """A tied tensor is there under each of its names."""
-    return {
-        **dict(module.named_parameters(remove_duplicate=False)),
-        **dict(module.named_buffers(remove_duplicate=False)),
-    }
 
 
 def shapes_of(optimizer: Optimizer) -> list[list[tuple[int, ...]]]:

@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 from hushtorch.errors import DataError, PlacementError, UsageError
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.aten.specs import DTYPES
-from hushtorch.tensors import moments
+from hushtorch.tensors import moments, public_parts
 from hushtorch.tensors.fixed import with_grad_flag
-from hushtorch.tensors.modules import convert_in_place
+from hushtorch.tensors.modules import convert_in_place, named_tensors
 from hushtorch.tensors.pointer import RemoteTensor
 from hushtorch.tensors.saving import manifest
 from hushtorch.tensors.saving.manifest import DictItem, Item, ListItem, Plain, Secret
-from hushtorch.tensors.saving.packing import named_tensors, shapes_of
+from hushtorch.tensors.saving.packing import shapes_of
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
 from hushtorch.tensors.values.backends import SharedBackend, Shares
@@ -73,7 +73,7 @@ def _require_same_tensors(
     own = named_tensors(module)
     if any(isinstance(tensor, RemoteTensor) for tensor in own.values()):
         raise PlacementError("this model is on a worker: load into one that is plain or shared")
-    faults = [f"it lacks {name}" for name in own if name not in item.tensors]
+    faults = [f"it lacks {name}" for name in own if name not in item.tensors | item.public]
     for name, secret in item.tensors.items():
         content = secret.content
         shape = content.shape if isinstance(content, Plain) else shapes[content]
@@ -87,6 +87,23 @@ def _require_same_tensors(
         raise DataError(
             f"{place} does not fit this model: {'; '.join(faults[:3])}. Build the model as it was."
         )
+    for name, digest in item.public.items():
+        if fault := _public_fault(own.get(name), digest):
+            raise DataError(
+                f"{place} was saved with {name} public, and so without its values. In this model "
+                f"it {fault}. Load into a model with the same frozen weights, which is plain or "
+                "was shared with the same only=."
+            )
+
+
+def _public_fault(tensor: Tensor | None, digest: bytes) -> str | None:
+    if tensor is None:
+        return "is missing"
+    if isinstance(tensor, SharedTensor):
+        return "is shared"
+    if tensor.requires_grad:
+        return "is not frozen"
+    return None if manifest.digest(tensor) == digest else "has other values"
 
 
 @dataclass(frozen=True)
@@ -121,9 +138,15 @@ class Unpacker:
         return item
 
     def _fill(self, module: nn.Module, item: manifest.ModuleState) -> None:
-        saved = {id(each): item.tensors[name] for name, each in named_tensors(module).items()}
+        named = named_tensors(module)
+        saved = {id(named[name]): secret for name, secret in item.tensors.items()}
+
+        def restore(own: Tensor) -> Tensor:
+            return self._tensor(saved[id(own)], own.dtype) if id(own) in saved else own
+
         module.zero_grad()  # The gradients were those of other weights.
-        convert_in_place(module, lambda own: [self._tensor(saved[id(t)], t.dtype) for t in own])
+        convert_in_place(module, lambda tensors: [*map(restore, tensors)])
+        public_parts.record(module, {id(named[name]) for name in item.public})
 
     def _tensor(self, secret: Secret, dtype: torch.dtype) -> Tensor:
         if isinstance(secret.content, Plain):
