@@ -377,6 +377,25 @@ def test_torch_branches_on_a_variance_and_on_a_mask_in_the_functions_that_we_kno
     assert scope["seen"] == ["negative variance", "causal mask", None]
 
 
+@pytest.mark.slow
+def test_transformers_branches_on_a_padding_mask_in_the_functions_that_we_know():
+    from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
+
+    scope = {"__name__": "hushtorch.watched", "ti": ti, "seen": []}
+    asking = "(ti.value_check_in_progress(), ti.is_in_stock_generate())"
+    watched_bool = eval(f"lambda self: bool(seen.append({asking}))", scope)
+    sizes = {"vocab_size": 5, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    decoder, encoder = GPT2LMHeadModel(GPT2Config(**sizes)), BertModel(BertConfig(**sizes))
+    ids = torch.ones(2, 3, dtype=torch.long)
+    with mock.patch.object(Tensor, "__bool__", watched_bool):
+        decoder(ids, attention_mask=ids)
+        encoder(ids, attention_mask=ids)
+        assert {*scope["seen"]} == {("padding mask", False)}
+        decoder.generate(ids, attention_mask=ids, max_new_tokens=1)
+    assert (None, True) in scope["seen"]
+    assert not ti.is_in_stock_generate()
+
+
 def test_a_distribution_is_seen_to_broadcast_to_validate_and_to_sample():
     seen = set()
 

@@ -159,6 +159,10 @@ _REGISTER_MEMBER = {
 _VALUE_CHECKS = {
     ("torch.nn.functional", "gaussian_nll_loss"): "negative variance",
     ("torch.nn.modules.transformer", "_detect_is_causal_mask"): "causal mask",
+    # Transformers drops a padding mask that is all ones. Keeping it gives the same result.
+    ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): "padding mask",
+    ("transformers.masking_utils", "_ignore_bidirectional_mask_sdpa"): "padding mask",
+    ("transformers.modeling_utils", "warn_if_padding_and_no_attention_mask"): "padding mask",
 }
 
 
@@ -173,11 +177,22 @@ def is_called_to_register_member() -> bool:
 
 
 def value_check_in_progress() -> str | None:
-    """Which of torch's two needless branches on a value called into hushtorch, if either did."""
+    """Which of these needless branches on a value called into hushtorch, if any did."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hushtorch."):
+    while frame.f_back and (
+        frame.f_globals.get("__name__", "").startswith("hushtorch.")
+        or frame.f_code is Tensor.__contains__.__code__
+    ):
         frame = frame.f_back
     return _VALUE_CHECKS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
+
+
+def is_in_stock_generate() -> bool:
+    return any(
+        (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        == ("transformers.generation.utils", "generate")
+        for frame in _callers()
+    )
 
 
 # Calls from `torch.distributions`. The answer decides whether its noise is secret: see Note

@@ -63,10 +63,36 @@ def test_attention(share, c, is_secret):
 
 
 @pytest.mark.parametrize("c", [-math.inf, -1e9, LOWEST[1]])
-def test_attention_to_a_row_that_is_all_masked(share, c):
-    mask = torch.tensor([[c, c, c], [0, c, 0]], dtype=torch.float64)
-    attend = lambda q, k: functional.scaled_dot_product_attention(q, k, k, mask)  # noqa: E731
-    check(attend, share, reals(2, 4), reals(3, 4), units=16, grad_units=64)
+@pytest.mark.parametrize("is_secret", [False, True])
+def test_attention_to_a_row_that_is_all_masked(share, c, is_secret):
+    keep = torch.tensor([[0, 0, 0], [1, 0, 1]]).bool()
+
+    def attend(query, key, keep=keep):
+        mask = torch.where(keep, 0.0, c).double()
+        both = [functional.scaled_dot_product_attention(query, key, key, m) for m in (mask, keep)]
+        return torch.stack(both)
+
+    check(attend, share, reals(2, 4), reals(3, 4), *[keep] * is_secret, units=16, grad_units=64)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": KEEP}])
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_attention_and_its_gradient_for_each_sample_under_vmap(share, options, key_heads):
+    def loss(query, key, value):
+        result = functional.scaled_dot_product_attention(
+            query, key, value, enable_gqa=key_heads < 4, **options
+        )
+        return (result * torch.linspace(-1, 2, 5)).sum()
+
+    each_sample = torch.vmap(torch.func.grad_and_value(loss, (0, 1, 2)))
+    inputs = [torch.randn(2, 1, h, n, 5).double() for h, n in [(4, 3), *[(key_heads, 6)] * 2]]
+    (*got, got_loss), (*expected, expected_loss) = (
+        [*gradients, value]
+        for gradients, value in (each_sample(*map(share, inputs)), each_sample(*inputs))
+    )
+    torch.testing.assert_close(plain(got_loss), expected_loss, atol=1e-4, rtol=0)
+    torch.testing.assert_close([*map(plain, got)], expected, atol=3e-5, rtol=0)
 
 
 @pytest.mark.parametrize("c", [-math.inf, -1e30, LOWEST[1]])

@@ -34,7 +34,8 @@ def require_in_range(largest: float, scale: int) -> None:
         raise RangeError(
             f"cannot encode {'NaN' if math.isnan(largest) else 'infinity'}: fixed point holds "
             f"finite values below the limit of {limit(scale):.3g}. "
-            "Replace such values first, for example with torch.nan_to_num."
+            "Replace such values first, for example with torch.nan_to_num. Share an attention "
+            "mask as booleans."
         )
     if largest >= limit(scale):
         remedy = ", or pass fewer precision_bits to fix_precision" if scale else ""

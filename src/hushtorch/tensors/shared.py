@@ -23,6 +23,7 @@ from hushtorch.tensors.values.arithmetic import encode, rescale
 from hushtorch.tensors.values.backends import CLEAR, SharedBackend, WorkerBackend
 from hushtorch.tensors.values.layout import contiguous
 from hushtorch.tensors.values.value import Format, Value
+from hushtorch.torch_internals import is_in_stock_generate
 
 NOT_SHARED = "reveal_to() needs a shared tensor. To move a pointer, use move()."
 
@@ -216,6 +217,11 @@ def _to_reveal(value: Value) -> Value:
 
 
 def refuse_to_reveal(action: str) -> NoReturn:
+    if is_in_stock_generate():
+        raise PrivacyError(
+            "Transformers' generate() looks at the tokens, which are secret. Call "
+            "sy.generate(model, ids, max_new_tokens=...) instead."
+        )
     raise PrivacyError(
         f"{action} would reveal a secret. If you mean to reveal it, call get() first, as in "
         "x.copy().get().float_precision(). To choose by a secret, use torch.where."

@@ -13,7 +13,7 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.operands import to_operand
 from hushtorch.tensors.rules.statistics import as_tensor_like
 from hushtorch.tensors.rules.table import aten, composite, on_values, tensor_rule
-from hushtorch.tensors.values.arithmetic import real_format
+from hushtorch.tensors.values.arithmetic import minus_infinity, real_format
 from hushtorch.tensors.values.primitives import rounded_product
 from hushtorch.tensors.values.value import Value
 from hushtorch.torch_internals import OpOverload
@@ -31,13 +31,71 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if enable_gqa:
-        heads = torch.arange(query.shape[-3]) * key.shape[-3] // query.shape[-3]
-        key, value = key.index_select(-3, heads), value.index_select(-3, heads)
-    scores = _scores(query, key, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    weights = scores.softmax(-1) if attn_mask is None else _masked_softmax(scores, attn_mask)
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    scores = _scores(query, key, _scale(query, scale))
+    weights = _masked_softmax(scores, _causal_mask(scores) if is_causal else attn_mask)
     return functional.dropout(weights, dropout_p) @ value
+
+
+@tensor_rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def fused_attention(
+    op: OpOverload,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Under `vmap`, torch picks this kernel before `attention` sees the call. It has no dropout."""
+    scores = _scores(query, _for_each_head(key, query), _scale(query, scale))
+    mask = _causal_mask(scores) if is_causal else attn_mask
+    result = _masked_softmax(scores, mask) @ _for_each_head(value, query)
+    return result, _masked(scores, mask).logsumexp(-1)
+
+
+@tensor_rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def fused_attention_backward(
+    op: OpOverload,
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    result: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    keys, scale = _for_each_head(key, query), _scale(query, scale)
+    scores = _scores(query, keys, scale)
+    weights = _masked_softmax(scores, _causal_mask(scores) if is_causal else attn_mask)
+    for_weights = grad @ _for_each_head(value, query).mT
+    for_scores = weights * (for_weights - (grad * result).sum(-1, keepdim=True)) * scale
+    for_key, for_value = (
+        each.unflatten(1, (key.shape[1], -1)).sum(2)
+        for each in (for_scores.mT @ query, weights.mT @ grad)
+    )
+    return for_scores @ keys, for_key, for_value
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Repeats the keys or values that a group of the query's heads has in common."""
+    if x.shape[-3] == query.shape[-3]:
+        return x
+    return x.index_select(-3, torch.arange(query.shape[-3]) * x.shape[-3] // query.shape[-3])
+
+
+def _scale(query: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+
+
+def _causal_mask(scores: Tensor) -> Tensor:
+    return torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
 
 
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
@@ -57,15 +115,29 @@ def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     return query @ key.mT * scale
 
 
-def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return scores
+    return scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask
+
+
+def _masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
     """As in torch, a row that is all -inf gives zeros, and one that is all finfo.min is uniform."""
-    is_boolean = mask.dtype is torch.bool
-    masked = scores.masked_fill(~mask, -math.inf) if is_boolean else scores + mask
-    if isinstance(mask, EncodedTensor) or not mask.numel():
-        weights: Tensor = aten._safe_softmax(masked, -1)
-        return weights
-    largest = mask.amax(-1, keepdim=True)
-    if is_boolean:
+    masked = _masked(scores, mask)
+    if mask is None or not mask.numel():
+        return masked.softmax(-1)
+    known = mask._read() if isinstance(mask, EncodedTensor) else mask
+    if isinstance(known, Value):
+        if mask.dtype is torch.bool or known.buffer.has_infinity:
+            weights: Tensor = aten._safe_softmax(masked, -1)
+            return weights
+        if known.buffer.mask_size >= encoding.limit(0):
+            stand_in = minus_infinity(real_format(known).precision)
+            is_absorbed = mask.amax(-1, keepdim=True) < stand_in / 2
+            masked = masked - masked.detach() * is_absorbed
+        return masked.softmax(-1)
+    largest = known.amax(-1, keepdim=True)
+    if mask.dtype is torch.bool:
         return masked.softmax(-1) * largest
     if (is_absorbed := largest <= -encoding.limit(0)).any():  # A float sum would lose the scores.
         masked = masked - masked.detach() * is_absorbed

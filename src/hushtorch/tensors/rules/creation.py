@@ -93,7 +93,7 @@ def item(op: OpOverload, tensor: EncodedTensor) -> Any:
     if isinstance(tensor, FixedTensor):
         return tensor._decode(tensor.dtype).item()
     if not isinstance(content := tensor._read(), Tensor):
-        # Two of torch's functions branch on values where they need not, and are told False.
+        # A few library functions branch on values where they need not, and are told False.
         if check := value_check_in_progress():
             seen = content.peek() if check == "negative variance" else None
             return seen is not None and bool(seen)
