@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 
-from hushtorch.errors import WorkerError
+from hushtorch.errors import HushError, PrivacyError, WorkerError
 from hushtorch.policy.messages import (
     ANALYSIS,
     CONSENT,
@@ -24,6 +24,7 @@ from hushtorch.runtime.transport.messages import ReleaseSpec, Roles, WorkerId
 from hushtorch.tables.analysis import Claim
 
 log = logging.getLogger("hushtorch")
+_WITHDRAWAL_SECONDS = 5
 
 
 class GuardedNetwork(LinkedNetwork):
@@ -98,14 +99,26 @@ class GuardedNetwork(LinkedNetwork):
             step = self.rpc.start(CONSENT, request, busy)
             while busy:
                 worker = next(self.transport.arrivals(busy, step))
-                request_id: str | None = self.rpc.receive(worker, step, str | None).body  # type: ignore[arg-type]
-                if request_id is None:
-                    busy.remove(worker)
-                else:
+                if request_id := self._next_reply(worker, step, busy):
                     log.warning("Waiting for %r to approve request %.16s.", worker, request_id)
-        except BaseException:
+        except BaseException as error:
             for worker in busy:  # Any further command withdraws the request.
                 with contextlib.suppress(WorkerError):
                     self.deliver(messages.Free(next_number(), []), {worker: ()})
             self.push()
+            # Once the script hears of one owner's refusal, no other owner is still being asked.
+            while isinstance(error, PrivacyError) and busy:
+                late = next(self.transport.arrivals(busy, step, _WITHDRAWAL_SECONDS), None)
+                if late is None:
+                    break
+                with contextlib.suppress(HushError):
+                    self._next_reply(late, step, busy)
             raise
+
+    def _next_reply(self, worker: WorkerId, step: int, busy: list[WorkerId]) -> str | None:
+        """The id of a request that waits for a person. After any other reply, it is not busy."""
+        busy.remove(worker)
+        request_id: str | None = self.rpc.receive(worker, step, str | None).body  # type: ignore[arg-type]
+        if request_id is not None:
+            busy.append(worker)
+        return request_id
