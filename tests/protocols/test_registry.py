@@ -72,6 +72,13 @@ CASES = [
     Case(p.B2A(), [(70,)]),
     *(Case(p.Select(), shapes) for shapes in ([(70,), (70,)], [(70, 1), (3,)], [(), (2, 5)])),
     *(Case(p.Maximum(), [shape]) for shape in ((2, 70), (3,), (12, 3, 5))),
+    *(Case(p.MaximumAndWinner(), [shape]) for shape in ((2, 70), (3,), (12, 3, 5))),
+    *(Case(p.Ranks(), [shape]) for shape in ((2,), (40, 3))),
+    *(
+        Case(p.Bitwise(gate, width, is_signed), [(70, 1), (3,)])
+        for gate in ("and", "or", "xor")
+        for width, is_signed in ((1, False), (2, True), (7, False), (64, True))
+    ),
     *(Case(p.NarrowCompare(relation, 2), [(70, 1), (3,)]) for relation in ("less", "equal", "max")),
     *(Case(p.CheckedMultiply(form, f), [a, b]) for form, a, b in FORMS for f in (None, 2**-9)),
     *(Case(p.WideMultiply(bits, bits > 9), [(7, 1), (5,)]) for bits in (1, 9, 20)),

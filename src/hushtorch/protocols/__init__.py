@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from hushtorch.protocols.alarm_checks import Blind, Flag, InRange
 from hushtorch.protocols.b2a import B2A
+from hushtorch.protocols.bitwise import Bitwise
 from hushtorch.protocols.checked import CheckedMap, CheckedMultiply
 from hushtorch.protocols.compare import Compare, comparison, comparisons
 from hushtorch.protocols.draws import Bernoulli, Uniform
@@ -26,9 +27,10 @@ from hushtorch.protocols.linear import (
     Take,
 )
 from hushtorch.protocols.lookup import Lookup
-from hushtorch.protocols.maximum import Maximum
+from hushtorch.protocols.maximum import Maximum, MaximumAndWinner
 from hushtorch.protocols.multiply import Multiply
 from hushtorch.protocols.primitive import Cost, Primitive
+from hushtorch.protocols.ranks import Ranks
 from hushtorch.protocols.registry import PRIMITIVES, register
 from hushtorch.protocols.select import Select
 from hushtorch.protocols.sharing import Refresh, Reveal, Share
@@ -49,6 +51,7 @@ __all__ = [
     "B2A",
     "PRIMITIVES",
     "Bernoulli",
+    "Bitwise",
     "Blind",
     "CheckedMap",
     "CheckedMultiply",
@@ -64,6 +67,7 @@ __all__ = [
     "LeadingDigit",
     "Lookup",
     "Maximum",
+    "MaximumAndWinner",
     "Multiply",
     "NarrowCompare",
     "Operation",
@@ -73,6 +77,7 @@ __all__ = [
     "PublicProduct",
     "PublicValues",
     "Put",
+    "Ranks",
     "Refresh",
     "Reveal",
     "Select",

@@ -17,7 +17,7 @@ earlier candidate wins a tie, so exactly one wins all its pairs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
@@ -67,6 +67,25 @@ class SubsetAnds(Derived):
         return ands
 
 
+def pairs_shape(shape: Shape) -> Shape:
+    return math.comb(shape[0], 2), *shape[1:]
+
+
+def pair_correlations(r: Mask) -> list[Correlation[Any]]:
+    """What `compare_pairs` consumes, where `r` is the candidates' mask."""
+    pairs = PairMasks(pairs_shape(r.shape), r=r)
+    return [pairs, *tree_correlations(pairs, bits.WHOLE_WORD)]
+
+
+def compare_pairs(holder: Holder, c: Tensor) -> Generator[Opening, list[Tensor], Tensor]:
+    """For each i < j, packed XOR-shares of whether x_i < x_j. `c` is the opened x + r."""
+    differences, signs = _differences(c), holder.take(PairMasks)
+    if holder.is_first:
+        signs ^= bits.top_bits(differences)
+    borrows, _ = yield from compare_with_mask(holder, differences, bits.WHOLE_WORD)
+    return signs ^ borrows
+
+
 @register
 class Maximum(Primitive, frozen=True, tag="Maximum"):
     """Along the first dimension."""
@@ -76,24 +95,24 @@ class Maximum(Primitive, frozen=True, tag="Maximum"):
     def correlations(
         self, shapes: Sequence[Shape], operands: Sequence[OpenedOperand] = ()
     ) -> list[Correlation[Any]]:
-        ((count, *rest),) = shapes
+        ((count, *_),) = shapes
         if not 1 < count <= MOST_CANDIDATES:
             raise ValueError(f"a maximum takes from 2 to {MOST_CANDIDATES} candidates at once")
         r, won = Mask(shapes[0]), bit_mask(shapes[0])
-        pairs = PairMasks((math.comb(count, 2), *rest), r=r)
         masks = Mask((count - 1, *won.shape), xor=True)
         gate = masks, SubsetAnds((1 << count - 1, *won.shape), masks)
         selecting = won, SelectionPair(DaBit(r.shape, won), r)
-        return [r, pairs, *tree_correlations(pairs, bits.WHOLE_WORD), *gate, *selecting]
+        return [r, *pair_correlations(r), *gate, *selecting]
 
     def online(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
-        (x,) = inputs
+        _, maximum = yield from self.find(holder, inputs[0])
+        return [maximum]
+
+    def find(self, holder: Holder, x: Tensor) -> Rounds:
+        """Gives whether each candidate won, and the maximum."""
         (c,) = yield Opening([holder.masked(x)])
-        differences, signs = _differences(c), holder.take(PairMasks)
-        if holder.is_first:
-            signs ^= bits.top_bits(differences)
-        borrows, _ = yield from compare_with_mask(holder, differences, bits.WHOLE_WORD)
-        wins = _wins(bits.unpack(signs ^ borrows, differences.shape), x.shape, holder.is_first)
+        later_won = yield from compare_pairs(holder, c)
+        wins = _wins(bits.unpack(later_won, pairs_shape(x.shape)), x.shape, holder.is_first)
 
         (opened,) = yield Opening([wins ^ holder.take(Mask)], xor=True)
         terms = holder.take(SubsetAnds)
@@ -102,7 +121,8 @@ class Maximum(Primitive, frozen=True, tag="Maximum"):
             terms = (without & row) ^ with_mask
 
         (opened,) = yield Opening([terms[0] ^ holder.take(Mask)], xor=True)
-        return [select(holder, opened, c, x)[1].sum(0)]
+        won, won_times_x = select(holder, opened, c, x)
+        return [won, won_times_x.sum(0)]
 
     def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [inputs[0].amax(0).contiguous()]
@@ -114,6 +134,23 @@ class Maximum(Primitive, frozen=True, tag="Maximum"):
         ((count, *rest),) = shapes
         each, words = math.prod(rest), bits.packed_size(math.prod(shapes[0]))
         return [count * each, *tree_words(math.comb(count, 2) * each), (count - 1) * words, words]
+
+
+@register
+class MaximumAndWinner(Maximum, frozen=True, tag="MaximumAndWinner"):
+    """[1 + candidates, ...]: the maximum, and then for each candidate whether it won."""
+
+    def online(self, holder: Holder, inputs: Sequence[Tensor]) -> Rounds:
+        won, maximum = yield from self.find(holder, inputs[0])
+        return [torch.cat([maximum[None], won])]
+
+    def clear(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        maximum = inputs[0].amax(0, keepdim=True)
+        is_maximum = (inputs[0] == maximum).long()
+        return [torch.cat([maximum, is_maximum * (is_maximum.cumsum(0) == 1)]).contiguous()]
+
+    def bound(self, bounds: Sequence[float], shapes: Sequence[Shape]) -> float:
+        return max(1.0, bounds[0])
 
 
 def _differences(values: Tensor) -> Tensor:

@@ -97,6 +97,14 @@ def _dependence(
             return rules.placed(values[0], (values[1].shape, strides, offset), values[1], adds)
         case protocols.Put(adds):
             return rules.scattered(values[0], public[0], values[1].reshaped(public[0].shape), adds)
+        case protocols.Bitwise(gate):
+            if gate == "and":  # It can filter rows, as a product can.
+                return _product(Elementwise(), *operands)
+            return rules.elementwise(values)
+        case protocols.Ranks():
+            return rules.mixed_along(values[0], 0, values[0].shape)
+        case protocols.MaximumAndWinner():
+            return rules.reduced(values[0], [0], is_extreme=True).reshaped(values[0].shape[1:])
         case protocols.Maximum():
             return rules.reduced(values[0], [0], is_extreme=True)
         case protocols.Shuffle():

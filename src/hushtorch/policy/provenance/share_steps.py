@@ -150,6 +150,10 @@ def _text(
             return _of_take(operands[0].view[0], public[0]), True
         case protocols.Place(adds=adds) | protocols.Put(adds):
             return f"{'add_into' if adds else 'write_into'}($0, $1)", False
+        case protocols.Bitwise(gate, width):
+            return f"bitwise_{gate}($0, $1, bits={width})", False
+        case protocols.MaximumAndWinner():
+            return "max_and_winner($0, dim=0)", False
         case protocols.Maximum():
             return "max($0, dim=0)", False
         case protocols.Lookup():

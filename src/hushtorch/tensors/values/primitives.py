@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hushtorch import protocols
 from hushtorch.errors import RangeError
+from hushtorch.protocols.bitwise import Gate
 from hushtorch.protocols.checksum import LARGEST_LIFTED
 from hushtorch.protocols.compare import Relation
 from hushtorch.ring.bilinear import Bilinear, Elementwise
@@ -271,6 +272,25 @@ def largest(candidates: Value) -> Value:
     """The maximum along the first dimension, which is short."""
     op = op_of(protocols.Maximum(), candidates)
     return launch(candidates.backend, op, candidates.shape[1:], candidates.format)
+
+
+def largest_and_winner(candidates: Value) -> tuple[Value, Value]:
+    """`largest`, and for each candidate whether it is the first that has that value."""
+    op, (count, *rest) = op_of(protocols.MaximumAndWinner(), candidates), candidates.shape
+    both = launch(candidates.backend, op, (1 + count, *rest), candidates.format)
+    return both[0], both[1:].read_as(EXACT, torch.bool)
+
+
+def ranks(candidates: Value) -> Value:
+    """See `protocols.Ranks`."""
+    op = op_of(protocols.Ranks(), candidates)
+    return launch(candidates.backend, op, candidates.shape, EXACT)
+
+
+def bitwise(gate: Gate, left: Value, right: Value, width: int, is_signed: bool) -> Value:
+    """See `protocols.Bitwise`."""
+    op = op_of(protocols.Bitwise(gate, width, is_signed), left, right)
+    return launch(left.backend, op, broadcast_shape(left.shape, right.shape), EXACT)
 
 
 def select(bit: Value, value: Value) -> Value:
