@@ -1,7 +1,7 @@
 """Sums, means and extremes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from hushtorch.tensors.values import checks, logic, primitives, residuals, tourn
 from hushtorch.tensors.values.arithmetic import add, align, real_format, rescale
 from hushtorch.tensors.values.layout import positive_dims
 from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.scans import scan
 from hushtorch.tensors.values.value import Value
 
 Dims = int | Sequence[int] | None
@@ -51,12 +52,12 @@ def shrink(summed: Value, count: float) -> Value:
 
 @rule(aten.cumsum.default)
 def cumsum(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
-    return _scan(add, x if dtype is None else logic.cast(x, dtype), dim)
+    return scan(add, x if dtype is None else logic.cast(x, dtype), dim)
 
 
 @rule(aten.cumprod.default)
 def cumprod(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
-    return _scan(multiply, x if dtype is None else logic.cast(x, dtype), dim)
+    return scan(multiply, x if dtype is None else logic.cast(x, dtype), dim)
 
 
 @rule(aten.prod.default, aten.prod.dim_int)
@@ -107,7 +108,9 @@ def argmin(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
 
 @rule(aten.max.dim)
 def max_and_index(x: Value, dim: Dims, keepdim: bool = False) -> tuple[Value, Value]:
-    best, bracket = tournament.maximum(_candidates(x, dim))
+    if (candidates := _candidates(x, dim)).shape[0] > tournament.LONG:
+        return tournament.highest_and_index(candidates)
+    best, bracket = tournament.maximum(candidates)
     count = bracket.candidates
     index = bracket.winner(best, lambda: torch.arange(count).view(-1, *[1] * best.ndim))
     return best, checks.bounded(index, count)
@@ -132,17 +135,6 @@ def _candidates(x: Value, dim: Dims) -> Value:
     if not candidates.shape[0]:
         raise RangeError("no elements have no maximum or minimum")
     return candidates
-
-
-def _scan(combine: Callable[[Value, Value], Value], x: Value, dim: int) -> Value:
-    """Each pass brings in the results from twice as far back."""
-    if not x.ndim:
-        return x
-    results, reach = x.movedim(dim, 0), 1
-    while reach < results.shape[0]:
-        later = combine(results[reach:], results[:-reach])
-        results, reach = primitives.concatenate(align(results[:reach], later), 0), 2 * reach
-    return results.movedim(0, dim)
 
 
 def _negated(x: Value) -> Value:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from hushtorch.tensors.values import checks, logic, primitives, rounding, tournament
+from hushtorch.tensors.values import checks, logic, primitives, rounding, selection, tournament
 from hushtorch.tensors.values.arithmetic import add, align, subtract, weighted_sum
 from hushtorch.tensors.values.products import multiply
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
@@ -49,7 +49,10 @@ def sort(x: Value, descending: bool) -> tuple[Value, Indices]:
 
 @checks.proven()
 def first(x: Value, count: int, descending: bool) -> tuple[Value, Indices]:
-    """The start of the sorted order. For a few elements, a tournament for each is cheaper."""
+    """The start of the sorted order. For a few elements, there are cheaper ways than a sort."""
+    is_long = count and all(x.shape) and x.shape[0] > tournament.LONG
+    if is_long and (found := _first_of_many(x, count, descending)):
+        return found[0], lambda: found[1]
     if not 0 < count < x.shape[0].bit_length():
         values, indices = sort(x, descending)
         return values[:count], lambda: indices()[:count]
@@ -69,6 +72,22 @@ def first(x: Value, count: int, descending: bool) -> tuple[Value, Indices]:
         return primitives.total(multiply(stacked, order), [1])
 
     return _restore(primitives.concatenate(winners, 0), sign, x), positions
+
+
+def _first_of_many(x: Value, count: int, descending: bool) -> tuple[Value, Value] | None:
+    """By blocks, unless a sort costs less."""
+    length, lanes, sign = x.shape[0], math.prod(x.shape[1:]), 1 if descending else -1
+    blocks = selection.cheapest_blocks(length, lanes, count)
+    # A sort's comparison has its own opening, and so takes the bytes of two of those in a ranking.
+    sorting = length.bit_length() * (2 * lanes * length + 32 * tournament.ROUND_COST)
+    if count > 1 and blocks.cost > sorting:
+        return None
+    keys = weighted_sum((sign, x.read_as(EXACT)))
+    if count == 1:
+        values, indices = (each[None] for each in tournament.highest_and_index(keys))
+    else:
+        values, indices = selection.largest(keys, count, blocks)
+    return _restore(values, sign, x), indices
 
 
 def _restore(keys: Value, sign: int, x: Value) -> Value:

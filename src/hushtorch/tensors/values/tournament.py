@@ -1,8 +1,12 @@
 """The maximum along the first dimension, by a tournament tree: 4 rounds for each halving.
 
 Neighbours are compared and the left one wins a tie, so the first maximum wins, as in torch.
+
+A long dimension has levels of more than two candidates, at 5 rounds each, once so few are left
+that comparing all the pairs in a group costs less than the rounds that it saves.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +18,15 @@ from torch import Tensor
 from hushtorch.protocols import TreeCompare
 from hushtorch.protocols.maximum import MOST_CANDIDATES
 from hushtorch.tensors.values import checks, primitives
+from hushtorch.tensors.values.arithmetic import add, weighted_sum
 from hushtorch.tensors.values.products import multiply
+from hushtorch.tensors.values.scheduling import shared_rounds
 from hushtorch.tensors.values.value import EXACT, Value
 
+LONG = 1024
+"""Up to so many candidates, the ops stay those that approved plans have in their digests."""
+ROUND_COST = 4096
+"""A round is worth about so many comparisons."""
 _FEW_PAIRS = 1 << 15
 """Comparing so many more costs less than the rounds that it saves."""
 
@@ -90,6 +100,8 @@ def highest(candidates: Value, within: float = 0) -> Value:
     """
     size, levels = math.prod(candidates.shape), candidates.shape[0].bit_length()
     slack = math.ldexp(within, candidates.scale) / levels
+    if candidates.shape[0] > LONG:
+        return highest_in_groups(candidates, slack)
     while (count := candidates.shape[0]) > 1:
         is_cheap = count * math.prod(candidates.shape) <= size // 2 + _FEW_PAIRS
         is_tree = candidates.backend.comparison is TreeCompare
@@ -97,6 +109,86 @@ def highest(candidates: Value, within: float = 0) -> Value:
             return primitives.largest(candidates)
         candidates = _halve(candidates, slack=slack)[0]
     return candidates[0]
+
+
+def highest_in_groups(candidates: Value, slack: float = 0) -> Value:
+    """The maximum, by the levels that cost least. Each may lose `slack`, as a ring value."""
+    for width in _widths(candidates):
+        if width == 2:
+            candidates = _halve(candidates, slack=slack)[0]
+        else:
+            candidates = primitives.largest(_in_groups(candidates, width))
+    return candidates[0]
+
+
+def highest_and_index(candidates: Value) -> tuple[Value, Value]:
+    """The same, and its first index, which follows the winners up while the next level runs."""
+    count, run = candidates.shape[0], 1
+    # Where each candidate is, within the run of elements of which it is the maximum.
+    offsets = primitives.constant(candidates.backend, 0, EXACT).expand(candidates.shape)
+    with shared_rounds():
+        for width in _widths(candidates):
+            if width == 2:
+                candidates, right_won = _halve(candidates)
+                offsets = _offsets_of_pairs(offsets, right_won, run)
+            else:
+                candidates, won = primitives.largest_and_winner(_in_groups(candidates, width))
+                offsets = _offsets_of_groups(offsets, won, run)
+            run *= width
+    return candidates[0], checks.bounded(offsets[0], count)
+
+
+def cost_in_groups(count: int, lanes: int) -> int:
+    """Of `highest_in_groups`, in comparisons."""
+    return _cheapest(count, lanes, MOST_CANDIDATES)[0]
+
+
+def _widths(candidates: Value) -> tuple[int, ...]:
+    """How many candidates meet at each level. With `fss`, a pair takes only 2 rounds."""
+    widest = MOST_CANDIDATES if candidates.backend.comparison is TreeCompare else 2
+    return _cheapest(candidates.shape[0], math.prod(candidates.shape[1:]), widest)[1]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _cheapest(count: int, lanes: int, widest: int) -> tuple[int, tuple[int, ...]]:
+    """A cost in comparisons, and the widths that have it."""
+    options = []
+    for width in range(2, min(count, widest) + 1):
+        groups = math.ceil(count / width)
+        cost, later = _cheapest(groups, lanes, widest)
+        cost += lanes * groups * math.comb(width, 2) + ROUND_COST * (4 if width == 2 else 5)
+        options.append((cost, (width, *later)))
+    return min(options, default=(0, ()))
+
+
+def _in_groups(candidates: Value, width: int) -> Value:
+    """[width, groups, ...]. Copies of the last candidate fill its group, and lose to it."""
+    count, *rest = candidates.shape
+    if missing := -count % width:
+        copies = candidates[-1:].expand((missing, *rest))
+        candidates = primitives.concatenate([candidates, copies], 0)
+    return primitives.reshape(candidates, ((count + missing) // width, width, *rest)).movedim(1, 0)
+
+
+@checks.proven()
+def _offsets_of_pairs(offsets: Value, right_won: Value, run: int) -> Value:
+    count = offsets.shape[0]
+    if run == 1:  # They are all zero, so no product is needed.
+        winners = right_won.read_as(EXACT)
+    else:
+        left, right = offsets[: count - 1 : 2], offsets[1::2]
+        steps = weighted_sum((1, right), (-1, left), (1, run))
+        winners = add(left, primitives.select(right_won, steps))
+    return primitives.concatenate([winners, offsets[-1:]], 0) if count % 2 else winners
+
+
+@checks.proven()
+def _offsets_of_groups(offsets: Value, won: Value, run: int) -> Value:
+    width = won.shape[0]
+    terms = [(place * run, won[place]) for place in range(1, width)]
+    if run > 1:
+        terms += [(1, primitives.total(primitives.select(won, _in_groups(offsets, width)), [0]))]
+    return weighted_sum(*terms)
 
 
 def _halve(candidates: Value, span: float = math.inf, slack: float = 0) -> tuple[Value, Value]:
