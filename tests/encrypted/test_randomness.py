@@ -59,6 +59,11 @@ DISTRIBUTIONS = {
     "a shared covariance": lambda x: d.MultivariateNormal(
         x * PAIR, x * (FACTOR @ FACTOR.T), validate_args=False
     ),
+    "Categorical": lambda x: d.Categorical(logits=x * PAIR),
+    "Categorical of weights": lambda x: d.Categorical(x * torch.tensor([3.0, 0, 900, 700])),
+    "OneHotCategorical": lambda x: d.OneHotCategorical(logits=x * PAIR),
+    "Multinomial": lambda x: d.Multinomial(4, x * PAIR),
+    "a mixture": lambda x: d.MixtureSameFamily(d.Categorical(x * PAIR), d.Normal(x * PAIR * 9, 1)),
     "RelaxedBernoulli": lambda x: d.RelaxedBernoulli(1.0, x * 0.3),
     "RelaxedOneHotCategorical": lambda x: d.RelaxedOneHotCategorical(
         torch.tensor(1.0), logits=x * PAIR, validate_args=False
@@ -72,7 +77,6 @@ REFUSED = [
     (NO_DRAW, lambda x: d.Beta(x, 2)),
     (NO_DRAW, lambda x: d.Poisson(x)),
     (NO_DRAW, lambda x: d.Binomial(5, x / 2)),
-    (NO_DRAW, lambda x: d.Categorical(logits=x * PAIR)),
     (PLAIN_NOISE, lambda x: d.MultivariateNormal(PAIR, scale_tril=x * FACTOR)),
     (PLAIN_NOISE, lambda x: d.RelaxedBernoulli(x, 0.3)),
     (PLAIN_NOISE, lambda x: d.Pareto(x, 3)),

@@ -124,7 +124,7 @@ def test_operands_on_different_holders(trio):
         (sy.PlacementError, "Share that tensor first", lambda x: setattr(torch.ones(2), "data", x)),
         (sy.UnsupportedError, "another process", lambda x: x.share_memory_()),
         (sy.UnsupportedError, "to float", lambda x: functional.avg_pool2d(x.long()[None], 2)),
-        (sy.UnsupportedError, "would not be secret", lambda x: x.multinomial(1)),
+        (sy.UnsupportedError, "would not be secret", torch.poisson),
         (sy.UnsupportedError, "complex", lambda x: x * 1j),
         (sy.RangeError, "does not fit torch.uint8", lambda x: x.byte() * 200 + x.byte() * 200),
         (sy.RangeError, "division by zero", lambda x: x / 0),

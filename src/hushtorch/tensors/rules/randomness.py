@@ -16,7 +16,7 @@ from hushtorch.ring.words import broadcast_shape
 from hushtorch.runtime.aten.templates import map_tensors
 from hushtorch.tensors import early_kernels, operands
 from hushtorch.tensors.encoded import EncodedTensor
-from hushtorch.tensors.functions import elementary, noise
+from hushtorch.tensors.functions import categorical, elementary, noise
 from hushtorch.tensors.operands import ResultSpec, to_operand, to_tensor
 from hushtorch.tensors.rules import creation
 from hushtorch.tensors.rules.table import aten, on_values, tensor_rule
@@ -60,27 +60,33 @@ def fills(op: object) -> Callable[[_Draw], _Draw]:
 
 
 def _fill(draw: _Draw, op: OpOverload, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    backend = current_call.get().backend
-    is_at_owner = backend is not CLEAR and not isinstance(backend, SharedBackend)
-    if op.overloadpacket is aten.bernoulli_ and (is_at_owner or _is_in_dropout.get()):
+    if op.overloadpacket is aten.bernoulli_ and (_is_at_owner() or _is_in_dropout.get()):
         plain = [*map_tensors(to_operand, [target, *args])]
         if not any(isinstance(each, Value) for each in plain):
             op(*plain, **kwargs)
             return target
-    if is_at_owner:
-        raise UnsupportedError(
-            "one worker cannot make a secret draw: share this tensor first, or draw on a pointer "
-            "that is not in fixed point"
-        )
-    generator = kwargs.pop("generator", None)
-    if generator is not None:
-        warnings.warn("a secret draw ignores its generator: no seed affects it", stacklevel=2)
+    _require_secret_draw(generator := kwargs.pop("generator", None))
     value = draw(_like(target), *map_tensors(to_operand, args), **kwargs)
     if observer.get():  # A dry run pays for the draw, but must have the noise of its exact run.
         wide = functools.partial(map_tensors, _in_float64)
         same = op(torch.empty_like(wide(target)), *wide(args), generator=generator, **kwargs)
         value = checks.bounded(arithmetic.encode(same, value.format, CLEAR), value.bound)
     return target.copy_(to_tensor(value, ResultSpec(contiguous(value.shape), target.dtype)))
+
+
+def _is_at_owner() -> bool:
+    backend = current_call.get().backend
+    return backend is not CLEAR and not isinstance(backend, SharedBackend)
+
+
+def _require_secret_draw(generator: object) -> None:
+    if _is_at_owner():
+        raise UnsupportedError(
+            "one worker cannot make a secret draw: share this tensor first, or draw on a pointer "
+            "that is not in fixed point"
+        )
+    if generator is not None:
+        warnings.warn("a secret draw ignores its generator: no seed affects it", stacklevel=3)
 
 
 def _in_float64(tensor: Tensor) -> Tensor:
@@ -198,6 +204,28 @@ def new_normal(
         spread = blank.normal_(0, std, **options)
     drawn: Tensor = (spread + mean).to(blank.dtype)
     return drawn if out is None else out.copy_(drawn)
+
+
+@tensor_rule(aten.multinomial)
+def multinomial(
+    op: OpOverload,
+    x: Tensor,
+    count: int,
+    replacement: bool = False,
+    generator: Any = None,
+    out: Any = None,
+) -> Tensor:
+    if not isinstance(x, EncodedTensor):
+        raise UnsupportedError("a secret draw needs shared weights: share them first")
+    _require_secret_draw(generator)
+    weights, shape = arithmetic.secret(to_operand(x)), (*x.shape[:-1], count)
+    rows = weights if x.ndim == 2 else weights[None]
+    value = categorical.draw(_like(x), rows, count, replacement)
+    if observer.get():  # As in `_fill`.
+        same = torch.multinomial(_in_float64(x), count, replacement, generator=generator)
+        value = checks.bounded(arithmetic.encode(same, EXACT, CLEAR), value.bound)
+    drawn = to_tensor(value, ResultSpec(contiguous(shape), torch.int64))
+    return drawn if out is None else out.resize_(shape).copy_(drawn)
 
 
 def _with_deviation(standard: Tensor, std: Tensor) -> Tensor:
