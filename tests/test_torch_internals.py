@@ -385,7 +385,11 @@ def test_transformers_branches_on_a_padding_mask_in_the_functions_that_we_know()
     asking = "(ti.value_check_in_progress(), ti.is_in_stock_generate())"
     watched_bool = eval(f"lambda self: bool(seen.append({asking}))", scope)
     sizes = {"vocab_size": 5, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
-    decoder, encoder = GPT2LMHeadModel(GPT2Config(**sizes)), BertModel(BertConfig(**sizes))
+    no_end = {"bos_token_id": None, "eos_token_id": None}
+    decoder, encoder = (
+        GPT2LMHeadModel(GPT2Config(**sizes, **no_end)),
+        BertModel(BertConfig(**sizes)),
+    )
     ids = torch.ones(2, 3, dtype=torch.long)
     with mock.patch.object(Tensor, "__bool__", watched_bool):
         decoder(ids, attention_mask=ids)

@@ -24,6 +24,7 @@ from hushtorch.policy.store import GuardedStore
 from hushtorch.protocols import Blind, Reveal, Share
 from hushtorch.protocols.alarm import Alarm
 from hushtorch.protocols.compare import Compare
+from hushtorch.ring import words
 from hushtorch.ring.words import Shape
 from hushtorch.runtime.party.node import NO_OWNER, Node
 from hushtorch.runtime.transport import messages
@@ -186,7 +187,7 @@ class GuardedNode(Node):
         if command.primitive.is_checked and any(each.awaits_b2a for each in parents):
             raise WorkerError("a comparison's result cannot be checked before its B2A")
         is_secret = isinstance(command.primitive, Share)  # Its payload is this holder's alone.
-        public = [SECRET_INPUT] if is_secret else [Pin(digest_of_values(each)) for each in payload]
+        public = [SECRET_INPUT] if is_secret else [*map(_pin_of_public, payload)]
         programs = self.programs.of_run(command, roles, public, [p.program for p in parents])
         seen = [*zip(map(self._provenance, command.inputs), layouts, strict=True)]
         made = on_shares.of_run(command.primitive, seen, payload, fingerprint[:8])
@@ -306,6 +307,10 @@ def _require_from_group(command: Run, holders: Sequence[WorkerId]) -> None:
     to = command.to if isinstance(command, messages.RevealTo) else None
     if to and to.holders != (*holders,):
         raise PrivacyError("a value is revealed from the shares of all its holders, and no others")
+
+
+def _pin_of_public(operand: Tensor) -> Pin:
+    return words.derived(operand, Pin, lambda: Pin(digest_of_values(operand)))
 
 
 def _secret_input(shape: Shape) -> Provenance:

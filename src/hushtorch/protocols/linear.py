@@ -18,7 +18,7 @@ from hushtorch.protocols.holder import Holder, Rounds
 from hushtorch.protocols.primitive import Primitive, product_bound
 from hushtorch.protocols.registry import register
 from hushtorch.ring import field, probes, words
-from hushtorch.ring.bilinear import Bilinear
+from hushtorch.ring.bilinear import Bilinear, Matmul
 from hushtorch.ring.field import Residues
 from hushtorch.ring.words import Shape
 
@@ -262,6 +262,16 @@ class PublicProduct(LinearMap, frozen=True, tag="PublicProduct"):
         result: Residues,
         is_first: bool,
     ) -> int:
-        left, right = [*operands, *map(field.reduce, public)][:: -1 if self.public_on_left else 1]
-        probe = probes.probe_of(self.form, left.shape, right.shape)
-        return field.dot(*probe.operands(left, right)) - probe.result(result)
+        (shared,), (factor,), order = operands, public, -1 if self.public_on_left else 1
+        whole = probes.probe_of(self.form, *[shared.shape, tuple(factor.shape)][::order])
+        summed = words.derived(factor, self, lambda: self._residues(factor))
+        left, right = [shared, summed][::order]
+        vectors = probes.probe_of(self.form, left.shape, right.shape).operands(left, right)
+        return field.dot(*vectors) - whole.result(result)
+
+    def _residues(self, factor: Tensor) -> Residues:
+        """A matrix comes summed as a probe would sum it, so what is kept of it is small."""
+        is_transposed = factor.ndim > 1 and factor.mT.is_contiguous()
+        residues = field.reduce(factor.mT).mT if is_transposed else field.reduce(factor)
+        is_matrix = isinstance(self.form, Matmul)
+        return probes.summed_matrix(residues, self.public_on_left) if is_matrix else residues

@@ -91,6 +91,11 @@ def _weigh(values: Residues, streams: Iterable[tuple[int, int]]) -> Residues:
     return values
 
 
+def summed_matrix(values: Residues, is_left: bool) -> Residues:
+    """The weighted sum of a left operand's rows, or of a right one's columns."""
+    return _weigh(values, [(values.ndim - 2, 0) if is_left else (values.ndim - 1, 1)])
+
+
 class _ElementwiseProbe(Probe):
     """Sums each operand over the dimensions along which the other is broadcast."""
 
@@ -119,9 +124,8 @@ class _MatmulProbe(Probe):
 
     def _operands(self, left: Residues, right: Residues) -> tuple[Residues, Residues]:
         left, right = left.reshape(self._left), right.reshape(self._right)
-        rows, summed = left.ndim - 2, left.shape[-1]
-        left, right = _weigh(left, [(rows, 0)]), _weigh(right, [(rows + 1, 1)])
-        return left.reshape(-1, summed), right.reshape(-1, summed)
+        left, right = summed_matrix(left, True), summed_matrix(right, False)
+        return left.reshape(-1, self._left[-1]), right.reshape(-1, self._left[-1])
 
     def _sum_result(self, values: Residues) -> Residues:
         return _weigh(values, [(values.ndim - 2, 0), (values.ndim - 1, 1)])

@@ -1,7 +1,7 @@
 """Ring elements as torch holds them: int64 tensors, and Python integers that fit in one."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 Shape: TypeAlias = tuple[int, ...]
 PIECE = 1 << 15
 """How many elements stay in the processor's cache from one pass over them to the next."""
+_DERIVED = "_derived"
+_Result = TypeVar("_Result")
 
 
 def allocate(shape: Sequence[int]) -> NDArray[np.int64]:
@@ -39,6 +41,20 @@ def top_bit(values: Tensor) -> Tensor:
 def is_cpu_int64(values: Tensor) -> bool:
     """Whether it is a plain int64 tensor on the CPU, and so not a pointer or on a GPU."""
     return type(values) is Tensor and values.is_cpu and values.dtype is torch.int64
+
+
+def as_constant(values: Tensor) -> Tensor:
+    """Marks a tensor that is never written to, so that `derived` may keep results with it."""
+    vars(values)[_DERIVED] = {}
+    return values
+
+
+def derived(values: Tensor, key: object, compute: Callable[[], _Result]) -> _Result:
+    """Something that follows from the values. For a constant, it is computed once for each key."""
+    known: dict[object, _Result] = vars(values).get(_DERIVED, {})
+    if key not in known:
+        known[key] = compute()
+    return known[key]
 
 
 def buffer(values: Tensor) -> NDArray[np.int64]:

@@ -15,8 +15,8 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.fixed import FixedTensor
 from hushtorch.tensors.shared import SharedTensor
 from hushtorch.tensors.storage import Storage
-from hushtorch.tensors.values import logic, primitives, residuals
-from hushtorch.tensors.values.backends import CLEAR, Backend
+from hushtorch.tensors.values import logic, primitives, public_weights, residuals
+from hushtorch.tensors.values.backends import CLEAR, Backend, SharedBackend, has_public_constants
 from hushtorch.tensors.values.call import AtenCall, current_call, is_in_backward
 from hushtorch.tensors.values.layout import Layout, contiguous
 from hushtorch.tensors.values.value import Operand, Value
@@ -78,7 +78,9 @@ def locate(op_name: str, tensors: list[EncodedTensor], is_checked: bool = False)
 
 def to_operand(tensor: Tensor) -> Value | Tensor:
     if not isinstance(tensor, EncodedTensor):
-        return tensor.detach().cpu()
+        is_sent = isinstance(current_call.get().backend, SharedBackend)
+        is_kept = is_sent and not has_public_constants.get()  # An owner replays those as sent.
+        return public_weights.snapshot(tensor) if is_kept else tensor.detach().cpu()
     if isinstance(tensor, FixedTensor) and current_call.get().backend is not CLEAR:
         # Beside a shared tensor, a local one is public.
         return tensor._decode(torch.float64 if tensor.is_floating_point() else tensor.dtype)

@@ -11,6 +11,7 @@ from hushtorch.protocols import sharing
 from hushtorch.protocols.sharing import Reveal, Share
 from hushtorch.ring import native
 from hushtorch.runtime.aten.specs import DTYPE_NAMES, Spec
+from hushtorch.runtime.coordinator import kept_operands
 from hushtorch.runtime.coordinator.alarms import NO_CAUSES, Causes, report
 from hushtorch.runtime.coordinator.directory import Party, find_worker
 from hushtorch.runtime.coordinator.network import Network, next_number, schedule_optimizer_steps
@@ -168,7 +169,9 @@ class Group:
             preprocessed = (
                 network.take_preprocessed(self.roles, op) if network.dealt_ahead else None
             )
-            launch = Launch(op, self.roles, outputs, preprocessed, payload)
+            is_public = not isinstance(op.primitive, Share)
+            kept = kept_operands.refs_for(payload[0], network, self.roles) if is_public else ()
+            launch = Launch(op, self.roles, outputs, preprocessed, payload, kept)
             if not network.scheduler.is_on:
                 network.send_queued()  # Ctrl-C may have left some ops there.
             elif not isinstance(op.primitive, Share | Reveal):

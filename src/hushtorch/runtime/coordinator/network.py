@@ -4,9 +4,11 @@ import collections
 import contextlib
 import functools
 import itertools
+import operator
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from torch import Tensor
@@ -74,6 +76,21 @@ def scheduling() -> Iterator[None]:
             network.scheduler.is_on = False
     for network in networks:  # After an error, the next command sends them.
         network.send_queued()
+
+
+@dataclass(slots=True, eq=False)
+class OwnedId:
+    """The id under which each holder keeps something. Dropping it frees that."""
+
+    id: int
+    network: "Network"
+    roles: Roles
+    _on_drop: Callable[[], None] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._on_drop = self.network.finalizer(self.roles, self.id)
+
+    __del__ = property(operator.attrgetter("_on_drop"))  # See Note [Finalizers].
 
 
 class Network(ABC):
@@ -172,7 +189,8 @@ class Network(ABC):
             dealing: dict[WorkerId, Sequence[Tensor]] = {}
             if launch.needs_dealer:
                 dealing[launch.roles.dealer] = ()
-            holding = dict(zip(launch.roles.holders, launch.payload, strict=True))
+            payload = [()] * len(launch.payload) if launch.kept else launch.payload
+            holding = dict(zip(launch.roles.holders, payload, strict=True))
             self.deliver(command, dealing | holding)
         return command.step
 
@@ -247,6 +265,7 @@ class Network(ABC):
             launch.outputs,
             launch.preprocessed,
             openings,
+            launch.kept,
         )
 
     def deal_ahead(self, roles: Roles, ops: Sequence[Op[Ref]]) -> None:

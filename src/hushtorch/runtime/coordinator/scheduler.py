@@ -30,6 +30,8 @@ class Launch(NamedTuple):
     preprocessed: int | None
     payload: Sequence[Sequence[Tensor]]
     """For each holder, the op's public operands, or for `Share` that holder's secret part."""
+    kept: tuple[Ref, ...] = ()
+    """If the holders keep the public operands, their views. The payload is then not sent."""
 
     @property
     def needs_dealer(self) -> bool:
@@ -37,7 +39,7 @@ class Launch(NamedTuple):
 
     @property
     def ids(self) -> list[int]:
-        return [*(ref.id for ref in self.op.inputs), *self.outputs]
+        return [*(ref.id for ref in (*self.op.inputs, *self.kept)), *self.outputs]
 
 
 class RoundScheduler:
@@ -70,8 +72,9 @@ class RoundScheduler:
         level += not is_local
         self._ready_at |= dict.fromkeys(launch.outputs, level)
         self._count += 1
-        copies = [each.clone() for each in launch.payload[0]]  # The caller may yet write to them.
-        launch = launch._replace(payload=[copies] * len(launch.payload))
+        # The caller may yet write to them.
+        copies = [] if launch.kept else [each.clone() for each in launch.payload[0]]
+        launch = launch._replace(payload=[copies] * len(launch.payload)) if copies else launch
         # Local ops follow their level's protocols one by one, in the order in which they came.
         # A batch carries no public operands, so a protocol that has some goes alone, before it.
         place = self._count if is_local else -self._count * bool(copies)

@@ -15,6 +15,7 @@ from hushtorch.protocols.alarm import Alarm
 from hushtorch.protocols.sharing import Reveal
 from hushtorch.ring.prg import KEY_SHAPE, PRG, new_key
 from hushtorch.runtime.party import input_output, plain_commands
+from hushtorch.runtime.party.kept_operands import KeptOperands
 from hushtorch.runtime.party.opening_cache import OpeningCache
 from hushtorch.runtime.party.preprocessing import Preprocessed
 from hushtorch.runtime.party.runner import Membership, Pausing, Runner
@@ -42,6 +43,7 @@ class Node:
         self.shares: dict[int, Tensor] = {}
         self.preprocessed: dict[int, Preprocessed] = {}
         self.openings = OpeningCache(self.shares)
+        self.public = KeptOperands()
         self.traffic = Traffic()
         self.store = store
         self.services: dict[str, Service] = {}
@@ -56,6 +58,8 @@ class Node:
                 yield from self._runner.run(command, payload)
             case messages.RunBatch():
                 yield from self._runner.run_together(command)
+            case messages.KeepOperand():
+                self.public.keep(command.id, [each.to(self.store.device) for each in payload])
             case RpcRequest():
                 yield from self._serve(command, payload)
             case messages.Join():
@@ -67,11 +71,13 @@ class Node:
                     self.shares.pop(object_id, None)
                     self.preprocessed.pop(object_id, None)
                     self.openings.kept.pop(object_id, None)
+                    self.public.by_id.pop(object_id, None)
                 self.store.free(command.ids)
             case messages.Clear():
                 self.shares.clear()
                 self.preprocessed.clear()
                 self.openings.kept.clear()
+                self.public.by_id.clear()
                 self.store.clear()
             case messages.Count():
                 failure = self.store.take_unreported()
@@ -90,7 +96,8 @@ class Node:
 
     @property
     def objects(self) -> int:
-        return len(self.shares) + len(self.preprocessed) + len(self.openings.kept) + len(self.store)
+        kinds = self.shares, self.preprocessed, self.openings.kept, self.public.by_id, self.store
+        return sum(map(len, kinds))
 
     def take_traffic(self) -> Traffic:
         taken, self.traffic = self.traffic, Traffic()

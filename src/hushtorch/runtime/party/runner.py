@@ -23,6 +23,7 @@ from hushtorch.protocols.sharing import to_send
 from hushtorch.ring.prg import PRG
 from hushtorch.runtime.devices import CPU
 from hushtorch.runtime.party import staging
+from hushtorch.runtime.party.kept_operands import KeptOperands
 from hushtorch.runtime.party.opening_cache import OpeningCache
 from hushtorch.runtime.party.preprocessing import Preprocessed
 from hushtorch.runtime.party.store import TensorStore
@@ -55,6 +56,7 @@ class PartyState(Protocol):
     shares: dict[int, Tensor]
     preprocessed: dict[int, Preprocessed]
     openings: OpeningCache
+    public: KeptOperands
     groups: dict[int, Membership]
     traffic: messages.Traffic
 
@@ -76,6 +78,8 @@ class Runner:
             roles, prgs = group.roles, group.prgs
             for prg in prgs.values():
                 prg.advance_to(command.step)
+            if command.kept and self._id != roles.dealer:
+                payload = [*map(self._node.public.view, command.kept)]
             domain = self._node.admit(command, roles, payload)
             if domain or not is_alone:  # In a batch, the next run advances the group's PRGs.
                 prgs = {peer: prg.fork_for(domain or b"") for peer, prg in prgs.items()}

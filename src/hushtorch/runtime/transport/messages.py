@@ -120,6 +120,14 @@ class Run(Op[Ref], frozen=True, tag=True):
     """The id of what was dealt for it ahead of time. The dealer then takes no part."""
     openings: tuple[int, ...] = ()
     """For each operand of a product, the step that opens it, or 0. See Note [Cached openings]."""
+    kept: tuple[Ref, ...] = ()
+    """Public operands that the holders have already. See Note [Kept operands]."""
+
+
+class KeepOperand(_Message, frozen=True):
+    """Keep the frame's ring tensor, which is public."""
+
+    id: int
 
 
 class Deal(Run, frozen=True):
@@ -312,7 +320,7 @@ class Rekey(_Message, frozen=True):
 
 Query: TypeAlias = SyncCall | Fetch | Confirm | Search
 Command: TypeAlias = (
-    (Join | Run | Deal | RevealTo | RunBatch | Split | RpcRequest)
+    (Join | Run | Deal | RevealTo | RunBatch | KeepOperand | Split | RpcRequest)
     | (Store | Call | AssignIds | DefinePlan | RunPlan | Transfer | Tag | Query)
     | (Free | Clear | Count)
 )

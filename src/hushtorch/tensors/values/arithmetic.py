@@ -23,9 +23,11 @@ from torch import Tensor
 
 from hushtorch.ring import encoding
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors.values import lazy, primitives
+from hushtorch.runtime.coordinator import kept_operands
+from hushtorch.tensors.values import lazy, primitives, public_weights
 from hushtorch.tensors.values.backends import CLEAR, Backend
 from hushtorch.tensors.values.call import current_call, is_in_backward
+from hushtorch.tensors.values.layout import Layout
 from hushtorch.tensors.values.value import EXACT, Format, Number, Operand, Value, shape_of
 
 MINOR_BITS = 4
@@ -132,8 +134,13 @@ def encode(
 
 
 def encode_public(tensor: Tensor, format: Format) -> Value:
-    value = encode(tensor, format, CLEAR)
-    value.buffer.is_public, value.buffer.bound = True, encoding.magnitude(value.buffer.handle)
+    if weight := public_weights.find(tensor):
+        ring = weight.encoded(format.scale).ring
+        flat = primitives.store(CLEAR, ring, format, tensor.dtype)
+        value = flat.with_layout(Layout.of(tensor))
+    else:
+        value = encode(tensor, format, CLEAR)
+    value.buffer.is_public, value.buffer.bound = True, kept_operands.magnitude(value.buffer.handle)
     return value
 
 
@@ -168,6 +175,8 @@ def extra_bits_after(factor: Number, before: int = 0) -> int:
 
 def is_whole(public: Tensor | Number) -> bool:
     if isinstance(public, Tensor):
+        if weight := public_weights.find(public):
+            return weight.is_whole
         return not public.is_floating_point() or torch.equal(public, public.round())
     return isinstance(public, int) or public.is_integer()
 
@@ -182,7 +191,10 @@ def as_number(operand: Operand) -> Operand:
 
 def public_magnitude(public: Tensor | Number) -> float:
     """Refuses NaN and infinity."""
-    size = encoding.magnitude(public) if isinstance(public, Tensor) else abs(public)
+    if isinstance(public, Tensor) and (weight := public_weights.find(public)):
+        size = max(-weight.extremes[0], weight.extremes[1])
+    else:
+        size = encoding.magnitude(public) if isinstance(public, Tensor) else abs(public)
     if not math.isfinite(size):
         encoding.require_in_range(size, default_precision())
     return size

@@ -1,10 +1,9 @@
 """Where ring values live and primitives run: here in the clear, or on a group's holders."""
 
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -15,9 +14,9 @@ from hushtorch.protocols.sharing import split
 from hushtorch.runtime.coordinator import worker_proxy
 from hushtorch.runtime.coordinator.alarms import NO_CAUSES, Cause, Causes
 from hushtorch.runtime.coordinator.group import Group
-from hushtorch.runtime.coordinator.network import Network
+from hushtorch.runtime.coordinator.network import OwnedId
 from hushtorch.runtime.op import Op
-from hushtorch.runtime.transport.messages import Ref, Roles
+from hushtorch.runtime.transport.messages import Ref
 from hushtorch.tensors.values.layout import Layout
 
 Handle = TypeVar("Handle")
@@ -110,20 +109,9 @@ CLEAR = ClearBackend()
 
 
 @dataclass(slots=True, eq=False)
-class Shares:
-    """The id under which each holder keeps its share. Dropping it frees them."""
-
-    id: int
-    network: Network
-    roles: Roles
+class Shares(OwnedId):
     causes: Causes = NO_CAUSES
     """The checks that can have set its alarm. With none, it has no alarm."""
-    _on_drop: Callable[[], None] = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        self._on_drop = self.network.finalizer(self.roles, self.id)
-
-    __del__ = property(operator.attrgetter("_on_drop"))  # See Note [Finalizers].
 
     def ref(self, layout: Layout) -> Ref:
         """For any command but a primitive, so it first sends the ops that are still queued."""

@@ -18,8 +18,8 @@ from torch import Tensor
 from hushtorch import protocols
 from hushtorch.protocols.checksum import LARGEST_LIFTED
 from hushtorch.protocols.linear import LinearMap
-from hushtorch.ring import encoding
 from hushtorch.ring.words import Shape
+from hushtorch.runtime.coordinator import kept_operands
 from hushtorch.runtime.op import Op
 from hushtorch.tensors.values.call import is_proven, skips_checks
 from hushtorch.tensors.values.value import RING_LIMIT, Value
@@ -36,7 +36,7 @@ def bound_of(op: Op[Value], public: Sequence[Tensor] = ()) -> float:
     primitive, bounds = op.primitive, [value.ring_bound for value in op.inputs]
     if isinstance(primitive, protocols.Truncate):
         return bounds[0] * abs(primitive.factor) + 1.5
-    bounds += map(encoding.magnitude, public)
+    bounds += map(kept_operands.magnitude, public)
     return primitive.bound(bounds, [*op.shapes, *(each.shape for each in public)])
 
 

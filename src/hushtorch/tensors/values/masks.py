@@ -10,7 +10,7 @@ import torch
 
 from hushtorch.ring import encoding
 from hushtorch.ring.words import broadcast_shape
-from hushtorch.tensors.values import checks, logic, lookup, primitives
+from hushtorch.tensors.values import checks, logic, lookup, primitives, public_weights
 from hushtorch.tensors.values.arithmetic import (
     add,
     as_number,
@@ -132,6 +132,8 @@ def note_if_masked(result: Value, operands: Iterable[object]) -> None:
 
 def _extremes(public: object) -> tuple[float, float]:
     if isinstance(public, torch.Tensor) and public.is_floating_point() and public.numel():
+        if weight := public_weights.find(public):
+            return weight.extremes
         lowest, highest = torch.aminmax(public)
         return lowest.item(), highest.item()
     return (public, public) if isinstance(public, float) else (0.0, 0.0)
