@@ -18,29 +18,36 @@ from hushtorch.data.table import is_frame
 from hushtorch.errors import UsageError
 from hushtorch.ranges import require_count
 from hushtorch.tables.table import SharedTable
+from hushtorch.tensors import public_parts
+from hushtorch.tensors.modules import tensors_of
+from hushtorch.tensors.public_parts import Only
 from hushtorch.training import scaling
 from hushtorch.training.checkpoint import Checkpointer, LoopState
+from hushtorch.training.dict_source import DictSource
+from hushtorch.training.dict_task import TokenTask, dict_task
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.loop import EpochRecord, Loop, Loss
 from hushtorch.training.optimizers import new_optimizer, set_rates
 from hushtorch.training.preparing import choose_task, prepare
 from hushtorch.training.private_fit import fit_privately, require_private_options
 from hushtorch.training.result import FitResult
-from hushtorch.training.samples import BatchSource, digest
+from hushtorch.training.samples import BatchSource, call, digest
 from hushtorch.training.scaling import Standardised, TableModel, dtype_of
-from hushtorch.training.sets import data_sets, place, training_sets, unseen_rows
+from hushtorch.training.sets import data_sets, place, pooled_tokens, training_sets, unseen_rows
 from hushtorch.training.settings import FitSettings
+from hushtorch.training.stand_ins import light_stand_in
 from hushtorch.training.table_data import TableDataset, read_like
-from hushtorch.training.task import ClassWeight, in_class_order
+from hushtorch.training.task import ClassWeight, Task, in_class_order
 from hushtorch.training.verified.claiming import fit_verified
 
 
 def fit(
     model: nn.Module,
-    data: tuple[Tensor, Tensor] | Examples | HostedDataset | SharedTable,
+    data: tuple[Tensor, Tensor] | Mapping[str, Tensor] | Examples | HostedDataset | SharedTable,
     *,
+    only: Only = None,
     label: str | None = None,
-    task: Literal["classification", "regression"] | None = None,
+    task: Literal["classification", "regression", "causal_lm"] | None = None,
     epochs: int = 1,
     batch_size: int | None = 64,
     optimizer: Callable[..., Optimizer] | None = None,
@@ -48,7 +55,12 @@ def fit(
     loss: Loss | None = None,
     class_weight: ClassWeight | Mapping[Any, float] | None = None,
     privacy: Privacy | None = None,
-    test: tuple[Tensor, Tensor] | Examples | SharedTable | float | None = None,
+    test: tuple[Tensor, Tensor]
+    | Mapping[str, Tensor]
+    | Examples
+    | SharedTable
+    | float
+    | None = None,
     auc: bool | None = None,
     standardise: bool | None = None,
     shuffle: bool = True,
@@ -61,16 +73,22 @@ def fit(
 ) -> FitResult:
     """Trains a copy of the model, on shares if the model or any of the data is shared.
 
-    Whatever is plain is shared with the same holders. Fixed-point and plain tensors work too.
+    Whatever is plain is shared with the same holders, but for what `only` leaves public, here or
+    in an earlier `share`. Fixed-point and plain tensors work too.
 
     Args:
         model: It is left as it is. If it is in training mode, its layers in eval mode stay so.
         data: Inputs and targets with a row for each sample, a split of `data.load`, the rows that
-            owners host, or a shared table.
+            owners host, or a shared table. A dict of tensors goes to the model as keywords, less
+            "labels", which is the target. A label of -100 is ignored. An output's `logits` are
+            used if it has them.
+        only: As for `share`: "trainable", or name patterns. The model's other tensors are public.
         label: A table's column to predict. The others are the inputs, and there are
             `len(table.drop(label).features())` of those. A first `nn.LazyLinear` finds that out.
         task: For a table whose label is a number. By default it is classification if the model
             has several outputs, or the label's range is 0 to 1, or there is a `class_weight`.
+            For labels of tokens, "causal_lm" shifts them by one, and "classification" does not.
+            By default they are as in the model's own loss.
         epochs: Passes over the data, counting those of a checkpoint that is resumed.
         batch_size: Samples in a batch; the last may have fewer. None makes one batch of all.
         optimizer: Called as `optimizer(parameters, lr=lr)`. By default plain SGD, at 0.01.
@@ -130,9 +148,13 @@ def fit(
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(int(seed))
-        if isinstance(data, HostedDataset):
+        own = _copy(model, only)
+        if isinstance(data, HostedDataset) and data._tokens:
+            data, *tests = pooled_tokens(model, data, wants_test=test is None and not privacy)
+            test = tests[0] if tests else test
+        elif isinstance(data, HostedDataset):
             data = data._for_analysis(has_noise=privacy is not None)
-        own, rows = copy.deepcopy(model), unseen_rows(model, data, label, test)
+        rows = unseen_rows(model, data, label, test)
         table = rows if isinstance(rows, TableDataset) else None
         if isinstance(model, Standardised):
             standardise = model.inputs is not None
@@ -142,11 +164,14 @@ def fit(
             table._require_trainable()
             table.checkpoint = checkpoint if resume else None
             choose_task(table, own, task, class_weight, loss)
-        elif label is not None or task is not None:
+        elif label is not None or (task is not None and not isinstance(data, Mapping)):
             raise UsageError("label and task are for a table, such as sy.share_table gives")
         sets = training_sets(rows or data, None if isinstance(test, SharedTable) else test, seed)
-        source = sets[0].examples
-        names = (source.classes, source.columns) if source else (None, sets[0].shape)
+        dicts = [each.for_model(own) for each in sets if isinstance(each, DictSource)]
+        if dicts and standardise:
+            raise UsageError("a dict has no columns to standardise: leave standardise out")
+        source, shape = sets[0].examples, [each.shapes for each in dicts] or sets[0].shape
+        names = (source.classes, source.columns) if source else (None, shape)
         description = digest(sets, *names)
         if isinstance(class_weight, Mapping):
             class_weight = in_class_order(class_weight, names[0])
@@ -162,6 +187,7 @@ def fit(
             auc=auc,
             seed=int(seed),
             on_epoch=on_epoch,
+            task=task,
         )
         if privacy:
             with _refusing_gradients(model, loss):
@@ -178,7 +204,11 @@ def fit(
         own = whole.model if isinstance(whole, Standardised) else whole
         kept_in_eval = [each for each in own.modules() if own.training and not each.training]
         stepper = new_optimizer(optimizer, own, lr, epoch=1)
-        whole, goal = prepare(whole, sets, placement, loss, class_weight, standardise, table)
+        goal: Task | TokenTask
+        if dicts:
+            goal = dict_task(light_stand_in(own), dicts, placement, options)
+        else:
+            whole, goal = prepare(whole, sets, placement, loss, class_weight, standardise, table)
         if auc and not (goal.classify and sets[1:]):
             raise UsageError("auc needs labels that are classes, and a test set, as in test=0.2")
         if reveal or not goal.checks.are_secret:
@@ -189,7 +219,7 @@ def fit(
             settings = stepper.defaults | {"batch_size": size, "seed": seed, "shuffle": shuffle}
             settings |= {"loss": loss, "class_weight": class_weight, "standardise": standardise}
             settings["precision_bits"] = placement.precision_bits
-            settings |= {"label": table.label} if table else {}
+            settings |= {"label": table.label} if table else {"task": task} if dicts else {}
             checkpointer = Checkpointer(
                 name=checkpoint,
                 every=checkpoint_every,
@@ -226,13 +256,15 @@ def fit(
             for record in loop.train(stepper, epochs, checkpointer, before_epoch):
                 if on_epoch:
                     on_epoch(record)
+    public_parts.forget_if_revealed(whole)
     return FitResult._of_loop(whole.eval(), loop, goal.checks)
 
 
 def predict(
     model: nn.Module,
-    x: Tensor | Examples | HostedDataset | SharedTable | Any,
+    x: Tensor | Mapping[str, Tensor] | Examples | HostedDataset | SharedTable | Any,
     *,
+    only: Only = None,
     batch_size: int = 256,
 ) -> Tensor:
     """Runs a copy of the model on `x` in batches, in eval mode and without gradients.
@@ -242,11 +274,13 @@ def predict(
         x: A row for each sample, a split of `data.load`, or all the rows that owners host, in the
             order of its `repr`. If only the model is shared, each batch is shared likewise. For a
             model that `fit` trained on a table, a table's columns are matched by name, and it may
-            also be a DataFrame or a file.
+            also be a DataFrame or a file. A dict goes to the model as keywords, less "labels".
+        only: As for `share`: "trainable", or name patterns. The model's other tensors are public.
         batch_size: Samples in a batch.
 
     Returns:
-        The model's outputs for all the rows, shared if the model or `x` is. Nothing is revealed.
+        The model's outputs, or their `logits`, for all the rows. They are shared if the model or
+        `x` is. Nothing is revealed.
 
     Raises:
         UsageError: `x` is not a tensor of rows, or `batch_size` is not a count.
@@ -260,26 +294,49 @@ def predict(
     """
     require_count("batch_size", batch_size)
     kinds = Examples | HostedDataset | SharedTable
-    has_rows = x.ndim if isinstance(x, Tensor) else isinstance(x, kinds)
+    has_rows = x.ndim if isinstance(x, Tensor) else isinstance(x, (Mapping, kinds))
     is_raw = isinstance(model, TableModel) and (is_frame(x) or isinstance(x, str | PathLike))
     if not (isinstance(model, nn.Module) and (has_rows or is_raw)):
         raise UsageError("predict needs an nn.Module, and a tensor with a row for each sample")
-    rows = unseen_rows(model, x, None, None, is_labelled=False)
+    own, dicts = _copy(model, only, is_for_inference=True), [x] if isinstance(x, Mapping) else []
+    if isinstance(x, HostedDataset) and x._tokens:
+        dicts = [*pooled_tokens(model, x, wants_test=True)]
+    rows = None if dicts else unseen_rows(model, x, None, None, is_labelled=False)
     if isinstance(model, TableModel) and is_raw:
         sets = [read_like(x, model.encoding)]
+    elif dicts:
+        sets = [DictSource.of("x", each, needs_labels=False).for_model(model) for each in dicts]
     else:
         sets = [BatchSource.of_tensors(x, None)] if isinstance(x, Tensor) else data_sets(rows or x)
     is_scaled, outputs = isinstance(model, Standardised), []
     with torch.no_grad():
         placement = place(model, sets, rows)
-        own = placement.put(copy.deepcopy(model)).eval()
+        own = placement.put(own).eval()
         if isinstance(own, TableModel):
             scaling.fill(sets, own.means)
         for each in sets:
             each.dtype, each.targets = torch.float64 if is_scaled else dtype_of(own), None
             for places in torch.arange(len(each)).split(int(batch_size)):
-                outputs.append(own(placement.put(each.batch(places)[0])))
+                outputs.append(call(own, placement.put_inputs(each.batch(places)[0])))
+    if not isinstance(outputs[0], Tensor):
+        raise UsageError(
+            "the model must return one tensor, or an object that has one as its logits"
+        )
+    if len({each.shape[1:] for each in outputs}) > 1:
+        raise UsageError(
+            "the training and test rows have outputs of different shapes: pad them alike"
+        )
     return torch.cat(outputs)
+
+
+def _copy(model: nn.Module, only: Only, is_for_inference: bool = False) -> nn.Module:
+    """Inference changes no weight, so its copy can have the same public tensors as the model."""
+    public = public_parts.recorded(model) if only is None else public_parts.left_out(model, only)
+    kept = {id(each): each for each in tensors_of(model) if is_for_inference and id(each) in public}
+    own = copy.deepcopy(model, kept)
+    pairs = zip(tensors_of(model), tensors_of(own), strict=True)
+    public_parts.record(own, {id(new) for old, new in pairs if id(old) in public})
+    return own
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from hushtorch.data.matching import column_order, positions
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.tables.table import SharedTable
 from hushtorch.tensors.remote.movement import get
+from hushtorch.training.hosted_tokens import HostedTokens
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.stand_ins import Noise, by_source
@@ -37,6 +38,7 @@ class HostedDataset:
 
     Owners may order their columns and classes differently: they are matched by name. No row is
     shared until `fit` or `predict` needs it, but a table that has a schema or a key is at once.
+    Owners' data of `kind = "tokens"` is pooled as a dict, by the names of its arrays.
 
     Args:
         cluster: What `connect` gave.
@@ -48,8 +50,9 @@ class HostedDataset:
 
     Attributes:
         columns: The inputs' names, or None if the data is not a table with a header.
+            For tokens, the arrays' names.
         classes: The outputs' names, or None unless every owner has labels.
-        shape: The shape of one input.
+        shape: The shape of one input. For tokens, that of a row of `input_ids`.
 
     Raises:
         DataError: No owner hosts it, or the owners' columns, shapes or classes differ.
@@ -72,6 +75,17 @@ class HostedDataset:
         self._cluster, self._label, listings = cluster, label, cluster.catalogue(tag).values()
         self._tables: dict[str, SharedTable] = {}
         self._asked = tag, columns, classes
+        self._tokens = HostedTokens(cluster, tag)
+        if self._tokens:
+            if label or columns or classes:
+                raise UsageError(
+                    "label, columns and classes are for tables, and these owners host tokens. "
+                    'Leave them out: the array "labels" is the target.'
+                )
+            shapes = self._tokens.shapes
+            self.columns, self.classes = tuple(shapes), None
+            self.shape = shapes.get("input_ids", ())
+            return
         if any(map(is_typed, listings)):
             self._take_tables(tag, listings, columns, classes)
             return
@@ -138,7 +152,9 @@ class HostedDataset:
         return table
 
     def __repr__(self) -> str:
-        if self._tables:
+        if self._tokens:
+            sizes = self._tokens.sizes()
+        elif self._tables:
             sizes = [f"{len(table):,} {split} rows" for split, table in self._tables.items()]
         else:
             sizes = [f"{len(p.inputs):,} {p.split} rows at {p.owner}" for p in self._parts]

@@ -21,6 +21,7 @@ from hushtorch.training.checkpoint import Checkpointer, LoopState, Total
 from hushtorch.training.checks import DataChecks
 from hushtorch.training.optimizers import needs_closure
 from hushtorch.training.placement import Placement, reveal
+from hushtorch.training.samples import ModelInputs, outputs_of
 
 _ABSURD_LOSS, _ABSURD_GROWTH = 1000, 100
 
@@ -29,11 +30,11 @@ Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 class Batched(Protocol):
     mask: Tensor | None
-    """Which rows count, if not all do. It is as secret as the rows."""
+    """Which rows or tokens count, if not all do. It is as secret as the rows."""
 
     def __len__(self) -> int: ...
 
-    def batch(self, rows: Tensor, /) -> tuple[Tensor, Tensor | None]:
+    def batch(self, rows: Tensor, /) -> tuple[ModelInputs, Tensor | None]:
         """These rows' inputs, and their targets if there are any. The loop shares plain ones."""
 
 
@@ -228,13 +229,15 @@ class Loop:
         state.losses.append(self._checked(state.loss, len(order)))
         state.order, state.batches, state.loss = generator.get_state(), 0, 0.0
 
-    def _learn(self, optimizer: Optimizer, inputs: Tensor, targets: Any, *mask: Tensor) -> Tensor:
-        targets, inputs, losses = self.placement.put(targets), self.placement.put(inputs), []
+    def _learn(
+        self, optimizer: Optimizer, inputs: ModelInputs, targets: Any, *mask: Tensor
+    ) -> Tensor:
+        targets, inputs, losses = self.placement.put(targets), self.placement.put_inputs(inputs), []
         count = mask[0].sum().clamp(min=1) if mask else len(targets)
 
         def backward() -> Any:
             self.model.zero_grad()
-            losses.append(self.loss(self.model(inputs), targets, *mask))
+            losses.append(self.loss(outputs_of(self.model, inputs), targets, *mask))
             (mean := losses[-1] / count).backward()
             return mean
 
@@ -247,16 +250,17 @@ class Loop:
         return losses[0].detach()
 
     def _score(
-        self, keeps_predictions: bool, inputs: Tensor, targets: Tensor | None, *mask: Tensor
+        self, keeps_predictions: bool, inputs: ModelInputs, targets: Tensor | None, *mask: Tensor
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The outputs, the predictions, and the batch's sums by their names in `state`."""
-        outputs, scores = self.model(self.placement.put(inputs)), {}
+        outputs, scores = outputs_of(self.model, self.placement.put_inputs(inputs)), {}
         predicted = self.classify(outputs) if self.classify else outputs
         if targets is not None:
             targets = self.placement.put(targets)
             if self.classify:
                 is_right = predicted.eq(targets)
-                scores["rights"] = (is_right.flatten() & mask[0] if mask else is_right).sum()
+                is_right = is_right.reshape(mask[0].shape) & mask[0] if mask else is_right
+                scores["rights"] = is_right.sum()
             if self.measures_test_loss:
                 scores["test_losses"] = self.loss(outputs, targets, *mask)
         is_shown = keeps_predictions and self.reveals
@@ -311,4 +315,6 @@ def _over_kept(samples: Batched, sums: list[Tensor]) -> Tensor:
     total = torch.stack(sums).sum()
     if samples.mask is None:
         return total
+    if samples.mask.ndim > 1:  # Rows over tokens is a small ratio, which would keep few digits.
+        return total.double() / samples.mask.sum().clamp(min=1).double() * len(samples)
     return total.double() * (len(samples) / samples.mask.sum().clamp(min=1).double())

@@ -1,6 +1,6 @@
 """Where a run's numbers live: in floating point, in fixed point, or as shares among holders."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +92,11 @@ class Placement:
         if backend is None:
             return target
         return conversions.share_all(target, backend, DEFAULT_PRECISION, False, public)
+
+    def put_inputs(self, inputs: Tensor | Mapping[str, Tensor]) -> Tensor | dict[str, Tensor]:
+        if isinstance(inputs, Tensor):
+            return self.put(inputs)
+        return {name: self.put(each) for name, each in inputs.items()}
 
 
 def reveal(target: Target) -> Target:

@@ -1,5 +1,7 @@
 """Tries the model on the data, and converts the sets to suit it and its loss."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import torch
@@ -11,7 +13,7 @@ from hushtorch.training import scaling
 from hushtorch.training.checks import DataChecks
 from hushtorch.training.loop import Loss
 from hushtorch.training.placement import Placement
-from hushtorch.training.samples import BatchSource
+from hushtorch.training.samples import BatchSource, ModelInputs, outputs_of
 from hushtorch.training.scaling import Standardised, TableModel, dtype_of
 from hushtorch.training.table_data import TableDataset
 from hushtorch.training.task import ClassWeight, Task, is_logistic
@@ -89,24 +91,33 @@ def prepare(
     return scaled if standardises else model, task
 
 
-def try_model(model: nn.Module, batch: Tensor, advice: str) -> Tensor:
-    """The model's outputs in eval mode. Its layers keep their own modes."""
+def try_model(model: nn.Module, batch: ModelInputs, advice: str) -> Tensor:
+    """The model's outputs in eval mode."""
+    named = batch if isinstance(batch, Mapping) else {"": batch}
+    try:
+        with evaluating(model):
+            outputs = outputs_of(model, batch)
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        if isinstance(error, HushError) or ("" in named and not isinstance(error, RuntimeError)):
+            raise
+        given = ", ".join(f"{k} {[*x.shape]} and {x.dtype}".strip() for k, x in named.items())
+        raise UsageError(f"the model cannot take a batch of {given}: {error}. {advice}") from error
+    if outputs.shape[:1] != next(iter(named.values())).shape[:1]:
+        raise UsageError("the model must return one tensor, with a row for each sample")
+    return outputs
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """In eval mode and without gradients. Afterwards its layers have their own modes again."""
     modes = {layer: layer.training for layer in model.modules()}
     try:
         with torch.no_grad():
-            outputs = model.eval()(batch)
-    except RuntimeError as error:
-        if isinstance(error, HushError):
-            raise
-        raise UsageError(
-            f"the model cannot take a batch of {[*batch.shape]} and {batch.dtype}: {error}. "
-            + advice
-        ) from error
-    for layer, is_training in modes.items():
-        layer.training = is_training
-    if not isinstance(outputs, Tensor) or outputs.shape[:1] != batch.shape[:1]:
-        raise UsageError("the model must return one tensor, with a row for each sample")
-    return outputs
+            model.eval()
+            yield
+    finally:
+        for layer, is_training in modes.items():
+            layer.training = is_training
 
 
 def require_alike(train: BatchSource, test: BatchSource) -> None:

@@ -6,7 +6,8 @@ from torch import nn
 from hushtorch.accounting import Privacy, epsilon_of
 from hushtorch.errors import UsageError
 from hushtorch.ring.encoding import DEFAULT_PRECISION
-from hushtorch.tensors import conversions
+from hushtorch.tensors import conversions, public_parts
+from hushtorch.training.dict_source import DictSource
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.placement import Placement
 from hushtorch.training.preparing import try_model
@@ -54,7 +55,11 @@ def fit_privately(
     if settings.test is None:  # The owners' test rows would take a part of epsilon unasked.
         sets = sets[:1]
     if any(map(nn.parameter.is_lazy, model.parameters())):  # Made-up rows give it its sizes.
-        try_model(model, torch.zeros(2, *sets[0].shape, dtype=dtype_of(model)), _ADVICE)
+        train, dtype = sets[0], dtype_of(model)
+        zeros = torch.zeros(2, *train.shape, dtype=dtype)
+        try_model(
+            model, train.made_up(2, dtype) if isinstance(train, DictSource) else zeros, _ADVICE
+        )
     is_raw = not (settings.standardises or isinstance(model, Standardised))
     if sets[1:] and table and not table.classes and is_raw:
         raise UsageError(dp_sgd.NO_TEST)
@@ -81,6 +86,7 @@ def fit_privately(
             found.alarm_weights()
         if is_plain:
             conversions.float_precision(whole)
+        public_parts.forget_if_revealed(whole)
     result.epsilon = epsilon_of(plan.mechanisms, privacy.delta)
     result.noise_multiplier = plan.gradients.noise_multiplier
     if settings.on_epoch:

@@ -2,15 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from hushtorch.data import Examples
-from hushtorch.errors import DataError
+from hushtorch.errors import DataError, UsageError
+from hushtorch.tensors.encoded import EncodedTensor
 
+ModelInputs: TypeAlias = Tensor | Mapping[str, Tensor]
 _ITEMS_DIGESTED = 64
 _VALUES_SCANNED_AT_ONCE = 1 << 22
 
@@ -33,7 +36,7 @@ class BatchSource:
     one_hot: int | None = None
     """The number of classes, if batches are to have one-hot targets in place of labels."""
     mask: Tensor | None = None
-    """Which rows count, if not all do. It is as secret as the rows."""
+    """Which rows or tokens count, if not all do. It is as secret as the rows."""
     gaps: Tensor | None = None
     """For a table, the cells of `inputs` that stand for no value."""
 
@@ -49,6 +52,10 @@ class BatchSource:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.inputs, self.targets) if each is not None]
 
     @property
     def label_names(self) -> list[str] | None:
@@ -104,6 +111,25 @@ class BatchSource:
         return replace(self, rows=self.rows[places], inputs=inputs, targets=targets, mask=mask)
 
 
+def call(model: nn.Module, inputs: ModelInputs) -> Any:
+    """A dict goes to the model as keywords. Gives the output's `logits`, if it has them."""
+    outputs = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    return getattr(outputs, "logits", outputs)
+
+
+def outputs_of(model: nn.Module, inputs: ModelInputs) -> Tensor:
+    """For a loss. A 16-bit dtype would round its constants and its revealed sums."""
+    outputs = call(model, inputs)
+    if not isinstance(outputs, Tensor):
+        raise UsageError(
+            "the model must return one tensor, with a row for each sample, or an object that has "
+            "one as its logits"
+        )
+    is_narrow = outputs.is_floating_point() and outputs.element_size() < 4
+    widens = is_narrow and (isinstance(outputs, EncodedTensor) or isinstance(inputs, Mapping))
+    return outputs.float() if widens else outputs
+
+
 def held_out(rows: int, fraction: float) -> int:
     return max(1, round(rows * fraction))
 
@@ -113,7 +139,7 @@ def digest(sets: Sequence[BatchSource], classes: object, columns: object) -> str
     found = hashlib.sha256(repr((classes, columns)).encode())
     for each in sets:
         found.update(repr((each.rows.tolist(), each.label_names)).encode())
-        if each.inputs is None:
+        if each.examples and each.inputs is None:
             some = torch.arange(len(each))[:: -(-len(each) // _ITEMS_DIGESTED)]
             found.update(each.read(some).numpy().tobytes())
     return found.hexdigest()

@@ -1,5 +1,6 @@
 """From the data that `fit` and `predict` are given to sets of rows, where the model is."""
 
+from collections.abc import Mapping
 from typing import cast
 
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from hushtorch.data import Examples
 from hushtorch.errors import DataError, UsageError
 from hushtorch.ranges import require_fraction
 from hushtorch.tables.table import SharedTable
+from hushtorch.training.dict_source import DictSource
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource
@@ -43,6 +45,16 @@ def unseen_rows(
     return found
 
 
+def pooled_tokens(
+    model: nn.Module, data: HostedDataset, wants_test: bool
+) -> list[dict[str, Tensor]]:
+    """The owners' training rows, followed by any test rows, shared where the model is."""
+    placement = Placement.of(model)
+    placement = placement if placement.holders else data._placement()
+    splits = [*data._tokens.parts][: 1 + wants_test]
+    return [data._tokens.share(split, placement) for split in splits]
+
+
 def data_sets(data: object) -> list[BatchSource]:
     splits = data._stand_ins().values() if isinstance(data, _Unseen) else [cast(Examples, data)]
     return [*map(BatchSource.of_examples, splits)]
@@ -56,6 +68,8 @@ def training_sets(data: object, test: object, seed: int) -> list[BatchSource]:
     if isinstance(test, int | float):
         require_fraction("test", test)
         return sets[0].hold_out(test, int(seed), "test")
+    if test is not None and isinstance(test, Mapping) != isinstance(data, Mapping):
+        raise UsageError("test must be a dict if the data is one, and otherwise not, or a fraction")
     return sets if test is None else [sets[0], _labelled("test", test)]
 
 
@@ -63,6 +77,8 @@ def _labelled(name: str, data: object) -> BatchSource:
     match data:
         case BatchSource():  # From the command.
             return data
+        case Mapping():
+            return DictSource.of(name, data)
         case Examples() if data and data.labels is not None:
             return BatchSource.of_examples(data)
         case [Tensor() as x, Tensor() as y] if x.ndim and y.ndim and len(x) == len(y) > 0:
@@ -75,8 +91,8 @@ def _labelled(name: str, data: object) -> BatchSource:
                 f"shapes {[*x.shape]} and {[*y.shape]}"
             )
     raise UsageError(
-        f"{name} must be a pair of tensors, (x, y), or a split with labels, such as "
-        "sy.data.load(file).train. For arrays, use torch.as_tensor."
+        f"{name} must be a pair of tensors, (x, y), a dict of them, or a split with labels, such "
+        "as sy.data.load(file).train. For arrays, use torch.as_tensor."
     )
 
 
@@ -84,7 +100,7 @@ def place(
     model: nn.Module, sets: list[BatchSource], rows: _Unseen | None, shares: bool = True
 ) -> Placement:
     """Finds where to compute, and has any owners share their rows there."""
-    tensors = [t for each in sets for t in (each.inputs, each.targets) if t is not None]
+    tensors = [t for each in sets for t in each.tensors]
     placement = Placement.of(model, *tensors)
     if rows:
         placement = placement if placement.holders else rows._placement()

@@ -22,6 +22,7 @@ class FitSettings:
     auc: bool | None
     seed: int
     on_epoch: Callable[[EpochRecord], object] | None = None
+    task: str | None = None
 
     @property
     def is_balanced(self) -> bool:

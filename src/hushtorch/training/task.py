@@ -49,6 +49,7 @@ class Task:
         if loss is not None and (is_by_rows or any(each.mask is not None for each in sets)):
             _require_mean_of_rows(loss, *_made_up(outputs, shape, dtype))
         self.classes, self.row_loss = classes, loss or functional.mse_loss
+        self.given_loss = loss
         self.loss = _summed(self.row_loss)
         """Summed over a batch, or over the rows of a mask."""
         self.classify: Callable[[Tensor], Tensor] | None = None

@@ -10,6 +10,8 @@ from torch.optim import SGD
 from hushtorch.errors import RangeError, UsageError
 from hushtorch.tensors.rules.randomness import secret_dropout
 from hushtorch.tensors.values import checks, primitives
+from hushtorch.training.dict_source import DictSource
+from hushtorch.training.dict_task import TokenTask
 from hushtorch.training.loop import EpochRecord, as_scores
 from hushtorch.training.optimizers import needs_closure, new_optimizer, set_rates
 from hushtorch.training.placement import Placement
@@ -19,7 +21,7 @@ from hushtorch.training.private.noise_plan import NoisePlan
 from hushtorch.training.private.preparing import prepare
 from hushtorch.training.private.sampling import PoissonSampler
 from hushtorch.training.private.sums import NoisySums, mean_gradient, tensor_of
-from hushtorch.training.samples import BatchSource
+from hushtorch.training.samples import BatchSource, ModelInputs, outputs_of
 from hushtorch.training.scaling import Standardised
 from hushtorch.training.settings import FitSettings
 from hushtorch.training.table_data import TableDataset
@@ -66,7 +68,7 @@ def train(
             settings.on_epoch(EpochRecord(epoch, None, None, None))
     whole.eval()
     with torch.no_grad():
-        score = _test(model, sets[1], task, placement, plan) if sets[1:] else None
+        score = _test(model, sets[1], task, settings, plan) if sets[1:] else None
         findings = Findings(model, left_out, lost, score, task, len(sets[0]), settings, plan)
     return whole, findings
 
@@ -82,7 +84,7 @@ class _PrivateStepper:
         self,
         model: nn.Module,
         samples: BatchSource,
-        task: Task,
+        task: Task | TokenTask,
         placement: Placement,
         settings: FitSettings,
         plan: NoisePlan,
@@ -103,10 +105,12 @@ class _PrivateStepper:
             )
         targets, kept = samples.targets, samples.mask
         assert targets is not None
-        if kept is None:
+        if kept is None or isinstance(task, TokenTask):  # A text with no labels has no gradient.
             kept = placement.put(torch.ones(len(samples), dtype=torch.bool))
         faults, weights = placement.put(torch.zeros(len(samples), dtype=torch.int64)), []
-        if task.classify:
+        if isinstance(task, TokenTask):
+            faults = 2 * task.is_unknown(targets).any(1)
+        elif task.classify:
             labels = targets.reshape(len(samples), -1).long()
             is_class = labels[:, :1] == torch.arange(task.classes)
             faults = 2 - 2 * is_class.sum(1)
@@ -116,8 +120,14 @@ class _PrivateStepper:
                 kept = kept & (labels[:, 0] != getattr(settings.loss, "ignore_index", -100))
             if settings.class_weight is not None:
                 weights = [is_class.to(samples.dtype) @ self._class_weights(is_class, kept)]
-        inputs = samples.read(dtype=samples.dtype)
-        self._sampler = PoissonSampler([kept, faults, inputs, targets, *weights], plan.gradients)
+        self._names: list[str] = []
+        """Of the inputs, if they are keywords."""
+        if isinstance(samples, DictSource):
+            named = samples.batch(torch.arange(len(samples)))[0]
+            self._names, inputs = [*named], [*named.values()]
+        else:
+            inputs = [samples.read(dtype=samples.dtype)]
+        self._sampler = PoissonSampler([kept, faults, *inputs, targets, *weights], plan.gradients)
 
     def run_epoch(self, epoch: int) -> Tensor:
         """Returns the noisy count of the rows that its steps left out."""
@@ -126,15 +136,20 @@ class _PrivateStepper:
         counts = (self._step(*batch) for batch in self._sampler.batches(steps))
         return functools.reduce(torch.add, counts)
 
-    def _step(
-        self, kept: Tensor, faults: Tensor, inputs: Tensor, targets: Tensor, *weights: Tensor
-    ) -> Tensor:
-        # Known masks would mark the places in a batch, and a sampled row moves the others there.
-        with secret_dropout():
-            outputs, calls = gradients.forward(self._model, inputs)
-        found = gradients.backward(calls, outputs, self._loss_gradient(outputs.detach(), targets))
+    def _step(self, kept: Tensor, faults: Tensor, *batch: Tensor) -> Tensor:
+        targets, *weights = batch[len(self._names) or 1 :]
+        if self._names:
+            # A sample has room for several times batch_size rows, too many for a language model.
+            inputs, size = dict(zip(self._names, batch, strict=False)), self._settings.batch_size
+            runs = [slice(start, start + size) for start in range(0, len(kept), size)]
+            chunks = [self._gradients(gradients.some_rows(inputs, r), targets[r]) for r in runs]
+            found, watched = (
+                gradients.joined([c[0] for c in chunks]),
+                torch.cat([c[1] for c in chunks]),
+            )
+        else:
+            found, watched = self._gradients(batch[0], targets)
         with torch.no_grad():
-            watched = outputs.reshape(len(outputs), -1)[:, :_WATCHED].sum(1)
             sums, count = self._sums.of_gradients(
                 found.parts, self._plan.clip, kept, faults + watched / _MOST_OUTPUT, *weights
             )
@@ -144,9 +159,23 @@ class _PrivateStepper:
         self._model.zero_grad()
         return tensor_of(count, torch.float64)
 
+    def _gradients(
+        self, inputs: ModelInputs, targets: Tensor
+    ) -> tuple[gradients.RowGradients, Tensor]:
+        """Each row's gradient, and the sum of its first few outputs."""
+        # Known masks would mark the places in a batch, and a sampled row moves the others there.
+        with secret_dropout():
+            outputs, calls = gradients.forward(self._model, inputs)
+        found = gradients.backward(calls, outputs, self._loss_gradient(outputs.detach(), targets))
+        with torch.no_grad():
+            return found, outputs.reshape(len(outputs), -1)[:, :_WATCHED].sum(1)
+
     def _loss_gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Of each row's own loss."""
-        if loss := self._settings.loss:
+        if isinstance(self._task, TokenTask):
+            losses = self._task.row_losses(outputs.requires_grad_(), targets)
+            return torch.autograd.grad(losses.sum(), outputs)[0]
+        if loss := self._task.given_loss:
             losses = each_row(loss, outputs.requires_grad_(), targets)
             return torch.autograd.grad(losses.sum(), outputs)[0]
         if not self._task.classify:
@@ -171,25 +200,34 @@ class _PrivateStepper:
 
 
 def _test(
-    model: nn.Module, samples: BatchSource, task: Task, placement: Placement, plan: NoisePlan
+    model: nn.Module,
+    samples: BatchSource,
+    task: Task | TokenTask,
+    settings: FitSettings,
+    plan: NoisePlan,
 ) -> Tensor:
     """The noisy mean of each row's score, which is from 0 to 1."""
     if plan.test is None:
         raise UsageError("a test needs noisy sums")
-    scores = []
-    for rows in torch.arange(len(samples)).split(_TEST_BATCH):
+    scores, size = [], settings.batch_size if isinstance(samples, DictSource) else _TEST_BATCH
+    for rows in torch.arange(len(samples)).split(size):
         inputs, targets = samples.batch(rows)
         assert targets is not None
-        if task.classify:
-            scores.append(task.classify(model(inputs)).eq(targets).flatten().double())
+        outputs = outputs_of(model, inputs)
+        if isinstance(task, TokenTask):
+            losses = task.row_losses(outputs, targets)
+        elif task.classify:
+            scores.append(task.classify(outputs).eq(targets).flatten().double())
+            continue
         else:
-            losses = each_row(task.row_loss, model(inputs), targets)
-            scores.append(losses.clamp(0, MOST_LOSS).double() / MOST_LOSS)
+            losses = each_row(task.row_loss, outputs, targets)
+        scores.append(losses.clamp(0, MOST_LOSS).double() / MOST_LOSS)
     sums, centred = NoisySums(plan.test), 2 * torch.cat(scores)[:, None] - 1
     if samples.mask is None:
         mean = sums.of_columns(centred)[0] / len(samples)
     else:
         cells = torch.cat([centred, torch.ones_like(centred)], 1)
-        total, count = sums.of_columns(cells, samples.mask[:, None])
+        kept = samples.mask.any(1) if isinstance(task, TokenTask) else samples.mask
+        total, count = sums.of_columns(cells, kept[:, None])
         mean = total / count.clamp(min=1)
     return (mean.clamp(-1, 1) + 1) / 2

@@ -15,6 +15,7 @@ from hushtorch.errors import DataWarning, RangeError
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.releases import request
 from hushtorch.tensors.values import checks
+from hushtorch.training.dict_task import TokenTask
 from hushtorch.training.loop import EpochRecord
 from hushtorch.training.placement import reveal
 from hushtorch.training.private.noise_plan import NoisePlan
@@ -37,7 +38,7 @@ class Findings:
         left_out: Sequence[Tensor],
         lost: Mapping[str, Tensor],
         score: Tensor | None,
-        task: Task,
+        task: Task | TokenTask,
         rows: int,
         settings: FitSettings,
         plan: NoisePlan,
@@ -46,6 +47,7 @@ class Findings:
         self._trained = [each for each in model.parameters() if each.requires_grad]
         self._settings, self._columns, self._classifies = settings, [*lost], bool(task.classify)
         self._is_scored = score is not None
+        self._is_accuracy = self._classifies and isinstance(task, Task)
         self._score: float | None = None
         mechanism, counts = plan.gradients, torch.stack([*left_out])
         noise = _DEVIATIONS * mechanism.noise_multiplier * math.sqrt(mechanism.steps)
@@ -101,7 +103,7 @@ class Findings:
 
     def history(self) -> list[EpochRecord]:
         records = [EpochRecord(n + 1, None, None, None) for n in range(self._settings.epochs)]
-        if self._score is not None and self._classifies:
+        if self._score is not None and self._is_accuracy:
             records[-1] = records[-1]._replace(accuracy=self._score)
         elif self._score is not None:
             records[-1] = records[-1]._replace(test_loss=self._score * MOST_LOSS)

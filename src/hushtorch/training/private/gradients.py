@@ -1,7 +1,6 @@
 """Each row's own gradient, from each layer's input and the gradient of its output."""
 
 import collections
-import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hushtorch.errors import UsageError
-from hushtorch.tensors.modules import tensors_of
-from hushtorch.torch_internals import BatchNormBase
+from hushtorch.torch_internals import BatchNormBase, tree_leaves
 from hushtorch.training.private.sums import MOST_WIDTH, OuterProduct
+from hushtorch.training.samples import ModelInputs, outputs_of
 from hushtorch.wording import listed
 
 _LAYERS = (
@@ -38,7 +37,7 @@ class RowGradients(NamedTuple):
     """How many parts are those of a linear layer, with its weight and then any bias."""
 
 
-def forward(model: nn.Module, inputs: Tensor) -> tuple[Tensor, list[LayerCall]]:
+def forward(model: nn.Module, inputs: ModelInputs) -> tuple[Tensor, list[LayerCall]]:
     """The outputs, and each call of a layer that is trained."""
     calls = []
 
@@ -49,7 +48,7 @@ def forward(model: nn.Module, inputs: Tensor) -> tuple[Tensor, list[LayerCall]]:
 
     hooks = [each.register_forward_hook(record) for each in model.modules() if _trained(each)]
     try:
-        return model(inputs), calls
+        return outputs_of(model, inputs), calls
     finally:
         for hook in hooks:
             hook.remove()
@@ -80,6 +79,24 @@ def backward(calls: Sequence[LayerCall], outputs: Tensor, gradient: Tensor) -> R
     return RowGradients(parts, [*parameters, *dense], factored)
 
 
+def joined(chunks: Sequence[RowGradients]) -> RowGradients:
+    """From the gradients of consecutive runs of rows, those of all the rows."""
+    if len(chunks) == 1:
+        return chunks[0]
+    parts = []
+    for own in zip(*(each.parts for each in chunks), strict=True):
+        rights = [each.right for each in own if each.right is not None]
+        left, right = torch.cat([each.left for each in own]), torch.cat(rights) if rights else None
+        parts.append(OuterProduct(left, right, own[0].has_bias))
+    return chunks[0]._replace(parts=parts)
+
+
+def some_rows(inputs: ModelInputs, rows: Tensor | slice) -> ModelInputs:
+    if isinstance(inputs, Tensor):
+        return inputs[rows]
+    return {name: each[rows] for name, each in inputs.items()}
+
+
 def by_parameter(
     gradients: RowGradients, sums: Sequence[Any], concatenate: Callable[[Any, int], Any]
 ) -> Iterator[tuple[Tensor, Any]]:
@@ -97,23 +114,7 @@ def by_parameter(
             flat = flat[parameter.numel() :]
 
 
-def plain_stand_in(model: nn.Module) -> nn.Module:
-    """A copy in float64 with made-up weights, as the model's own may be secret or zero."""
-    generator, made_up = torch.Generator().manual_seed(0), {}
-    for each in tensors_of(model):
-        plain = torch.rand(each.shape, dtype=torch.float64, generator=generator)
-        if isinstance(each, nn.Parameter):
-            plain = (
-                plain + 0.5 if each.ndim < 2 else (plain - 0.5) / math.sqrt(each.shape[1:].numel())
-            )
-            plain = nn.Parameter(plain, each.requires_grad)
-        elif not each.is_floating_point():
-            plain = each.clone() if type(each) is Tensor else torch.zeros_like(plain).to(each.dtype)
-        made_up[id(each)] = plain
-    return copy.deepcopy(model, made_up)
-
-
-def require_clippable(stand_in: nn.Module, inputs: Tensor) -> None:
+def require_clippable(stand_in: nn.Module, inputs: ModelInputs) -> None:
     """Refuses a model whose rows mix, or whose gradients `backward` would get wrong.
 
     It tries the stand-in on a few made-up rows, which differ in the first.
@@ -137,11 +138,12 @@ def require_clippable(stand_in: nn.Module, inputs: Tensor) -> None:
                 "of those."
             )
     runs = []
-    for batch in (torch.cat([inputs[1:2], inputs[1:]]), inputs):
+    rows = torch.arange(len(tree_leaves(inputs)[0]))
+    for chosen in (rows.clamp(min=1), rows):
         with torch.random.fork_rng([]):
-            runs.append(forward(stand_in, batch.clone()))
+            runs.append(forward(stand_in, some_rows(inputs, chosen)))
     seen = [[outputs, *(call.inputs for call in calls)] for outputs, calls in runs]
-    if any(each.shape[:1] != inputs.shape[:1] for each in itertools.chain(*seen)):
+    if any(each.shape[:1] != rows.shape for each in itertools.chain(*seen)):
         raise UsageError(
             "with privacy, each layer that is trained must take a row for each sample, in its "
             f"first dimension. {_FREEZE}, or expand its input, such as positions, to the batch."

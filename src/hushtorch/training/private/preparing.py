@@ -12,6 +12,8 @@ from hushtorch.data.schema import Field
 from hushtorch.errors import UsageError
 from hushtorch.training import scaling
 from hushtorch.training.checks import DataChecks
+from hushtorch.training.dict_source import DictSource
+from hushtorch.training.dict_task import TokenTask, dict_task
 from hushtorch.training.placement import Placement
 from hushtorch.training.preparing import require_alike, try_model
 from hushtorch.training.private import gradients, scales
@@ -21,6 +23,7 @@ from hushtorch.training.private.sums import NoisySums
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.scaling import Scaler, Standardised, TableModel, dtype_of
 from hushtorch.training.settings import FitSettings
+from hushtorch.training.stand_ins import plain_stand_in
 from hushtorch.training.table_data import TableDataset
 from hushtorch.training.task import Task
 
@@ -35,7 +38,7 @@ class ScaledColumn(NamedTuple):
 class PreparedModel(NamedTuple):
     whole: nn.Module
     """It takes raw units."""
-    task: Task
+    task: Task | TokenTask
     lost: dict[str, Tensor]
     """By column, a bit that says that its scale was not found."""
 
@@ -84,6 +87,8 @@ def prepare(
     plan: NoisePlan,
 ) -> PreparedModel:
     """Leaves the sets at the placement, as the model inside the result takes them."""
+    if dicts := [each for each in sets if isinstance(each, DictSource)]:
+        return PreparedModel(model, _prepare_dicts(model, dicts, placement, settings), {})
     train, encoding = sets[0], encoding_of(sets[0], table)
     require_alike(train, sets[-1])
     columns = columns_to_scale(model, train, table, settings.standardises)
@@ -130,6 +135,21 @@ def prepare(
     return PreparedModel(scaled if inputs or targets else inner, task, lost)
 
 
+def _prepare_dicts(
+    model: nn.Module, sets: Sequence[DictSource], placement: Placement, settings: FitSettings
+) -> Task | TokenTask:
+    stand_in = plain_stand_in(model)
+    task = dict_task(stand_in, sets, placement, settings, is_private=True)
+    gradients.require_clippable(stand_in, sets[0].made_up(5, torch.float64))
+    if not task.checks.are_secret:
+        task.checks.require()
+    for each in sets:
+        assert each.targets is not None
+        each.keywords = {name: placement.put(own) for name, own in each.keywords.items()}
+        each.targets = placement.put(each.targets)
+    return task
+
+
 def _made_up_outputs(model: nn.Module, train: BatchSource) -> Tensor:
     """For two samples. It refuses a model whose gradients cannot be clipped."""
     assert train.inputs is not None
@@ -137,10 +157,10 @@ def _made_up_outputs(model: nn.Module, train: BatchSource) -> Tensor:
     if not train.inputs.is_floating_point():
         batch = batch.round().to(train.inputs.dtype)
         batch[0], batch[1] = 1, 0
-    stand_in = gradients.plain_stand_in(model)
+    stand_in = plain_stand_in(model)
     outputs = try_model(stand_in, batch[:2], "A table needs a row for each sample, and floats.")
     gradients.require_clippable(stand_in, batch)
-    return outputs.to(dtype_of(model))
+    return outputs.to(torch.promote_types(dtype_of(model), torch.float32))
 
 
 def _scaler(

@@ -10,6 +10,7 @@ from torch import nn
 from hushtorch.tables.analysis import run_verified
 from hushtorch.tables.forms import DEFAULT_MIN_ROWS
 from hushtorch.tables.rows import Rows
+from hushtorch.tensors import public_parts
 from hushtorch.training.optimizers import new_optimizer
 from hushtorch.training.private.noise_plan import NoisePlan
 from hushtorch.training.result import FitResult
@@ -59,6 +60,8 @@ def fit_verified(
     try:
         if obstacle:
             raise UnverifiableError(obstacle)
+        if public_parts.recorded(model):
+            raise UnverifiableError("only= leaves some of its weights public")
         claimed = _claim(model, table, rows, settings, noise)
     except UnverifiableError as error:
         log.warning("The owners cannot verify this run, so a person must approve it: %s.", error)
