@@ -24,7 +24,7 @@ _AFFIXES: dict[Split, tuple[str, ...]] = {"train": ("train", ""), "test": ("test
 def read_arrays(
     path: Path, transform: Transform, *, label: str | int | None, labelled: bool, trusted: bool
 ) -> dict[Split, Part]:
-    arrays = _load(path)
+    arrays = load_arrays(path)
     pairs: dict[Split, tuple[Array, Array | None]] = {}
     for split, affixes in _AFFIXES.items():
         for affix in affixes:
@@ -51,7 +51,7 @@ def read_arrays(
     return parts
 
 
-def _load(path: Path) -> dict[str, Array]:
+def load_arrays(path: Path) -> dict[str, Array]:
     with reading(path, "a NumPy file"), path.open("rb") as file:
         if not file.peek(6).startswith((b"\x93NUMPY", b"PK\x03\x04")):
             raise ValueError("it does not start like one")

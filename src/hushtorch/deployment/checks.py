@@ -26,6 +26,7 @@ _CODE_TABLES = ("models", "algorithms", "plans")
 _FOR_WEIGHTS = {"path", "kind", "tags", "description", "policy", "holders", "dealer"}
 _FOR_WEIGHTS |= {"coordinators"}
 _FOR_SUMS = {"owners", "at_least"}
+_FOR_TOKENS = _FOR_WEIGHTS | _FOR_SUMS | {"test", "min_rows"}
 
 
 class Finding(NamedTuple):
@@ -141,8 +142,8 @@ def _roles(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:
             f"{data.dealer!r} is the only coordinator, and a coordinator may not deal for another "
             "owner's data. Name a third party.",
         )
-    if data.kind == "weights" and data.holders and data.dealer is None:
-        yield Finding(f"{key}.dealer", "weights cannot be shared without a dealer. Name one.")
+    if data.kind != "samples" and data.holders and data.dealer is None:
+        yield Finding(f"{key}.dealer", f"{data.kind} cannot be shared without a dealer. Name one.")
 
 
 def _unused_keys(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:
@@ -151,6 +152,8 @@ def _unused_keys(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Fin
     for name in [name for name, default in defaults.items() if getattr(data, name) != default]:
         if data.kind == "weights" and name not in _FOR_WEIGHTS:
             reason = 'kind = "weights". Remove it.'
+        elif data.kind == "tokens" and name not in _FOR_TOKENS:
+            reason = 'kind = "tokens". Remove it.'
         elif data.policy == "open" and name in _FOR_SUMS:
             reason = 'policy = "open". Remove it, or write policy = "aggregate".'
         elif name == "join_with" and not data.key:

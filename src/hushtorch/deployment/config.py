@@ -28,7 +28,7 @@ class PartyConfig(_Table, kw_only=True):
 
 class DataConfig(DataPolicy, kw_only=True):
     path: Path
-    kind: Literal["samples", "weights"] = "samples"
+    kind: Literal["samples", "tokens", "weights"] = "samples"
     test: Path | None = None
     label: str | int | None = None
     classes: list[str | int] | None = None
@@ -46,7 +46,7 @@ class DataConfig(DataPolicy, kw_only=True):
     @property
     def is_typed(self) -> bool:
         """Whether it is a table that has more than numbers and a column of classes."""
-        return bool(self.schema or self.key or self.task == "regression")
+        return self.kind != "tokens" and bool(self.schema or self.key or self.task == "regression")
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -221,7 +221,9 @@ def _check_data(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig
     if data.kind == "samples":
         _check_label(file, key, data)
     elif not data.pointers:
-        file.refuse(f"{key}.pointers", "weights are used only through pointers. Remove this key.")
+        file.refuse(
+            f"{key}.pointers", f"{data.kind} are used only through pointers. Remove this key."
+        )
     for name in [name for name in data.coordinators or () if name not in config.coordinators]:
         file.refuse(
             f"{key}.coordinators", f"{name!r} is unknown. Add [coordinators.{name}], or correct it."

@@ -36,7 +36,7 @@ def of_terms(config: WorkerConfig) -> Gaps:
 
 def of_data(data: DataConfig) -> Gaps:
     """For one private data set. The keys are those within its table."""
-    for check in (_min_rows, _sums, _analyses, _budget, _joins) if data.kind == "samples" else ():
+    for check in (_min_rows, _sums, _analyses, _budget, _joins) if data.kind != "weights" else ():
         yield from check(data)
 
 
@@ -62,7 +62,7 @@ def _open(config: WorkerConfig, data: DataConfig) -> Gaps:
     is_default = config.version > 1 and data.min_rows == DEFAULT_MIN_ROWS
     limits = {"allow": data.allow, "privacy": data.privacy, "pointers": not data.pointers}
     for key, value in (limits | {"min_rows": data.min_rows and not is_default}).items():
-        if value and data.kind == "samples":
+        if value and data.kind != "weights":
             yield (
                 key,
                 'it protects nothing, as policy = "open" lets every row leave unasked. Remove it, '

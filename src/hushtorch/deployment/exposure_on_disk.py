@@ -26,7 +26,7 @@ def of_setup(setup: WorkerSetup) -> Gaps:
 def plans_in_force(setup: WorkerSetup, name: str) -> list[LogEntry]:
     """The approved plans by which results of this data set leave unasked."""
     data = setup.config.data[name]
-    needs_pins = data.is_strict and data.kind == "samples"
+    needs_pins = data.is_strict and data.kind != "weights"
     return [
         plan
         for plan in StateFolder(setup.state).plans()
@@ -37,7 +37,7 @@ def plans_in_force(setup: WorkerSetup, name: str) -> list[LogEntry]:
 
 def _loose_plans(setup: WorkerSetup) -> Gaps:
     for name, data in setup.config.data.items():
-        is_private = data.kind == "samples" and data.policy != "open"
+        is_private = data.kind != "weights" and data.policy != "open"
         for plan in plans_in_force(setup, name) if is_private else ():
             revoke = f"Withdraw it with `hushtorch approve {plan.id} --revoke`"
             if plan.plan_terms.kind == "ops":

@@ -12,6 +12,7 @@ from torch import Tensor
 from hushtorch import data
 from hushtorch.data.keys import keys_of
 from hushtorch.data.table import Table
+from hushtorch.data.tokens import read_tokens
 from hushtorch.deployment import hosted_tables
 from hushtorch.deployment.config import DataConfig
 from hushtorch.errors import WorkerError
@@ -21,6 +22,7 @@ from hushtorch.policy.provenance.record import HostedColumns
 from hushtorch.runtime.transport.messages import Metadata
 from hushtorch.tables.analysis import words_tag
 from hushtorch.tables.layout import word_names, words_of
+from hushtorch.training.hosted_tokens import TOKENS
 from hushtorch.training.targets import encoding_of
 from hushtorch.zoo.weights import read_weights
 
@@ -37,7 +39,7 @@ class HostedData(GuardedDataset):
 
     @property
     def _splits(self) -> tuple[SplitName, ...]:
-        """Those of a table."""
+        """Those of a table, or of tokens."""
         return _SPLITS if self.config.test else _SPLITS[:1]
 
     def check(self) -> None:
@@ -45,7 +47,7 @@ class HostedData(GuardedDataset):
         self.tensors()
         for words in self.words() if self.config.is_typed else ():
             words.tensors()
-        if key := self.config.key_names:
+        if self.config.kind != "tokens" and (key := self.config.key_names):
             table = self.table()
             with self.hiding_read_errors():
                 keys_of(table, key)
@@ -56,7 +58,8 @@ class HostedData(GuardedDataset):
     def may_match(self, tags: Sequence[str]) -> bool:
         if self.config.kind == "weights":
             return {*tags} <= {*self.tags, WEIGHTS}
-        return {*tags} <= {*self.tags, INPUTS, LABELS, *(f"#{split}" for split in _SPLITS)}
+        parts = [TOKENS] if self.config.kind == "tokens" else [INPUTS, LABELS]
+        return {*tags} <= {*self.tags, *parts, *(f"#{split}" for split in _SPLITS)}
 
     def samples(self, split: SplitName) -> tuple[Tensor, Tensor] | None:
         inputs, labels = self._batches.get(split, (None, None))
@@ -73,6 +76,12 @@ class HostedData(GuardedDataset):
         if self.config.kind == "weights":
             tags, named = sorted([*self.tags, WEIGHTS]), self._content.tensors.items()
             return [(tensor.detach().clone(), Metadata(tags, name)) for name, tensor in named]
+        if self.config.kind == "tokens":
+            return [
+                (array.clone(), Metadata(sorted([*self.tags, f"#{split}", TOKENS]), name))
+                for split, arrays in self._content.items()
+                for name, array in arrays.items()
+            ]
         about, names = self.config.description, self.listing().names
         own_names = {INPUTS: names.columns, LABELS: names.classes}
         return [
@@ -87,6 +96,8 @@ class HostedData(GuardedDataset):
             return None
         own_tags, listing = Counter(metadata.tags) - Counter(self.tags), self.listing()
         split = "test" if "#test" in own_tags else "train"
+        if self.config.kind == "tokens":
+            return HostedColumns(split, str(metadata.description))
         if LABELS in own_tags:
             return HostedColumns(split, "labels", (listing.label,) if listing.label else ())
         return HostedColumns(split, "inputs", listing.columns or ())
@@ -119,6 +130,8 @@ class HostedData(GuardedDataset):
         )
         if config.kind == "weights":
             return replace(bare, classes=self._content.classes, columns=self._content.columns)
+        if config.kind == "tokens":
+            return replace(bare, columns=tuple(self._content["train"]))
         if not config.is_typed:
             found = self._content.train or self._content.test
             label = found.label if config.labelled else None
@@ -144,7 +157,7 @@ class HostedData(GuardedDataset):
     @functools.cached_property
     def _batches(self) -> dict[SplitName, tuple[Tensor | None, Tensor | None]]:
         config = self.config
-        if config.kind == "weights":
+        if config.kind != "samples":
             return {}
         if config.is_typed:
             return {split: self._encoded(split) for split in self._splits}
@@ -165,6 +178,9 @@ class HostedData(GuardedDataset):
         with self.hiding_read_errors(), torch.inference_mode(False):
             if config.kind == "weights":
                 return read_weights(config.path)
+            if config.kind == "tokens":
+                paths = {"train": config.path, "test": config.test}
+                return {split: read_tokens(path) for split, path in paths.items() if path}
             splits = data.load(
                 config.path,
                 test=config.test,

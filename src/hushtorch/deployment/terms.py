@@ -57,6 +57,8 @@ def _row(title: str, text: str) -> list[str]:
 def _public(data: DataConfig) -> str:
     if data.kind == "weights":
         return "the names and shapes of its tensors, any columns and classes in it, and these terms"
+    if data.kind == "tokens":
+        return "its number of rows, the names and shapes of its arrays, and these terms"
     columns = "its schema" if data.schema else "the names of its columns and classes"
     return f"its number of rows, {columns}, and these terms"
 
@@ -136,7 +138,7 @@ def _asked(data: DataConfig) -> str:
 def _refused(data: DataConfig) -> Iterator[str]:
     if not data.pointers:
         yield "any op of a coordinator's on the plain values."
-    if not (data.min_rows and data.kind == "samples"):
+    if not (data.min_rows and data.kind != "weights"):
         return
     texts = [f"is seen to rest on fewer than {data.min_rows:,} of your rows"] * (data.min_rows > 1)
     texts += [f"is not pooled over {_quorum(data)}"] if data.at_least and data.owners else []
