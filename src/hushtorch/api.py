@@ -19,6 +19,7 @@ from hushtorch.federated.pointers.averaging import Optims, federated_avg
 from hushtorch.federated.pointers.datasets import BaseDataset, FederatedDataset, federate
 from hushtorch.federated.pointers.loader import FederatedDataLoader
 from hushtorch.federated.remote.plans import aggregate
+from hushtorch.generation.loop import generate
 from hushtorch.pysyft.hook import TorchHook
 from hushtorch.pysyft.websockets import WebsocketClientWorker, WebsocketServerWorker
 from hushtorch.runtime.coordinator.traffic import synchronize, traffic
@@ -105,6 +106,7 @@ __all__ = [
     "fix_precision",
     "float_precision",
     "func2plan",
+    "generate",
     "get",
     "get_",
     "has_save",

@@ -1,6 +1,9 @@
 """Attention, and the fused layers that torch uses for a Transformer in eval mode."""
 
 import math
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.tensors.operands import to_operand
 from hushtorch.tensors.rules.statistics import as_tensor_like
 from hushtorch.tensors.rules.table import aten, composite, on_values, tensor_rule
+from hushtorch.tensors.values import segments
 from hushtorch.tensors.values.arithmetic import minus_infinity, real_format
 from hushtorch.tensors.values.primitives import rounded_product
 from hushtorch.tensors.values.value import Value
@@ -30,11 +34,10 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if enable_gqa:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
-    scores = _scores(query, key, _scale(query, scale))
+    multiply: Callable[..., Tensor] = _for_each_group if enable_gqa else operator.call
+    scores = multiply(partial(_scores, scale=_scale(query, scale)), query, key)
     weights = _masked_softmax(scores, _causal_mask(scores) if is_causal else attn_mask)
-    return functional.dropout(weights, dropout_p) @ value
+    return multiply(torch.matmul, functional.dropout(weights, dropout_p), value)
 
 
 @tensor_rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -50,9 +53,9 @@ def fused_attention(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Under `vmap`, torch picks this kernel before `attention` sees the call. It has no dropout."""
-    scores = _scores(query, _for_each_head(key, query), _scale(query, scale))
+    scores = _for_each_group(partial(_scores, scale=_scale(query, scale)), query, key)
     mask = _causal_mask(scores) if is_causal else attn_mask
-    result = _masked_softmax(scores, mask) @ _for_each_head(value, query)
+    result = _for_each_group(torch.matmul, _masked_softmax(scores, mask), value)
     return result, _masked(scores, mask).logsumexp(-1)
 
 
@@ -71,23 +74,26 @@ def fused_attention_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    keys, scale = _for_each_head(key, query), _scale(query, scale)
-    scores = _scores(query, keys, scale)
+    scale, groups = _scale(query, scale), key.shape[-3]
+    scores = _for_each_group(partial(_scores, scale=scale), query, key)
     weights = _masked_softmax(scores, _causal_mask(scores) if is_causal else attn_mask)
-    for_weights = grad @ _for_each_head(value, query).mT
+    for_weights = _for_each_group(torch.matmul, grad, value.mT)
     for_scores = weights * (for_weights - (grad * result).sum(-1, keepdim=True)) * scale
-    for_key, for_value = (
-        each.unflatten(1, (key.shape[1], -1)).sum(2)
-        for each in (for_scores.mT @ query, weights.mT @ grad)
+    return (
+        _for_each_group(torch.matmul, for_scores, key),
+        _grouped(for_scores, groups).mT @ _grouped(query, groups),
+        _grouped(weights, groups).mT @ _grouped(grad, groups),
     )
-    return for_scores @ keys, for_key, for_value
 
 
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    """Repeats the keys or values that a group of the query's heads has in common."""
-    if x.shape[-3] == query.shape[-3]:
-        return x
-    return x.index_select(-3, torch.arange(query.shape[-3]) * x.shape[-3] // query.shape[-3])
+def _for_each_group(multiply: Callable[..., Tensor], rows: Tensor, common: Tensor) -> Tensor:
+    """Heads that have their keys and values in common go as one, so those are opened once."""
+    result = multiply(_grouped(rows, common.shape[-3]), common)
+    return result.reshape(*result.shape[:-3], *rows.shape[-3:-1], result.shape[-1])
+
+
+def _grouped(rows: Tensor, groups: int) -> Tensor:
+    return rows.unflatten(-3, (groups, -1)).flatten(-3, -2)
 
 
 def _scale(query: Tensor, scale: float | None) -> float:
@@ -110,7 +116,9 @@ def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
             format = real_format(left)
             if left.format == right.format == format:
                 factor = math.ldexp(scale, -format.scale)
-                scores = rounded_product(Matmul(), left, right.movedim(1, 2), factor, format)
+                multiply = partial(rounded_product, Matmul(), factor=factor, format=format)
+                right = right.movedim(1, 2)
+                scores = segments.product(left, right, multiply) or multiply(left, right)
                 return as_tensor_like(scores, query, (*query.shape[:-1], key.shape[-2]))
     return query @ key.mT * scale
 

@@ -18,7 +18,7 @@ from hushtorch.tensors.operands import to_operand
 from hushtorch.tensors.rules import secret_indexing
 from hushtorch.tensors.rules.secret_indexing import Advanced
 from hushtorch.tensors.rules.table import aten, rule, tensor_rule
-from hushtorch.tensors.values import arithmetic, logic, primitives
+from hushtorch.tensors.values import arithmetic, logic, primitives, segments
 from hushtorch.tensors.values.arithmetic import align, masked, secret, share_plain, weighted_sum
 from hushtorch.tensors.values.call import current_call, is_in_backward
 from hushtorch.tensors.values.layout import contiguous
@@ -33,7 +33,8 @@ _SMALL_GRADIENT = 2.0**-8
 def cat(parts: Sequence[Value | Tensor], dim: int = 0) -> Value:
     # Torch skips an empty vector, whatever the shape of the others.
     kept = [part for part in parts if part.shape != (0,)] or parts
-    return primitives.concatenate(align(*kept), dim % kept[0].ndim)
+    aligned, dim = align(*kept), dim % kept[0].ndim
+    return segments.note(primitives.concatenate(aligned, dim), aligned, dim)
 
 
 @rule(aten.stack.default)

@@ -1,5 +1,6 @@
 """Matrix products and convolutions."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -12,7 +13,7 @@ from hushtorch.ring.words import Shape
 from hushtorch.tensors.functions import inverses
 from hushtorch.tensors.rules.table import aten, composite, rule
 from hushtorch.tensors.stand_ins import result_shape
-from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values import primitives, segments
 from hushtorch.tensors.values.arithmetic import add, secret, weighted_sum
 from hushtorch.tensors.values.products import product
 from hushtorch.tensors.values.tournament import ChannelSpan
@@ -23,7 +24,11 @@ Factor = Value | Tensor
 
 @rule(aten.mm.default, aten.bmm.default)
 def matmul(left: Factor, right: Factor) -> Value:
-    return inverses.with_clamped(Matmul(), left, right) or product(Matmul(), left, right)
+    return (
+        inverses.with_clamped(Matmul(), left, right)
+        or segments.product(left, right, functools.partial(product, Matmul()))
+        or product(Matmul(), left, right)
+    )
 
 
 @rule(aten.mv.default)

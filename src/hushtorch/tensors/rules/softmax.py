@@ -51,9 +51,13 @@ class _Softmax:
         self._total = Normalised(_total_along(self._exps, dim), WORKING.scale - 1, high)
 
     @checks.proven()
-    def probabilities(self) -> Value:
+    def probabilities(self, is_kept: Value | None = None) -> Value:
+        """With zeros in each row that is not kept."""
+        exps = self._exps if is_kept is None else multiply(self._exps, is_kept)
         inverse = self._total.power(-1, WORKING)
-        return bounded_function(elementary.product_in(self._format, self._exps, inverse), 1)
+        result = bounded_function(elementary.product_in(self._format, exps, inverse), 1)
+        result.buffer.has_mask, result.buffer.mask_size = False, 0.0  # A mask has become zeros.
+        return result
 
     def with_tails(self) -> Value:
         """The probabilities, with a residual. That keeps only one tensor of their size alive."""
@@ -84,7 +88,7 @@ def safe_softmax(x: Value, dim: int, dtype: object = None) -> Value:
     """A row that is all masked gives zeros."""
     work = _Softmax(x, dim)
     is_seen = logic.less(minus_infinity(real_format(x).precision) / 2, work.largest)
-    return multiply(work.probabilities(), is_seen)
+    return work.probabilities(is_seen)
 
 
 @rule(aten.logsumexp.default)

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from hushtorch.ring.bilinear import Matmul
+from hushtorch.ring.bilinear import Elementwise, Matmul
 from hushtorch.tensors.values import checks, logic, primitives, sorting
 from hushtorch.tensors.values.arithmetic import add, align, public_magnitude, secret, subtract
+from hushtorch.tensors.values.layout import Layout
 from hushtorch.tensors.values.products import halves, multiply, product
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
 
@@ -22,6 +23,8 @@ Merge = Callable[[Value, Value, Value], Value]
 """From a row, an earlier one, and whether they have the same index: the row to keep."""
 _FEW_PAIRS = 1 << 16
 """Comparing so many takes less time than a sort's rounds."""
+_LONG = 1 << 13
+"""From this length, as of a vocabulary, two short one-hot rows are worth their extra rounds."""
 _LOW_BITS = 31
 
 
@@ -37,10 +40,56 @@ def matches(index: Value, candidates: Tensor) -> Value:
 
 def one_hot(index: Value, length: int) -> Value:
     """[..., length]. An index that is out of bounds has no hit, which sets the alarm."""
-    hits = matches(index, torch.arange(length))
+    if length < _LONG or not all(index.shape):
+        return _with_one_hit(matches(index, torch.arange(length)), length)
+    size = math.isqrt(length - 1) + 1
+    block, place = _block_and_place(index, range(0, length, size), size, length)
     with checks.proven():
-        misses = subtract(math.prod(index.shape), primitives.total(hits, range(hits.ndim)))
+        pairs = primitives.ring_product(Elementwise(), block[..., None], place[..., None, :])
+        hits = primitives.reshape(pairs, (*index.shape, -1))[..., :length]
+        return logic.as_bit(primitives.compact(hits))
+
+
+def _with_one_hit(hits: Value, length: int) -> Value:
+    with checks.proven():
+        misses = subtract(math.prod(hits.shape[:-1]), primitives.total(hits, range(hits.ndim)))
     return checks.flag(hits, misses, out_of_bounds(length))
+
+
+def _block_and_place(index: Value, starts: range, size: int, length: int) -> tuple[Value, Value]:
+    """One-hot rows: for the last block that starts at or before the index, and its place there."""
+    edges = primitives.store(index.backend, torch.tensor([*starts, length]), EXACT, is_public=True)
+    is_below = primitives.compare("less", index[..., None], edges)
+    with checks.proven():
+        block = logic.as_bit(subtract(is_below[..., 1:], is_below[..., :-1]))
+        start = primitives.total(multiply(block, torch.tensor(starts)), [index.ndim])
+        place = checks.bounded(subtract(index, start), index.bound)
+    return _with_one_hit(block, length), matches(place, torch.arange(size))
+
+
+def _read_by_blocks(table: Value, index: Value, step: int) -> Value:
+    """Picks a block of rows and then a row, which opens far less than a whole one-hot row would.
+
+    The blocks overlap so that the last ends with the table. Their view then has its opening.
+    """
+    (_, length, width), count = table.shape, index.shape[1]
+    size, starts = step + length % step, range(0, length - step + 1, step)
+    layout = Layout((len(starts), size * width), (step * width, 1), table.layout.offset)
+    block, place = _block_and_place(index[0], starts, size, length)
+    with checks.proven():
+        rows = primitives.reshape(_pick(block, table.with_layout(layout)), (count, size, width))
+        return _pick(place[:, None], checks.bounded(rows, table.bound)).movedim(1, 0)
+
+
+def _block_step(table: Value | Tensor, index: Value) -> int | None:
+    """For `_read_by_blocks`, if it pays. A block costs as many bytes as 3 elements of a row."""
+    batch, length, width = table.shape
+    if not (isinstance(table, Value) and table.layout.is_contiguous() and index.shape[1]):
+        return None
+    if batch > 1 or length < _LONG or not 0 < width < length // 16:
+        return None
+    best = math.isqrt(3 * length // width)
+    return min(range(best, best // 2, -1), key=lambda step: length % step / step)
 
 
 def in_bounds(index: Value, length: int, problem: str = "", is_error: bool = False) -> Value:
@@ -60,9 +109,13 @@ def read(table: Value | Tensor, index: Value) -> Value:
         return primitives.find_rows(
             positions, secret(table), in_bounds(index, table.shape[1]), bits
         )
-    hits = one_hot(index, table.shape[1])
-    with checks.proven():
-        rows = _pick(hits, table)
+    if step := _block_step(table, index):
+        assert isinstance(table, Value)
+        rows = _read_by_blocks(table, index, step)
+    else:
+        hits = one_hot(index, table.shape[1])
+        with checks.proven():
+            rows = _pick(hits, table)
     return checks.bounded(
         rows, table.bound if isinstance(table, Value) else public_magnitude(table) + 1
     )
