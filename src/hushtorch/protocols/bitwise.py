@@ -128,9 +128,10 @@ class Bitwise(Primitive, frozen=True, tag="Bitwise"):
 
 def _bit_planes(operands: Sequence[Tensor], width: int) -> Tensor:
     """[width, operands, words], once they are broadcast."""
-    expanded = [each.contiguous() for each in torch.broadcast_tensors(*operands)]  # type: ignore[no-untyped-call]
+    shape = broadcast_shape(*(each.shape for each in operands))
+    expanded = [each.expand(shape).contiguous() for each in operands]
     planes = [bits.bits_at(each, place) for place in range(width) for each in expanded]
-    return torch.stack(planes).unflatten(0, (width, len(expanded)))
+    return torch.stack(planes).view(width, len(expanded), len(planes[0]))
 
 
 def _prefix_levels(count: int) -> list[tuple[list[int], list[int]]]:

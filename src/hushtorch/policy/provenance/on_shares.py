@@ -98,7 +98,7 @@ def _dependence(
         case protocols.Put(adds):
             return rules.scattered(values[0], public[0], values[1].reshaped(public[0].shape), adds)
         case protocols.Bitwise(gate):
-            if gate == "and":  # It can filter rows, as a product can.
+            if gate != "xor":  # It can filter rows, as a product can.
                 return _product(Elementwise(), *operands)
             return rules.elementwise(values)
         case protocols.Ranks():

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hushtorch.errors import UnsupportedError
+from hushtorch.protocols.bitwise import Gate
 from hushtorch.tensors import moments
 from hushtorch.tensors.functions import inverses
 from hushtorch.tensors.rules.table import aten, rule
 from hushtorch.tensors.values import (
+    bitwise,
     lazy,
     logic,
     mask_comparisons,
@@ -77,22 +78,27 @@ def logical_xor(left: Operand, right: Operand) -> Value:
 
 @rule(aten.bitwise_not)
 def bitwise_not(x: Value) -> Value:
-    return logic.invert(x) if x.dtype is torch.bool else add(-1, x, times=-1)
+    if x.dtype is torch.bool:
+        return logic.invert(x)
+    return add(-1 if x.dtype.is_signed else torch.iinfo(x.dtype).max, x, times=-1)
 
 
-@rule(aten.bitwise_and)
-def bitwise_and(left: Operand, right: Operand) -> Value:
-    return logical_and(*_booleans(left, right))
+def _bitwise(gate: Gate, left: Operand, right: Operand) -> Value:
+    like = [
+        torch.empty([1] * each.ndim, dtype=each.dtype) if isinstance(each, Value) else each
+        for each in (left, right)
+    ]
+    if (dtype := torch.result_type(like[0], like[1])) is torch.bool:
+        return {"and": logical_and, "or": logical_or, "xor": logical_xor}[gate](left, right)
+    value, other = (left, right) if isinstance(left, Value) else (right, left)
+    if not isinstance(other, Value):  # As in torch, a number wraps around into the result's dtype.
+        other = torch.as_tensor(other).to(dtype)
+    return bitwise.apply(gate, secret(value), other)
 
 
-@rule(aten.bitwise_or)
-def bitwise_or(left: Operand, right: Operand) -> Value:
-    return logical_or(*_booleans(left, right))
-
-
-@rule(aten.bitwise_xor)
-def bitwise_xor(left: Operand, right: Operand) -> Value:
-    return logical_xor(*_booleans(left, right))
+rule(aten.bitwise_and)(partial(_bitwise, "and"))
+rule(aten.bitwise_or)(partial(_bitwise, "or"))
+rule(aten.bitwise_xor)(partial(_bitwise, "xor"))
 
 
 @rule(aten.masked_fill)
@@ -159,10 +165,3 @@ def _public_cast(public: Any, dtype: torch.dtype) -> Tensor:
 
 def _truth(operand: Operand) -> Operand:
     return logic.cast(operand, torch.bool) if isinstance(operand, Value) else operand != 0
-
-
-def _booleans(left: Operand, right: Operand) -> tuple[Operand, Operand]:
-    for operand in left, right:
-        if not isinstance(operand, bool) and getattr(operand, "dtype", None) is not torch.bool:
-            raise UnsupportedError("there is no rule for the bits of integers: only for booleans")
-    return left, right
