@@ -10,13 +10,22 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from hushtorch.ring.bilinear import Elementwise, Matmul
 from hushtorch.ring.encoding import RANGE_BITS, limit
+from hushtorch.tensors.functions import wide_matmul
 from hushtorch.tensors.functions.elementary import FINE_SCALE, plain
 from hushtorch.tensors.functions.reduction import Normalised, fits
-from hushtorch.tensors.values import checks, logic, primitives
-from hushtorch.tensors.values.arithmetic import add, real_format, rescale, subtract, weighted_sum
+from hushtorch.tensors.values import checks, dots, logic, primitives
+from hushtorch.tensors.values.arithmetic import (
+    add,
+    encode_public,
+    real_format,
+    rescale,
+    subtract,
+    weighted_sum,
+)
 from hushtorch.tensors.values.products import product
 from hushtorch.tensors.values.value import EXACT, Format, Value
 
@@ -52,6 +61,33 @@ class MeanSquare:
         with checks.proven():  # By Cauchy and Schwarz, these fit if that one does.
             lows = _chunk_dots(lo, lo, shape)
             self._sums = [highs, _chunk_dots(hi, lo, shape), lows]
+
+    @classmethod
+    def of_differences(cls, left: Value, right: Value | Tensor) -> "MeanSquare":
+        """The sum along the last dimension, with no broadcast difference ever formed.
+
+        It expands (a - b)^2 in whole numbers, limb by limb, so nothing cancels. The operands' own
+        sums of squares must fit. Both have one format, and a public one is given as ring values.
+        """
+        self = cls.__new__(cls)
+        self._format, self._count, last = real_format(left), 1, [left.ndim + 1]
+
+        def products(a: Value, b: Value) -> Value:
+            """[..., 2, 2, 1]: the dot product of each limb of a with each limb of b."""
+            return dots.contract(a[..., None, :], b[..., None, :, :], last)
+
+        ours = wide_matmul.limbs(left[..., None, :], _CUT)
+        if isinstance(right, Value):
+            theirs = wide_matmul.limbs(right[..., None, :], _CUT)
+            own: Value | Tensor = products(theirs, theirs)
+        else:
+            limbs = torch.stack([right & (1 << _CUT) - 1, right >> _CUT], -2)
+            theirs, own = encode_public(limbs, EXACT), (limbs @ limbs.mT)[..., None]
+        mixed = products(ours, theirs)
+        terms = (1, products(ours, ours)), (1, own), (-1, mixed), (-1, mixed.movedim(-2, -3))
+        sums = weighted_sum(*terms)[None]
+        self._sums = [sums[..., 1, 1, :], sums[..., 0, 1, :], sums[..., 0, 0, :]]
+        return self
 
     @functools.cached_property
     def _coarse(self) -> Value:

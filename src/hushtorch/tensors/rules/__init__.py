@@ -9,6 +9,7 @@ from hushtorch.tensors.rules import (  # noqa: F401
     counting,
     covariance,
     creation,
+    distances,
     elementwise,
     functions,
     indexing,

@@ -4,7 +4,7 @@ from hushtorch.tensors import moments
 from hushtorch.tensors.functions import denominators, inverses, tails
 from hushtorch.tensors.functions.elementary import is_gradient_of
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import arithmetic, logic, masks, residuals
+from hushtorch.tensors.values import arithmetic, dots, logic, masks, residuals
 from hushtorch.tensors.values.value import Number, Operand, Value
 
 
@@ -23,6 +23,9 @@ def mul(left: Operand, right: Operand) -> Value:
         return with_inverse
     if with_tail := tails.times_gradient(left, right):
         return with_tail
+    is_moment = any(isinstance(each, Value) and moments.kind_of(each) for each in (left, right))
+    if not is_moment and (waiting := dots.postponed_product(left, right)):
+        return waiting
     if isinstance(left, Value) and isinstance(right, Value):
         views = [(each.layout, each.format) for each in (left, right)]
         if left.buffer is not right.buffer or views[0] != views[1]:

@@ -10,7 +10,7 @@ from hushtorch.errors import RangeError
 from hushtorch.tensors import moments
 from hushtorch.tensors.functions import squares
 from hushtorch.tensors.rules.table import aten, rule
-from hushtorch.tensors.values import checks, logic, primitives, residuals, tournament
+from hushtorch.tensors.values import checks, dots, logic, primitives, residuals, tournament
 from hushtorch.tensors.values.arithmetic import add, align, real_format, rescale
 from hushtorch.tensors.values.layout import positive_dims
 from hushtorch.tensors.values.products import multiply
@@ -30,6 +30,8 @@ def total(
 @rule(aten.sum)
 def noted_total(x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     dims = positive_dims(dim, x.ndim)
+    if dtype in (None, x.dtype) and (of_products := dots.total(x, dims)):
+        return of_products
     result = moments.note_total(total(x, dim, keepdim, dtype), x, dims)
     return residuals.note_total(result, x, dims)
 

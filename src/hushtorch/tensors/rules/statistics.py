@@ -151,13 +151,6 @@ def renorm_(x: Tensor, *args: Any) -> Tensor:
     return x.copy_(renorm(x.clone(), *args))
 
 
-@composite(aten.cdist.default)
-def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: object = None) -> Tensor:
-    differences = left[..., :, None, :] - right[..., None, :, :]
-    distances: Tensor = torch.linalg.vector_norm(differences, p, dim=-1)
-    return distances
-
-
 def value_of(x: Tensor) -> Value:
     return secret(to_operand(x))
 

@@ -24,7 +24,7 @@ from hushtorch.runtime.op import Op
 from hushtorch.tensors.values import primitives
 from hushtorch.tensors.values.backends import CLEAR, Backend
 from hushtorch.tensors.values.bounds import bound_of
-from hushtorch.tensors.values.call import is_in_backward
+from hushtorch.tensors.values.call import current_call, is_in_backward
 from hushtorch.tensors.values.launching import check_range, in_range, launch, observer, op_of
 from hushtorch.tensors.values.value import Format, Value
 
@@ -92,6 +92,17 @@ def deferred(
     return _in_context(lambda: in_range(compute()), backend, shape, format)
 
 
+def postponed(
+    compute: Callable[[], Value], backend: Backend[Any], shape: Shape, format: Format, bound: float
+) -> Value:
+    """As `deferred`, but it keeps this bound on its ring values, and `synchronize()` runs it."""
+    result = _in_context(compute, backend, shape, format)
+    result.buffer.bound, result.buffer.op_name = bound, current_call.get().op_name
+    if backend is not CLEAR or observer.get():
+        unfinished.add(result.buffer)
+    return result
+
+
 def _in_context(
     compute: Callable[[], Value], backend: Backend[Any], shape: Shape, format: Format
 ) -> Value:
@@ -100,10 +111,10 @@ def _in_context(
 
 
 def _pending(backend: Backend[Any], op: Op[Value], shape: Shape, format: Format) -> Value:
-    result = _in_context(lambda: launch(backend, op, shape, format), backend, shape, format)
-    result.buffer.op, result.buffer.bound, result.buffer.op_name = op, bound_of(op), op.name
-    if backend is not CLEAR or observer.get():
-        unfinished.add(result.buffer)
+    result = postponed(
+        lambda: launch(backend, op, shape, format), backend, shape, format, bound_of(op)
+    )
+    result.buffer.op, result.buffer.op_name = op, op.name
     return result
 
 

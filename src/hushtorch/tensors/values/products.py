@@ -43,20 +43,17 @@ def product(
     """A narrow elementwise product is cheaper, and has only the range of a dot product."""
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         left = arithmetic.secret(left)
-    (a, a_extra), (b, b_extra) = _as_factor(left, right, form), _as_factor(right, left, form)
+    (a, a_extra), (b, b_extra) = as_factor(left, right, form), as_factor(right, left, form)
     if isinstance(form, Elementwise) and torch.bool in (a.dtype, b.dtype):
         selected = primitives.ring_product(form, a, b)  # No larger than before: no rounding.
         return selected.read_as(EXACT, torch.bool) if a.dtype is b.dtype else selected
 
-    precision = max(a.format.precision, b.format.precision)
-    budget = (a.format.precision or precision) + (b.format.precision or precision)
-    budget += arithmetic.gradient_bits()
-    extra_bits = min(a_extra + b_extra, most_extra_bits)
-    format = Format(precision, min(precision + extra_bits, a.scale + b.scale, budget))
+    format, budget = format_of_product(a, b, min(a_extra + b_extra, most_extra_bits))
+    precision = format.precision
 
     if isinstance(form, Elementwise):
         if a.ring_bound * b.ring_bound <= RING_LIMIT:
-            return _rounded(form, a, b, format)
+            return rounded(form, a, b, format)
         can_be_wide = 0 < a.scale + b.scale - format.scale <= MOST_BITS and all(a.shape + b.shape)
         if can_be_wide and not (is_narrow or is_proven.get()):
             return primitives.wide_product(a, b, format)
@@ -74,13 +71,21 @@ def product(
         kept = max(0, a_extra + b_extra - excess)
         format = format._replace(scale=min(format.scale, precision + kept))
         return lazy.product(form, a, b, format)
-    parts = [_rounded(form, x, y, format) for x, y in pairs if x and y]
+    parts = [rounded(form, x, y, format) for x, y in pairs if x and y]
     if len(parts) == 1:
         return parts[0]
     return primitives.combine(parts[0].backend, [(1, p) for p in parts], 0, parts[0].shape, format)
 
 
-def _rounded(form: Bilinear, left: Value, right: Value, format: Format) -> Value:
+def format_of_product(a: Value, b: Value, extra_bits: int) -> tuple[Format, int]:
+    """With at most so many extra bits. Also the finest scale that it may pass through."""
+    precision = max(a.format.precision, b.format.precision)
+    budget = (a.format.precision or precision) + (b.format.precision or precision)
+    budget += arithmetic.gradient_bits()
+    return Format(precision, min(precision + extra_bits, a.scale + b.scale, budget)), budget
+
+
+def rounded(form: Bilinear, left: Value, right: Value, format: Format) -> Value:
     if (bits := left.scale + right.scale - format.scale) > 0:
         return primitives.rounded_product(form, left, right, 2.0**-bits, format)
     return rescale(primitives.ring_product(form, left, right), format)
@@ -110,7 +115,7 @@ def halves(x: Value, bits: int) -> tuple[Value, Value]:
     return high, checks.bounded(arithmetic.add(x, high, times=-(1 << bits)), 1 << bits)
 
 
-def _as_factor(operand: Value | Tensor, other: Value | Tensor, form: Bilinear) -> tuple[Value, int]:
+def as_factor(operand: Value | Tensor, other: Value | Tensor, form: Bilinear) -> tuple[Value, int]:
     """The operand as a value, in the clear if it is public, and the extra bits it passes on."""
     if isinstance(operand, Value):
         return operand, operand.format.extra_bits
