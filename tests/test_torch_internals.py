@@ -414,6 +414,7 @@ def test_a_distribution_is_seen_to_broadcast_to_validate_and_to_sample():
             name = function.__name__
             seen.add((name, "broadcasts", ti.is_broadcasting_parameters()))
             seen.add((name, "validates", ti.is_validating_distribution()))
+            seen.add((name, "simplex", ti.is_validating_simplex()))
             seen.add((name, ti.sampler_with_plain_noise()))
             seen.add((name, "rejects", ti.is_rejection_sampling()))
             return super().__torch_function__(function, types, args, kwargs)
@@ -421,7 +422,10 @@ def test_a_distribution_is_seen_to_broadcast_to_validate_and_to_sample():
     x = torch.ones(2).as_subclass(Watched)
     torch.distributions.Normal(x, x).rsample()
     nn.init.trunc_normal_(x)
+    torch.distributions.Categorical(x.abs())
     assert seen >= {
+        ("_is_all_true", "simplex", False),
+        ("_is_all_true", "simplex", True),
         ("device", True),
         ("broadcast_tensors", "broadcasts", True),
         ("_is_all_true", "broadcasts", False),

@@ -236,6 +236,15 @@ def is_validating_distribution() -> bool:
     )
 
 
+def is_validating_simplex() -> bool:
+    """Whether a distribution's constructor is checking that its chances add up to 1."""
+    return any(
+        _is_in_distributions(frame)
+        and frame.f_locals.get("constraint") is torch.distributions.constraints.simplex
+        for frame in _callers()
+    )
+
+
 def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:

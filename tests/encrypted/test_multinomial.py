@@ -76,6 +76,20 @@ def test_a_softmax_gives_no_chance_to_what_was_masked(hide):
     assert not is_masked.gather(1, plain(chances.multinomial(100, True))).any()
 
 
+def test_a_distribution_takes_chances_whose_sum_was_rounded(hide):
+    chances = hide(torch.randn(20, 300)).softmax(1)
+    assert plain(torch.distributions.Multinomial(7, chances).sample()).sum(1).tolist() == [7] * 20
+    with pytest.raises(sy.RangeError, match="below zero"):
+        torch.distributions.Categorical(hide(torch.tensor([3.0, -1]))).sample()
+
+
+def test_out_takes_the_draw(share):
+    weights, out = share(torch.tensor([0.0, 2])), share(torch.zeros(3).long())
+    assert plain(torch.multinomial(weights, 3, True, out=out)).tolist() == [1, 1, 1]
+    with pytest.raises(sy.UnsupportedError, match=r"the shape \[1\]"):
+        torch.multinomial(weights, 1, out=out)
+
+
 def test_no_seed_repeats_a_draw(share):
     x, draws = share(torch.ones(1000)), []
     for weights in x, x, torch.ones_like(x), torch.ones_like(x):

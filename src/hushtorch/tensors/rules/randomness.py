@@ -32,6 +32,7 @@ from hushtorch.torch_internals import (
     DispatchKey,
     OpOverload,
     is_broadcasting_parameters,
+    is_validating_simplex,
     kernel_for,
 )
 
@@ -225,7 +226,9 @@ def multinomial(
         same = torch.multinomial(_in_float64(x), count, replacement, generator=generator)
         value = checks.bounded(arithmetic.encode(same, EXACT, CLEAR), value.bound)
     drawn = to_tensor(value, ResultSpec(contiguous(shape), torch.int64))
-    return drawn if out is None else out.resize_(shape).copy_(drawn)
+    if out is not None and out.shape != shape:
+        raise UnsupportedError(f"out= cannot be resized: give it the shape {list(shape)}")
+    return drawn if out is None else out.copy_(drawn)
 
 
 def _with_deviation(standard: Tensor, std: Tensor) -> Tensor:
@@ -249,7 +252,8 @@ def _blank(shape: Any, dtype: torch.dtype, *arguments: Any) -> Tensor:
 def is_valid(op: OpOverload, passed: EncodedTensor) -> Tensor:
     """How a distribution checks its parameters. Real workers cannot tell without a reveal."""
     seen = visible(passed._read())
-    return torch.tensor(seen is None or bool(seen.all()))
+    # Rounded chances miss a sum of 1 by more than torch allows. A draw checks their signs itself.
+    return torch.tensor(seen is None or bool(seen.all()) or is_validating_simplex())
 
 
 def _broadcast(tensors: list[Tensor]) -> Any:
