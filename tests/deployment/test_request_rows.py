@@ -178,6 +178,36 @@ def test_secret_weights_are_warned_of(parties, cluster, program):
     assert asked.rows_are_a_bound and "no worker can see" in asked.warnings[0]
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        "x.repeat_interleave(30, 0).max(0).values",
+        "x.repeat_interleave(30, 0).argmax(0)",
+        "x.repeat_interleave(30, 0).topk(3, 0).values",
+        "x.repeat_interleave(99, 0).topk(40, 0).values.mean(0)",
+        "x[x[:, 0].exp().multinomial(1)]",
+        "x[x[:, 0].exp().multinomial(3)].sum(0)",
+        "x[x[:, 0].exp().repeat(60).multinomial(1) % 40]",
+        "(x[:, 0].long() & (x[:, 1] > 1.5)).sum()",
+        "(x[:, 0].long() & -one_hot.long()).sum()",
+        "((x[:, 0].long() | one_hot.long() - 1) + 1).sum()",
+    ],
+)
+def test_what_picks_among_rows_is_warned_of(parties, cluster, program):
+    asked = release(parties, run(cluster, True, program))
+    assert asked.rows["patients"] == (40, 40) or "one_hot" in program
+    assert any("single rows" in each for each in asked.warnings)
+
+
+def test_a_choice_within_each_row_keeps_the_rows_apart(parties, cluster):
+    wide = shared(cluster, hosted(cluster)).repeat(1, 800)
+    for chosen in wide.argmax(1), wide.topk(3).values, wide.long() ^ 5:
+        asked = release(parties, chosen[5:30].sum(0))
+        assert asked.rows["patients"] == (25, 40) and not asked.warnings
+    drawn = (wide.abs() + 1).multinomial(2)
+    assert release(parties, drawn[5:30].sum(0)).rows["patients"] == (25, 40)
+
+
 @pytest.mark.parametrize("is_shared", [False, True], ids=["pointers", "shares"])
 def test_the_listing_has_slices_indices_and_constants_and_no_encoder(parties, cluster, is_shared):
     def listing(program):

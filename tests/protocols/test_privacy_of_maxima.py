@@ -5,7 +5,7 @@ import torch
 from support import sharer
 from test_privacy import are_distinguishable, has_reused_mask, looks_uniform, public_part, wiretap
 
-from hushtorch.protocols import Maximum, NarrowCompare, Select
+from hushtorch.protocols import Bitwise, Maximum, MaximumAndWinner, NarrowCompare, Ranks, Select
 from hushtorch.protocols.dealing import DealerSource
 
 TIES = torch.zeros(1000, 10)
@@ -30,6 +30,28 @@ def test_a_holder_sees_the_same_whichever_candidate_wins(holders):
         assert not are_distinguishable(ties.view(holder), rising.view(holder))
         assert looks_uniform(ties.view(holder))
     assert not has_reused_mask(ties)
+
+
+def tapped_choices(secret, holders):
+    x, whole = map(sharer(holders), (secret.flatten()[:3000] + 5, secret[:300].long()))
+    with wiretap() as tap, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hushtorch.runtime.coordinator.group.Group.peek", lambda group, ref: None)
+        x.argmax(), x.topk(4), x.multinomial(2), whole | whole.flip(1), whole & (whole > 0)
+    return tap
+
+
+@pytest.mark.parametrize("holders", [2, 3])
+def test_nor_does_it_see_ranks_draws_or_bits(holders):
+    ties, rising = tapped_choices(TIES, holders), tapped_choices(RISING, holders)
+    used = {type(each.primitive) for each in ties.commands["holder0"] if hasattr(each, "primitive")}
+    assert {MaximumAndWinner, Ranks, Bitwise} <= used
+    for holder in (f"holder{i}" for i in range(holders)):
+        assert public_part(ties.commands[holder]) == public_part(rising.commands[holder])
+        assert not are_distinguishable(ties.view(holder), rising.view(holder))
+        # Public operands, such as positions, are the same in both runs.
+        pairs = zip(ties.view(holder), rising.view(holder), strict=True)
+        assert looks_uniform([ours for ours, theirs in pairs if not torch.equal(ours, theirs)])
+    assert looks_uniform([value for value, _ in ties.opened]) and not has_reused_mask(ties)
 
 
 def test_bits_without_a_mask_are_caught(monkeypatch):

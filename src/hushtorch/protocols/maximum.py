@@ -13,7 +13,8 @@ Range   exact for any candidates within +-2^62.
 
 A pair needs no opening of its own, as c_i - c_j is x_i - x_j under the mask r_i - r_j. That tells
 nothing more than c did, and all that is dealt from those masks is shared under fresh draws. The
-earlier candidate wins a tie, so exactly one wins all its pairs.
+earlier candidate wins a tie, so exactly one wins all its pairs. `MaximumAndWinner` also keeps the
+shares that say which, at no cost.
 """
 
 import math
