@@ -1,6 +1,7 @@
-"""The rounds and bytes of sorts, long secret indices and counts, with two holders and a dealer."""
+"""The rounds and bytes of sorts, selections, counts and searches, with two holders and a dealer."""
 
 import torch
+from torch.nn import functional
 
 import hushtorch as sy
 
@@ -19,14 +20,50 @@ WORK = [
     ("`logcumsumexp` of 10,000", 10_000, lambda x, i: x.logcumsumexp(0)),
 ]
 
+VOCABULARY, TABLE = 50_257, (10_000, 384)
+CHOICES = [
+    ("`x.max()` of 50,257", lambda x, p, rows: x.max()),
+    ("`x.argmax()` or `x.topk(1)` of 50,257", lambda x, p, rows: x.argmax()),
+    ("`argmax` of 8 such rows", lambda x, p, rows: rows.argmax(1)),
+    ("`x.topk(5)` of 50,257", lambda x, p, rows: x.topk(5)),
+    ("`x.topk(50)` of 50,257", lambda x, p, rows: x.topk(50)),
+    ("`p.multinomial(1)` of a softmax of 50,257", lambda x, p, rows: p.multinomial(1)),
+    ("`p.multinomial(10)`, without replacement", lambda x, p, rows: p.multinomial(10)),
+]
+SEARCHES = [
+    ("`table @ query`", lambda query, table: table @ query),
+    ("`F.cosine_similarity(query, table)`", functional.cosine_similarity),
+    ("`(query * table).sum(-1)`, `linalg.vecdot`", lambda query, table: (query * table).sum(-1)),
+    ("`cdist`, `pairwise_distance`", lambda query, table: torch.cdist(query[None], table)),
+]
+
+
+def measure(work, *operands):
+    with sy.traffic() as sent:
+        work(*operands)
+    return sent
+
+
+def report(name, *runs):
+    cells = [f"{e.rounds} | {e.bytes / 1e6:.1f} | {e.dealer_bytes / 1e6:.1f}" for e in runs]
+    print(f"| {name} | {' | '.join(cells)} |")
+
+
 if __name__ == "__main__":
     with sy.local_cluster("alice", "bob", "dealer") as (alice, bob, dealer):
+
+        def share(plain):
+            return sy.share(plain, alice, bob, crypto_provider=dealer)
+
         for name, count, work in WORK:
-            plain = torch.randn(count), torch.randint(count, (count,))
-            x, index = (sy.share(each, alice, bob, crypto_provider=dealer) for each in plain)
-            sy.synchronize()
-            with sy.traffic() as sent:
-                work(x, index)
-                sy.synchronize()
+            sent = measure(work, share(torch.randn(count)), share(torch.randint(count, (count,))))
             total = sent.bytes + sent.dealer_bytes + sent.coordinator_bytes
             print(f"| {name} | {sent.rounds} | {total / 1e6:,.0f} |")
+        print()
+        for name, work in CHOICES:
+            rows = share(torch.randn(8, VOCABULARY))
+            report(name, measure(work, rows[0], rows[0].softmax(0), rows))
+        print()
+        for name, work in SEARCHES:
+            query, table = torch.randn(TABLE[1]), torch.randn(TABLE)
+            report(name, *(measure(work, share(query), each) for each in (table, share(table))))
