@@ -21,9 +21,8 @@ from hushtorch.training.preparing import evaluating, try_model
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.scaling import dtype_of
 from hushtorch.training.settings import FitSettings
-from hushtorch.training.task import Task
+from hushtorch.training.task import IGNORED, Task, mean_cross_entropy
 
-IGNORED = -100
 _NEXT, _OWN = "causal_lm", "classification"
 _ADVICE = f'Each key but "{LABELS}" must be one of its arguments, and none that it needs left out.'
 
@@ -55,6 +54,10 @@ class TokenTask:
         """Summed over the batch."""
         scores = self._scores(outputs).flatten(0, 1)
         return functional.cross_entropy(scores, labels.flatten(), reduction="sum")
+
+    def mean_loss(self, outputs: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+        scores = self._scores(outputs).flatten(0, 1)
+        return mean_cross_entropy(scores, labels.flatten(), mask.flatten())
 
     def row_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Each text's mean over its own labels, or 0 if it has none."""
@@ -155,7 +158,10 @@ def _row_task(
             each.targets = labels * each.mask
         elif labels.is_floating_point() and not loss and _is_multi_label(stand_in, batch, outputs):
             loss = functional.binary_cross_entropy_with_logits
-    return Task(outputs, sets, placement, loss, settings.class_weight, checks, is_private)
+    is_masked = sets[0].mask is not None
+    return Task(
+        outputs, sets, placement, loss, settings.class_weight, checks, is_private, is_masked
+    )
 
 
 def _shifts(stand_in: nn.Module, batch: Mapping[str, Tensor], outputs: Tensor) -> bool:

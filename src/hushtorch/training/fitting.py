@@ -238,6 +238,7 @@ def fit(
             train_set=sets[0],
             test_set=sets[1] if sets[1:] else None,
             loss=goal.loss,
+            mean_loss=goal.mean_loss,
             classify=goal.classify,
             batch_size=size,
             test_batch_size=size,

@@ -81,6 +81,8 @@ class Loop:
     test_set: Batched | None
     loss: Callable[..., Tensor]
     """Summed over a batch. If the set has a mask, the batch's part is a third argument."""
+    mean_loss: Callable[..., Tensor] | None = None
+    """The same as a mean over the mask, if that has a cheaper gradient than a secret division."""
     classify: Callable[[Tensor], Tensor] | None = lambda scores: scores.argmax(1)
     """From outputs to classes. None for regression."""
     batch_size: int | list[int]
@@ -237,8 +239,15 @@ class Loop:
 
         def backward() -> Any:
             self.model.zero_grad()
-            losses.append(self.loss(outputs_of(self.model, inputs), targets, *mask))
-            (mean := losses[-1] / count).backward()
+            arguments = outputs_of(self.model, inputs), targets, *mask
+            if self.mean_loss:
+                mean = self.mean_loss(*arguments)
+                losses.append(mean.detach() * count)
+            else:
+                losses.append(self.loss(*arguments))
+                mean = losses[-1] / count
+            del arguments  # Or the outputs would stay in memory throughout the backward pass.
+            mean.backward()
             return mean
 
         if needs_closure(optimizer):

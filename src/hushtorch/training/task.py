@@ -22,6 +22,8 @@ from hushtorch.training.samples import BatchSource
 from hushtorch.wording import listed
 
 ClassWeight = str | Sequence[float] | Tensor
+IGNORED = -100
+"""The label of a row or a token that does not count."""
 
 
 class Task:
@@ -36,8 +38,12 @@ class Task:
         class_weight: ClassWeight | None,
         checks: DataChecks,
         is_by_rows: bool = False,
+        keeps_labels: bool = False,
     ) -> None:
-        """With `is_by_rows`, the caller takes each row's loss, and weighs the classes."""
+        """With `is_by_rows`, the caller takes each row's loss, and weighs the classes.
+
+        With `keeps_labels`, classes do not become one-hot, and the sets have masks.
+        """
         targets: list[Any] = [each.targets for each in sets]
         is_integer, classes = not targets[0].is_floating_point(), as_scores(outputs).shape[1]
         if class_weight is not None and not (is_integer and loss is None):
@@ -52,6 +58,7 @@ class Task:
         self.given_loss = loss
         self.loss = _summed(self.row_loss)
         """Summed over a batch, or over the rows of a mask."""
+        self.mean_loss: Callable[..., Tensor] | None = None
         self.classify: Callable[[Tensor], Tensor] | None = None
         is_label = not (shape or dtype.is_floating_point)
         has_scores = loss is None or outputs.shape[1:] == (classes,)
@@ -66,13 +73,15 @@ class Task:
         if self.classify:
             self._check_labels(sets, targets, loss, classes)
         if is_integer and loss is None and not is_by_rows:
-            labels = targets[0].reshape(-1, 1).long()
+            labels, weight = targets[0].reshape(-1, 1).long(), None
             one_hot = (labels == torch.arange(classes)).to(outputs.dtype)
-            if class_weight is None:  # One-hot targets save the comparisons of each batch.
-                self.loss, sets[0].targets = _cross_entropy, one_hot
-            else:
+            if class_weight is not None:
                 weight = placement.put(class_weights(class_weight, one_hot, sets[0].mask))
-                self.loss = functools.partial(_cross_entropy, weight=weight)
+            elif not keeps_labels:  # One-hot targets save the comparisons of each batch.
+                sets[0].targets = one_hot
+            self.loss = functools.partial(_cross_entropy, weight=weight)
+            if keeps_labels:
+                self.mean_loss = functools.partial(mean_cross_entropy, weight=weight)
 
     def _check_labels(
         self, sets: Sequence[BatchSource], targets: list[Tensor], loss: object, classes: int
@@ -121,6 +130,15 @@ def _cross_entropy(
     if weight is None:
         return functional.cross_entropy(scores, targets, reduction="sum")
     return functional.cross_entropy(scores, targets, weight) * len(targets)
+
+
+def mean_cross_entropy(
+    outputs: Tensor, labels: Tensor, mask: Tensor, weight: Tensor | None = None
+) -> Tensor:
+    """Over the rows within the mask. With none it is 0, where torch's would be NaN."""
+    has_any, is_first = mask.any(), torch.arange(len(labels)) == 0
+    labels = torch.where(mask, labels, torch.where(is_first & ~has_any, 0, IGNORED))
+    return functional.cross_entropy(as_scores(outputs), labels, weight) * has_any
 
 
 def each_row(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
