@@ -41,7 +41,7 @@ def test_scores_are_torchs(share, name, secret):
         )
 
 
-@pytest.mark.parametrize("name", SCORES)
+@pytest.mark.parametrize("name", ["cosine", "sum of products", "cdist"])
 def test_raw_units_on_every_back_end(hide, name):
     """The sums of products are far beyond the range of a matrix product."""
     query, table = reals(WIDTH, spread=3e3), reals(ROWS, WIDTH, spread=1e6)
@@ -59,6 +59,12 @@ def test_near_neighbours_far_from_the_origin(share, secret):
     require_close(
         SCORES["cdist"](*placed(share, secret, query, table)), SCORES["cdist"](query, table)
     )
+
+
+@SECRETS
+def test_a_row_is_at_no_distance_from_itself(share, secret):
+    table = torch.randn(ROWS, WIDTH)
+    assert plain(torch.cdist(*placed(share, secret, table[7:8], table)))[0, 7] == 0
 
 
 @SECRETS

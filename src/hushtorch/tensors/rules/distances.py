@@ -76,6 +76,8 @@ def _euclidean(op: OpOverload, left: Tensor, right: Tensor, eps: float = 0) -> T
     # From one of the points, the others are no further away than twice the largest distance.
     source = query if isinstance(table, EncodedTensor) else table
     origin = source[(0,) * (source.ndim - 1)]
+    if not isinstance(origin, EncodedTensor):  # Whole numbers move no point off the grid.
+        origin = origin.round()
     query, table = query - origin + eps, table - origin
     with on_values(op, query, table):
         secret, other = sorted(map(to_operand, (query, table)), key=lambda x: isinstance(x, Tensor))
