@@ -1,5 +1,9 @@
+import functools
+import types
+
 import pytest
 import torch
+from lora_models import TEXTS, lora
 from support import sharer
 from torch import nn
 from torch.nn import functional
@@ -79,3 +83,50 @@ def test_bad_input(share):
     with pytest.raises(sy.UsageError, match="before sharing"):
         sy.dry_run(share(nn.Linear(1, 1)), torch.ones(1))
     assert "NaN" in str(sy.dry_run(nn.ReLU(), torch.tensor([torch.nan])))
+
+
+class Keyworded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.head = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 3)
+
+    def forward(self, rows, scale=1.0):
+        return types.SimpleNamespace(logits=self.head(self.base(rows * scale).relu()))
+
+
+def test_it_takes_keywords_a_dict_and_logits():
+    model, rows, labels = Keyworded(), torch.randn(6, 4), torch.arange(6) % 3
+    loss = functional.cross_entropy
+    reports = [
+        sy.dry_run(model, {"rows": rows, "labels": labels}, loss=loss),
+        sy.dry_run(model, rows=rows, labels=labels, loss=loss),
+        sy.dry_run(model, rows, scale=1.0, loss=loss, target=labels),
+        sy.dry_run(model, rows, loss=loss, target=labels),
+        sy.dry_run(model, rows, loss=lambda output, y: loss(output.logits, y), target=labels),
+    ]
+    assert all(each.works and each.gradient_error < 1e-3 for each in reports)
+    assert len({(each.rounds, each.bytes) for each in reports}) == 1
+    assert sy.dry_run(model, {"rows": rows, "labels": labels}).gradient_error is None
+    assert not sy.dry_run(model, rows=rows, scale=torch.tensor(1e12)).works
+
+
+def test_a_model_that_takes_a_dict_still_gets_it_whole():
+    class Whole(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["rows"]) + batch["labels"]
+
+    assert sy.dry_run(Whole(4, 1), {"rows": torch.ones(2, 4), "labels": torch.ones(2, 1)}).works
+
+
+@pytest.mark.slow
+def test_it_foretells_a_step_of_lora_on_a_public_base(trio):
+    model = lora("gpt2", torch.bfloat16)
+    report = sy.dry_run(model, TEXTS, only="trainable")
+    assert report.works and report.gradient_error < 1e-3
+    share = functools.partial(sy.share, crypto_provider=trio[2])
+    share(model, *trio[:2], only="trainable")
+    batch = {name: share(each, *trio[:2]) for name, each in TEXTS.items()}
+    with sy.traffic() as sent:
+        model(**batch).loss.backward()
+    assert report.rounds == sent.rounds
+    assert report.bytes == pytest.approx(sent.bytes, rel=0.03)

@@ -26,9 +26,13 @@ from hushtorch.runtime.coordinator.traffic import finish_deferred
 from hushtorch.runtime.op import Op
 from hushtorch.runtime.party.opening_cache import OpeningIndex
 from hushtorch.runtime.transport.messages import COORDINATOR, Ref, Roles
-from hushtorch.tensors.conversions import fix_precision, float_precision
+from hushtorch.tensors import public_parts
+from hushtorch.tensors.conversions import encode_all, fix_precision, float_precision
 from hushtorch.tensors.encoded import EncodedTensor
+from hushtorch.tensors.fixed import precision_in_bits, record_digits
 from hushtorch.tensors.modules import tensors_of
+from hushtorch.tensors.public_parts import Only
+from hushtorch.tensors.scored import Scored, split_batch
 from hushtorch.tensors.values import lazy
 from hushtorch.tensors.values.backends import simulated
 from hushtorch.tensors.values.launching import observer
@@ -112,6 +116,8 @@ def dry_run(
     holders: int = 2,
     protocol: str = "tree",
     precision_bits: int = DEFAULT_PRECISION,
+    only: Only = None,
+    **keywords: Any,
 ) -> Report:
     """Runs a copy of the model in fixed point and in float64, on plain inputs like the real ones.
 
@@ -119,12 +125,16 @@ def dry_run(
 
     Args:
         model: A plain module. It is not changed.
-        *inputs: Plain arguments for it.
-        loss: If given, `loss(output, target).backward()` runs too.
-        target: The second argument of `loss`.
+        *inputs: Plain arguments for it. One dict whose keys the model takes is the `keywords`.
+        loss: If given, `loss(output, target).backward()` runs too. It may take the output's
+            `logits` in place of the output.
+        target: The second argument of `loss`. By default the keyword "labels".
         holders: How many holders to count the traffic for.
         protocol: The comparison protocol to count it for, as in `share`.
         precision_bits: The fractional bits of the fixed point.
+        only: As for `share`: "trainable", or name patterns. The model's other tensors are public.
+        **keywords: Plain keyword arguments for the model. With no `loss`, a model that takes
+            "labels" gets them, and the backward pass runs from its output's own `loss`.
 
     Returns:
         A report with each layer's range, error, rounds and bytes. Print it, or read `works`.
@@ -136,37 +146,30 @@ def dry_run(
         >>> sy.dry_run(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), torch.ones(8, 4)).works
         True
     """
-    given = [*tensors_of(model), *tree_leaves([inputs, target])]
+    arguments = split_batch(model, inputs, keywords, target, has_loss=loss is not None)
+    given = [*tensors_of(model), *tree_leaves(arguments)]
     tensors = [each for each in given if isinstance(each, Tensor)]
     if any(isinstance(each, WrapperTensor) for each in tensors):
         raise UsageError("a dry run takes a plain model and plain inputs: call it before sharing")
     require_count("holders", holders, least=2)
+    precision_in_bits(None, precision_bits, 2)
     comparison = protocols.comparison(protocol, holders)
     run = _Run(
         holders,
         precision_bits,
         next((x.dtype for x in tensors if x.is_floating_point()), torch.float32),
     )
-    exact, fixed = (_Scored(copy.deepcopy(model), loss) for _ in range(2))
-    with torch.set_grad_enabled(loss is not None):
+    exact, fixed = (Scored(copy.deepcopy(model), loss) for _ in range(2))
+    public = public_parts.left_out(fixed.model, only)
+    with torch.set_grad_enabled(loss is not None or "labels" in arguments[1]):
         with torch.random.fork_rng([]):  # So that both runs draw the same dropout masks.
-            run.record(exact.double(), tree_map_only(Tensor, _double, (inputs, target)))
+            run.record(exact.double(), tree_map_only(Tensor, _double, arguments))
+        fixed.takes_logits = exact.takes_logits
         with torch.random.fork_rng([]):
-            run.simulate(fixed, (inputs, target), comparison)
-    if loss is not None and run.report.works:
+            run.simulate(fixed, arguments, comparison, public)
+    if exact.has_loss and run.report.works:
         run.report.gradient_error = _gradient_error(fixed, exact)
     return run.report
-
-
-class _Scored(nn.Module):
-    def __init__(self, model: nn.Module, loss: Callable[[Any, Any], Tensor] | None) -> None:
-        super().__init__()
-        model.zero_grad()
-        self.model, self.loss = model, copy.deepcopy(loss) if isinstance(loss, nn.Module) else loss
-
-    def forward(self, inputs: Any, target: Any) -> Any:
-        output = self.model(*inputs)
-        return output if self.loss is None else self.loss(output, target)
 
 
 class _Run:
@@ -178,19 +181,23 @@ class _Run:
         self._timeline: list[tuple[int, Layer]] = []
         """From which autograd node on each layer was running."""
 
-    def record(self, scored: _Scored, arguments: Any) -> None:
-        def keep(outputs: list[Any], module: nn.Module, args: Any, output: Any) -> None:
+    def record(self, scored: Scored, arguments: Any) -> None:
+        def keep(outputs: list[Any], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            output = forward(*args, **kwargs)
             outputs.append(tree_map_only(Tensor, lambda x: x.detach().clone(), output))
+            return output
 
+        # A hook would miss a wrapper's direct call of `forward`, as in peft.
         for name, module in scored.named_modules():
-            module.register_forward_hook(
-                functools.partial(keep, self._outputs.setdefault(name, []))
-            )
+            outputs = self._outputs.setdefault(name, [])
+            vars(module)["forward"] = functools.partial(keep, outputs, module.forward)
         result = scored(*arguments)
-        if scored.loss is not None:
+        if scored.has_loss:
             result.backward()
 
-    def simulate(self, scored: _Scored, arguments: Any, comparison: type[Compare]) -> None:
+    def simulate(
+        self, scored: Scored, arguments: Any, comparison: type[Compare], public: set[int]
+    ) -> None:
         for name, module in scored.named_modules():
             layer = Layer(name.removeprefix("model.") or "loss", type(module).__name__)
             self.report.layers.append(layer)
@@ -202,8 +209,9 @@ class _Run:
         self._enter(outermost)
         try:
             arguments = tree_map_only(Tensor, self._encode, arguments)
-            result = self._encode(scored)(*arguments)
-            if scored.loss is not None and self.report.works:
+            digits = record_digits(None, self._precision, 2)
+            result = encode_all(scored, self._precision, True, digits, public)(*arguments)
+            if scored.has_loss and self.report.works:
                 self._follow_backward(result.grad_fn)
                 result.backward()
             finish_deferred()
@@ -215,7 +223,7 @@ class _Run:
         if scored.loss is None and not outermost.problem:
             self.report.layers.pop()
 
-    def _forward(self, name: str, layer: Layer, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, name: str, layer: Layer, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller, expected = self._running, self._outputs[name].pop(0)
         self._enter(layer)
         try:
@@ -337,7 +345,7 @@ def _double(tensor: Tensor) -> Tensor:
 
 def _gradient_error(fixed: nn.Module, exact: nn.Module) -> float | None:
     pairs = [
-        (float_precision(ours.grad).flatten(), theirs.grad.flatten())
+        (float_precision(ours.grad.double()).flatten(), theirs.grad.flatten())
         for ours, theirs in zip(fixed.parameters(), exact.parameters(), strict=True)
         if ours.grad is not None and theirs.grad is not None
     ]
