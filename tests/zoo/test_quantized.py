@@ -75,3 +75,15 @@ def test_a_borrowed_model_keeps_the_buffers_that_no_file_has():
     model.register_buffer("positions", torch.arange(2.0), persistent=False)
     sy.borrow(model, sy.VirtualWorker(id="fp8 host", data=[stored]))
     assert model(model.positions).get().tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_load_exactly_with_a_tied_one_under_one_name(tmp_path, dtype):
+    from safetensors.torch import save_file
+
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+    model[1].weight, stored = model[0].weight, torch.randn(5, 3).to(dtype)
+    save_file({"0.weight": stored}, tmp_path / "model.safetensors")
+    sy.zoo.load_weights(model, tmp_path / "model.safetensors")
+    assert model[1].weight is model[0].weight
+    assert torch.equal(model[1].weight, stored.float())

@@ -112,6 +112,7 @@ class Weights:
             given = {name.removeprefix(_PARALLEL_PREFIX): each for name, each in given.items()}
         # Older files lack batch norm's counters, which torch too lets pass.
         given = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | given
+        given = _with_ties(model, given)
         fresh = _resized_last_layer(model, given) if fresh_last_layer else {}
         given |= {name: own[name] for name in fresh}
         faults = {
@@ -315,6 +316,13 @@ def _is_dense(value: object) -> bool:
         and value.layout == torch.strided
         and not (value.is_meta or value.is_quantized)
     )
+
+
+def _with_ties(model: nn.Module, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Transformers saves a tied weight under only one of its names."""
+    own = model.state_dict(keep_vars=True)
+    by_id = {id(each): given[name] for name, each in own.items() if name in given}
+    return {name: by_id[id(each)] for name, each in own.items() if id(each) in by_id} | given
 
 
 def _last_parameter(model: nn.Module) -> str:
