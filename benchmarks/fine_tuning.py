@@ -49,7 +49,9 @@ def adapted(name: str) -> nn.Module:
         base = transformers.AutoModelForSequenceClassification.from_pretrained(MODELS[name])
         config = peft.LoraConfig(task_type="SEQ_CLS", r=8, target_modules=["q_lin", "v_lin"])
     else:
-        base = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name])
+        # The same function as its own "gelu_new", in one op instead of eight.
+        options = {"activation_function": "gelu_pytorch_tanh"}
+        base = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], **options)
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True)
     return peft.get_peft_model(base, config)  # The base stays in eval mode.
 

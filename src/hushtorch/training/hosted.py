@@ -84,7 +84,7 @@ class HostedDataset:
                 )
             shapes = self._tokens.shapes
             self.columns, self.classes = tuple(shapes), None
-            self.shape = shapes.get("input_ids", ())
+            self.shape, self._parts = shapes.get("input_ids", ()), list[OwnerRows]()
             return
         if any(map(is_typed, listings)):
             self._take_tables(tag, listings, columns, classes)
@@ -165,7 +165,15 @@ class HostedDataset:
             require_outputs(repr(part.owner), part.classes, classes)
         self.classes = tuple(classes)
 
+    def _require_no_tokens(self) -> None:
+        if self._tokens:
+            raise UsageError(
+                f"{self._asked[0]!r} is hosted as tokens, which only sy.fit and sy.predict take. "
+                "Call those from Python."
+            )
+
     def _require_trainable(self) -> None:
+        self._require_no_tokens()
         if self._parts[0].split != "train":
             raise DataError("the owners host a test set, but nothing to train on")
         bare = [part.owner for part in self._parts if part.labels is None]
@@ -180,6 +188,7 @@ class HostedDataset:
 
     def _stand_ins(self) -> dict[str, Examples]:
         """Noise in the shape of each split, to choose rows and try a model on before `_share`."""
+        self._require_no_tokens()
         found = {}
         for split in dict.fromkeys(part.split for part in self._parts):
             sizes = [(part.owner, len(part.inputs)) for part in self._parts if part.split == split]
