@@ -20,9 +20,11 @@ from hushtorch.tensors.rules import aliasing, randomness
 from hushtorch.tensors.rules.table import TENSOR_RULES, VALUE_RULES, Rule, find
 from hushtorch.tensors.values import masks
 from hushtorch.tensors.values.backends import CLEAR
-from hushtorch.tensors.values.call import current_call
+from hushtorch.tensors.values.call import current_call, is_in_backward
 from hushtorch.tensors.values.value import Value
 from hushtorch.torch_internals import OpOverload, can_decompose, decomposition_table, schema_of
+
+_NARROW = torch.bfloat16, torch.float16
 
 
 class _Route(NamedTuple):
@@ -51,7 +53,11 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             if not outer.op_name and _takes_plain_data(args):
                 samplers.refuse_plain_noise()
-            if works_on_constants and all(map(_is_constant, tensors)):
+            on_constants = works_on_constants and all(map(_is_constant, tensors))
+            if on_constants and _would_round_gradient(op, tensors):
+                for each in tensors:
+                    each._live_storage.share_constant()
+            elif on_constants:
                 takes_data = _takes_plain_data([*args, *kwargs.values()])
                 if not (takes_data and schema_of(op).is_mutable):
                     return _on_constants(op, args, kwargs, shares_results=takes_data)
@@ -130,6 +136,12 @@ def _decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def _is_constant(tensor: EncodedTensor) -> bool:
     return isinstance(tensor._live_storage.content, Tensor)
+
+
+def _would_round_gradient(op: OpOverload, constants: list[EncodedTensor]) -> bool:
+    """Plain torch would round the 1/N in a mean's gradient to 16 bits."""
+    is_narrow = all(each.dtype in _NARROW for each in constants)
+    return is_narrow and is_in_backward() and torch.Tag.pointwise in op.tags
 
 
 def _takes_plain_data(items: Any) -> bool:

@@ -115,6 +115,11 @@ def _infer(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> _Outcome:
     except Exception as error:
         if _needs_secret_values(op, args):
             return _Outcome(None)
+        # No secret is rounded to 16 bits, so such weights may meet wider floats.
+        sizes = {each.element_size() for each in tensors if each.is_floating_point()}
+        if sizes == {2, 4}:
+            with contextlib.suppress(Exception):
+                return _Outcome(_specs(_run(op, args, kwargs, _at_least_float32)))
         # All dtypes are 64 bits on shares, so a call that only mixes them has a right answer.
         for widen in (_widest, _as_float)[: 1 + tensors[0].is_floating_point()]:
             with contextlib.suppress(Exception):
@@ -196,6 +201,10 @@ def _call(
 
 def _meta(tensor: Tensor) -> Tensor:
     return Layout(tuple(tensor.shape), tensor.stride()).meta(tensor.dtype)
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
 def _widest(dtype: torch.dtype) -> torch.dtype:
