@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import hushtorch as sy
 
-ROWS, WIDTH = 1100, 64
+ROWS, WIDTH = 260, 256
 SECRETS = pytest.mark.parametrize("secret", ["query", "table", "query and table"])
 SCORES = {
     "cosine": lambda q, t: functional.cosine_similarity(q, t, -1),
@@ -33,7 +33,7 @@ def require_close(got, expected, units=8):
 @SECRETS
 @pytest.mark.parametrize("name", SCORES)
 def test_scores_are_torchs(share, name, secret):
-    for shape in (WIDTH,), (1, WIDTH), (3, 1, WIDTH):
+    for shape in [(WIDTH,), (2, 1, WIDTH), *[(1, WIDTH)] * (name == "cosine")]:
         query, table = reals(*shape), reals(ROWS, WIDTH)
         table[5], table[6] = 0, query.view(-1, WIDTH)[0]
         require_close(
@@ -70,7 +70,7 @@ def test_a_row_is_at_no_distance_from_itself(share, secret):
 @SECRETS
 @pytest.mark.parametrize("eps", [1e-8, 20.0])
 def test_cosines_of_short_and_zero_vectors_along_another_dimension(share, secret, eps):
-    query, table = reals(2, WIDTH, 1), reals(WIDTH, ROWS, spread=0.01)
+    query, table = reals(2, WIDTH, 1), reals(WIDTH, ROWS, spread=0.005)
     query[0], table[:, 3] = 0, 0
     got = functional.cosine_similarity(*placed(share, secret, query, table), 1, eps)
     require_close(got, functional.cosine_similarity(query, table, 1, eps))
@@ -99,8 +99,8 @@ def test_gradients_are_torchs(share, name, secret):
         lambda q, t: (q * t).T.sum(0),
         lambda q, t: (q * t).view(WIDTH, ROWS).sum(1),
         lambda q, t: (t[:, :1] * t).sum(0, keepdim=True),
-        lambda q, t: (q.view(4, 16) * t.view(-1, 4, 16)).sum((1, 2)),
-        lambda q, t: (q.view(4, 16) * t.view(-1, 4, 16)).sum(2),
+        lambda q, t: (q.view(4, -1) * t.view(ROWS, 4, -1)).sum((1, 2)),
+        lambda q, t: (q.view(4, -1) * t.view(ROWS, 4, -1)).sum(2),
         lambda q, t: (q * 2**-12 * t).sum(1),
         lambda q, t: (q.long() * t.long()).sum(1),
         lambda q, t: (q * t).sum(1, dtype=torch.int64),

@@ -14,7 +14,7 @@ import torch
 
 from hushtorch.protocols.ranks import MOST_RANKED
 from hushtorch.ring.bilinear import Matmul
-from hushtorch.tensors.values import checks, lookup, primitives, tournament
+from hushtorch.tensors.values import checks, primitives, tournament
 from hushtorch.tensors.values.arithmetic import add, weighted_sum
 from hushtorch.tensors.values.scans import scan
 from hushtorch.tensors.values.value import EXACT, RING_LIMIT, Value
@@ -76,7 +76,7 @@ def largest(keys: Value, count: int, blocks: Blocks) -> tuple[Value, Value]:
         *levels, positions = _fetch(_in_own_order(ranks, count), [*levels, positions])
         inside = add(torch.arange(width), positions[..., None], times=width)
         positions = primitives.reshape(inside, levels[-1].shape)
-    found = _fetch(lookup.matches(_ranks(levels[0]), torch.arange(count)), [*levels, positions])
+    found = _fetch(_one_hot(_ranks(levels[0]), count), [*levels, positions])
     values, indices = (primitives.reshape(each, (*rest, count)).movedim(-1, 0) for each in found)
     return values, indices
 
@@ -91,7 +91,13 @@ def _in_own_order(ranks: Value, count: int) -> Value:
     so_far = scan(add, is_chosen.read_as(EXACT), 1)
     # Those that are not chosen get a place past the end.
     places = weighted_sum((1, so_far), (-count - 1, is_chosen), (1, count))
-    return lookup.matches(places, torch.arange(count))
+    return _one_hot(places, count)
+
+
+def _one_hot(places: Value, count: int) -> Value:
+    """[..., count]. A place past the end has no hit."""
+    slots = primitives.store(places.backend, torch.arange(count), EXACT, is_public=True)
+    return primitives.compare("equal", places[..., None], checks.bounded(slots, count))
 
 
 def _fetch(hits: Value, levels: list[Value]) -> list[Value]:
