@@ -51,6 +51,7 @@ nav:
       - analyses.md
       - training.md
       - private-training.md
+      - language-models.md
       - command.md
       - join.md
       - checkpoints.md

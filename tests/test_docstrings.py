@@ -23,12 +23,12 @@ MAIN = [
     *(sy.send, sy.get, sy.move, sy.func2plan, sy.fix_precision, sy.share, sy.encrypt, sy.decrypt),
     *(sy.reveal_to, sy.save, sy.load, sy.preprocess, sy.dry_run, sy.fit, sy.predict, sy.traffic),
     *(sy.TorchHook, sy.VirtualWorker, sy.local_cluster, sy.connect, sy.FederatedDataLoader),
-    *(fl.simulate, fl.partition, data.load, zoo.load_weights),
+    *(sy.generate, fl.simulate, fl.partition, data.load, zoo.load_weights),
 ]
 
 
 def examples():
-    """One case for each docstring with `>>>`. Those that start processes are slow."""
+    """One case for each docstring with `>>>`. Those with processes or Transformers are slow."""
     for path in sorted(PACKAGE.rglob("*.py")):
         if ">>>" not in path.read_text(encoding="utf-8"):
             continue
@@ -36,7 +36,9 @@ def examples():
         module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
         for found in doctest.DocTestFinder().find(module, globs={}):
             if found.examples:
-                is_slow = calls(found, "sy.local_cluster") or calls(found, "sy.connect")
+                is_slow = any(
+                    calls(found, f"sy.{f}") for f in ("local_cluster", "connect", "generate")
+                )
                 yield pytest.param(found, id=found.name, marks=[pytest.mark.slow] * is_slow)
 
 

@@ -16,7 +16,7 @@ from hushtorch.federated.clients.leaf import LEAF_SETS
 from hushtorch.federated.clients.partitioning import PARTITIONS
 from hushtorch.ring.encoding import DEFAULT_PRECISION
 
-COMMANDS = ["demo", "train", "infer", "federate", "worker", "certs", "approve", "run"]
+COMMANDS = ["demo", "train", "infer", "generate", "federate", "worker", "certs", "approve", "run"]
 
 # Importing torch takes seconds, so one process does it, and forks for each program it reads.
 FORKING = """

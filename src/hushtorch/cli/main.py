@@ -12,6 +12,7 @@ from pathlib import Path
 from hushtorch import __version__
 from hushtorch.cli import flags
 from hushtorch.cli.federate import flags as federate_flags
+from hushtorch.cli.generate import flags as generate_flags
 from hushtorch.cli.train import flags as train_flags
 from hushtorch.errors import HushError
 
@@ -69,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     ]:
         command = add(name, "train.command", train_flags.configure, summary, allow_abbrev=False)
         command.set_defaults(train=name == "train")
+    summary = "continue a secret prompt with a Hugging Face model"
+    add("generate", "generate.command", generate_flags.configure, summary, allow_abbrev=False)
     summary = "federated learning, over simulated clients or real workers"
     add("federate", "federate.command", federate_flags.configure, summary, allow_abbrev=False)
     summary = "host data, hold shares or deal, for the coordinators in a config"

@@ -27,8 +27,8 @@ class Progress:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, is_verbose: bool) -> Iterator[Progress]:
+def progress(title: str, total: int, is_verbose: bool, unit: str = "item") -> Iterator[Progress]:
     from tqdm import tqdm
 
-    with tqdm(desc=title, total=total, unit="item", leave=False, disable=None) as bar:
+    with tqdm(desc=title, total=total, unit=unit, leave=False, disable=None) as bar:
         yield Progress(title, total, bar, is_verbose)

@@ -1,14 +1,14 @@
 """Chooses each next token from secret logits, and pads the text after its end."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from hushtorch.generation.settings import Settings
 
-Processor: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+Processor: TypeAlias = Callable[[Any, Any], Tensor]
 """From the ids so far and the next token's logits, other logits."""
 
 
@@ -17,9 +17,10 @@ def processors_of(settings: Settings, start: int) -> list[Processor]:
 
     `start` is the length of the ids before the first new token.
     """
-    from transformers import generation as stock
+    import transformers as stock
 
-    config, ends, found = settings.config, settings.end_tokens, []
+    config, ends = settings.config, settings.end_tokens
+    found: list[Processor] = []
     if config.repetition_penalty not in (None, 1):
         found.append(stock.RepetitionPenaltyLogitsProcessor(float(config.repetition_penalty)))
     shortest = config.min_length if config.min_new_tokens is None else start + config.min_new_tokens

@@ -10,6 +10,8 @@ from hushtorch.errors import UnsupportedError, UsageError
 from hushtorch.generation.prompts import Prompts, padded_on_the_left
 from hushtorch.generation.settings import Settings
 
+_EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
+
 
 def require_generative(model: Any) -> None:
     if not getattr(model, "can_generate", lambda: False)():
@@ -19,6 +21,16 @@ def require_generative(model: Any) -> None:
         )
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise UnsupportedError("sy.generate does not run peft's learned prompts: use LoRA")
+    config = model.config.get_text_config()
+    if any(getattr(config, name, 0) for name in _EXPERTS):
+        raise UnsupportedError(
+            "a mixture of experts would have to reveal which experts each token goes to. Use a "
+            "dense model."
+        )
+    if {"linear_attention", "mamba", "conv"} & {*(getattr(config, "layer_types", None) or ())}:
+        raise UnsupportedError(
+            "sy.generate needs a key-value cache in each layer, and this model has recurrent ones"
+        )
     if model.main_input_name != "input_ids":
         raise UnsupportedError(
             f"sy.generate takes token ids, and this model takes {model.main_input_name}"

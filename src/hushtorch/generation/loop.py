@@ -55,9 +55,11 @@ def generate(
         UnsupportedError: The model has no key-value cache, or uses an op that has no rule.
 
     Examples:
-        >>> prompt = tokenizer("The patient has", return_tensors="pt").input_ids  # doctest: +SKIP
-        >>> ids = sy.share(prompt, alice, bob, crypto_provider=dealer)  # doctest: +SKIP
-        >>> tokenizer.decode(sy.generate(model, ids, max_new_tokens=8).get()[0])  # doctest: +SKIP
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2))
+        >>> ids = sy.share(torch.tensor([[464, 5827]]), alice, bob, crypto_provider=dealer)
+        >>> sy.generate(model, ids, max_new_tokens=2).get().shape
+        torch.Size([1, 4])
     """
     require_generative(model)
     settings = settings_of(

@@ -1,9 +1,9 @@
 """Checks a batch of prompts, shares it if need be, and moves its padding to the left."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hushtorch.errors import PlacementError, UsageError
 from hushtorch.generation.settings import Settings
@@ -22,7 +22,7 @@ class Prompts(NamedTuple):
     """Booleans, which are false for padding."""
 
 
-def secret_prompts(model: nn.Module, ids: Tensor, mask: Tensor | None, given: Settings) -> Prompts:
+def secret_prompts(model: Any, ids: Tensor, mask: Tensor | None, given: Settings) -> Prompts:
     """A plain mask is shared too, as it would tell the holders each prompt's length."""
     _require_batch(ids, mask)
     tensors = [ids, *([] if mask is None else [mask]), *model.parameters()]
@@ -38,11 +38,11 @@ def secret_prompts(model: nn.Module, ids: Tensor, mask: Tensor | None, given: Se
             "sy.share(ids, alice, bob, crypto_provider=dealer), or call model.generate."
         )
     like = max(encoded, key=lambda each: each._is_secret)
-    ids = _beside(like, ids).long()
+    ids = _beside(like, ids.long())
     if mask is not None:
-        mask = _beside(like, mask).bool()
-    elif given.pad_token is not None and given.pad_token not in given.end_tokens:
-        mask = ids != given.pad_token  # As Transformers infers it.
+        mask = _beside(like, mask.bool())
+    elif (pad := given.pad_token) is not None and not model.config.is_encoder_decoder:
+        mask = None if pad in given.end_tokens else ids != pad  # As Transformers infers it.
     if mask is not None:
         ids = _flagged(ids, ~mask.any(1))
     return Prompts(ids, mask)

@@ -62,7 +62,7 @@ def settings_of(
             "pass do_sample=False."
         )
     if not do_sample and (temperature != 1 or top_k):
-        warnings.warn("temperature and top_k have no effect unless do_sample=True", stacklevel=4)
+        warnings.warn("temperature and top_k have no effect unless do_sample=True", stacklevel=3)
     ends: Any = config.eos_token_id if eos_token_id is None else eos_token_id
     ends = ends.tolist() if hasattr(ends, "tolist") else [] if ends is None else ends
     ends = [_whole("eos_token_id", each, 0) for each in _as_list(ends)]
@@ -98,5 +98,5 @@ def _warn_of_unapplied(config: Any, do_sample: bool) -> None:
         warnings.warn(
             f"sy.generate does not apply {listed(found)} from the model's generation_config, so "
             "the text can differ from Transformers'. To silence this, set each to None there.",
-            stacklevel=5,
+            stacklevel=4,
         )

@@ -96,8 +96,8 @@ class Node:
 
     @property
     def objects(self) -> int:
-        kinds = self.shares, self.preprocessed, self.openings.kept, self.public.by_id, self.store
-        return sum(map(len, kinds))
+        on_shares = len(self.shares) + len(self.preprocessed) + len(self.openings.kept)
+        return on_shares + len(self.public.by_id) + len(self.store)
 
     def take_traffic(self) -> Traffic:
         taken, self.traffic = self.traffic, Traffic()

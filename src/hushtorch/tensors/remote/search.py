@@ -10,7 +10,7 @@ from hushtorch.errors import DataError, DataWarning
 from hushtorch.runtime.coordinator.directory import Party, find_worker
 from hushtorch.runtime.coordinator.worker_proxy import BaseWorker, Handle
 from hushtorch.runtime.transport.messages import WorkerId
-from hushtorch.tensors.modules import convert_in_place, state_of
+from hushtorch.tensors.modules import convert_in_place, named_tensors, state_of
 from hushtorch.tensors.pointer import RemoteTensor, point_to
 from hushtorch.tensors.remote import identity, movement
 from hushtorch.tensors.remote.compound import NestedPointer
@@ -71,6 +71,10 @@ def borrow(module: _Module, worker: Party, *tags: str) -> _Module:
     worker = find_worker(worker)
     found = {vars(each)["description"]: each for each in search(worker, *tags, "#weights")}
     state = state_of(module)
+    # A file has a tied weight under any one of its names.
+    named = named_tensors(module)
+    hosted = {id(named[name]): each for name, each in found.items() if name in named}
+    found = {name: hosted[id(each)] for name, each in state.items() if id(each) in hosted}
     # A buffer that is not persistent, such as a transformer's position ids, is in no weights file.
     for name in sorted(state.keys() - module.state_dict().keys() - found.keys()):
         if name in dict(module.named_buffers()):

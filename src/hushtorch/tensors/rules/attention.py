@@ -93,7 +93,7 @@ def _for_each_group(multiply: Callable[..., Tensor], rows: Tensor, common: Tenso
 
 
 def _grouped(rows: Tensor, groups: int) -> Tensor:
-    return rows.unflatten(-3, (groups, -1)).flatten(-3, -2)
+    return torch.unflatten(rows, -3, (groups, -1)).flatten(-3, -2)
 
 
 def _scale(query: Tensor, scale: float | None) -> float:
