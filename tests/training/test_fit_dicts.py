@@ -237,6 +237,12 @@ def test_bad_input_is_refused(share, data, options, message):
         sy.fit(share(Bigram()), data, **{"task": "causal_lm"} | options)
 
 
+@pytest.mark.slow
+def test_ids_of_another_tokenizer_are_refused(share):
+    with pytest.raises(sy.DataError, match="input_ids must run from 0 to 22"):
+        sy.fit(lora("bert"), shared(share, CLASSES | {"input_ids": IDS + 5}), only="trainable")
+
+
 @pytest.fixture
 def noiseless(monkeypatch):
     def zeros(like, shape, sigma):

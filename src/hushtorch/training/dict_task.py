@@ -7,6 +7,7 @@ is given made-up labels, and the loss that it computes shows which it is.
 import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -105,6 +106,7 @@ def dict_task(
                 "for those that do not count."
             )
     checks = DataChecks()
+    _check_ids(stand_in, sets, checks)
     task: Task | TokenTask
     if is_by_token:
         if settings.class_weight is not None or settings.auc:
@@ -162,6 +164,22 @@ def _row_task(
     return Task(
         outputs, sets, placement, loss, settings.class_weight, checks, is_private, is_masked
     )
+
+
+def _check_ids(stand_in: nn.Module, sets: Sequence[DictSource], checks: DataChecks) -> None:
+    """A secret index that is out of bounds would only warn, and be read as zeros."""
+    try:
+        size = cast(Any, stand_in).get_input_embeddings().num_embeddings
+    except (AttributeError, NotImplementedError):
+        return
+    for each in sets:
+        if (ids := each.keywords.get("input_ids")) is not None:
+            checks.add(
+                ((ids >= 0) & (ids < size)).all(),
+                f"the model knows {size:,} tokens, so input_ids must run from 0 to {size - 1:,}, "
+                "and some do not. Use the model's own tokenizer. If you added tokens to that, call "
+                "model.resize_token_embeddings.",
+            )
 
 
 def _shifts(stand_in: nn.Module, batch: Mapping[str, Tensor], outputs: Tensor) -> bool:
