@@ -56,6 +56,7 @@ class HostedDataset:
 
     Raises:
         DataError: No owner hosts it, or the owners' columns, shapes or classes differ.
+        UsageError: The owners host tokens, and a label, columns or classes are named.
     """
 
     columns: tuple[str, ...] | None
