@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from clinics import LABELS, NORTH, SOUTH, clinics, hosted, parties, served_model, shared, withheld
-from parties import wait_for
 from torch import nn
 
 import hushtorch as sy
@@ -462,8 +461,8 @@ def test_one_denial_withdraws_the_request_from_the_other_owner(parties, clinics)
     both = shared(clinics, hosted(clinics)) + shared(clinics, hosted(clinics, "south"))
     with withheld(parties):
         both.get()
-    wait_for(lambda: parties.releases("south")[-1]["event"] == "withdrawn")
-    assert not parties.ledger("south").waiting()
+    assert not parties.ledger("south").waiting()  # By the time that the script hears of it.
+    assert parties.releases("south")[-1]["event"] == "withdrawn"
 
 
 @pytest.fixture
