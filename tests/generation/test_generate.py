@@ -218,7 +218,7 @@ def test_a_stock_forward_pass_takes_a_secret_padding_mask(share, kind):
         ({"attention_mask": torch.ones(1, 3)}, "shape of ids"),
         ({"max_new_tokens": 0}, "at least 1"),
         ({"max_new_tokens": 2.5}, "whole number"),
-        ({"max_new_tokens": 1024}, "1,025 positions, and the model has 1,024"),
+        ({"max_new_tokens": 1024}, "1,025 positions, and the model allows 1,024"),
         ({"do_sample": True, "temperature": 0}, "do_sample=False"),
         ({"do_sample": True, "top_k": -1}, "at least 0"),
         ({"eos_token_id": "</s>"}, "whole number"),
@@ -228,6 +228,16 @@ def test_a_stock_forward_pass_takes_a_secret_padding_mask(share, kind):
 def test_bad_arguments_are_refused(share, change, message):
     with pytest.raises(sy.UsageError, match=message):
         sy.generate(**{"model": tiny(), "ids": share(prompts(2)[0])} | change)
+
+
+def test_a_model_whose_positions_change_with_the_length_stops_before_they_do(share):
+    rotary = {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [9.0, 9.0]}
+    model = tiny("phi3", rope_parameters=rotary, original_max_position_embeddings=8)
+    ids, mask = prompts(6, 2)
+    text = sy.generate(model, share(ids), 3, mask).get()
+    assert torch.equal(text[:, -3:], each_alone(model, ids, mask, 3))
+    with pytest.raises(sy.UsageError, match="9 positions, and the model allows 8"):
+        sy.generate(model, share(ids), 4, mask)
 
 
 def test_bad_secrets_are_reported_by_real_workers(cluster):

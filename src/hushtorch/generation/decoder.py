@@ -67,9 +67,14 @@ class Decoder:
         raise NotImplementedError
 
     def _require_room(self, length: int, what: str, fix: str) -> None:
-        most = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        config = self._model.config.get_text_config()
+        most = getattr(config, "max_position_embeddings", None)
+        rotary = getattr(config, "rope_parameters", None) or {}
+        if rotary.get("rope_type") == "longrope" or rotary.get("llama_4_scaling_beta"):
+            # From there on, these change with a text's true length, which is secret.
+            most = rotary["original_max_position_embeddings"]
         if most and length > most:
-            raise UsageError(f"{what} {length:,} positions, and the model has {most:,}. {fix}")
+            raise UsageError(f"{what} {length:,} positions, and the model allows {most:,}. {fix}")
 
 
 class DecoderOnly(Decoder):
