@@ -117,8 +117,11 @@ class GuardedNetwork(LinkedNetwork):
 
     def _next_reply(self, worker: WorkerId, step: int, busy: list[WorkerId]) -> str | None:
         """The id of a request that waits for a person. After any other reply, it is not busy."""
-        busy.remove(worker)
-        request_id: str | None = self.rpc.receive(worker, step, str | None).body  # type: ignore[arg-type]
-        if request_id is not None:
-            busy.append(worker)
+        try:
+            request_id: str | None = self.rpc.receive(worker, step, str | None).body  # type: ignore[arg-type]
+        except HushError:
+            busy.remove(worker)
+            raise
+        if request_id is None:
+            busy.remove(worker)
         return request_id

@@ -47,7 +47,7 @@ class PublicWeight:
         return all(np.array_equal(new.numpy(), old.numpy()) for new, old in pairs)
 
 
-_by_storage: dict[int, tuple[PublicWeight, object]] = {}
+_by_storage: dict[tuple[int, int], tuple[PublicWeight, object]] = {}
 """With the reference that removes the entry when the storage dies. See Note [Finalizers]."""
 _by_copy: WeakValues[int, PublicWeight] = WeakValues()
 
@@ -55,12 +55,13 @@ _by_copy: WeakValues[int, PublicWeight] = WeakValues()
 def snapshot(tensor: Tensor) -> Tensor:
     """A plain operand, detached. For a whole large parameter, the same view of its copy."""
     base, detached = view_base(tensor), tensor.detach().cpu()
-    if tensor.numel() < _LARGE or not isinstance(tensor if base is None else base, nn.Parameter):
+    whole = tensor if base is None else base
+    if not (isinstance(whole, nn.Parameter) and whole.numel() == tensor.numel() >= _LARGE):
         return detached
     if not (tensor.is_floating_point() and _is_dense(detached)):
         return detached
     storage, flat = tensor.untyped_storage(), detached.as_strided([tensor.numel()], [1])
-    key = id(storage)
+    key = id(storage), int(tensor.storage_offset())
     if key not in _by_storage or not _by_storage[key][0].equals(flat):
         reference = weakref.ref(storage, functools.partial(_by_storage.pop, key))
         _by_storage[key] = PublicWeight(flat), reference
