@@ -101,19 +101,30 @@ class GuardedNetwork(LinkedNetwork):
                 worker = next(self.transport.arrivals(busy, step))
                 if request_id := self._next_reply(worker, step, busy):
                     log.warning("Waiting for %r to approve request %.16s.", worker, request_id)
-        except BaseException as error:
-            for worker in busy:  # Any further command withdraws the request.
-                with contextlib.suppress(WorkerError):
-                    self.deliver(messages.Free(next_number(), []), {worker: ()})
-            self.push()
-            # Once the script hears of one owner's refusal, no other owner is still being asked.
-            while isinstance(error, PrivacyError) and busy:
-                late = next(self.transport.arrivals(busy, step, _WITHDRAWAL_SECONDS), None)
-                if late is None:
-                    break
-                with contextlib.suppress(HushError):
-                    self._next_reply(late, step, busy)
+        except PrivacyError:
+            self._withdraw_and_wait(busy, step)
             raise
+        except BaseException:
+            self._withdraw(busy)
+            self.push()
+            raise
+
+    def _withdraw(self, busy: Sequence[WorkerId]) -> None:
+        for worker in busy:  # Any further command withdraws the request.
+            with contextlib.suppress(WorkerError):
+                self.deliver(messages.Free(next_number(), []), {worker: ()})
+
+    def _withdraw_and_wait(self, busy: list[WorkerId], step: int) -> None:
+        """Once the script hears of one owner's refusal, no other owner is still being asked."""
+        with self.transport.lock:
+            self._withdraw(busy)
+            self.transport.finished_step = step - 1  # Or their replies would be dropped as stale.
+        while busy:
+            late = next(self.transport.arrivals(busy, step, _WITHDRAWAL_SECONDS), None)
+            if late is None:
+                return
+            with contextlib.suppress(HushError):
+                self._next_reply(late, step, busy)
 
     def _next_reply(self, worker: WorkerId, step: int, busy: list[WorkerId]) -> str | None:
         """The id of a request that waits for a person. After any other reply, it is not busy."""
