@@ -80,6 +80,17 @@ def test_a_private_run_and_predictions_need_approval_too(parties, connected):
 
 
 @pytest.mark.slow
+def test_fewer_texts_than_min_rows_are_refused_unasked(parties, connected):
+    ids = connected["north"].search("classes")[1]
+    shares = sy.get(sy.share(ids, *connected.holders, crypto_provider=connected.dealer))
+    with parties.answering() as asked:
+        for few in (connected["north"].search("classes")[1][0], shares[:2]):
+            with pytest.raises(sy.PrivacyError, match="fewer than min_rows = 3"):
+                few.get()
+    assert not asked
+
+
+@pytest.mark.slow
 def test_what_cannot_be_pooled_is_refused(parties, connected, capsys):
     with pytest.raises(sy.DataError, match=r"input_ids of \[3\].*same max_length"):
         sy.HostedDataset(connected, "uneven")
@@ -113,6 +124,8 @@ def test_hosted_16_bit_weights_are_shared_exactly(parties, connected, name, is_w
         ({"input_ids": np.ones((3, 2)), "labels": np.ones(2)}, "a row for each text"),
         ({"input_ids": np.ones((2, 2)), "labels": np.array(["a", "b"])}, "Number any classes"),
         ({"input_ids": np.ones((2, 2)), "labels": np.array([np.nan, 1])}, "NaN"),
+        ({"input_ids": np.array([[1, 2], [3]], dtype=object)}, 'padding="max_length"'),
+        ({"labels": np.array([[5, -100]]).astype(np.uint16)}, "cannot hold -100"),
         ({"arr_0": np.ones((2, 2))}, "not the name of a model's argument"),
         ({}, "a row for each text|cannot be read|NumPy"),
     ],
@@ -136,3 +149,16 @@ def test_check_describes_tokens_and_warns_of_keys_for_tables(tmp_path, capsys):
     assert "the names and shapes of its arrays" in printed.out
     assert 'label: it has no effect with kind = "tokens"' in printed.err
     assert "data.notes.min_rows" in printed.err
+
+
+def test_check_promises_no_budget_for_tokens(tmp_path, capsys):
+    for name in ("north", "analyst"):
+        keys.make_keys(name, tmp_path)
+    np.savez(tmp_path / "tokens.npz", **TEXTS)
+    data = {"notes": {"kind": "tokens", "path": "tokens.npz", "privacy": {"epsilon": 3}}}
+    config = {"version": 2, "name": "north", "coordinators": {"analyst": {}}, "data": data}
+    (tmp_path / "worker.toml").write_text(toml(config))
+    assert not main(["worker", "--config", str(tmp_path / "worker.toml"), "--check"])
+    printed = capsys.readouterr()
+    assert 'privacy: it has no effect with kind = "tokens"' in printed.err
+    assert "Privacy budget" not in printed.out and "pointers = false" not in printed.err

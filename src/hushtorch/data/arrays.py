@@ -16,6 +16,7 @@ from hushtorch.wording import listed
 Array = NDArray[Any]
 
 SUFFIXES = (".npy", ".npz")
+_PLAIN_ARRAYS = "Save plain arrays, as array.astype(float) or array.astype(str) gives."
 _INPUT_KEYS = ("x", "data", "images", "features", "inputs", "arr_0")
 _LABEL_KEYS = ("y", "labels", "label", "targets", "target", "arr_1")
 _AFFIXES: dict[Split, tuple[str, ...]] = {"train": ("train", ""), "test": ("test", "val", "valid")}
@@ -51,7 +52,8 @@ def read_arrays(
     return parts
 
 
-def load_arrays(path: Path) -> dict[str, Array]:
+def load_arrays(path: Path, fix: str = _PLAIN_ARRAYS) -> dict[str, Array]:
+    """`fix` ends the message for a file that has Python objects."""
     with reading(path, "a NumPy file"), path.open("rb") as file:
         if not file.peek(6).startswith((b"\x93NUMPY", b"PK\x03\x04")):
             raise ValueError("it does not start like one")
@@ -62,8 +64,7 @@ def load_arrays(path: Path) -> dict[str, Array]:
             if "allow_pickle" not in str(error):
                 raise
             raise DataError(
-                f"{path} holds Python objects, and reading those could run code. "
-                "Save plain arrays, as array.astype(float) or array.astype(str) gives."
+                f"{path} holds Python objects, and reading those could run code. {fix}"
             ) from None
     return {key.lower(): np.asarray(array) for key, array in arrays.items()}
 

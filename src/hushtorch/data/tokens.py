@@ -19,7 +19,7 @@ def read_tokens(path: Path) -> dict[str, Tensor]:
     """Whole numbers and booleans become int64, and floats float32."""
     if path.suffix.lower() != ".npz":
         raise DataError(f"{path}: tokens are read from an .npz file. {_SAVE}")
-    arrays, tensors = load_arrays(path), {}
+    arrays, tensors = load_arrays(path, f"Unpadded texts are saved so. {_SAVE}"), {}
     for name, array in sorted(arrays.items()):
         if not name.isidentifier() or name.startswith("arr_"):
             raise DataError(f"{path}: {name!r} is not the name of a model's argument. {_SAVE}")
@@ -27,6 +27,13 @@ def read_tokens(path: Path) -> dict[str, Tensor]:
             raise DataError(
                 f"{path}: {name} must be rows of numbers, and is {array.dtype} of shape "
                 f"{array.shape}. Number any classes from 0, as the other owners do."
+            )
+        # NumPy wraps -100 around in silence. In one byte, what it becomes is a likely class.
+        is_unsigned = name == "labels" and array.dtype.kind == "u" and array.itemsize > 1
+        if is_unsigned and (array == np.iinfo(array.dtype).max - 99).any():
+            raise DataError(
+                f"{path}: labels is {array.dtype}, which cannot hold -100. Make the labels from "
+                'input_ids.astype("int64").'
             )
         with np.errstate(over="ignore"):
             values = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, order="C")

@@ -36,7 +36,9 @@ def of_terms(config: WorkerConfig) -> Gaps:
 
 def of_data(data: DataConfig) -> Gaps:
     """For one private data set. The keys are those within its table."""
-    for check in (_min_rows, _sums, _analyses, _budget, _joins) if data.kind != "weights" else ():
+    if data.kind != "weights":
+        yield from _min_rows(data)
+    for check in (_sums, _analyses, _budget, _joins) if data.kind == "samples" else ():
         yield from check(data)
 
 

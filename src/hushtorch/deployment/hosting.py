@@ -131,7 +131,8 @@ class HostedData(GuardedDataset):
         if config.kind == "weights":
             return replace(bare, classes=self._content.classes, columns=self._content.columns)
         if config.kind == "tokens":
-            return replace(bare, columns=tuple(self._content["train"]))
+            # With no shape they would count as weights, to which `min_rows` does not apply.
+            return replace(bare, columns=tuple(self._content["train"]), shape=())
         if not config.is_typed:
             found = self._content.train or self._content.test
             label = found.label if config.labelled else None

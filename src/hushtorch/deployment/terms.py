@@ -36,7 +36,8 @@ def of_data(
         rows.append(("Leaves unasked", "everything, in the clear, to them or to any peer"))
     else:
         rows += [("They see", _public(data)), ("Shares", _shares(config.name, data))]
-        unasked = [*_analyses(data), *_sums(data), *_joins(data), *map(_plan, plans)]
+        unasked = [*_analyses(data), *_sums(data), *_joins(data)] * (data.kind != "tokens")
+        unasked += map(_plan, plans)
         rows += [("Leaves unasked", each) for each in unasked or ["no result"]]
         rows += [("Refused", each) for each in _refused(data)]
         rows.append(("Waits for you", _asked(data)))
@@ -147,7 +148,7 @@ def _refused(data: DataConfig) -> Iterator[str]:
 
 
 def _budget(data: DataConfig, spent: float | None) -> Iterator[str]:
-    if not (budget := data.privacy) or data.kind == "weights":
+    if not (budget := data.privacy) or data.kind != "samples":
         return
     amount = f"epsilon {budget.epsilon:g}"
     if spent is not None:

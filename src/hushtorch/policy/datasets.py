@@ -86,7 +86,7 @@ class Listing(msgspec.Struct, frozen=True):
     classes: tuple[str, ...] | None
     columns: tuple[str, ...] | None
     shape: Shape | None
-    """The shape of one input, or None for weights."""
+    """The shape of one input. It is () for tokens, and None for weights."""
     holders: tuple[str, ...]
     dealer: str | None
     schema: Schema | None = None

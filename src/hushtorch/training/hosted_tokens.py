@@ -21,7 +21,7 @@ class HostedTokens:
         self.parts: dict[str, dict[str, dict[str, Tensor]]] = {}
         """By split, owner and name."""
         for split in ("train", "test"):
-            for owner in sorted(o for o, each in listings.items() if each.shape is None):
+            for owner in sorted(o for o, each in listings.items() if each.shape == ()):
                 if found := cluster[owner].search(tag, TOKENS, f"#{split}"):
                     arrays = {vars(each)["description"]: each for each in found}
                     self.parts.setdefault(split, {})[owner] = dict(sorted(arrays.items()))
