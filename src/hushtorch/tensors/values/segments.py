@@ -60,13 +60,17 @@ def product(
     ends = [*itertools.accumulate(each.shape[1] for each in matrices)]
     shape = batch * heads, ends[-1], width
     if _is_laid_out_as(right.movedim(1, 2), shape):
-        # The new segment goes first, so that one round opens it and the queries.
-        scores = [multiply(left, each.movedim(1, 2)) for each in reversed(matrices)]
-        return primitives.concatenate(align(*reversed(scores)), 2)
+        # Each gets a copy of the queries, as products that use one opening wait for each other.
+        scores = [multiply(_copy(left), each.movedim(1, 2)) for each in matrices]
+        return primitives.concatenate(align(*scores), 2)
     if _is_laid_out_as(right, shape):
         columns = (left[..., start:end] for start, end in itertools.pairwise([0, *ends]))
         return weighted_sum(*((1, multiply(*pair)) for pair in zip(columns, matrices, strict=True)))
     return None
+
+
+def _copy(value: Value) -> Value:
+    return primitives.combine(value.backend, [(1, value)], 0, value.shape, value.format)
 
 
 def _kind(cache: Value) -> object:

@@ -29,6 +29,7 @@ ROUND_COST = 4096
 """A round is worth about so many comparisons."""
 _FEW_PAIRS = 1 << 15
 """Comparing so many more costs less than the rounds that it saves."""
+_FEW_CANDIDATES = 1 << 11
 
 
 @dataclass
@@ -100,7 +101,9 @@ def highest(candidates: Value, within: float = 0) -> Value:
     """
     size, levels = math.prod(candidates.shape), candidates.shape[0].bit_length()
     slack = math.ldexp(within, candidates.scale) / levels
-    if candidates.shape[0] > LONG:
+    # Two levels of groups save rounds where the work is small, as in one token's attention.
+    takes_two = 2 * MOST_CANDIDATES < candidates.shape[0] <= MOST_CANDIDATES**2
+    if candidates.shape[0] > LONG or (within and takes_two and size <= _FEW_CANDIDATES):
         return highest_in_groups(candidates, slack)
     while (count := candidates.shape[0]) > 1:
         is_cheap = count * math.prod(candidates.shape) <= size // 2 + _FEW_PAIRS
