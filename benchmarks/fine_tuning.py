@@ -17,7 +17,6 @@ import functools
 import itertools
 import random
 import re
-import socket
 import statistics
 import subprocess
 import sys
@@ -32,6 +31,7 @@ import peft
 import psutil
 import torch
 import transformers
+from join import free_address
 from timing import Finding, memory_of, report
 from torch import Tensor, nn
 from torch.nn import functional
@@ -77,11 +77,6 @@ def tokens(options: argparse.Namespace) -> list[dict[str, Tensor]]:
             labels = part["input_ids"].masked_fill(part["attention_mask"] == 0, -100)
         parts.append({**part, "labels": labels})
     return parts
-
-
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        return f"127.0.0.1:{held.getsockname()[1]}"
 
 
 @contextlib.contextmanager

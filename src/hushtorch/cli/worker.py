@@ -60,7 +60,7 @@ def _check(setup: WorkerSetup, path: Path) -> None:
             key = f"; the key is {all_of(listing.key)}" * bool(listing.key)
             print(f"data {name}: {label}{kind * bool(listing.label)}{key}")
         print("\n".join(map(printable, _terms(setup, name))))
-        if config.kind == "samples":
+        if config.kind != "weights":
             gaps = exposure.of_rows(name, config, shapes[0][0])
             warnings += [f"{key}: {problem}" for key, problem in gaps]
     sys.stdout.flush()

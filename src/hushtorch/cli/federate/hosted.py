@@ -93,8 +93,10 @@ def _check(options: Namespace) -> None:
 def _require_samples(data: str, listings: Mapping[str, Listing]) -> None:
     if not listings:
         raise UsageError(f"no worker that could be reached has a data set named or tagged {data!r}")
-    if any(each.shape is None for each in listings.values()):
-        raise UsageError(f"{data!r} is a set of weights, and has no samples to train on")
+    if not all(each.shape for each in listings.values()):
+        raise UsageError(
+            f"{data!r} is a set of weights or of tokens, and has no samples to train on"
+        )
     if len({bool(each.columns) for each in listings.values()}) > 1:
         unnamed = [owner for owner, each in listings.items() if not each.columns]
         raise DataError(
