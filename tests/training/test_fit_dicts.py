@@ -22,10 +22,12 @@ from lora_models import (
 from support import counting_reveals, plain, values_in
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import hushtorch as sy
 from hushtorch.tensors.functions import noise
 from hushtorch.tensors.values import primitives
+from hushtorch.tensors.values.backends import SharedBackend
 from hushtorch.tensors.values.value import EXACT
 
 IN_ORDER = {"only": "trainable", "shuffle": False, "batch_size": 4, "lr": 0.5}
@@ -167,6 +169,23 @@ def test_class_weights_and_the_auc_skip_rows_with_no_label(share):
     assert result.history[0].auc == pytest.approx(area, abs=1e-4)
 
 
+@pytest.mark.parametrize("is_dict", [True, False])
+def test_the_auc_shows_the_holders_no_plain_label(share, monkeypatch, is_dict):
+    seen, run = [], SharedBackend.run
+
+    def tapped(backend, op, views, public, *rest):
+        seen[-1] += [each.tolist() for each in public]
+        return run(backend, op, views, public, *rest)
+
+    monkeypatch.setattr(SharedBackend, "run", tapped)
+    for labels in (torch.arange(8) % 3, torch.arange(8) // 3):
+        seen.append([])
+        data = INPUTS | {"labels": labels} if is_dict else (IDS / 9, labels)
+        model = share(Bigram(pools=True) if is_dict else nn.Linear(5, 3))
+        sy.fit(model, data, test=data, auc=True)
+    assert seen[0] and seen[0] == seen[1]
+
+
 def test_held_out_rows_and_shuffled_batches_are_those_of_the_plain_run(share):
     model, options = Bigram(), {"task": "causal_lm", "test": 0.25, "batch_size": 4, "lr": 0.5}
     expected = sy.fit(model, TEXTS, **options)
@@ -215,7 +234,10 @@ def test_a_run_resumes_on_the_same_base_only(share, tmp_path, monkeypatch):
     ("data", "options", "message"),
     [
         (INPUTS, {}, 'no "labels".*masked_fill'),
+        (INPUTS | {"label": IDS[:, 0]}, {}, 'Rename "label"'),
         (TEXTS | {"input_ids": IDS.tolist()}, {}, "return_tensors"),
+        (TEXTS | {"labels": IDS.numpy()}, {}, "torch.as_tensor"),
+        ([rows_of(TEXTS, 0), rows_of(TEXTS, 1)], {"task": None}, "one dict.*A collator"),
         (TEXTS | {"input_ids": IDS[:3]}, {}, "same number of rows"),
         (TEXTS | {"offsets": IDS}, {}, "unexpected keyword argument 'offsets'"),
         (TEXTS | {"labels": IDS[:, 1:]}, {}, "scores for 5 tokens"),
@@ -318,3 +340,40 @@ def test_with_privacy_texts_must_not_mix_through_their_masks(share):
 
     with pytest.raises(sy.UsageError, match="rows must not mix"):
         sy.fit(Mixing(), shared(share, TEXTS), task="causal_lm", privacy=sy.Privacy(3))
+
+
+def test_with_privacy_dropout_must_not_be_drawn_again_in_the_backward_pass(noiseless, share):
+    class Recomputing(Bigram):
+        rate = 0.0
+
+        def forward(self, input_ids, attention_mask):
+            def block(states):
+                return self.head(functional.dropout(states, self.rate)).tanh()
+
+            states = self.embed(input_ids) * attention_mask[..., None]
+            return types.SimpleNamespace(logits=checkpoint(block, states, use_reentrant=False))
+
+    model, options = Recomputing(), {"task": "causal_lm", "only": "trainable", "lr": 1.0}
+    result = sy.fit(model, shared(share, TEXTS), privacy=sy.Privacy(3), **options)
+    expected = clipped_gradients(model, TEXTS, 1, next_token_loss).mean(0)
+    assert torch.allclose(trained(model) - trained(sy.decrypt(result.model)), expected, atol=1e-4)
+    model.rate = 0.5
+    with pytest.raises(sy.UsageError, match="gradient_checkpointing_disable"):
+        sy.fit(model, shared(share, TEXTS), privacy=sy.Privacy(3), **options)
+
+
+def test_with_privacy_texts_with_unknown_tokens_are_left_out_and_counted(noiseless, share):
+    class Known(Bigram):
+        def get_input_embeddings(self):
+            return self.embed
+
+    model, privacy = Known(pools=True), sy.Privacy(50)
+    ids = IDS.clone()
+    ids[7, 0] = VOCABULARY
+    options = {"only": "trainable", "privacy": privacy, "lr": 1.0}
+    result = sy.fit(model, shared(share, CLASSES | {"input_ids": ids}), reveal=False, **options)
+    kept = CLASSES | {"labels": CLASSES["labels"].masked_fill(torch.arange(8) == 7, -100)}
+    expected = clipped_gradients(model, kept, 1, functional.cross_entropy).sum(0) / 8
+    assert torch.allclose(trained(model) - trained(sy.decrypt(result.model)), expected, atol=1e-4)
+    with pytest.raises(sy.RangeError, match="model's own tokenizer"):
+        sy.fit(model, shared(share, CLASSES | {"input_ids": IDS + VOCABULARY}), **options)

@@ -29,7 +29,8 @@ class DictSource(BatchSource):
             if not (isinstance(key, str) and isinstance(each, Tensor) and each.ndim):
                 raise UsageError(
                     f"{name}[{key!r}] must be a tensor with a row for each sample, under the name "
-                    'of one of the model\'s arguments. Give a tokenizer return_tensors="pt".'
+                    'of one of the model\'s arguments. Give a tokenizer return_tensors="pt", and '
+                    "for a list or an array, use torch.as_tensor."
                 )
             if type(each) is Tensor and not each.isfinite().all():
                 raise DataError(f"{name}[{key!r}] has NaN or infinity. Fill those in.")
@@ -37,6 +38,8 @@ class DictSource(BatchSource):
         sizes = {key: len(each) for key, each in tensors.items()}
         labels = tensors.pop(LABELS, None)
         if labels is None and needs_labels:
+            if "label" in tensors:
+                raise UsageError(f'{name} has no "labels". Rename "label" to that.')
             raise UsageError(
                 f'{name} has no "labels". To predict each next token, they are '
                 "input_ids.masked_fill(attention_mask == 0, -100)."

@@ -166,11 +166,17 @@ def _row_task(
     )
 
 
+def known_tokens(model: nn.Module) -> int | None:
+    """The size of its vocabulary, if it tells that as in Transformers."""
+    try:
+        return int(cast(Any, model).get_input_embeddings().num_embeddings)
+    except (AttributeError, NotImplementedError):
+        return None
+
+
 def _check_ids(stand_in: nn.Module, sets: Sequence[DictSource], checks: DataChecks) -> None:
     """A secret index that is out of bounds would only warn, and be read as zeros."""
-    try:
-        size = cast(Any, stand_in).get_input_embeddings().num_embeddings
-    except (AttributeError, NotImplementedError):
+    if (size := known_tokens(stand_in)) is None:
         return
     for each in sets:
         if (ids := each.keywords.get("input_ids")) is not None:

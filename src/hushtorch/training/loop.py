@@ -147,7 +147,8 @@ class Loop:
                     outputs, predicted, batch_scores = self.testing.run(step, len(rows))
                     self.predictions += [predicted] * keeps_predictions
                     if self.measures_auc and targets is not None:
-                        labelled.append((outputs, targets))
+                        # Plain labels would be shown to the holders.
+                        labelled.append((outputs, self.placement.put(targets)))
                     scores.append(batch_scores)
                 for name in scores[0]:
                     total = _over_kept(samples, [each[name] for each in scores])

@@ -79,6 +79,11 @@ def _labelled(name: str, data: object) -> BatchSource:
             return data
         case Mapping():
             return DictSource.of(name, data)
+        case [Mapping(), *_]:
+            raise UsageError(
+                f"{name} must be one dict, whose tensors have a row for each sample. A collator "
+                "makes that of a list of dicts, as in DataCollatorWithPadding(tokenizer)(rows)."
+            )
         case Examples() if data and data.labels is not None:
             return BatchSource.of_examples(data)
         case [Tensor() as x, Tensor() as y] if x.ndim and y.ndim and len(x) == len(y) > 0:

@@ -11,7 +11,7 @@ from hushtorch.errors import RangeError, UsageError
 from hushtorch.tensors.rules.randomness import secret_dropout
 from hushtorch.tensors.values import checks, primitives
 from hushtorch.training.dict_source import DictSource
-from hushtorch.training.dict_task import TokenTask
+from hushtorch.training.dict_task import TokenTask, known_tokens
 from hushtorch.training.loop import EpochRecord, as_scores
 from hushtorch.training.optimizers import needs_closure, new_optimizer, set_rates
 from hushtorch.training.placement import Placement
@@ -69,7 +69,9 @@ def train(
     whole.eval()
     with torch.no_grad():
         score = _test(model, sets[1], task, settings, plan) if sets[1:] else None
-        findings = Findings(model, left_out, lost, score, task, len(sets[0]), settings, plan)
+        findings = Findings(
+            model, left_out, lost, score, task, len(sets[0]), settings, plan, stepper.checks_ids
+        )
     return whole, findings
 
 
@@ -122,8 +124,15 @@ class _PrivateStepper:
                 weights = [is_class.to(samples.dtype) @ self._class_weights(is_class, kept)]
         self._names: list[str] = []
         """Of the inputs, if they are keywords."""
+        self.checks_ids = False
         if isinstance(samples, DictSource):
             named = samples.batch(torch.arange(len(samples)))[0]
+            # The check of all the ids at once would go around the noise.
+            if "input_ids" in named and (size := known_tokens(model)):
+                ids, self.checks_ids = named["input_ids"], True
+                is_unknown = (ids < 0) | (ids >= size)
+                named["input_ids"] = ids.masked_fill(is_unknown, 0)
+                faults = faults + 2 * is_unknown.reshape(len(samples), -1).any(1)
             self._names, inputs = [*named], [*named.values()]
         else:
             inputs = [samples.read(dtype=samples.dtype)]

@@ -29,6 +29,7 @@ MOST_LOSS = 9.0
 _DEVIATIONS, _TOLERATED = 6.5, 0.01
 """Rows were left out if the count is so far above its noise. Up to 1% of them is a warning."""
 _MOST_WEIGHT = 2.0**10
+_IDS_ADVICE = " A text with an unknown token is left out too: use the model's own tokenizer."
 
 
 class Findings:
@@ -42,10 +43,12 @@ class Findings:
         rows: int,
         settings: FitSettings,
         plan: NoisePlan,
+        checks_ids: bool = False,
     ) -> None:
         """`left_out` has each epoch's noisy count of rows, and `lost` a bit for each column."""
         self._trained = [each for each in model.parameters() if each.requires_grad]
         self._settings, self._columns, self._classifies = settings, [*lost], bool(task.classify)
+        self._ids_advice = _IDS_ADVICE * checks_ids
         self._is_scored = score is not None
         self._is_accuracy = self._classifies and isinstance(task, Task)
         self._score: float | None = None
@@ -65,7 +68,7 @@ class Findings:
         return (
             f"training failed: a weight grew past {_MOST_WEIGHT:,.0f}, or rows were left out, as "
             f"they overflowed or gave a layer an input past {1 << INPUT_BITS:,}{labels}. "
-            f"{self._settings.advice}"
+            f"{self._settings.advice}{self._ids_advice}"
         )
 
     def alarm_weights(self) -> None:
@@ -90,6 +93,7 @@ class Findings:
             problems.append(
                 f"about {left_out / self._sampled:.1%} of the rows were left out of training, as "
                 "they overflowed or their label is not one of the classes"
+                + (self._ids_advice and f".{self._ids_advice}")
             )
         if names := [name for name, bit in zip(self._columns, lost, strict=True) if bit]:
             problems.append(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hushtorch.errors import UsageError
-from hushtorch.torch_internals import BatchNormBase, tree_leaves
+from hushtorch.torch_internals import BatchNormBase, TorchDispatchMode, tree_leaves
 from hushtorch.training.private.sums import MOST_WIDTH, OuterProduct
 from hushtorch.training.samples import ModelInputs, outputs_of
 from hushtorch.wording import listed
@@ -35,6 +35,26 @@ class RowGradients(NamedTuple):
     """What the parts stand for, in order: first each part's own, or else one flat run of them."""
     factored: int
     """How many parts are those of a linear layer, with its weight and then any bias."""
+
+
+class _RefusingDraws:
+    """A mixin, because a mode that defines `__torch_dispatch__` itself imports the compiler."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **(kwargs or {}))
+        before, result = torch.get_rng_state(), op(*args, **(kwargs or {}))
+        if not torch.equal(before, torch.get_rng_state()):
+            raise UsageError(
+                "with privacy, dropout's masks are secret, so gradient checkpointing cannot draw "
+                "them again in the backward pass. Turn it off, as with "
+                "model.gradient_checkpointing_disable(), or set the dropout to 0."
+            )
+        return result
+
+
+class _WithoutDraws(_RefusingDraws, TorchDispatchMode):
+    pass
 
 
 def forward(model: nn.Module, inputs: ModelInputs) -> tuple[Tensor, list[LayerCall]]:
@@ -167,9 +187,10 @@ def _wrong_gradient(model: nn.Module, outputs: Tensor, calls: Sequence[LayerCall
     if not outputs.requires_grad:
         return next(iter(names.values()))
     direction = torch.rand(outputs.shape, generator=torch.Generator().manual_seed(0)).double()
-    expected = torch.autograd.grad(
-        outputs[0], [*names], direction[0], retain_graph=True, materialize_grads=True
-    )
+    with _WithoutDraws():  # type: ignore[no-untyped-call]
+        expected = torch.autograd.grad(
+            outputs[0], [*names], direction[0], retain_graph=True, materialize_grads=True
+        )
     found: dict[Tensor, Tensor] = {}
     if calls:
         gradients, products = backward(calls, outputs, direction), []
