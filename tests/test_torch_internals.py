@@ -395,9 +395,11 @@ def test_transformers_branches_on_a_padding_mask_in_the_functions_that_we_know()
         decoder(ids, attention_mask=ids)
         encoder(ids, attention_mask=ids)
         assert {*scope["seen"]} == {("padding mask", False)}
-        decoder.generate(ids, attention_mask=ids, max_new_tokens=1)
-    assert (None, True) in scope["seen"]
-    assert not ti.is_in_stock_generate()
+    inside = []
+    decoder.register_forward_hook(lambda *given: inside.append(ti.is_in_stock_generate()))
+    decoder.generate(ids, attention_mask=ids, max_new_tokens=1)
+    decoder(ids)
+    assert inside == [True, False]
 
 
 def test_a_distribution_is_seen_to_broadcast_to_validate_and_to_sample():
