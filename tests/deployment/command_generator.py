@@ -10,6 +10,7 @@ from msgspec import inspect
 from hushtorch.errors import UnsupportedError
 from hushtorch.policy.messages import CONSENT, ApprovalRequest, OwnersQuery
 from hushtorch.protocols import Lookup, Multiply
+from hushtorch.protocols.bitwise import Bitwise
 from hushtorch.runtime.aten import allowed
 from hushtorch.runtime.aten.specs import DTYPES, Spec
 from hushtorch.runtime.aten.templates import CallTemplate, Constant, Items, Operand
@@ -164,7 +165,9 @@ class CommandGenerator:
             if kind.cls is messages.Call:
                 fields |= {"outputs": [] if writes else [self.one_of(IDS)], "frees": []}
         if kind.cls is messages.Run and not self.rarely():
-            fields["preprocessed"] = None
+            fields |= {"preprocessed": None, "kept": ()}
+        if kind.cls is Bitwise:
+            fields["is_signed"] |= fields["width"] == 64
         if kind.cls is Lookup:  # One that is malformed cannot even be built.
             fields["table"] = bytes(range(256)) * self.one_of([8, 12])
             fields["width"] = self.one_of([0, 17, 56])
