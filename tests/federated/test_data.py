@@ -1,10 +1,14 @@
+import weakref
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset, default_collate
 
 import hushtorch as sy
+from hushtorch.federated.pointers import pieces
 
 
 def numbered(rows):
@@ -34,6 +38,114 @@ def test_any_data_set_is_cut_into_contiguous_chunks(workers):
         [5, 6],
     ]
     assert federated["dee"][1][0].tolist() == [36, 36]
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 2)
+
+
+def assert_holds(chunk, data, targets):
+    chunk.get()
+    assert_close([chunk.data, chunk.targets], [data, targets], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1, 2, 3, 4, 5],
+        [1, 2, 3, 0.1, 5],
+        [0.1, 0.2, 3, 0.4, 2**40 + 1],
+        [True, False, 3, 4, True],
+        [np.float32(0.1), np.float32(2), 0.1, 4.0, 5.0],
+        [np.full((2, 3), n, np.uint8) for n in range(5)],
+        [torch.tensor([n]) for n in (1, 2, 0.5, 4, 5)],
+        [*torch.ones(4, 2), torch.full((2,), 0.1, dtype=torch.float64)],
+        [*torch.ones(5, 2, requires_grad=True)],
+        [*torch.ones(5, 0)],
+    ],
+)
+def test_pieces_give_what_collating_a_whole_chunk_does(ann, small_pieces, values):
+    before = ann.object_count()
+    chunk = sy.federate([(each, each) for each in values], [ann])[ann]
+    assert ann.object_count() == before + 2
+    assert not chunk.data.requires_grad
+    assert_holds(chunk, *[default_collate(values)] * 2)
+
+
+def test_each_row_is_read_once_and_only_a_piece_is_held(ann, ben, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 3 * 400)
+    read, held = [], []
+
+    class Rows(Dataset):
+        def __len__(self):
+            return 41
+
+        def __getitem__(self, index):
+            row = torch.full((100,), float(index))
+            read.append(weakref.ref(row))
+            held.append(sum(each() is not None for each in read))
+            return row, index
+
+    federated = Rows().federate([ann, ben])
+    assert (len(read), max(held)) == (41, 3 + 1)  # A chunk's first item is kept.
+    assert_holds(federated[ben], torch.arange(21.0, 41).repeat(100, 1).T, torch.arange(21, 41))
+
+
+def test_a_shape_that_changes_between_pieces_is_not_broadcast(ann, small_pieces):
+    with pytest.raises(RuntimeError, match=r"(?s)equal size.*rows 2 to 3"):
+        sy.federate([(torch.ones(size), 0) for size in (3, 3, 1, 1)], [ann])
+
+
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_list_is_one_row(ann, small_pieces, rows):
+    data = torch.arange(rows * 4).view(rows, 2, 2)
+    federated = sy.federate([(row, 0) for row in data.tolist()], [ann])
+    assert_holds(federated[ann], data, torch.zeros(rows, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("kind", ["fixed", "sent"])
+def test_rows_that_are_not_plain_tensors(ann, ben, small_pieces, kind):
+    rows = sy.BaseDataset(torch.arange(5.0), torch.arange(5.0))
+    rows = rows.fix_precision() if kind == "fixed" else rows.send(ben)
+    chunk = rows.federate([ann])[ann].get()
+    chunk = chunk.float_precision() if kind == "fixed" else chunk.get()
+    assert chunk.data.tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "collate_fn",
+    [None, default_collate, lambda items: ([e["x"] for e in items], [e["labels"] for e in items])],
+)
+def test_dict_items_and_collate_fn(ann, small_pieces, collate_fn):
+    data = torch.randn(5, 3)
+    items = [{"labels": number, "x": row} for number, row in enumerate(data)]
+    assert_holds(sy.federate(items, [ann], collate_fn=collate_fn)[ann], data, torch.arange(5))
+
+
+@pytest.mark.parametrize(
+    ("cause", "items", "collate_fn"),
+    [
+        (r"\['x', 'mask', 'labels'\].*fl.simulate", [{"x": 1, "mask": 1, "labels": 1}], None),
+        (r"\['x', 'y'\].*collate_fn", [{"x": 1, "y": 1}], None),
+        ("different keys", [{key: 1, "labels": 1} for key in "xxz"], None),
+        ("each item to be a pair", [(1, 1), (1, 1), (1, 1, 1)], None),
+        ("must be numbers", [("text", 1)] * 3, None),
+        (
+            "convert them to one",
+            [(torch.tensor(each), 0) for each in (0.5, 2**24 + 1, np.float64(1))],
+            None,
+        ),
+        ("convert them to one", [1, 2, 0.5], lambda items: (items, items)),
+        ("one fixed shape", [3, 3, 1], lambda items: (torch.ones(len(items), max(items)), items)),
+        ("2 items gave 1 rows", [1, 2], lambda items: (items[:1], items[:1])),
+        ("collate_fn returns to be a pair", [1, 2], torch.tensor),
+        ("must be a function", [(1, 1)], "pad"),
+    ],
+)
+def test_items_that_cannot_be_federated(ann, small_pieces, cause, items, collate_fn):
+    with pytest.raises(sy.UsageError, match=cause):
+        sy.federate(items, [ann], collate_fn=collate_fn)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +215,8 @@ def test_a_local_transform_is_applied_before_sending(ann):
 
 def test_nothing_is_left_after_training(ann, ben, no_collector):
     loader = sy.FederatedDataLoader(numbered(12).federate([ann, ben]), 4, shuffle=True)
+    # The first optimizer imports torch's compiler, which leaves its callers' frames in a cycle.
+    torch.optim.Adam([torch.ones(1)])
     before = ann.object_count(), ben.object_count()
 
     def train():

@@ -5,17 +5,19 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset
 
 from hushtorch.errors import UsageError
+from hushtorch.federated.pointers.pieces import Collate, read_pieces
 from hushtorch.runtime.coordinator.directory import Party, find_worker, id_of
 from hushtorch.runtime.coordinator.placement import placement_error
 from hushtorch.runtime.coordinator.worker_proxy import BaseWorker
 from hushtorch.runtime.transport.messages import Metadata, WorkerId
 from hushtorch.tensors import conversions
 from hushtorch.tensors.keywords import keyword_aliases
-from hushtorch.tensors.pointer import RemoteTensor, place_of
+from hushtorch.tensors.pointer import RemoteTensor, confirm_all, place_of
 from hushtorch.tensors.remote import identity, movement
+from hushtorch.tensors.wrapper import WrapperTensor
 
 
 class BaseDataset(Dataset[tuple[Tensor, Tensor]]):
@@ -219,18 +221,26 @@ class FederatedDataset:
         return f"FederatedDataset(rows by worker: {rows})"
 
 
-def federate(dataset: Any, workers: Sequence[Party]) -> FederatedDataset:
+def federate(
+    dataset: Any, workers: Sequence[Party], *, collate_fn: Collate | None = None
+) -> FederatedDataset:
     """Cuts a data set into contiguous chunks, and sends one to each worker.
 
+    It reads and sends a piece at a time, so the data set need not fit in this script's memory.
+
     Args:
-        dataset: Any map-style data set of (data, target) pairs.
+        dataset: Any map-style data set. An item is a (data, target) pair, or a dict of "labels"
+            and one other key.
         workers: The workers, or their ids.
+        collate_fn: Turns a list of items of any kind into such a pair or dict, with a row for each
+            item. It gets one piece at a time, and must give each the same dtypes and row shapes.
 
     Returns:
         The chunks, by worker.
 
     Raises:
-        UsageError: If a worker is named twice, there are too few rows, or an item is not a pair.
+        UsageError: If a worker is named twice, there are too few rows, an item is neither such a
+            pair nor such a dict, or the pieces do not fit together.
     """
     found = [find_worker(worker) for worker in workers]
     if not found or len(set(found)) < len(found):
@@ -239,13 +249,47 @@ def federate(dataset: Any, workers: Sequence[Party]) -> FederatedDataset:
         raise UsageError(
             f"federate() needs a data set with a length, and a row for each of {len(found)} workers"
         )
-    chunks, parts = [], torch.arange(len(dataset)).tensor_split(len(found))
-    for worker, rows in zip(found, parts, strict=True):
-        columns = default_collate([dataset[row] for row in rows.tolist()])
-        if not isinstance(columns, list | tuple) or len(columns) != 2:
-            raise UsageError("federate() needs each item to be a pair: the data and its target")
-        chunks.append(BaseDataset(*columns).send(worker))
-    return FederatedDataset(chunks)
+    if collate_fn is not None and not callable(collate_fn):
+        raise UsageError(f"collate_fn must be a function of a list of items, not {collate_fn!r}")
+    size, longer = divmod(len(dataset), len(found))
+    starts = [number * size + min(number, longer) for number in range(len(found) + 1)]
+    return FederatedDataset(
+        _send_chunk(dataset, range(start, stop), worker, collate_fn)
+        for worker, start, stop in zip(found, starts[:-1], starts[1:], strict=True)
+    )
+
+
+def _send_chunk(
+    dataset: Any, rows: range, worker: BaseWorker, collate_fn: Collate | None
+) -> BaseDataset:
+    """Writes each piece into its place on the worker. Joining them there would hold them twice."""
+    pieces = read_pieces(dataset, rows, collate_fn, _as_columns)
+    piece = next(pieces)
+    if len(piece[0]) == len(rows):
+        return BaseDataset(piece[0], piece[1]).send(worker)
+    if any(isinstance(each, WrapperTensor) or each.layout != torch.strided for each in piece):
+        # Pointers, encoded tensors and sparse tensors cannot be written into a plain tensor.
+        data, targets = map(torch.cat, zip(piece, *pieces, strict=True))
+        return BaseDataset(data, targets).send(worker)
+    chunk = [
+        movement.send(each[:0].detach(), worker).new_empty(len(rows), *each.shape[1:])
+        for each in piece
+    ]
+    start = 0
+    while piece:
+        stop = start + len(piece[0])
+        for column, whole in enumerate(chunk):
+            chunk[column] = whole.to(torch.promote_types(whole.dtype, piece[column].dtype))
+            chunk[column][start:stop].copy_(movement.send(piece[column].detach(), worker))
+        confirm_all(chunk)  # Or the pieces would pile up on their way to a slow worker.
+        start, piece = stop, ()  # Frees this piece before the next is read.
+        piece = next(pieces, ())
+    return BaseDataset(chunk[0], chunk[1])
+
+
+def _as_columns(data: Any, targets: Any) -> tuple[Tensor, ...]:
+    pair = BaseDataset(data, targets)
+    return pair.data, pair.targets
 
 
 def _as_rows(name: str, rows: Any) -> Tensor:
