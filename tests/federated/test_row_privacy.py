@@ -22,6 +22,7 @@ from hushtorch.federated.rescale import set_ranges, warn_of_raw_units
 PRIVACY = sy.Privacy(1, clip=0.5)
 COVERED = {"fedavg", "fedprox", "fednova", "scaffold", "innerouter", "discountedgradients"}
 COVERED |= {"fedavgm", "fedadam", "fedyogi", "fedadagrad", "rfa", "median", "trimmedmean", "krum"}
+COVERED |= {"fedbuff"}
 
 
 @pytest.fixture
@@ -35,9 +36,9 @@ def samples(count=20, features=3):
 
 
 def noisy_sum(model, x, y, loss=functional.cross_entropy, rate=1.0, noise=1.0):
-    trainer = Trainer(model, loss, None, False, ("a", torch.zeros_like(x), y))
+    trainer = Trainer(model, loss, None, False, ("a", (torch.zeros_like(x), y)))
     gradients = dp_sgd.NoisyGradients(trainer, PRIVACY, 1)
-    client, cost = LocalClient(0, "a", x, y, 0), GaussianMechanism(noise, rate)
+    client, cost = LocalClient(0, "a", (x, y), 0), GaussianMechanism(noise, rate)
     return lambda: gradients.step(*trainer.model.start(), client, cost)
 
 

@@ -12,10 +12,12 @@ LOSSES = ("mse", "cross-entropy")
 ALGORITHMS = (
     "rfa",
     "discountedgradients",
+    "ditto",
     "fedadagrad",
     "fedadam",
     "fedavg",
     "fedavgm",
+    "fedbuff",
     "feddane",
     "fednova",
     "fedprox",

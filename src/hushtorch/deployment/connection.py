@@ -198,9 +198,14 @@ class Cluster(WorkerPool):
         Returns:
             The names of the workers that are back. What they held before is lost.
         """
+        return self._join(self._gone(), missing_ok=True)
+
+    def _redial(self) -> list[str]:
+        return self._join(self._gone(), missing_ok=True, links_peers=False)
+
+    def _gone(self) -> dict[str, Endpoint]:
         present = self._network.worker_ids
-        gone = {name: each for name, each in self._endpoints.items() if name not in present}
-        return self._join(gone, missing_ok=True)
+        return {name: each for name, each in self._endpoints.items() if name not in present}
 
     def _require_none_lost(self, tag: str) -> None:
         """Pooling the rows of whoever is left would give another result, with no sign of that."""
@@ -214,7 +219,9 @@ class Cluster(WorkerPool):
                     "cluster.table(tag, owners=[...])."
                 ) from None
 
-    def _join(self, endpoints: Mapping[str, Endpoint], missing_ok: bool) -> list[str]:
+    def _join(
+        self, endpoints: Mapping[str, Endpoint], missing_ok: bool, links_peers: bool = True
+    ) -> list[str]:
         network, joined = self._network, []
         self._endpoints |= endpoints
         for name in endpoints:
@@ -228,7 +235,11 @@ class Cluster(WorkerPool):
                 except WorkerError as error:
                     network.transport.absent[name] = str(error)
                     errors.append(error)
-            errors += [] if errors and not missing_ok else self._link_peers(joined)
+            if not links_peers:
+                pairs = itertools.combinations(sorted(map(str, network.worker_ids)), 2)
+                self._unlinked |= {pair for pair in pairs if {*pair} & {*joined}}
+            elif missing_ok or not errors:
+                errors += self._link_peers(joined)
         if errors and not missing_ok:
             raise WorkerError("\n".join(map(str, errors)))
         for each in errors:

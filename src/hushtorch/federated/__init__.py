@@ -10,10 +10,14 @@ from hushtorch.federated.aggregation.secure import SecureAggregation
 from hushtorch.federated.algorithms import *
 from hushtorch.federated.algorithms.base import Round
 from hushtorch.federated.clients import *
+from hushtorch.federated.clock import Clock
+from hushtorch.federated.compression import Quantize, TopK
 from hushtorch.federated.history import Record, Result, RunRefused, Scores
 from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.step import Step
+from hushtorch.federated.losses import next_token_cross_entropy, token_cross_entropy
 from hushtorch.federated.metrics import plot, write_metrics
+from hushtorch.federated.named_metrics import auc, balanced_accuracy, f1
 from hushtorch.federated.remote.training import train
 from hushtorch.federated.rescale import Rescale
 from hushtorch.federated.simulator.simulation import simulate
@@ -23,13 +27,16 @@ __all__ = [
     "RFA",
     "Algorithm",
     "Clients",
+    "Clock",
     "Cohort",
     "DifferentialPrivacy",
     "DiscountedGradients",
+    "Ditto",
     "FedAdagrad",
     "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedBuff",
     "FedDANE",
     "FedNova",
     "FedProx",
@@ -42,6 +49,7 @@ __all__ = [
     "Krum",
     "Median",
     "PipelinedFedSVRG",
+    "Quantize",
     "Record",
     "Rescale",
     "Result",
@@ -52,15 +60,21 @@ __all__ = [
     "SecureAggregation",
     "Step",
     "Superquantile",
+    "TopK",
     "TrimmedMean",
+    "auc",
+    "balanced_accuracy",
+    "f1",
     "load_csv",
     "load_csv_folder",
     "load_leaf",
+    "next_token_cross_entropy",
     "partition",
     "plot",
     "shakespeare",
     "simulate",
     "synthetic",
+    "token_cross_entropy",
     "train",
     "write_metrics",
 ]

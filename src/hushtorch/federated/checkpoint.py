@@ -25,7 +25,10 @@ from hushtorch.federated.sqlite_files import FORMAT_VERSION, PIECE_COLUMNS, from
 
 _APPLICATION = int.from_bytes(b"hush")
 _MODEL, _SERVER = -2, -1
-"""Values of the `owner` column. Any other value is a client's number."""
+"""Values of the `owner` column. From 0 up it is a client's number, and `_MODEL - n` is the model
+that round n sent, while a client of FedBuff still trains on it."""
+_LATER_SETTINGS = ("local", "compress", "clock", "collate_fn")
+"""A file that lacks one of these is from a run without it."""
 _TABLES = {
     "settings": "(name TEXT PRIMARY KEY, value TEXT)",
     "rounds": "(number INTEGER PRIMARY KEY, parts_released INTEGER, record BLOB)",
@@ -46,9 +49,13 @@ class RunCheckpoint:
 
     def save(self, server: ServerState, round: RoundResult) -> None:
         """Adds a round, with the server's model and state after it."""
-        (record, changed, released), model = round, server.model
-        buffers = zip(server.flat.buffer_names, model.buffers, strict=True)
-        tensors = [(_MODEL, "", model.weights), *((_MODEL, *each) for each in buffers)]
+        (record, changed, released), tensors = round, []
+        # Of the earlier models, only the one that this round sent can be new.
+        models = {_MODEL: server.model, _MODEL - record.round: server.earlier.get(record.round)}
+        for owner, model in models.items() if record.round else [(_MODEL, server.model)]:
+            if model:
+                buffers = zip(server.flat.buffer_names, model.buffers, strict=True)
+                tensors += [(owner, "", model.weights), *((owner, *each) for each in buffers)]
         tensors += [(_SERVER, *each) for each in server.state.items()]
         tensors += [(n, name, t) for name, kept in changed.items() for n, t in kept.items()]
         if changed and server.settings.hides_clients and server.is_client_state_private:
@@ -67,7 +74,14 @@ class RunCheckpoint:
             database.execute(
                 "INSERT INTO rounds VALUES (?, ?, ?)", (record.round, released, encoded)
             )
-            database.execute("DELETE FROM tensors WHERE owner = ?", [_SERVER])
+            earlier = database.execute(
+                "SELECT DISTINCT owner FROM tensors WHERE owner < ?", [_MODEL]
+            )
+            unused = [
+                owner for (owner,) in earlier.fetchall() if _MODEL - owner not in server.earlier
+            ]
+            for owner in _SERVER, *unused:
+                database.execute("DELETE FROM tensors WHERE owner = ?", [owner])
             for owner, name, tensor in tensors:
                 database.execute("DELETE FROM tensors WHERE owner = ? AND name = ?", (owner, name))
                 rows = ((owner, name, *piece) for piece in to_pieces(tensor))
@@ -82,7 +96,7 @@ class RunCheckpoint:
 
     def _require_same_run(self, saved: Mapping[str, str]) -> None:
         """Compares only the settings that the file has, as an earlier release saved fewer."""
-        for name, value in saved.items():
+        for name, value in (dict.fromkeys(_LATER_SETTINGS, "None") | {**saved}).items():
             if name not in self._settings or not isinstance(value, str):
                 raise sqlite3.DataError(f"it has the unknown setting {name!r}")
             if _without_numpy(value) != _without_numpy(self._settings[name]):
@@ -140,19 +154,23 @@ def _load_rounds(database: sqlite3.Connection, server: ServerState) -> None:
 
 
 def _load_tensors(database: sqlite3.Connection, server: ServerState, order: str) -> None:
-    model: dict[str, Tensor] = {}
+    models: dict[int, dict[str, Tensor]] = {_MODEL: {}}
     columns = "owner, name, dtype, shape, crc32, bytes"
     rows = database.execute(f"SELECT {columns} FROM tensors ORDER BY {order}")
     for (owner, name), pieces in itertools.groupby(rows, lambda row: row[:2]):
         tensor = from_pieces(pieces).to(server.model.weights.device)
-        if owner in (_MODEL, _SERVER):
-            (model if owner == _MODEL else server.state)[name] = tensor
+        if owner <= _MODEL:
+            models.setdefault(owner, {})[name] = tensor
+        elif owner == _SERVER:
+            server.state[name] = tensor
         else:
             server.client_state.setdefault(name, {})[owner] = tensor
     names = ["", *server.flat.buffer_names]
-    if model.keys() != {*names}:
-        raise sqlite3.DataError("a part of its model is missing")
-    server.model = Snapshot(model[""], [model[name] for name in names[1:]])
+    for owner, model in models.items():
+        if not model.keys() >= {*names}:
+            raise sqlite3.DataError("a part of its model is missing")
+        server.earlier[_MODEL - owner] = Snapshot(model[""], [model[name] for name in names[1:]])
+    server.model = server.earlier.pop(0)
 
 
 def _without_numpy(text: str) -> str:
@@ -176,4 +194,5 @@ def _with_ids(record: Record, convert: Callable[[Any], Any]) -> Record:
     lists = {name: getattr(record, name) for name in ("stragglers", "dropouts", "rejected")}
     ids = {name: old and [*map(convert, old)] for name, old in lists.items()}
     scores = {name: replace(old, clients=rows(old.clients)) for name, old in record.scores.items()}
-    return replace(record, costs=rows(record.costs), scores=scores, **ids)
+    ages = record.staleness and [(convert(client), age) for client, age in record.staleness]
+    return replace(record, staleness=ages, costs=rows(record.costs), scores=scores, **ids)

@@ -1,12 +1,14 @@
 """What a federated run returns. A field is None where privacy hides it from the server."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import msgspec
 from torch import Tensor, nn
 
-from hushtorch.errors import PrivacyError
+from hushtorch.errors import PrivacyError, UsageError
+from hushtorch.federated.model_copies import copy_of, load_tensors
 
 ClientId: TypeAlias = str | int
 PERCENTILES = (10, 50, 90)
@@ -17,6 +19,7 @@ class ClientScore(msgspec.Struct, array_like=True, gc=False):
     samples: int
     loss: float
     accuracy: float | None
+    metrics: dict[str, float] = {}
 
 
 class ClientCost(msgspec.Struct, array_like=True, gc=False):
@@ -39,6 +42,8 @@ class Scores(msgspec.Struct):
         loss_percentiles: The 10th, 50th and 90th percentiles of the clients' losses.
         accuracy_percentiles: The same for their accuracies.
         clients: Each client's own scores.
+        metrics: The values of the option `metrics`, over the pooled samples. Where those cannot be
+            pooled, each name starts with "mean_", and is the mean of the clients' own values.
     """
 
     samples: int
@@ -47,9 +52,11 @@ class Scores(msgspec.Struct):
     loss_percentiles: dict[int, float] | None = None
     accuracy_percentiles: dict[int, float] | None = None
     clients: list[ClientScore] | None = None
+    metrics: dict[str, float] = {}
 
     def __repr__(self) -> str:
-        return f"Scores(samples={self.samples}, loss={self.loss:.4g}, accuracy={self.accuracy})"
+        usual = f"samples={self.samples}, loss={self.loss:.4g}, accuracy={self.accuracy}"
+        return f"Scores({usual}{f', metrics={self.metrics}' if self.metrics else ''})"
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -68,6 +75,10 @@ class Record(msgspec.Struct, kw_only=True):
         seconds: How long the round took, without its evaluation.
         costs: Each client's bytes and FLOPs.
         scores: By set: "train", "test", "val" or "held_out". Empty if the round was not scored.
+        metrics: What the option `evaluate` gave. Empty if the round was not scored.
+        clock: The simulated seconds from the run's start to this round's end, by its `Clock`.
+        staleness: Under FedBuff, each client in the buffer, with its update's age in steps.
+        clip: Under adaptive clipping, the bound for the next round.
     """
 
     round: int
@@ -82,9 +93,14 @@ class Record(msgspec.Struct, kw_only=True):
     seconds: float | None = None
     costs: list[ClientCost] | None = None
     scores: dict[str, Scores] = {}
+    metrics: dict[str, float] = {}
+    clock: float | None = None
+    staleness: list[tuple[ClientId, int]] | None = None
+    clip: float | None = None
 
     def __repr__(self) -> str:
         names = ["round", "loss", "participants", "rejected", "skipped", "epsilon", "scores"]
+        names += ["metrics", "clock"]
         shown = (f"{name}={value!r}" for name in names if (value := getattr(self, name)))
         return f"Record({', '.join(shown)})"
 
@@ -94,13 +110,15 @@ class Result:
     """What `simulate` and `train` return.
 
     Attributes:
-        model: The trained copy of the model.
+        model: The trained copy of the model. Its `local` layers have their first values.
         history: One record for each round, from round 1.
         initial: The record of round 0. It has scores if `eval_every` was given.
         is_batched: Whether the clients were trained together under vmap, and not in a loop.
         state: What the algorithm kept on the server.
         columns: From `train`: the names of the model's inputs, in order.
         classes: From `train`: the names of the model's outputs, in order.
+        personal: By client, the parameters and buffers of its own, by name. It is empty if the
+            clients keep none, and None from `train`, where they stay with the owners.
     """
 
     model: nn.Module
@@ -110,6 +128,30 @@ class Result:
     state: dict[str, Tensor] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None
     classes: tuple[str, ...] | None = None
+    personal: Mapping[ClientId, Mapping[str, Tensor]] | None = field(default_factory=dict)
+
+    def model_for(self, client: ClientId) -> nn.Module:
+        """Makes one client's model: the shared one, with the layers that the client keeps.
+
+        Args:
+            client: Its id. One that never trained has the first values of the `local` layers.
+
+        Returns:
+            A copy of `model`. Frozen parameters are not copied, but shared with it.
+
+        Raises:
+            UsageError: If the run has no such client.
+            PrivacyError: After `train`, as such layers stay on the client's worker.
+        """
+        if self.personal is None:
+            raise PrivacyError(
+                f"any layers that {client!r} keeps never leave its worker. Its owner gets them "
+                "with `hushtorch personal --config FILE --data NAME --save FILE`. The shared "
+                "model is result.model."
+            )
+        if self.personal and client not in self.personal:
+            raise UsageError(f"the run has no client {client!r}")
+        return load_tensors(copy_of(self.model), self.personal.get(client, {}))
 
     @property
     def scores(self) -> dict[str, Scores]:

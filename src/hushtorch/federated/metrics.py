@@ -1,9 +1,10 @@
 """A run's results as LEAF's two CSV files, and as a plot."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from hushtorch.errors import UsageError
 from hushtorch.federated.history import PERCENTILES, ClientId, ClientScore, Result, Scores
@@ -11,6 +12,7 @@ from hushtorch.outputs import new_figure, require_plottable, save_figure, write_
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _COLUMNS = ("client_id", "round_number", "hierarchy", "num_samples", "set")
 _LINES = {"test": "-", "val": "-.", "held_out": "--", "train": ":"}  # The most important first.
@@ -32,7 +34,9 @@ def write_metrics(
         name: The start of the files' names.
 
     Returns:
-        The paths of `<name>_stat.csv` and `<name>_sys.csv`.
+        The paths of `<name>_stat.csv` and `<name>_sys.csv`. The first has a further column for
+        each of a run's `metrics`. With those, `evaluate` or a clock, `<name>_pooled.csv` is written
+        too: it has the numbers that cannot be worked out from the clients' rows.
 
     Raises:
         UsageError: If a file cannot be written.
@@ -41,7 +45,10 @@ def write_metrics(
     with writing(stat):
         stat.parent.mkdir(parents=True, exist_ok=True)
     groups = getattr(clients, "hierarchies", {})
-    write_table(stat, [*_COLUMNS, "accuracy", "loss"], _score_rows(result, groups))
+    named = [*{name: 0 for _, _, scores in _each_score(result) for name in scores.metrics}]
+    write_table(stat, [*_COLUMNS, "accuracy", "loss", *named], _score_rows(result, groups, named))
+    if pooled := [*_pooled_rows(result)]:
+        write_table(pooled_path(folder, name), ["round_number", "set", "metric", "value"], pooled)
     costs = ["bytes_written", "bytes_read", "local_computations"]
     write_table(system, [*_COLUMNS, *costs], _cost_rows(result, groups))
     return stat, system
@@ -52,15 +59,38 @@ def metrics_paths(folder: str | PathLike[str], name: str) -> tuple[Path, Path]:
     return folder / f"{name}_stat.csv", folder / f"{name}_sys.csv"
 
 
-def _score_rows(result: Result, groups: Mapping[ClientId, str]) -> Iterator[list[object]]:
+def pooled_path(folder: str | PathLike[str], name: str) -> Path:
+    return Path(folder).expanduser() / f"{name}_pooled.csv"
+
+
+def _each_score(result: Result) -> Iterator[tuple[int, str, Scores | ClientScore]]:
+    """With its round and set: each client's scores, or the pooled ones where those are hidden."""
     for record in [result.initial, *result.history]:
         for name, pooled in record.scores.items():
             scores: Sequence[ClientScore | Scores] = pooled.clients or ()
-            for score in scores or [pooled]:
-                client = getattr(score, "client", "")
-                accuracy = "" if score.accuracy is None else score.accuracy
-                group = groups.get(client, "")
-                yield [client, record.round, group, score.samples, name, accuracy, score.loss]
+            yield from ((record.round, name, each) for each in scores or [pooled])
+
+
+def _score_rows(
+    result: Result, groups: Mapping[ClientId, str], named: Sequence[str]
+) -> Iterator[list[object]]:
+    for round, name, score in _each_score(result):
+        client = getattr(score, "client", "")
+        accuracy = "" if score.accuracy is None else score.accuracy
+        start = [client, round, groups.get(client, ""), score.samples, name, accuracy, score.loss]
+        yield [*start, *(score.metrics.get(each, "") for each in named)]
+
+
+def _pooled_rows(result: Result) -> Iterator[list[object]]:
+    for record in [result.initial, *result.history]:
+        clock = {} if record.clock is None else {"clock": record.clock}
+        sets = [
+            ("", clock),
+            ("", record.metrics),
+            *((k, v.metrics) for k, v in record.scores.items()),
+        ]
+        for name, values in sets:
+            yield from ([record.round, name, *each] for each in values.items())
 
 
 def _cost_rows(result: Result, groups: Mapping[ClientId, str]) -> Iterator[list[object]]:
@@ -70,13 +100,18 @@ def _cost_rows(result: Result, groups: Mapping[ClientId, str]) -> Iterator[list[
             yield [*start, cost.bytes_written, cost.bytes_read, cost.flops]
 
 
-def plot(results: Result | Mapping[str, Result], path: str | PathLike[str]) -> None:
-    """Draws the training loss, and the accuracy (or else the loss) at each evaluation.
+def plot(
+    results: Result | Mapping[str, Result],
+    path: str | PathLike[str],
+    by: Literal["round", "time"] = "round",
+) -> None:
+    """Draws the training loss, the accuracy (or else the loss) and each named metric.
 
     Args:
         results: One run, drawn with every set and a band from the 10th to the 90th percentile.
             Or several runs by name, drawn with one set each: the test set if there is one.
         path: The image file. Its suffix sets the format.
+        by: "time" draws them over the seconds of a run's `Clock`, or with none over real ones.
 
     Raises:
         UsageError: If there are no results, or the file cannot be written in that format.
@@ -84,47 +119,94 @@ def plot(results: Result | Mapping[str, Result], path: str | PathLike[str]) -> N
     runs = {"": results} if isinstance(results, Result) else results
     if not runs:
         raise UsageError("there are no results to plot")
+    if by not in ("round", "time"):
+        raise UsageError(f'by must be "round" or "time", not {by!r}')
     require_plottable(path := Path(path).expanduser(), "train")
-    figure, is_alone = new_figure(), len(runs) == 1
+    curves = [_Curves(result, _places(result, by)) for result in runs.values()]
     scored = [scores for result in runs.values() for scores in result.scores.values()]
-    metric = "loss" if any(scores.accuracy is None for scores in scored) else "accuracy"
-    losses, *others = figure.subplots(1, 2 if scored else 1, squeeze=False)[0]
-    for number, (name, result) in enumerate(runs.items()):
-        colour = f"C{number}"
-        trained = {each.round: each.loss for each in result.history if each.loss is not None}
-        own_line = [*_LINES.values()][number % len(_LINES)]  # Or equal curves would look like one.
-        _draw(losses, trained, name, color=colour, linestyle=own_line)
-        sets = [each for each in _LINES if each in result.scores]
-        for each in sets if is_alone else sets[:1]:
-            style = {"color": colour, "linestyle": _LINES[each] if is_alone else own_line}
-            has_band = is_alone and each == sets[0]
-            _draw_scores(others[0], result, name, each, metric, has_band, **style)
-    losses.set_ylabel("training loss")
-    for axes in others:
-        axes.set_ylabel("accuracy (%)" if metric == "accuracy" else "loss")
-    for axes in [losses, *others]:
-        axes.set_xlabel("round")
-        axes.locator_params(axis="x", integer=True)
-    if (last := figure.axes[-1]).get_legend_handles_labels()[0]:
-        last.legend()
+    usual = ["loss" if any(each.accuracy is None for each in scored) else "accuracy"] * bool(scored)
+    named = [*{name: 0 for each in scored for name in each.metrics}]
+    evaluated = [*{name: 0 for each in curves for _, r in each.records for name in r.metrics}]
+    titles = ["training loss", *("accuracy (%)" if u == "accuracy" else u for u in usual)]
+    figure, panels = _panels([*titles, *named, *evaluated], "seconds" if by == "time" else "round")
+    for number, (name, curve) in enumerate(zip(runs, curves, strict=True)):
+        # Each run has its own kind of line, or equal curves would look like one.
+        style = {"color": f"C{number}", "linestyle": [*_LINES.values()][number % len(_LINES)]}
+        axes = iter(panels)
+        _draw(next(axes), [(at, r.loss) for at, r in curve.records], name, **style)
+        for metric, is_named in [*((m, False) for m in usual), *((m, True) for m in named)]:
+            curve.draw_scores(next(axes), name, metric, is_named, len(runs) == 1, style)
+        for metric in evaluated:
+            _draw(
+                next(axes), [(at, r.metrics.get(metric)) for at, r in curve.records], name, **style
+            )
+    if (labelled := panels[len(usual)]).get_legend_handles_labels()[0]:
+        labelled.legend()
     save_figure(figure, path)
 
 
-def _draw_scores(
-    axes: "Axes", result: Result, run: str, name: str, metric: str, has_band: bool, **style: str
-) -> None:
+def _places(result: Result, by: str) -> list[float]:
+    """Where each record, from round 0, is on the x axis."""
     records = [result.initial, *result.history]
-    scores = {record.round: record.scores[name] for record in records if name in record.scores}
-    scale = 100 if metric == "accuracy" else 1
-    means = {at: scale * getattr(each, metric) for at, each in scores.items()}
-    _draw(axes, means, f"{run}, {name}" if run else name, **style)
-    spreads = [getattr(each, f"{metric}_percentiles") for each in scores.values()]
-    if has_band and all(spreads):
-        low, high = ([scale * each[PERCENTILES[end]] for each in spreads] for end in (0, -1))
-        axes.fill_between([*scores], low, high, color=style["color"], alpha=0.12, linewidth=0)
+    if by == "round":
+        return [record.round for record in records]
+    if result.initial.clock is not None:
+        return [record.clock or 0 for record in records]
+    if result.initial.seconds is None:
+        raise UsageError("under differential privacy a run keeps no times: plot it by round")
+    return [*itertools.accumulate(record.seconds or 0 for record in records)]
 
 
-def _draw(axes: "Axes", values: Mapping[int, float], label: str, **style: Any) -> None:
-    marker = "." if len(values) <= _MOST_MARKERS else None
-    text = str(label).replace("$", r"\$")  # Or matplotlib would read it as mathematics.
-    axes.plot([*values], [*values.values()], marker=marker, label=text, **style)
+def _panels(titles: Sequence[str], x_title: str) -> tuple["Figure", list["Axes"]]:
+    figure, columns = new_figure(), min(len(titles), 3 if len(titles) > 4 else 2)
+    rows = -(-len(titles) // columns)
+    figure.set_figheight(figure.get_figheight() * rows)
+    panels = [figure.add_subplot(rows, columns, at + 1) for at in range(len(titles))]
+    for axes, title in zip(panels, titles, strict=True):
+        axes.set(xlabel=x_title, ylabel=_as_text(title))
+        axes.locator_params(axis="x", integer=x_title == "round")
+    return figure, panels
+
+
+class _Curves:
+    def __init__(self, result: Result, places: Sequence[float]) -> None:
+        self.records = [*zip(places, [result.initial, *result.history], strict=True)]
+        self._sets = [each for each in _LINES if each in result.scores]
+
+    def draw_scores(
+        self,
+        axes: "Axes",
+        run: str,
+        metric: str,
+        is_named: bool,
+        is_alone: bool,
+        style: dict[str, str],
+    ) -> None:
+        scale = 100 if metric == "accuracy" and not is_named else 1
+        for name in self._sets if is_alone else self._sets[:1]:
+            scores = [(at, each.scores[name]) for at, each in self.records if name in each.scores]
+            values = [s.metrics.get(metric) if is_named else getattr(s, metric) for _, s in scores]
+            places = [at for at, _ in scores]
+            points = zip(places, (each and scale * each for each in values), strict=True)
+            own = style | {"linestyle": _LINES[name]} if is_alone else style
+            _draw(axes, points, f"{run}, {name}" if run else name, **own)
+            if is_alone and name == self._sets[0] and not is_named:
+                spreads = [getattr(each, f"{metric}_percentiles") for _, each in scores]
+                if all(spreads):
+                    low, high = ([scale * s[PERCENTILES[end]] for s in spreads] for end in (0, -1))
+                    axes.fill_between(
+                        places, low, high, color=own["color"], alpha=0.12, linewidth=0
+                    )
+
+
+def _draw(
+    axes: "Axes", points: Iterable[tuple[float, float | None]], label: str, **style: Any
+) -> None:
+    known = [(at, value) for at, value in points if value is not None]
+    marker = "." if len(known) <= _MOST_MARKERS else None
+    xs, ys = [at for at, _ in known], [value for _, value in known]
+    axes.plot(xs, ys, marker=marker, label=_as_text(label), **style)
+
+
+def _as_text(label: object) -> str:
+    return str(label).replace("$", r"\$")  # Or matplotlib would read it as mathematics.

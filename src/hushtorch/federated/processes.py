@@ -2,11 +2,13 @@
 
 import atexit
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
+
+from hushtorch.runtime.aten.specs import DTYPES
 
 _Item = TypeVar("_Item")
 
@@ -31,6 +33,29 @@ class ProcessGroup:
         if self.count > 1:
             distributed.all_reduce(tensor)
         return tensor
+
+    def gather(self, own: Mapping[int, Tensor], limit: int) -> dict[int, Tensor]:
+        """Gives every process the tensors of all. Their keys differ, and are below `limit`."""
+        if self.count == 1:
+            return {**own}
+        dtypes = [*DTYPES.values()]
+        most = torch.tensor(max((each.ndim for each in own.values()), default=0))
+        distributed.all_reduce(most, distributed.ReduceOp.MAX)
+        layouts = torch.zeros(limit, 3 + int(most), dtype=torch.int64)
+        for key, each in own.items():
+            layout = [1 + dtypes.index(each.dtype), each.nbytes, each.ndim, *each.shape]
+            layouts[key, : len(layout)] = torch.tensor(layout)
+        rows = {key: row for key, row in enumerate(self.all_reduce(layouts).tolist()) if row[0]}
+        sizes = [row[1] for row in rows.values()]
+        whole = torch.zeros(sum(sizes), dtype=torch.uint8)
+        parts = dict(zip(rows, whole.split(sizes), strict=True))
+        for key, each in own.items():
+            parts[key].copy_(each.contiguous().view(-1).view(torch.uint8))
+        self.all_reduce(whole)
+        return {
+            key: parts[key].clone().view(dtypes[dtype - 1]).view(shape[:ndim])
+            for key, (dtype, _, ndim, *shape) in rows.items()
+        }
 
     def union(self, own: Iterable[int], limit: int) -> set[int]:
         """The union of each process's own numbers, which are below `limit`."""

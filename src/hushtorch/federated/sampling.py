@@ -1,7 +1,7 @@
 """Chooses each round's clients, and gives each a seed and any simulated fault."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ class SampledClient(NamedTuple):
     work: float | None
     """For a straggler, the fraction of its work that it finishes."""
     drops_out: bool
+    started: int
+    """The round in which it got the model. Only under FedBuff can that be an earlier one."""
 
 
 def ids_of(clients: Iterable[ClientId]) -> list[ClientId]:
@@ -34,7 +36,7 @@ def ids_of(clients: Iterable[ClientId]) -> list[ClientId]:
     return [each.item() if isinstance(each, numpys) else each for each in clients]
 
 
-def seeds_for(seed: int, round: int, clients: list[ClientId]) -> list[int]:
+def seeds_for(seed: int, round: int | Sequence[int], clients: list[ClientId]) -> list[int]:
     """Derived from the ids, so that no client's seed depends on which other clients there are."""
     numbers = [*map(rng.number_for, clients)]
     return [*(rng.mixed(seed, _TRAINING, round, numbers) >> 1).tolist()]
@@ -45,7 +47,8 @@ class ClientSampler:
 
     def __init__(self, ids: list[ClientId], settings: RunSettings) -> None:
         self.ids, self._ids_as_given, self._settings = ids_of(ids), ids, settings
-        self.per_round = min(settings.clients_per_round, len(ids))
+        fedbuff = settings.fedbuff
+        self.per_round = min(fedbuff.buffer if fedbuff else settings.clients_per_round, len(ids))
 
     @property
     def sampling_rate(self) -> float:
@@ -70,12 +73,18 @@ class ClientSampler:
             numbers = processes.broadcast(is_sampled).nonzero()[:, 0].tolist()
         else:
             numbers = self.choose(len(self.ids), self.per_round, _SAMPLING, round)
-        seeds = seeds_for(settings.seed, round, ids := [self.ids[number] for number in numbers])
+        return self.as_sampled(dict.fromkeys(numbers, round))
+
+    def as_sampled(self, started: Mapping[int, int]) -> list[SampledClient]:
+        """`started` maps each client's number to the round in which it got the model."""
+        settings, numbers = self._settings, sorted(started)
+        rounds = [started[number] for number in numbers]
+        seeds = seeds_for(settings.seed, rounds, ids := [self.ids[number] for number in numbers])
         slowness, work, draws = rng.uniform(seeds, _FAULTS, np.arange(3)[:, None])
         straggles = self._lowest(slowness, settings.stragglers)
         works = [each if is_slow else None for each, is_slow in zip(work, straggles, strict=True)]
         drops_out = (draws < settings.dropouts).tolist()
-        return [*map(SampledClient, numbers, ids, seeds, works, drops_out)]
+        return [*map(SampledClient, numbers, ids, seeds, works, drops_out, rounds)]
 
     def _lowest(self, draws: NDArray[np.float64], fraction: float) -> NDArray[np.bool_]:
         """Picks that fraction. Under privacy only on average, as no client may affect another."""

@@ -12,16 +12,29 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from hushtorch.errors import UsageError
+from hushtorch.errors import PrivacyError, UsageError
 from hushtorch.federated.aggregation import accumulators
-from hushtorch.federated.aggregation.accumulators import BUFFERS, LOSS, Accumulator, RoundSkipped
-from hushtorch.federated.aggregation.privacy import Accountant
+from hushtorch.federated.aggregation.accumulators import (
+    BUFFERS,
+    LOSS,
+    Accumulator,
+    Parts,
+    RoundSkipped,
+)
+from hushtorch.federated.aggregation.privacy import CLIP, Accountant
 from hushtorch.federated.algorithms.base import Report, Round
-from hushtorch.federated.history import ClientCost, Record, Scores
+from hushtorch.federated.history import ClientCost, ClientId, Record, Scores
 from hushtorch.federated.local.cohort import Cohort
-from hushtorch.federated.local.flat import FlatModel, Snapshot, bytes_of, named_tensors
+from hushtorch.federated.local.flat import (
+    FlatModel,
+    Snapshot,
+    buffer_change,
+    bytes_of,
+    named_tensors,
+)
+from hushtorch.federated.local.personal import LayerSplit
 from hushtorch.federated.processes import ProcessGroup
-from hushtorch.federated.sampling import ClientSampler
+from hushtorch.federated.sampling import ClientSampler, SampledClient
 from hushtorch.federated.settings import RunSettings
 
 ClientState: TypeAlias = dict[str, dict[int, Tensor]]
@@ -30,7 +43,7 @@ AnyReport = TypeVar("AnyReport")
 
 
 class ServerState(ABC):
-    is_batched = False
+    is_batched = has_clock = False
     is_client_state_private = False
     """Whether `client_state` is computed from the clients' samples."""
 
@@ -42,7 +55,9 @@ class ServerState(ABC):
         flat: FlatModel,
     ) -> None:
         self.settings, self.population, self.processes = settings, population, processes
-        self.flat, self.model = flat, flat.start()
+        self.flat, self.model, self.layers = flat, flat.start(), LayerSplit(flat, settings.local)
+        self.earlier: dict[int, Snapshot] = {}
+        """Under FedBuff, the models that clients still train on, by the round that sent them."""
         privacy = settings.privacy
         self.accountant = Accountant(privacy, population.sampling_rate) if privacy else None
         self.state: dict[str, Tensor] = {}
@@ -52,14 +67,26 @@ class ServerState(ABC):
         """One for each finished round, from round 0."""
         self.eval_sets: list[str] = []
 
+    def sample(self, round: int) -> list[SampledClient]:
+        return self.population.sample(round, self.processes)
+
     @abstractmethod
-    def evaluate(self, round: int) -> dict[str, Scores | None]:
+    def personal(self) -> Mapping[ClientId, Mapping[str, Tensor]] | None:
+        """For `Result.personal`."""
+
+    @property
+    @abstractmethod
+    def bytes_sent(self) -> int:
+        """What a client gets of the model in each round."""
+
+    @abstractmethod
+    def evaluate(self, round: int, is_last: bool) -> dict[str, Scores | None]:
         """Scores the model on each set. A set that too few clients could score has None."""
 
     @property
     def reported_buffers(self) -> list[int]:
         """The indices of the buffers whose changes the clients report."""
-        return self.model.filled_buffers
+        return self.layers.shared_buffers(self.model)
 
     def buffers_after(self, change: Tensor) -> list[Tensor]:
         buffers, indices = [*self.model.buffers], self.reported_buffers
@@ -109,10 +136,11 @@ class ServerRound(Round):
     """A client's *slot* is its index among the round's sampled clients."""
 
     def __init__(self, server: ServerState, number: int) -> None:
-        self.number, self.weights = number, server.model.weights
+        self.number, self.weights = number, server.layers.shared(server.model.weights)
+        self.names = server.layers.names
         self.state = {name: each.clone() for name, each in server.state.items()}
         self.lr = server.settings.lr_at(number)
-        self._server, self._sampled = server, server.population.sample(number, server.processes)
+        self._server, self._sampled = server, server.sample(number)
         self._active = [*range(len(self._sampled))]
         """The slots of the clients that are still in the round."""
         self._stragglers, self._dropouts, self._rejected = set[int](), set[int](), set[int]()
@@ -126,6 +154,7 @@ class ServerRound(Round):
         """Runs the algorithm and updates the server. A skipped round leaves the model as it was."""
         server, algorithm = self._server, self._server.settings.algorithm
         record, changed = Record(round=self.number, lr=self.lr), {}
+        before = server.model if server.settings.fedbuff else None
         try:
             algorithm.choose(self)
             update = algorithm.exchange(self)  # It calls `gather`, once or more.
@@ -143,11 +172,24 @@ class ServerRound(Round):
         if server.accountant:
             server.accountant.rounds[self._parts_released] += 1
             record.epsilon = server.accountant.epsilon()
+            record.clip = float(server.state[CLIP]) if CLIP in server.state else None
         else:
             self._record_clients(record)
         if privacy := server.settings.row_privacy:
             record.epsilon = privacy.epsilon
+        if before:
+            models = server.earlier | {self.number: before}
+            server.earlier = {each: models[each] for each in self._rounds_in_progress()}
         return RoundResult(record, changed, self._parts_released)
+
+    @property
+    def ids(self) -> list[ClientId]:
+        if self._server.settings.privacy:
+            raise PrivacyError("under differential privacy, the server may not see who was sampled")
+        return [self._sampled[slot].id for slot in self._active]
+
+    def split(self, weights: Tensor) -> dict[str, Tensor]:
+        return self._server.layers.by_name(weights)
 
     def gather(self, report: Callable[..., Report], **sent: Tensor) -> Report:
         example, self._last = self._run_clients(report, sent, None)
@@ -190,6 +232,24 @@ class ServerRound(Round):
     def _new_client_state(self) -> ClientState:
         """What the server's `client_state` gains if the round is not skipped."""
 
+    def _rounds_in_progress(self) -> Iterable[int]:
+        """Under FedBuff, the rounds whose model some client is still training on."""
+        return ()
+
+    def _as_buffered(self, parts: Parts, sizes: Tensor, started: int) -> tuple[Parts, Tensor]:
+        """Under FedBuff, scales reports by their staleness, and counts each client once."""
+        server = self._server
+        if not (fedbuff := server.settings.fedbuff):
+            return parts, sizes
+        weight = fedbuff.weight(self.number - started)
+        parts = {k: each if k in (LOSS, BUFFERS) else each * weight for k, each in parts.items()}
+        if BUFFERS in parts and started < self.number:
+            # Statistics are estimates and not steps: late changes on top of others would overshoot.
+            old, new = server.earlier[started].buffers, server.model.buffers
+            moves = [buffer_change(new[i], old[i]).flatten() for i in server.reported_buffers]
+            parts[BUFFERS] = parts[BUFFERS] - torch.cat(moves).to(parts[BUFFERS])
+        return parts, torch.ones_like(sizes)
+
     def _deactivate(self, slots: set[int]) -> None:
         self._active = [slot for slot in self._active if slot not in slots]
 
@@ -215,7 +275,7 @@ class ServerRound(Round):
         return accumulators.Collector(processes, len(self._sampled), combine)
 
     def _model_after(self, step: Tensor) -> Snapshot:
-        server, before = self._server, self._server.model.weights
+        server, before = self._server, self.weights
         if not isinstance(step, Tensor) or step.shape != before.shape:
             raise UsageError(
                 f"{server.settings.algorithm!r} must give one update of {len(before)} numbers"
@@ -227,6 +287,7 @@ class ServerRound(Round):
         weights = before + step.to(before)
         if not weights.isfinite().all():
             raise RoundSkipped("the combined update would make the weights infinite or NaN")
+        weights = server.layers.whole(weights, server.model.weights)
         if (change := self._loss_and_buffers.get(BUFFERS)) is None:
             return Snapshot(weights, server.model.buffers)
         return Snapshot(weights, server.buffers_after(change))
@@ -244,8 +305,10 @@ class ServerRound(Round):
             [self._sampled[slot].id for slot in sorted(slots)]
             for slots in (self._stragglers, self._dropouts, self._rejected)
         )
+        if self._server.settings.fedbuff:
+            record.staleness = [(each.id, self.number - each.started) for each in self._sampled]
         if not self._server.settings.secure:
-            model_bytes = sum(each.nbytes for each in [self.weights, *self._server.model.buffers])
+            model_bytes = self._server.bytes_sent
             costs = zip(self._sampled, self._total_costs(), strict=True)
             record.costs = [
                 ClientCost(client.id, samples, written, model_bytes + read, flops)

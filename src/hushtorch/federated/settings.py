@@ -1,7 +1,8 @@
 """The options that `simulate` and `train` share, checked. `simulate` documents each one."""
 
+import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
 from typing import Any, Self, TypeAlias
 
@@ -15,6 +16,10 @@ from hushtorch.errors import PrivacyError, UsageError
 from hushtorch.federated.aggregation.privacy import DifferentialPrivacy
 from hushtorch.federated.aggregation.secure import DEFAULT_QUORUM, SecureAggregation
 from hushtorch.federated.algorithms import ALGORITHMS, Algorithm, FedAvg
+from hushtorch.federated.algorithms.fedbuff import FedBuff, fedbuff_in
+from hushtorch.federated.client_data import Collate
+from hushtorch.federated.clock import Clock
+from hushtorch.federated.compression import Compressor
 from hushtorch.federated.local.passes import Loss
 from hushtorch.federated.local.trainer import OptimizerFactory
 from hushtorch.ranges import require_between, require_count
@@ -58,6 +63,10 @@ class RunSettings:
     """The option `privacy`, if it is for one row and not for one client."""
     rounds: int = 0
     """It decides the weights only under `row_privacy`, whose noise depends on it."""
+    local: Sequence[str] | None = None
+    compress: Compressor | None = None
+    clock: Clock | None = None
+    collate_fn: Collate | None = None
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
@@ -72,7 +81,20 @@ class RunSettings:
         for each in fields(self):  # Torch's generators and msgspec refuse NumPy's numbers.
             if isinstance(value := getattr(self, each.name), np.generic):
                 object.__setattr__(self, each.name, value.item())
+        if self.local is not None:
+            patterns = [self.local] if isinstance(self.local, str) else self.local
+            if not isinstance(patterns, Collection) or not all(
+                isinstance(p, str) for p in patterns
+            ):
+                raise UsageError(
+                    f'local must list names, as in ["*.bn.*"], not {self.local!r:.200}'
+                )
+            object.__setattr__(self, "local", sorted({*patterns}) or None)
+        if not (self.collate_fn is None or callable(self.collate_fn)):
+            raise UsageError(f"collate_fn must be a function, not {self.collate_fn!r}")
         kinds = [
+            ("compress", Compressor | None, "fl.TopK(0.01) or fl.Quantize(8)"),
+            ("clock", Clock | None, "fl.Clock(slow=0.1)"),
             ("algorithm", Algorithm, "fl.FedAvg()"),
             ("secure", SecureAggregation | None, 'fl.SecureAggregation("a", "b")'),
             ("privacy", DifferentialPrivacy | None, "sy.Privacy(3) or fl.DifferentialPrivacy()"),
@@ -96,6 +118,15 @@ class RunSettings:
             raise UsageError(f"attack must be a function or one of {', '.join(ATTACKS)}")
         self.lr_at(1)
         self._require_private()
+
+    @functools.cached_property
+    def fedbuff(self) -> FedBuff | None:
+        return fedbuff_in(self.algorithm)
+
+    @property
+    def concurrency(self) -> int:
+        """How many clients train at once."""
+        return (self.fedbuff and self.fedbuff.concurrency) or self.clients_per_round
 
     @property
     def hides_clients(self) -> bool:
@@ -124,7 +155,7 @@ class RunSettings:
             if per_round < needed:
                 raise UsageError(
                     f"{name} needs {needed} clients, and a round has {per_round}: raise "
-                    "clients_per_round, or ask for less"
+                    f"{'the buffer' if self.fedbuff else 'clients_per_round'}, or ask for less"
                 )
 
     def sets_to_score(self, wanted: Sequence[str] | None, present: Sequence[str]) -> list[str]:
@@ -149,10 +180,24 @@ class RunSettings:
         rounds, row_privacy = values.pop("rounds"), values.pop("row_privacy")
         if row_privacy:
             values["privacy"] = row_privacy, f"over {rounds} rounds"
+        if collate := self.collate_fn:  # A collator's repr has its whole tokenizer.
+            values["collate_fn"] = collate if hasattr(collate, "__name__") else type(collate)
         texts = {name: getattr(each, "__name__", repr(each)) for name, each in values.items()}
         return {name: re.sub(r" at 0x\w+", "", text) for name, text in texts.items()}
 
     def _require_private(self) -> None:
+        if (self.fedbuff or self.clock) and self.privacy:
+            raise PrivacyError(
+                "fl.DifferentialPrivacy needs a secret, random sample in each round. FedBuff takes "
+                "the fastest clients, and a clock would show who took part. Leave them out, or "
+                "protect each row with privacy=sy.Privacy(epsilon=...)."
+            )
+        if self.compress and self.secure:
+            raise UsageError(
+                "compress does not go with a secure sum: a share is a random number for every "
+                "weight, however few or short the real ones are. Leave one of them out. To send "
+                "less in secret, train fewer weights, as with LoRA."
+            )
         if self.row_privacy:
             require_only_steps(self.algorithm, self.optimizer)
         if self.algorithm.overrides("aggregate"):

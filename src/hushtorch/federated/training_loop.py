@@ -3,10 +3,10 @@
 import collections
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
@@ -14,6 +14,7 @@ from hushtorch.errors import DataWarning, UsageError
 from hushtorch.federated.aggregation.accumulators import BUFFERS
 from hushtorch.federated.checkpoint import RunCheckpoint
 from hushtorch.federated.history import Record, Result
+from hushtorch.federated.named_metrics import as_values
 from hushtorch.federated.server import RoundResult, ServerRound, ServerState
 from hushtorch.ranges import require_count
 from hushtorch.tensors.modules import tensors_of
@@ -21,6 +22,7 @@ from hushtorch.tensors.wrapper import WrapperTensor
 from hushtorch.wording import counted
 
 UNTRAINED = "no round counted, so the model is untrained"
+Evaluate: TypeAlias = Callable[[int, nn.Module], Mapping[str, Any] | None]
 _Server = TypeVar("_Server", bound=ServerState)
 
 
@@ -31,8 +33,13 @@ class RoundLoop:
     checkpoint: str | Path | None
     resume: bool
     on_round: Callable[[Record], object] | None
+    evaluate: Evaluate | None
 
     def __post_init__(self) -> None:
+        if not (self.evaluate is None or callable(self.evaluate)):
+            raise UsageError(
+                f"evaluate must be a function of (round, model), not {self.evaluate!r}"
+            )
         require_count("rounds", self.rounds, least=0)
         require_count("eval_every", self.eval_every or 0, least=0)
 
@@ -49,14 +56,15 @@ class RoundLoop:
                     result = new_round(server, number).run()
                 else:  # Round 0 only scores the initial model.
                     initial = Record(round=0, epsilon=0.0 if server.accountant else None)
+                    initial.clock = 0.0 if server.has_clock else None
                     result = RoundResult(initial, {}, 0)
                 # Under differential privacy, the time would tell how many clients were sampled.
                 result.record.seconds = None if server.accountant else time.perf_counter() - started
                 records.append(result.record)
             # Of the rounds from a checkpoint, only the last one's model is there to be scored.
             is_current = result or number == rounds
-            if is_due and is_current and eval_every != 0 and not records[number].scores:
-                records[number].scores = {k: v for k, v in server.evaluate(number).items() if v}
+            if is_due and is_current and eval_every != 0:
+                self._score(server, records[number])
             # Save before `on_round` sees it, or a kill could leave its privacy cost uncounted.
             if result and checkpoint and server.processes.rank == 0:
                 checkpoint.save(server, result)
@@ -64,6 +72,21 @@ class RoundLoop:
                 self.on_round(records[number])
         _warn_of_skipped(records[1:])
         return result_of(server)
+
+    def _score(self, server: ServerState, record: Record) -> None:
+        if not record.scores:
+            scores = server.evaluate(record.round, is_last=record.round == self.rounds)
+            record.scores = {name: each for name, each in scores.items() if each}
+        if self.evaluate and not record.metrics:
+            model = server.flat.module_with(server.model, shares_frozen=True).eval()
+            try:
+                record.metrics = as_values(self.evaluate(record.round, model) or {}, "evaluate")
+            except Exception as error:
+                if not record.round:
+                    raise
+                # An error now would lose the trained model.
+                message = f"evaluate failed in round {record.round}: {error!r}"
+                warnings.warn(message, DataWarning, stacklevel=4)
 
     def _open_checkpoint(self, server: ServerState) -> RunCheckpoint | None:
         if (path := self.checkpoint) is None:
@@ -91,7 +114,8 @@ class RoundLoop:
 
 def result_of(server: ServerState) -> Result:
     trained, records = server.flat.module_with(server.model), server.records
-    return Result(trained, records[1:], records[0], server.is_batched, server.state)
+    history, personal = records[1:], server.personal()
+    return Result(trained, history, records[0], server.is_batched, server.state, personal=personal)
 
 
 def why_untrained(history: Sequence[Record]) -> str | None:

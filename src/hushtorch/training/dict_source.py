@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hushtorch.data.token_labels import LABELS, with_decoder_inputs
 from hushtorch.errors import DataError, UsageError
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.scaling import dtype_of
-
-LABELS = "labels"
-_DECODER_IDS = "decoder_input_ids"
 
 
 @dataclass
@@ -83,11 +81,7 @@ class DictSource(BatchSource):
     def for_model(self, model: nn.Module) -> "DictSource":
         """Takes its dtype, and adds the inputs that an encoder-decoder would make of the labels."""
         self.dtype = dtype_of(model)
-        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-        has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-        is_needed, labels = has_decoder and _DECODER_IDS not in self.keywords, self.targets
-        if shift and is_needed and labels is not None and labels.ndim == 2:
-            self.keywords = self.keywords | {_DECODER_IDS: shift(labels=labels.long())}
+        self.keywords = with_decoder_inputs(model, self.keywords, self.targets)
         return self
 
     def _typed(self, inputs: Tensor) -> Tensor:

@@ -1,10 +1,7 @@
-"""The loss for a dict of tensors: one label a row, or one for each token.
-
-Models differ in whether a token's label is shifted, and no attribute says so. So a plain stand-in
-is given made-up labels, and the loss that it computes shows which it is.
-"""
+"""The loss for a dict of tensors: one label a row, or one for each token."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -13,16 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hushtorch.data.token_labels import IGNORED, LABELS, agree, shifts
 from hushtorch.errors import UsageError
 from hushtorch.torch_internals import BatchNormBase
 from hushtorch.training.checks import DataChecks
-from hushtorch.training.dict_source import LABELS, DictSource
+from hushtorch.training.dict_source import DictSource
 from hushtorch.training.placement import Placement
 from hushtorch.training.preparing import evaluating, try_model
 from hushtorch.training.samples import BatchSource
 from hushtorch.training.scaling import dtype_of
 from hushtorch.training.settings import FitSettings
-from hushtorch.training.task import IGNORED, Task, mean_cross_entropy
+from hushtorch.training.task import Task, mean_cross_entropy
 
 _NEXT, _OWN = "causal_lm", "classification"
 _ADVICE = f'Each key but "{LABELS}" must be one of its arguments, and none that it needs left out.'
@@ -190,15 +188,8 @@ def _check_ids(stand_in: nn.Module, sets: Sequence[DictSource], checks: DataChec
 
 def _shifts(stand_in: nn.Module, batch: Mapping[str, Tensor], outputs: Tensor) -> bool:
     """Whether the model's own loss scores each token against the label after its own."""
-    rows, length, classes = outputs.shape
-    labels = torch.randint(classes, (rows, length), generator=torch.Generator().manual_seed(0))
-    first_only = labels.masked_fill(torch.arange(length) > 0, IGNORED)
-    # A model that shifts never scores the first label, so its loss on that alone is NaN or 0.
-    is_shifted = not (_own_loss(stand_in, batch, first_only) or 0) > 0
-    ours = functional.cross_entropy(
-        outputs[:, : length - is_shifted].flatten(0, 1), labels[:, int(is_shifted) :].flatten()
-    )
-    if not _agree(_own_loss(stand_in, batch, labels), ours, stand_in):
+    own_loss = functools.partial(_own_loss, stand_in, batch)
+    if (is_shifted := shifts(own_loss, outputs, dtype_of(stand_in))) is None:
         raise UsageError(
             "fit cannot tell whether to shift the labels, as the model computes no cross-entropy "
             f'of its own when it is given labels=. Pass task="{_NEXT}" to predict each next '
@@ -212,7 +203,7 @@ def _is_multi_label(stand_in: nn.Module, batch: Mapping[str, Tensor], outputs: T
     labels = torch.ones_like(outputs)
     ours = functional.binary_cross_entropy_with_logits(outputs, labels)
     own = _own_loss(stand_in, batch, labels)
-    if own is None or not _agree(own, ours, stand_in):
+    if own is None or not agree(own, ours, dtype_of(stand_in)):
         return False
     return abs(own - float(ours)) < abs(own - float(functional.mse_loss(outputs, labels)))
 
@@ -226,8 +217,3 @@ def _own_loss(stand_in: nn.Module, batch: Mapping[str, Tensor], labels: Tensor) 
     ):
         return float(stand_in(**batch, labels=labels).loss)
     return None
-
-
-def _agree(own: float | None, ours: Tensor, stand_in: nn.Module) -> bool:
-    tolerance = max(1e-3, 4 * torch.finfo(dtype_of(stand_in)).eps)
-    return own is not None and abs(own - float(ours)) <= tolerance * float(ours)

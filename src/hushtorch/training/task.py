@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hushtorch.data.labels import class_name
+from hushtorch.data.token_labels import IGNORED
 from hushtorch.errors import DataError, UsageError
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.training.checks import DataChecks
@@ -22,8 +23,6 @@ from hushtorch.training.samples import BatchSource
 from hushtorch.wording import listed
 
 ClassWeight = str | Sequence[float] | Tensor
-IGNORED = -100
-"""The label of a row or a token that does not count."""
 
 
 class Task:

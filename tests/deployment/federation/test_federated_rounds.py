@@ -12,6 +12,7 @@ from hushtorch import federated as fl
 
 SETTINGS = {"krum": {"f": 0}, "trimmedmean": {"fraction": 0.34}, "fedprox": {"mu": 1.0}}
 SEE_CLIENTS = {"rfa", "median", "trimmedmean", "krum", "superquantile"}
+SYNCHRONOUS = [name for name in fl.ALGORITHMS if name != "fedbuff"]
 
 
 def algorithms(names):
@@ -35,7 +36,7 @@ def assert_same_history(result, expected):
         assert record.loss == pytest.approx(other.loss, abs=1e-6)
 
 
-@algorithms(fl.ALGORITHMS)
+@algorithms(SYNCHRONOUS)
 def test_each_algorithm_gives_the_simulators_weights(session, name):
     algorithm = fl.ALGORITHMS[name](**SETTINGS.get(name, {}))
     result, expected = train(session, algorithm), simulate(algorithm)
@@ -43,7 +44,7 @@ def test_each_algorithm_gives_the_simulators_weights(session, name):
     assert_same_history(result, expected)
 
 
-@algorithms(name for name in fl.ALGORITHMS if name not in SEE_CLIENTS)
+@algorithms(name for name in SYNCHRONOUS if name not in SEE_CLIENTS)
 def test_each_algorithm_gives_the_simulators_weights_in_secret(session, name):
     algorithm = fl.ALGORITHMS[name](**SETTINGS.get(name, {}))
     result = train(session, algorithm, data="pooled", secure=SECURE)

@@ -1,7 +1,9 @@
 """One file for each algorithm or family. base.py has the methods that they override."""
 
 from hushtorch.federated.algorithms.base import Algorithm
+from hushtorch.federated.algorithms.ditto import Ditto
 from hushtorch.federated.algorithms.fedavg import FedAvg, FedSGD
+from hushtorch.federated.algorithms.fedbuff import FedBuff
 from hushtorch.federated.algorithms.feddane import FedDANE
 from hushtorch.federated.algorithms.fednova import FedNova
 from hushtorch.federated.algorithms.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
@@ -18,10 +20,12 @@ __all__ = [
     "RFA",
     "Algorithm",
     "DiscountedGradients",
+    "Ditto",
     "FedAdagrad",
     "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedBuff",
     "FedDANE",
     "FedNova",
     "FedProx",

@@ -11,6 +11,7 @@ from typing import ClassVar, TypeVar
 from torch import Tensor
 
 from hushtorch.errors import UsageError
+from hushtorch.federated.history import ClientId
 from hushtorch.federated.local.cohort import Cohort
 
 Report = TypeVar("Report", Tensor, dict[str, Tensor])
@@ -37,6 +38,27 @@ class Round(ABC):
     """The tensors that the server keeps from round to round, by name."""
     lr: float
     """The clients' learning rate in this round."""
+    names: list[str]
+    """The parameters in a vector of weights, in order. Those in `local` are not among them."""
+
+    @property
+    @abstractmethod
+    def ids(self) -> list[ClientId]:
+        """The clients that are still in the round, in the order of `ask_each` and `keep`.
+
+        Under `DifferentialPrivacy` the sample is secret, and this raises a PrivacyError.
+        """
+
+    @abstractmethod
+    def split(self, weights: Tensor) -> dict[str, Tensor]:
+        """Cuts a vector of weights, or rows of them, into its parameters.
+
+        Args:
+            weights: A tensor whose last dimension has a number for each weight.
+
+        Returns:
+            By name, a view in each parameter's shape.
+        """
 
     @property
     @abstractmethod

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hushtorch.data.encoding import Encoding
 from hushtorch.errors import DataError, UsageError
-from hushtorch.federated.clients.samples import Pair, Rows, SampleSet, as_samples, as_tensor
+from hushtorch.federated.client_data import Rows, as_lazy, as_tensor
+from hushtorch.federated.clients.samples import SampleSet, as_samples
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.rng import generator_for
 from hushtorch.ranges import require_count, require_fraction
@@ -27,7 +28,7 @@ class Clients(SampleSet):
     lazy, but it is read once to count the samples unless it has a `sizes` of its own.
 
     Args:
-        train: Maps each client's id to the (x, y) that it trains on.
+        train: Maps each client's id to what it trains on: (x, y), or a map-style data set.
         test: The same, for testing.
         val: The same, for validation.
         held_out: The same, for clients that never train.
@@ -182,8 +183,10 @@ def _classes(*sources: Mapping[Any, Any] | None) -> int | None:
     for source in filter(None, sources):
         if not isinstance(source, dict):
             return None
-        for _, targets in source.values():
-            if len(y := as_tensor(targets)):
+        for client, samples in source.items():
+            if as_lazy(samples, f"client {client!r}") is not None:
+                return None
+            if len(y := as_tensor(samples[1])):
                 if y.is_floating_point() or y.is_complex():
                     return None
                 largest = max(largest, int(y.max()))
@@ -222,10 +225,10 @@ def _split_by_sample(samples: SampleSet, fraction: float, seed: int) -> tuple[Sa
             return torch.arange(size)
         return torch.from_numpy(generator_for(seed, "split", str(client)).permutation(size))
 
-    def fetch_train(client: ClientId, rows: Rows) -> Pair:
+    def fetch_train(client: ClientId, rows: Rows) -> Any:
         return samples.fetch(client, order(client)[: train_sizes[client]][rows])
 
-    def fetch_test(client: ClientId, rows: Rows) -> Pair:
+    def fetch_test(client: ClientId, rows: Rows) -> Any:
         return samples.fetch(client, order(client)[-test_sizes[client] :][rows])
 
     return SampleSet(train_sizes, fetch_train, gap), SampleSet(test_sizes, fetch_test, gap)

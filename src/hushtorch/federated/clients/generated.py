@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from hushtorch.errors import UsageError
+from hushtorch.federated.client_data import Pair, Rows
 from hushtorch.federated.clients.clients import Clients
-from hushtorch.federated.clients.samples import Pair, Rows, SampleSet
+from hushtorch.federated.clients.samples import SampleSet
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.rng import generator_for
 from hushtorch.ranges import require_count, require_fraction

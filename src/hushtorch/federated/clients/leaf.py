@@ -9,6 +9,7 @@ from pathlib import Path
 from hushtorch.data.decimals import is_number
 from hushtorch.data.images import SUFFIXES
 from hushtorch.errors import DataError, DataWarning, UsageError
+from hushtorch.federated.client_data import Pair, Rows
 from hushtorch.federated.clients.clients import Clients
 from hushtorch.federated.clients.leaf_files import (
     User,
@@ -19,7 +20,7 @@ from hushtorch.federated.clients.leaf_files import (
 )
 from hushtorch.federated.clients.leaf_inputs import Characters, Images, Numbers, Reader
 from hushtorch.federated.clients.leaf_words import Comments, Tweets, Words
-from hushtorch.federated.clients.samples import Pair, Rows, SampleSet, quoted_clients
+from hushtorch.federated.clients.samples import SampleSet, quoted_clients
 from hushtorch.federated.history import ClientId
 from hushtorch.ranges import require_count, require_fraction
 from hushtorch.wording import counted, listed

@@ -14,9 +14,9 @@ from hushtorch.data.pixels import Transform
 from hushtorch.data.trees import FileTree
 from hushtorch.errors import DataError
 from hushtorch.extras import require_extra
+from hushtorch.federated.client_data import Pair
 from hushtorch.federated.clients.alphabet import ALPHABET, encoded
 from hushtorch.federated.clients.leaf_files import User
-from hushtorch.federated.clients.samples import Pair
 
 _MOST_CLASSES = 100_000  # A larger label is a mistake, and would make the model too large.
 

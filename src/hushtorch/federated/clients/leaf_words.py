@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushtorch.federated.client_data import Pair
 from hushtorch.federated.clients.leaf_files import User
 from hushtorch.federated.clients.leaf_inputs import Reader
-from hushtorch.federated.clients.samples import Pair
 
 PADDING, UNKNOWN = 0, 1
 _RESERVED = ("<PAD>", "<UNK>")

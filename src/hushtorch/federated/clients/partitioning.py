@@ -13,8 +13,9 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from hushtorch.errors import DataError, UsageError
+from hushtorch.federated.client_data import Collate, Rows, Samples
 from hushtorch.federated.clients.clients import Clients
-from hushtorch.federated.clients.samples import Pair, Rows, SampleSet
+from hushtorch.federated.clients.samples import SampleSet
 from hushtorch.federated.clients.sources import IndexedDataset, indexed
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.rng import generator_for
@@ -37,11 +38,12 @@ def partition(
     test: Any = None,
     test_column: Any = None,
     seed: int = 0,
+    collate_fn: Collate | None = None,
 ) -> Clients:
     """Divides a data set among clients.
 
     Args:
-        dataset: Any map-style data set of (x, y), or a pair of tensors.
+        dataset: Any map-style data set of tuples or dicts, or a pair of tensors.
         clients: How many clients to make. Their ids are 0, 1, and so on.
         by: "iid" for equal random parts, "dirichlet", "shards" or "column".
         alpha: For "dirichlet": the smaller it is, the fewer classes each client has.
@@ -52,6 +54,8 @@ def partition(
             each client gets the mix of labels that it trains on.
         test_column: One key for each test sample.
         seed: Fixes the partition.
+        collate_fn: Makes a batch of a list of items. With it, or with dict items, a client is a
+            data set that is read a batch at a time. Otherwise it is loaded whole, as (x, y).
 
     Returns:
         The clients, which load their samples on demand.
@@ -68,7 +72,7 @@ def partition(
         raise UsageError(f"by must be one of {listed(PARTITIONS)}, not {by!r}")
     if (by == "column") != (column is not None):
         raise UsageError('by="column" and column= go together: a feature, or a key for each sample')
-    source, random = indexed(dataset), generator_for(seed, "partition")
+    source, random = indexed(dataset, collate_fn), generator_for(seed, "partition")
     ids: Sequence[ClientId]
     if by == "column":
         ids, assignment = _keyed(source, column)
@@ -88,7 +92,7 @@ def partition(
 
     sources, test_samples = [source], None
     if test is not None:
-        sources.append(other := indexed(test))
+        sources.append(other := indexed(test, collate_fn))
         keys = column if test_column is None and isinstance(column, str | int) else test_column
         if keys is not None:
             test_samples = _partitioned(other, *_keyed(other, keys))
@@ -124,7 +128,7 @@ def _partitioned(
     starts = dict(zip(ids, (np.cumsum(counts) - counts).tolist(), strict=True))
     sizes = {client: size for client, size in zip(ids, counts.tolist(), strict=True) if size}
 
-    def fetch(client: ClientId, rows: Rows) -> Pair:
+    def fetch(client: ClientId, rows: Rows) -> Samples:
         return source.take(order[starts[client] : starts[client] + sizes[client]][rows])
 
     return SampleSet(sizes, fetch)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from hushtorch.data.text_files import open_text
 from hushtorch.errors import DataError, DataWarning
+from hushtorch.federated.client_data import Pair, Rows
 from hushtorch.federated.clients.alphabet import ALPHABET, OTHER, WINDOW, encoded
 from hushtorch.federated.clients.clients import Clients
-from hushtorch.federated.clients.samples import Pair, Rows, SampleSet, quoted_clients
+from hushtorch.federated.clients.samples import SampleSet, quoted_clients
 from hushtorch.federated.history import ClientId
 from hushtorch.ranges import require_count
 

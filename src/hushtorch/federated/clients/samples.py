@@ -2,25 +2,34 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hushtorch.errors import DataError, DataWarning, UsageError
+from hushtorch.federated.client_data import (
+    LazySamples,
+    Pair,
+    Rows,
+    Samples,
+    as_lazy,
+    as_tensor,
+    size_of,
+    subset_of,
+)
 from hushtorch.federated.history import ClientId
 from hushtorch.wording import counted
 
-Pair: TypeAlias = tuple[Tensor, Tensor]
-Rows: TypeAlias = slice | Tensor
-Fetch: TypeAlias = Callable[[ClientId, Rows], Pair]
+Fetch: TypeAlias = Callable[[ClientId, Rows], Any]
+"""It gives (x, y), or for a client that is a data set a `LazySamples`."""
 EVERY_ROW = slice(None)
 
 
-class SampleSet(Mapping[ClientId, Pair]):
-    """Each client's (x, y). Treat them as read-only: they may be views of the source.
+class SampleSet(Mapping[ClientId, Any]):
+    """Each client's (x, y), or its data set. Treat them as read-only: they may be views.
 
     `fetch(client, rows)` loads some of a client's samples. `overlap` is how many of the samples
     after each one repeat a part of it, as sliding windows over a text do.
@@ -34,7 +43,7 @@ class SampleSet(Mapping[ClientId, Pair]):
         """How many samples each client has. It loads none."""
         return MappingProxyType(self._sizes)
 
-    def __getitem__(self, client: ClientId) -> Pair:
+    def __getitem__(self, client: ClientId) -> Any:
         if client not in self._sizes:
             raise KeyError(client)
         return self.fetch(client, EVERY_ROW)
@@ -71,15 +80,16 @@ class SampleSet(Mapping[ClientId, Pair]):
         """Transforms the inputs of this set alone.
 
         Args:
-            transform: Is applied to a client's x whenever it is loaded.
+            transform: Is applied to a client's x whenever it is loaded, or to each batch's x.
 
         Returns:
             A view of the transformed samples.
         """
 
-        def fetch(client: ClientId, rows: Rows) -> Pair:
-            x, y = self.fetch(client, rows)
-            return transform(x), y
+        def fetch(client: ClientId, rows: Rows) -> Samples:
+            if isinstance(samples := self.fetch(client, rows), LazySamples):
+                return replace(samples, transforms=(*samples.transforms, transform))
+            return transform(samples[0]), samples[1]
 
         return SampleSet(self._sizes, fetch, self.overlap)
 
@@ -105,15 +115,15 @@ def as_samples(source: Mapping[Any, Any], name: str) -> SampleSet:
         samples = source
     elif isinstance(source, Mapping):
 
-        def fetch(client: ClientId, rows: Rows) -> Pair:
-            x, y = _pair(source[client], client, name)
-            return (x, y) if rows is EVERY_ROW else (x[rows], y[rows])
+        def fetch(client: ClientId, rows: Rows) -> Samples:
+            own = _checked(source[client], client, name)
+            return own if rows is EVERY_ROW else subset_of(own, rows)
 
         known = getattr(source, "sizes", None)
         samples = SampleSet(_checked_sizes(source, name) if known is None else dict(known), fetch)
     else:
         raise UsageError(
-            f"the {name} clients must be a mapping of each id to (x, y), not a "
+            f"the {name} clients must be a mapping of each id to (x, y) or a data set, not a "
             f"{type(source).__name__}. To divide a data set among clients, call partition."
         )
     if not (empty := [client for client, size in samples.sizes.items() if not size]):
@@ -133,16 +143,6 @@ def quoted_clients(clients: Sequence[ClientId]) -> str:
     return f"{len(clients):,} clients ({shown})"
 
 
-def as_tensor(values: Any) -> Tensor:
-    """A tensor stays as it is. NumPy's types become those that models and losses expect."""
-    if isinstance(values, Tensor):
-        return values
-    tensor = torch.from_numpy(np.array(values))
-    if tensor.is_floating_point():
-        return tensor.to(torch.get_default_dtype())
-    return tensor.long() if tensor.dtype in (torch.int16, torch.int32) else tensor
-
-
 def as_pair(value: Any, subject: str) -> Pair:
     try:
         if not isinstance(value, tuple | list):
@@ -155,8 +155,11 @@ def as_pair(value: Any, subject: str) -> Pair:
     return x, y
 
 
-def _pair(value: Any, client: ClientId, name: str) -> Pair:
-    x, y = as_pair(value, f"client {client!r} of the {name} set")
+def _checked(value: Any, client: ClientId, name: str) -> Samples:
+    subject = f"client {client!r} of the {name} set"
+    if (lazy := as_lazy(value, subject)) is not None:
+        return lazy
+    x, y = as_pair(value, subject)
     if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
         raise DataError(
             f"client {client!r} of the {name} set has x of shape {tuple(x.shape)} and y of shape "
@@ -171,5 +174,5 @@ def _checked_sizes(source: Mapping[Any, Any], name: str) -> dict[ClientId, int]:
         if not isinstance(client, str | int | np.integer):
             raise UsageError(f"a client's id must be a string or an integer, not {client!r}")
         key = client if isinstance(client, str | int) else int(client)
-        sizes[key] = len(_pair(source[client], key, name)[1])
+        sizes[key] = size_of(_checked(source[client], key, name))
     return sizes

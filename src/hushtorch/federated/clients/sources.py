@@ -1,23 +1,36 @@
 """One way to read rows and labels from any map-style data set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from hushtorch.data import Encoding, Examples
+from hushtorch.data.token_labels import LABELS
 from hushtorch.errors import DataError, UsageError
-from hushtorch.federated.clients.samples import Pair, as_pair, as_tensor
+from hushtorch.federated.client_data import (
+    Collate,
+    LazySamples,
+    Pair,
+    Samples,
+    as_lazy,
+    as_tensor,
+    batch_of,
+    collated,
+)
+from hushtorch.federated.clients.samples import as_pair
 
 _CHUNK = 1024
+_SUBJECT = "the data set"
 
 
 @dataclass(frozen=True)
 class IndexedDataset:
-    take: Callable[[Tensor], Pair]
+    take: Callable[[Tensor], Samples]
     labels: Tensor
     class_names: tuple[str, ...] | None = None
     columns: tuple[str, ...] | None = None
@@ -35,8 +48,14 @@ class IndexedDataset:
 
     def feature(self, position: int) -> Tensor:
         chunks = torch.arange(len(self)).split(_CHUNK)
-        take = self.take_unrounded or (lambda rows: self.take(rows)[0])
+        take = self.take_unrounded or self._inputs
         return torch.cat([take(rows)[:, position].clone() for rows in chunks])
+
+    def _inputs(self, rows: Tensor) -> Tensor:
+        x, _ = batch_of(self.take(rows), slice(None))
+        if not isinstance(x, Tensor):
+            raise UsageError("these items have several inputs: give column= a key for each sample")
+        return x
 
 
 def inferred_by(examples: Examples) -> tuple[str, ...]:
@@ -46,7 +65,9 @@ def inferred_by(examples: Examples) -> tuple[str, ...]:
     return ("classes",) * examples.classes_are_inferred + ("schema",) * shows_values
 
 
-def indexed(dataset: Any) -> IndexedDataset:
+def indexed(dataset: Any, collate: Collate | None = None) -> IndexedDataset:
+    if isinstance(dataset, Mapping) and LABELS in dataset:
+        dataset = as_lazy(dataset, _SUBJECT)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise UsageError(
             f"partition needs a data set with a length and indexing, not a "
@@ -54,6 +75,13 @@ def indexed(dataset: Any) -> IndexedDataset:
         )
     if not len(dataset):
         raise DataError("the data set has no samples")
+    is_pair = isinstance(dataset, tuple) and all(hasattr(each, "shape") for each in dataset)
+    if collate and is_pair:
+        whole = indexed(dataset)
+        return replace(whole, take=lambda rows: collated(whole.take(rows), collate, _SUBJECT))
+    if not is_pair and (collate or _has_several_inputs(dataset)):
+        lazy = LazySamples(dataset, _SUBJECT, collate=collate)
+        return IndexedDataset(lazy.subset, _targets(dataset))
     if isinstance(dataset, Examples):
         if (labels := dataset.labels) is None:
             raise DataError("the data set has no labels")
@@ -74,13 +102,38 @@ def indexed(dataset: Any) -> IndexedDataset:
         return replace(whole, take=take, labels=whole.labels[chosen], take_unrounded=exact_rows)
     # Not a subclass, which may transform its items.
     tensors = dataset.tensors if type(dataset) is TensorDataset else dataset
-    is_pair = isinstance(tensors, tuple) and len(tensors) == 2
-    if is_pair and all(hasattr(each, "shape") for each in tensors):
+    has_two = isinstance(tensors, tuple) and len(tensors) == 2
+    if has_two and all(hasattr(each, "shape") for each in tensors):
         x, y = map(as_tensor, tensors)
         if len(x) != len(y):
             raise DataError(f"x has {len(x)} samples and y has {len(y)}")
         return IndexedDataset(lambda rows: (x.index_select(0, rows), y.index_select(0, rows)), y)
     return IndexedDataset(lambda rows: _stacked(dataset, rows.tolist()), _labels(dataset))
+
+
+def _has_several_inputs(dataset: Any) -> bool:
+    if isinstance(dataset, Examples):
+        return False
+    with torch.random.fork_rng(devices=[]):
+        item = dataset[0]
+    if isinstance(item, tuple | list):
+        return len(item) > 2 or any(isinstance(each, Mapping) for each in item)
+    return isinstance(item, Mapping)
+
+
+def _targets(dataset: Any) -> Tensor:
+    """Each item's class. If the items have none, as texts to predict do not, each gets NaN."""
+
+    def target(index: int) -> Any:
+        item = dataset[index]
+        if isinstance(item, Mapping):  # A collator of Transformers renames "label".
+            return item.get(LABELS, item.get("label"))
+        return item[-1] if isinstance(item, tuple | list) else None
+
+    with torch.random.fork_rng(devices=[]):
+        if (first := target(0)) is None or isinstance(first, str) or np.ndim(first):
+            return torch.full((len(dataset),), torch.nan)
+        return torch.stack([as_tensor(target(index)) for index in range(len(dataset))])
 
 
 def _item(dataset: Any, index: int) -> Pair:

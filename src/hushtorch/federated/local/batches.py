@@ -64,6 +64,8 @@ class Schedule:
     ) -> None:
         """A client shuffles anew for each epoch, and uses a batch with the probability `keep`."""
         self.steps = max(steps)
+        self.offsets = np.cumsum(counts) - counts
+        """Where each client's samples start."""
         step, client = np.nonzero(np.arange(self.steps)[:, None] < steps)
         taken = step
         if keep < 1:

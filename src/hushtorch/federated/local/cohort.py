@@ -12,9 +12,11 @@ from torch import Tensor
 from hushtorch.errors import UsageError
 from hushtorch.federated import rng
 from hushtorch.federated.aggregation.accumulators import BUFFERS, LOSS, Parts
+from hushtorch.federated.history import ClientId
 from hushtorch.federated.local.batches import Schedule
-from hushtorch.federated.local.flat import Snapshot
+from hushtorch.federated.local.flat import Snapshot, buffer_change
 from hushtorch.federated.local.optimizers import TorchOptimizer, sgd_step
+from hushtorch.federated.local.personal import LOCAL, PERSONAL
 from hushtorch.federated.local.round_config import LocalClient, RoundConfig
 from hushtorch.federated.local.scoring import score
 from hushtorch.federated.local.step import ModelReplicas, Step
@@ -33,10 +35,17 @@ class Cohort:
     Args:
         config: The round's model and settings. Only a run makes a cohort.
         clients: The clients, with their samples.
+        is_personal: Whether they start from their `personal` models.
     """
 
-    def __init__(self, config: RoundConfig, clients: Sequence[LocalClient]) -> None:
-        self.start = config.server_model.weights
+    def __init__(
+        self, config: RoundConfig, clients: Sequence[LocalClient], is_personal: bool = False
+    ) -> None:
+        self.ids: list[ClientId] = [each.id for each in clients]
+        """Each row's client."""
+        self.names = config.layers.names
+        """The parameters in a vector of weights, in order. Those in `local` are not among them."""
+        self.start = config.start
         """[weights]: the server's model. Do not change it."""
         self.lr = config.lr
         """The round's learning rate."""
@@ -48,7 +57,7 @@ class Cohort:
         self.steps = torch.zeros_like(self.sizes)
         """[clients]: how many local steps each has taken."""
         self._config, self._clients, self._model = config, clients, config.trainer.model
-        self._replicas = ModelReplicas(config, clients)
+        self._replicas = ModelReplicas(config, clients, is_personal)
         self._loss_sums = torch.zeros_like(self.sizes, dtype=torch.float64)
         self._trained_on = np.zeros(len(clients), np.int64)
         self._remembered: dict[str, Tensor] = {}
@@ -60,18 +69,42 @@ class Cohort:
     @functools.cached_property
     def weights(self) -> Tensor:
         """[clients, weights]: each client's own model. `train` changes it, and so may you."""
-        return self._model.join(self._replicas.parameters)
+        return self._joined()
 
     @property
     def update(self) -> Tensor:
         """[clients, weights]: `weights` minus `start`."""
         if self._has_flat_weights:
             return self.weights - self.start
+        if self._config.layers.has_local_weights:
+            return self._joined().sub_(self.start)
         update = self._config.trainer.pool.empty((len(self), len(self.start)), self.start)
         parts = self._replicas.parameters, self._model.split(self.start), self._model.split(update)
         for own, start, change in zip(*parts, strict=True):
             torch.sub(own, start, out=change)
         return update
+
+    @functools.cached_property
+    def personal(self) -> "Cohort":
+        """The same clients, with a second model each, which they keep and never send.
+
+        It starts as the server's. It is the one that is scored, and that `Result.model_for` gives.
+        """
+        return Cohort(self._config, self._clients, is_personal=True)
+
+    def split(self, weights: Tensor) -> dict[str, Tensor]:
+        """Cuts a vector of weights, or rows of them, into its parameters.
+
+        Args:
+            weights: [weights] or [clients, weights], such as an update or a gradient.
+
+        Returns:
+            By name, a view in each parameter's shape. Writing to one changes `weights`.
+
+        Raises:
+            UsageError: If the tensor has another length.
+        """
+        return self._config.layers.by_name(weights)
 
     def train(
         self,
@@ -98,9 +131,8 @@ class Cohort:
         trainer, replicas, lr = self._config.trainer, self._replicas, self.lr if lr is None else lr
         counts, seeds = self._step_counts(epochs, steps), self._seeds(self._trainings + 1)
         schedule = Schedule(self._config.batching, self._counts, counts, seeds, keep)
-        if self._has_flat_weights:
-            foreach_copy_(replicas.parameters, self._model.split(self.weights))
-        are_equal = not self._trainings and not self._has_flat_weights
+        self._store_flat_weights()
+        are_equal = not (self._trainings or self._has_flat_weights or any(replicas.own))
         optimizer = TorchOptimizer(replicas, lr, are_equal) if trainer.optimizer else None
         take_step = optimizer.step if optimizer else functools.partial(sgd_step, replicas, lr)
         losses = self.start.new_zeros(schedule.sizes.shape)
@@ -114,7 +146,7 @@ class Cohort:
         for number in range(schedule.steps):
             take_step(functools.partial(evaluate, number))
         if self._has_flat_weights:
-            self.weights.copy_(self._model.join(replicas.parameters))
+            self.weights.copy_(self._joined())
         self.steps = self.steps + self.steps.new_tensor(counts)
         self._trainings += 1
         replicas.computed_on += schedule.sizes.sum(0)
@@ -124,7 +156,8 @@ class Cohort:
         """Computes the gradient of the mean loss over all of each client's samples, at `start`.
 
         Args:
-            counts_as_training: Whether it also moves the buffers and gives the round's loss.
+            counts_as_training: Whether it also moves the buffers and gives the round's loss, and
+                the layers in `local` take a step.
 
         Returns:
             [clients, weights]: the gradients.
@@ -132,26 +165,37 @@ class Cohort:
         whole = replace(self._config.batching, batch_size=_FULL_GRADIENT_BATCH, minibatch=None)
         steps, seeds = [whole.epoch(count)[0] for count in self._counts], self._seeds(0)
         schedule, at = Schedule(whole, self._counts, steps, seeds), self.start.expand(len(self), -1)
-        total, losses = self.sizes.new_zeros(at.shape), at.new_zeros(schedule.sizes.shape)
+        total = self.sizes.new_zeros(len(self), self._model.size)
+        losses, layers = at.new_zeros(schedule.sizes.shape), self._config.layers
         for number in range(schedule.steps):
             for clients, batch in self._replicas.batches(schedule, number, seeds):
                 result = self._replicas.pass_at(at, clients, batch, counts_as_training)
                 sizes = total.new_tensor(batch.sizes)[:, None]
                 total[clients].addcmul_(result.joined(self._model), sizes)
                 losses[number, clients] = result.losses
+        gradient = (total / self.sizes[:, None]).to(self.start)
         if counts_as_training:
             self._count_as_training(schedule, losses)
-        return (total / self.sizes[:, None]).to(self.start)
+            for name, part in zip(self._model.names, self._model.split(gradient), strict=True):
+                if name in layers.local:
+                    self._tensors[name].sub_(part, alpha=self.lr)
+        return layers.shared(gradient)
 
     def loss(self) -> Tensor:
-        """Scores the server's model on each client's samples.
+        """Scores the server's model on each client's samples, with the client's `local` layers.
 
         Returns:
             [clients]: the mean losses.
         """
         self._replicas.computed_on += self._counts
-        samples = [(each.x, each.y) for each in self._clients]
-        totals = score(self._config.trainer, self._config.server_model, samples)
+        config, groups = self._config, [self._clients]
+        if config.layers.local:
+            groups = [[each] for each in self._clients]
+        rows = []
+        for group in groups:
+            model = config.model_of(group[0].number, is_personal=False)
+            rows.append(score(config.trainer, model, [(c.id, c.samples) for c in group]))
+        totals = torch.cat(rows)
         return (totals[:, 1] / totals[:, 0]).to(self.start)
 
     def recall(self, name: str) -> Tensor:
@@ -185,6 +229,39 @@ class Cohort:
         """Whether `weights` has been read. That makes a flat copy, which may have been changed."""
         return "weights" in vars(self)
 
+    @property
+    def _computed_on(self) -> list[int]:
+        """How many samples each client has put through its models."""
+        personal = vars(self).get("personal")
+        return [*(self._replicas.computed_on + (personal._computed_on if personal else 0)).tolist()]
+
+    def _joined(self) -> Tensor:
+        return self._config.layers.shared(self._model.join(self._replicas.parameters))
+
+    def _store_flat_weights(self) -> None:
+        if self._has_flat_weights:
+            whole = self._replicas.whole(self.weights, slice(0, len(self)))
+            foreach_copy_(self._replicas.parameters, self._model.split(whole))
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        """The clients' stacked parameters and buffers, by name."""
+        names, replicas = [*self._model.names, *self._model.buffer_names], self._replicas
+        return dict(zip(names, [*replicas.parameters, *replicas.buffers], strict=True))
+
+    def _kept(self) -> dict[str, Tensor]:
+        """What each client adds to its state if its report is used, with the clients first."""
+        kept = {**self._remembered}
+        if self._trained_on.any():
+            kept |= {
+                LOCAL + name: self._tensors[name] for name in sorted(self._config.layers.local)
+            }
+        if personal := vars(self).get("personal"):
+            personal._store_flat_weights()
+            kept |= {PERSONAL + name: each for name, each in personal._tensors.items()}
+            kept |= personal._remembered
+        return kept
+
     def _parts(
         self, reported: Parts, buffers: Sequence[int], with_loss: bool = True
     ) -> dict[str, Tensor]:
@@ -207,13 +284,13 @@ class Cohort:
         return parts
 
     def _buffer_change(self, index: int) -> Tensor:
-        """A value that stays at -inf, as in a mask, changes by 0 and not by NaN."""
-        now = self._replicas.buffers[index].double()
-        before = self._config.server_model.buffers[index].double()
-        return torch.where(now == before, 0, now - before).reshape(len(now), -1)
+        now, before = self._replicas.buffers[index], self._config.server_model.buffers[index]
+        return buffer_change(now, before).reshape(len(now), -1)
 
     def _snapshot(self, client: int) -> Snapshot:
-        return Snapshot(self.weights[client], [each[client] for each in self._replicas.buffers])
+        rows = slice(client, client + 1)
+        (weights,) = self._replicas.whole(self.weights[rows], rows)
+        return Snapshot(weights, [each[client] for each in self._replicas.buffers])
 
     def _seeds(self, purpose: int) -> np.typing.NDArray[np.uint64]:
         return rng.mixed([each.seed for each in self._clients], purpose)

@@ -9,6 +9,7 @@ rows, so whatever they compute, report or keep is a function of the noisy sums a
 """
 
 import contextlib
+import functools
 import secrets
 import warnings
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from hushtorch.accounting import GaussianMechanism, Privacy, calibrate
 from hushtorch.errors import PrivacyError
 from hushtorch.federated.aggregation.accumulators import Parts
 from hushtorch.federated.aggregation.privacy import GRID, grid_noise, on_grid, secret_uniform
+from hushtorch.federated.client_data import Inputs, LazySamples, batch_of, map_inputs
 from hushtorch.federated.local.batches import Batching
 from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.passes import Batch, Gradient
@@ -79,47 +81,60 @@ class NoisyGradients:
         # Later draws would tell how many numbers dropout used, and so the size of the sample.
         with seeded(secrets.randbits(63), weights.device):
             for rows in chosen.split(size) if len(chosen) else ():
-                x, y = client.x[rows].to(weights.device), client.y[rows].to(weights.device)
-                gradients = self._of_each_row(weights, buffers, x, y).double()
+                gradients = self._of_each_row(weights, buffers, client, rows).double()
                 is_finite = torch.linalg.vector_norm(gradients, dim=1, keepdim=True).isfinite()
                 total += on_grid(gradients.where(is_finite, 0), clip).sum(0).cpu()
         return total.double() * (clip / GRID)
 
-    def _of_each_row(self, weights: Tensor, buffers: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
+    def _of_each_row(
+        self, weights: Tensor, buffers: list[Tensor], client: LocalClient, rows: Tensor
+    ) -> Tensor:
         """A row may make the loss raise, as NaN does in binary cross-entropy. That stays unseen."""
-        if self._is_vmapped:
+
+        def read(rows: Tensor) -> tuple[Inputs, Tensor]:
+            return self._trainer.placed(*batch_of(client.samples, rows))
+
+        # A collate function gets one row at a time, as what it does could depend on others.
+        if self._is_vmapped and not isinstance(client.samples, LazySamples):
             with contextlib.suppress(Exception):
-                return self._together(weights, buffers, x, y)
-        gradients = weights.new_zeros(len(y), len(weights))
-        for row, sample in enumerate(zip(x, y, strict=True)):
+                return self._together(weights, buffers, *read(rows))
+        gradients = weights.new_zeros(len(rows), len(weights))
+        for at, row in enumerate(rows.split(1)):
             own = weights.clone().requires_grad_()  # A layer may write to its weights.
-            with contextlib.suppress(Exception), torch.enable_grad(), without_tf32(x.device):
-                (gradient,) = torch.autograd.grad(self._loss(own, buffers, *sample), own)
-                gradients[row] = gradient
+            with contextlib.suppress(Exception), torch.enable_grad(), without_tf32(own.device):
+                x, y = read(row)
+                loss = self._loss(own, buffers, map_inputs(lambda each: each[0], x), y[0])
+                (gradients[at],) = torch.autograd.grad(loss, own)
         return gradients
 
-    def _together(self, weights: Tensor, buffers: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
+    def _together(self, weights: Tensor, buffers: list[Tensor], x: Inputs, y: Tensor) -> Tensor:
         of_row = torch.func.grad(self._loss)
-        with without_tf32(x.device):
+        with without_tf32(y.device):
             each = torch.vmap(of_row, (None, None, 0, 0), randomness="different")
             gradients: Tensor = each(weights, buffers, x, y)
         return gradients
 
-    def _loss(self, weights: Tensor, buffers: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
+    def _loss(self, weights: Tensor, buffers: list[Tensor], x: Inputs, y: Tensor) -> Tensor:
         model = self._trainer.model
         model.set_training(True)
-        output = model(model.split(weights), [each.clone() for each in buffers], x[None].clone())
+        batch = map_inputs(lambda each: each[None].clone(), x)
+        output = model(model.split(weights), [each.clone() for each in buffers], batch)
         return self._trainer.loss(output, y[None]).sum()
 
     def _mixes_rows(self) -> bool:
         """Whether the last of three rows changes the outputs of the first two."""
         trainer, outputs = self._trainer, []
+
+        def changed(each: Tensor, shift: int) -> Tensor:
+            each = each.clone()
+            if each.is_floating_point():
+                each[1] += 1
+                each[2] += 3 * shift
+            return each
+
         for shift in 0, 1:
-            x = trainer.x.clone()
-            if x.is_floating_point():
-                x[1] += 1
-                x[2] += 3 * shift
-            seed_device(x.device, 0)
+            seed_device(trainer.y.device, 0)
+            x = map_inputs(functools.partial(changed, shift=shift), trainer.x)
             leaves = tree_flatten(trainer.forward(x))[0]
             outputs.append([t[:2] for t in leaves if isinstance(t, Tensor) and t.shape[:1] == (3,)])
         pairs = zip(*outputs, strict=True)
@@ -148,9 +163,13 @@ class PrivateCohort(Cohort):
     def __init__(
         self, config: RoundConfig, client: LocalClient, rows: int, gradients: NoisyGradients
     ) -> None:
-        blank = client._replace(x=torch.zeros(rows, 1), y=torch.zeros(rows))
+        blank = client._replace(samples=(torch.zeros(rows, 1), torch.zeros(rows)))
         super().__init__(config, [blank])
         self._replicas = _PrivateReplicas(config, blank, client, gradients)
+
+    @functools.cached_property
+    def personal(self) -> Cohort:
+        _refuse()
 
     def loss(self) -> Tensor:
         _refuse()

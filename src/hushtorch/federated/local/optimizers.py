@@ -23,7 +23,7 @@ def sgd_step(replicas: ModelReplicas, lr: float, evaluate: Evaluate) -> None:
     for clients, gradient in step._passes:
         gradient.add_to(replicas.rows(clients).views, -lr)
     if correction is not None:
-        parts = replicas.trainer.model.split(correction)
+        parts = replicas.trainer.model.split(replicas.layers.whole(correction))
         for parameter, part in zip(replicas.rows(step.rows).views, parts, strict=True):
             parameter.add_(part, alpha=-lr)
 
@@ -46,6 +46,7 @@ class TorchOptimizer:
         """`are_equal` says that every client has the same weights."""
         self._trainer, self._stacked, self._lr = replicas.trainer, replicas.parameters, lr
         clients, versions = len(replicas.computed_on), [*map(version_of, self._stacked)]
+        self._layers = replicas.layers
         self._parts = [self._made_for(0)]
         if clients == 1:
             return
@@ -73,7 +74,9 @@ class TorchOptimizer:
         self._parts[0].optimizer.step(closure)  # type: ignore[arg-type]
 
     def _set_gradients(self, step: Step, correction: Tensor | None) -> None:
-        total = step.gradient if correction is None else step.gradient + correction
+        total = step._whole_gradient
+        if correction is not None:
+            total = total + self._layers.whole(correction)
         grads = self._trainer.model.split(total)
         # An optimizer skips a parameter with no gradient: it neither decays nor counts a step.
         used = np.zeros((step.rows.stop, len(grads)), bool)

@@ -1,6 +1,7 @@
 """One forward and backward pass, for one client or for several in batched kernels."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hushtorch.federated.client_data import Inputs, map_inputs
 from hushtorch.federated.local.flat import FlatModel
 from hushtorch.federated.local.interception import Interception
 from hushtorch.runtime.devices import seed_device, without_tf32
@@ -20,7 +22,7 @@ Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
 class Batch(NamedTuple):
     """One batch for each of several clients. The client is the first dimension of x and y."""
 
-    x: Tensor
+    x: Inputs
     y: Tensor
     sizes: list[int]
     """How many of each client's rows count. The others repeat real ones, as padding."""
@@ -73,15 +75,17 @@ class ModelWithLoss:
 
     def gradient(self, rows: WeightViews, buffers: Sequence[Tensor], batch: Batch) -> Gradient:
         self.model.set_training(True)
-        with torch.enable_grad(), without_tf32(batch.x.device):
+        with torch.enable_grad(), without_tf32(batch.y.device):
             run = self._alone if len(batch.sizes) == 1 else self._together
             return run(rows.leaves, buffers, batch)
 
     def _alone(self, leaves: list[Tensor], buffers: Sequence[Tensor], batch: Batch) -> Gradient:
-        seed_device(batch.x.device, batch.seeds[0])
+        seed_device(batch.y.device, batch.seeds[0])
         own_buffers = [each[0] for each in buffers]
-        with Interception(batch.seeds):
-            output = self.model(leaves, own_buffers, batch.x[0])
+        # Gradient checkpointing runs the layers again outside of this block, with torch's dropout.
+        repeats = getattr(self.model.template, "is_gradient_checkpointing", False)
+        with contextlib.nullcontext() if repeats else Interception(batch.seeds):
+            output = self.model(leaves, own_buffers, map_inputs(lambda each: each[0], batch.x))
         value = self.loss(output, batch.y[0])
         dense = torch.autograd.grad(value, leaves, allow_unused=True)
         return Gradient(value.detach().reshape(1), dense)
@@ -89,7 +93,7 @@ class ModelWithLoss:
     def _together(self, leaves: list[Tensor], buffers: Sequence[Tensor], batch: Batch) -> Gradient:
         interception, count = Interception(batch.seeds, leaves), len(leaves)
 
-        def forward(x: Tensor, *state: Tensor) -> Any:
+        def forward(x: Inputs, *state: Tensor) -> Any:
             with interception:
                 return self.model(state[:count], state[count:], x)
 

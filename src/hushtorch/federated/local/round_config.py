@@ -1,5 +1,6 @@
 """What a round's clients are given, and how they are grouped into cohorts."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,27 +8,28 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from hushtorch.federated.client_data import LazySamples, Samples, kind_of, size_of
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.local.batches import Batching
 from hushtorch.federated.local.flat import Snapshot
-from hushtorch.federated.local.trainer import Trainer, kind_of
+from hushtorch.federated.local.personal import LayerSplit, own_tensors
+from hushtorch.federated.local.trainer import Trainer
 
 
 class LocalClient(NamedTuple):
-    """A client with its samples in memory."""
+    """A client with its samples."""
 
     number: int
     """Its index in the population, which is the key of its state."""
     id: ClientId
-    x: Tensor
-    y: Tensor
+    samples: Samples
     seed: int
     work: float | None = None
     """For a straggler, the fraction of its work that it finishes."""
 
     @property
     def size(self) -> int:
-        return self.y.shape[0]  # Several times quicker than len().
+        return size_of(self.samples)
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,24 @@ class RoundConfig:
     lr: float
     client_state: Mapping[str, Mapping[int, Tensor]]
     """What clients keep from round to round: by name, then by the client's number."""
+    layers: LayerSplit
+
+    @functools.cached_property
+    def start(self) -> Tensor:
+        """The server's weights, without the local ones."""
+        return self.layers.shared(self.server_model.weights)
+
+    def model_of(self, client: int, is_personal: bool = True) -> Snapshot:
+        """The server's model, with the layers that this client keeps."""
+        own = own_tensors(self.client_state, client, is_personal)
+        return self.trainer.model.with_tensors(self.server_model, own)
 
     def cohorts(self, clients: Sequence[LocalClient]) -> list[list[LocalClient]]:
         """Clients with more steps go first, so those still training are always the first rows."""
         groups: dict[object, list[LocalClient]] = {}
         for client in sorted(clients, key=lambda each: (-self.steps(each), -each.size)):
-            groups.setdefault(kind_of(client.x, client.y), []).append(client)
+            kind = None if isinstance(client.samples, LazySamples) else kind_of(*client.samples)
+            groups.setdefault(kind, []).append(client)
         cohorts = []
         for group in groups.values():
             count = -(-len(group) // self.trainer.cohort_size)

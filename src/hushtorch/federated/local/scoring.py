@@ -1,7 +1,8 @@
 """A model's loss and accuracy: `score` gives each client's totals, and `scores_of` pools them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,57 +11,89 @@ from torch import Tensor
 from torch.nn import functional
 
 from hushtorch.errors import UsageError
+from hushtorch.federated import named_metrics
 from hushtorch.federated.aggregation.rows import RowFormat
+from hushtorch.federated.client_data import (
+    Inputs,
+    LazySamples,
+    Pair,
+    Samples,
+    kind_of,
+    map_inputs,
+    size_of,
+)
 from hushtorch.federated.history import PERCENTILES, ClientId, ClientScore, Scores
 from hushtorch.federated.local.flat import Snapshot
-from hushtorch.federated.local.trainer import Trainer, kind_of
+from hushtorch.federated.local.trainer import Trainer
+from hushtorch.federated.losses import TOKEN_LOSSES, next_labels, next_token_cross_entropy
 from hushtorch.runtime.devices import without_tf32
 from hushtorch.torch_internals import tree_map_only
 
 Accuracy: TypeAlias = Callable[[Any, Tensor], Tensor | tuple[Tensor, Tensor]]
 """Gives each sample's score, or how much of each sample is right and how much of it counts."""
-_Piece: TypeAlias = tuple[int, Tensor, Tensor]
+_Piece: TypeAlias = tuple[int, Inputs, Tensor]
+Predictions: TypeAlias = list[Pair]
+"""One client's outputs and labels, in batches."""
 _ROWS = 256
 
 
 def score(
     trainer: Trainer,
     model: Snapshot,
-    clients: Iterable[tuple[Tensor, Tensor]],
+    clients: Iterable[tuple[ClientId, Samples]],
     accuracy: Accuracy | None = None,
+    predictions: list[Predictions] | None = None,
 ) -> Tensor:
-    """[clients, 4]: each one's samples, summed loss, right answers and counted answers."""
+    """[clients, 4]: each one's samples, summed loss, right answers and counted answers.
+
+    Each client's outputs are added to `predictions`, if that is given.
+    """
     totals: list[list[float]] = []
+    kept: list[Predictions] = []
     parameters, buffers = trainer.model.split(model.weights), [b.clone() for b in model.buffers]
+    is_by_token = trainer.loss in TOKEN_LOSSES
+    few = max(1, min(_ROWS, trainer.most_samples))  # A language model's logits are large.
 
     def pieces() -> Iterator[_Piece]:
-        for client, (x, y) in enumerate(clients):
-            totals.append([len(y), 0.0, 0.0, 0.0])
-            for start in range(0, len(y), _ROWS):
-                yield client, x[start : start + _ROWS], y[start : start + _ROWS]
+        for index, (client, samples) in enumerate(clients):
+            totals.append([size := size_of(samples), 0.0, 0.0, 0.0])
+            kept.append([])
+            most = few if isinstance(samples, LazySamples) or is_by_token else _ROWS
+            for start in range(0, size, most):
+                yield index, *trainer.read(client, samples, slice(start, start + most))
 
-    for pack in _packs(pieces()):
+    for pack in _packs(
+        pieces(), _ROWS if isinstance(trainer.x, Tensor) and not is_by_token else few
+    ):
         indices, xs, ys = zip(*pack, strict=True)
-        x, y = (torch.cat(each).to(model.weights.device) for each in (xs, ys))
+        x, y = map_inputs(lambda *each: torch.cat(each), *xs), torch.cat(ys)
         trainer.model.set_training(False)
-        with torch.no_grad(), without_tf32(x.device):
+        with torch.no_grad(), without_tf32(y.device):
             output = trainer.model(parameters, buffers, x)
             right, counted = _answers(accuracy, trainer, output, y)
             start = 0
-            for client, part in zip(indices, y.split([len(each) for each in ys]), strict=True):
+            for index, part in zip(indices, y.split([len(each) for each in ys]), strict=True):
                 rows = slice(start, start := start + len(part))
-                totals[client][1] += float(trainer.loss(_rows_of(output, rows), part)) * len(part)
-                totals[client][2] += sum(right[rows])
-                totals[client][3] += sum(counted[rows])
+                own = _rows_of(output, rows)
+                if is_by_token:  # Each text has its own mean, or the score would vary by batch.
+                    totals[index][1] += float(sum(map(trainer.loss, own.split(1), part.split(1))))
+                else:
+                    totals[index][1] += float(trainer.loss(own, part)) * len(part)
+                totals[index][2] += sum(right[rows])
+                totals[index][3] += sum(counted[rows])
+                if predictions is not None:
+                    kept[index].append((own.cpu(), part.cpu()))
+    if predictions is not None:
+        predictions += kept
     return torch.tensor(totals, dtype=torch.float64).view(-1, 4)
 
 
-def _packs(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+def _packs(pieces: Iterable[_Piece], most: int) -> Iterator[list[_Piece]]:
     """Groups consecutive pieces of clients' samples into batches."""
     pack: list[_Piece] = []
     rows = 0
     for piece in pieces:
-        if pack and (rows + len(piece[2]) > _ROWS or kind_of(*piece[1:]) != kind_of(*pack[0][1:])):
+        if pack and (rows + len(piece[2]) > most or kind_of(*piece[1:]) != kind_of(*pack[0][1:])):
             yield pack
             pack, rows = [], 0
         pack.append(piece)
@@ -87,9 +120,15 @@ def _answers(
 
 
 def _by_top_class(trainer: Trainer, output: Any, y: Tensor) -> tuple[Tensor, Tensor]:
+    if trainer.loss in TOKEN_LOSSES:
+        y = next_labels(y) if trainer.loss is next_token_cross_entropy else y
+        return output.argmax(-1) == y, y >= 0
     if trainer.loss is functional.cross_entropy and y.is_floating_point():
         y = y.argmax(1)
     if not isinstance(output, Tensor) or y.is_floating_point() or output.ndim != y.ndim + 1:
+        return y.new_zeros(len(y)), y.new_zeros(len(y))
+    if output.ndim > 2 and output.shape[2:] != y.shape[1:]:
+        # Labels of tokens, under a user's loss. Only that knows whether they are shifted.
         return y.new_zeros(len(y)), y.new_zeros(len(y))
     return output.argmax(1) == y, y >= 0
 
@@ -107,6 +146,16 @@ def scores_of(totals: Tensor, ids: Sequence[ClientId] | None) -> Scores | None:
         scores.loss_percentiles = _percentiles([each.loss for each in scores.clients])
         scores.accuracy_percentiles = _percentiles(accuracies) if accuracies else None
     return scores
+
+
+def add_metrics(
+    scores: Scores, metrics: Mapping[str, named_metrics.Metric], clients: Sequence[Pair], round: int
+) -> None:
+    """`clients` has the outputs and labels of each one that has samples."""
+    scores.metrics = named_metrics.pooled_values(metrics, clients, round)
+    for each, pair in zip(scores.clients or (), clients, strict=False):
+        own = named_metrics.client_values(metrics, [pair])
+        each.metrics = {name: own.get(name, math.nan) for name in scores.metrics}
 
 
 def for_secure_sum(totals: Tensor, clients: int) -> Tensor:

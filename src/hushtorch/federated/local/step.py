@@ -1,34 +1,60 @@
 """A cohort's working copies of the model, and one local step on them."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hushtorch.federated.client_data import Inputs, LazySamples, kind_of, map_inputs
 from hushtorch.federated.local.batches import Schedule
 from hushtorch.federated.local.passes import Batch, Gradient, WeightViews
+from hushtorch.federated.local.personal import own_tensors
 from hushtorch.federated.local.round_config import LocalClient, RoundConfig
+from hushtorch.runtime.devices import seed_device
+
+_READING = 0x5EED_DA7A  # So that a data set's draws are not the same as the model's.
 
 
 class ModelReplicas:
     """A copy of the parameters and buffers for each client of a cohort, and their samples."""
 
-    def __init__(self, config: RoundConfig, clients: Sequence[LocalClient]) -> None:
-        self.trainer, self._start = config.trainer, config.server_model.weights
-        self._x = self.trainer.pool.joined([each.x for each in clients]).to(self._start.device)
-        self._y = torch.cat([each.y for each in clients]).to(self._start.device)
+    def __init__(
+        self, config: RoundConfig, clients: Sequence[LocalClient], is_personal: bool = False
+    ) -> None:
+        self.trainer, self.layers, self._clients = config.trainer, config.layers, clients
+        self._start = config.server_model.weights
         self.computed_on = np.zeros(len(clients), np.int64)
         """How many samples each client has put through the model."""
-        self.buffers = [*map(self._stacked, config.server_model.buffers)]
+        self.own = [own_tensors(config.client_state, each.number, is_personal) for each in clients]
+        """For each client, the tensors that it has kept, which take the place of the server's."""
+        names = self.trainer.model.buffer_names
+        self.buffers = [*map(self._stacked, names, config.server_model.buffers)]
         self._rows: dict[tuple[int, int], WeightViews] = {}
 
     @functools.cached_property
     def parameters(self) -> list[Tensor]:
         """Each is contiguous, with the clients first. `baddbmm_` is far slower on a strided one."""
-        return [*map(self._stacked, self.trainer.model.split(self._start))]
+        model = self.trainer.model
+        return [*map(self._stacked, model.names, model.split(self._start))]
+
+    @functools.cached_property
+    def samples(self) -> tuple[Tensor, Tensor] | None:
+        """All the clients' x and y, concatenated. None if they are read a batch at a time."""
+        pairs = [c.samples for c in self._clients if not isinstance(c.samples, LazySamples)]
+        if not pairs:
+            return None
+        (xs, ys), device = zip(*pairs, strict=True), self._start.device
+        return self.trainer.pool.joined(xs).to(device), torch.cat(ys).to(device)
+
+    def whole(self, shared: Tensor, clients: slice) -> Tensor:
+        """These clients' rows of shared weights, with their own local ones put in."""
+        if not self.layers.has_local_weights:
+            return shared
+        return self.layers.whole(shared, self.trainer.model.join(self.rows(clients).views))
 
     def rows(self, clients: slice) -> WeightViews:
         if (key := (clients.start, clients.stop)) not in self._rows:
@@ -38,13 +64,34 @@ class ModelReplicas:
     def batches(
         self, schedule: Schedule, step: int, seeds: NDArray[np.uint64]
     ) -> list[tuple[slice, Batch]]:
-        batches, trainer = [], self.trainer
+        batches, trainer = list[tuple[slice, Batch]](), self.trainer
+        if self.samples is None:
+            for clients, _ in schedule.passes(step, False, trainer.most_samples):
+                batches += self._read(schedule, step, clients, (seeds + step).tolist())
+            return batches
         for clients, sizes in schedule.passes(step, trainer.can_pad, trainer.most_samples):
-            chosen = schedule.samples[step, clients, : max(sizes)].to(self._x.device)
+            chosen = schedule.samples[step, clients, : max(sizes)].to(self._start.device)
             flat, shape = chosen.flatten(), chosen.shape
-            x, y = (t.index_select(0, flat).view(shape + t.shape[1:]) for t in (self._x, self._y))
+            x, y = (t.index_select(0, flat).view(shape + t.shape[1:]) for t in self.samples)
             batches.append((clients, Batch(x, y, sizes, (seeds[clients] + step).tolist())))
         return batches
+
+    def _read(
+        self, schedule: Schedule, step: int, clients: slice, seeds: list[int]
+    ) -> Iterator[tuple[slice, Batch]]:
+        """Reads each client's batch. Neighbours share a pass if theirs have the same shapes."""
+        size, read = int(schedule.sizes[step, clients.start]), list[tuple[Inputs, Tensor]]()
+        for row in range(clients.start, clients.stop):
+            client = self._clients[row]
+            rows = schedule.samples[step, row, :size] - schedule.offsets[row]
+            seed_device(self._start.device, seeds[row] ^ _READING)
+            read.append(self.trainer.read(client.id, client.samples, rows))
+        start = clients.start
+        for _, alike in itertools.groupby(read, lambda batch: kind_of(*batch)):
+            xs, ys = zip(*alike, strict=True)
+            group = slice(start, start := start + len(ys))
+            x = map_inputs(lambda *each: torch.stack(each), *xs)
+            yield group, Batch(x, torch.stack(ys), [size] * len(ys), seeds[group])
 
     def gradient(self, clients: slice, batch: Batch) -> Gradient:
         """The gradient of a local step."""
@@ -54,15 +101,18 @@ class ModelReplicas:
     def pass_at(
         self, weights: Tensor, clients: slice, batch: Batch, moves_buffers: bool = False
     ) -> Gradient:
-        """The gradient at other weights, given as [clients, weights]."""
+        """The gradient at other weights, given as [clients, weights]. It covers local ones too."""
         self.computed_on[clients] += batch.sizes
         buffers = [b[clients] if moves_buffers else b[clients].clone() for b in self.buffers]
-        views = WeightViews(self.trainer.model.split(weights[clients]))
+        views = WeightViews(self.trainer.model.split(self.whole(weights[clients], clients)))
         return self.trainer.objective.gradient(views, buffers, batch)
 
-    def _stacked(self, tensor: Tensor) -> Tensor:
-        shape = len(self.computed_on), *tensor.shape
-        return self.trainer.pool.empty(shape, tensor).copy_(tensor)
+    def _stacked(self, name: str, tensor: Tensor) -> Tensor:
+        stacked = self.trainer.pool.empty((len(self.own), *tensor.shape), tensor).copy_(tensor)
+        for row, own in enumerate(self.own):
+            if name in own:
+                stacked[row] = own[name]
+        return stacked
 
 
 class Step:
@@ -86,11 +136,15 @@ class Step:
     @functools.cached_property
     def weights(self) -> Tensor:
         """[rows, weights]: a copy of the clients' weights before this step."""
-        return self._model.join(self._replicas.rows(self.rows).views)
+        return self._replicas.layers.shared(self._model.join(self._replicas.rows(self.rows).views))
 
     @functools.cached_property
     def gradient(self) -> Tensor:
         """[rows, weights]: the gradient of this step's batches, at `weights`."""
+        return self._replicas.layers.shared(self._whole_gradient)
+
+    @functools.cached_property
+    def _whole_gradient(self) -> Tensor:
         return _concatenated([each.joined(self._model) for _, each in self._passes])
 
     def gradient_at(self, weights: Tensor) -> Tensor:
@@ -104,7 +158,7 @@ class Step:
         """
         at = weights.expand(self.rows.stop, -1)
         passes = (self._replicas.pass_at(at, *each) for each in self._batches)
-        return _concatenated([each.joined(self._model) for each in passes])
+        return self._replicas.layers.shared(_concatenated([p.joined(self._model) for p in passes]))
 
 
 def _concatenated(parts: list[Tensor]) -> Tensor:

@@ -11,13 +11,27 @@ import torch
 from torch import Tensor, nn, optim
 from torch.nn import functional
 
+from hushtorch.data.token_labels import IGNORED, with_decoder_inputs
 from hushtorch.errors import DataError, HushError, UsageError
+from hushtorch.federated.client_data import (
+    Inputs,
+    LazySamples,
+    Rows,
+    Samples,
+    batch_of,
+    kind_of,
+    map_inputs,
+    size_of,
+    subset_of,
+)
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.local.flat import FlatModel, Snapshot, device_of
 from hushtorch.federated.local.flops import count_flops
 from hushtorch.federated.local.memory_pool import MemoryPool
+from hushtorch.federated.local.model_loss import default_loss
 from hushtorch.federated.local.passes import Batch, Loss, ModelWithLoss, WeightViews
 from hushtorch.federated.local.side_effects import UserCode
+from hushtorch.federated.losses import TOKEN_LOSSES
 from hushtorch.runtime.devices import generator_states, without_tf32
 from hushtorch.torch_internals import GLOBAL_MODULE_HOOKS, GLOBAL_STEP_HOOKS, step_hooks
 
@@ -49,13 +63,8 @@ def _has_global_hooks() -> bool:
     return any(GLOBAL_MODULE_HOOKS) or any(not home.startswith("hushtorch.") for home in homes)
 
 
-def kind_of(x: Tensor, y: Tensor) -> object:
-    """Samples can go into one batch if this is equal for them."""
-    return x.shape[1:], x.dtype, y.shape[1:], y.dtype
-
-
 @contextlib.contextmanager
-def _naming_client(client: ClientId, x: Tensor, y: Tensor) -> Iterator[None]:
+def _naming_client(client: ClientId, x: Inputs, y: Tensor) -> Iterator[None]:
     try:
         yield
     except HushError:
@@ -63,17 +72,28 @@ def _naming_client(client: ClientId, x: Tensor, y: Tensor) -> Iterator[None]:
     except Exception as error:
         raise DataError(
             f"the model and the loss cannot take the samples of client {client!r}, whose x is "
-            f"{x.dtype} {list(x.shape)} and y {y.dtype} {list(y.shape)}: {error}"
+            f"{_described(x)} and y {_described(y)}: {error}"
         ) from error
+
+
+def _described(x: Inputs) -> str:
+    if isinstance(x, dict):
+        return f"{{{', '.join(f'{name}: {_described(each)}' for name, each in x.items())}}}"
+    return f"{x.dtype} {[*x.shape]}" if isinstance(x, Tensor) else ", ".join(map(_described, x))
+
+
+def _first(x: Inputs, count: int) -> Inputs:
+    return map_inputs(lambda each: each[:count], x)
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
     return not torch.equal(first, second)
 
 
-def _give_shapes(lazy: nn.Module, x: Tensor) -> None:
+def _give_shapes(lazy: nn.Module, x: Inputs) -> None:
     modes = [(module, module.training) for module in lazy.modules()]
-    lazy.eval()(x)
+    lazy.eval()
+    lazy(**x) if isinstance(x, dict) else lazy(x) if isinstance(x, Tensor) else lazy(*x)
     for module, is_training in modes:
         module.training = is_training
 
@@ -85,28 +105,33 @@ class Trainer:
         loss: Loss,
         optimizer: OptimizerFactory | None,
         batched: bool | None,
-        example: tuple[ClientId, Tensor, Tensor],
+        example: tuple[ClientId, Samples],
         accuracy: Callable[..., object] | None = None,
     ) -> None:
-        """Takes ownership of the model. `example` is a client's id, x and y, for the trials.
+        """Takes ownership of the model. `example` is a client's id and samples, for the trials.
 
         Pass `accuracy` only if batching could change the order in which it is called.
         """
         self.loss, self.optimizer, self.pool = loss, optimizer, MemoryPool()
-        client, x, y = example
-        chosen = torch.arange(3) % len(y)
-        self._device = device_of(model)
-        self.x, self.y = x[chosen].to(self._device), y[chosen].to(self._device)
-        with _naming_client(client, x, y):
+        client, samples = example
+        self._device, self._template = device_of(model), model
+        self.trial_samples = subset_of(samples, torch.arange(3) % size_of(samples))
+        self.x, self.y = self.placed(*batch_of(self.trial_samples, slice(None)))
+        is_lazy = isinstance(samples, LazySamples)
+        with _naming_client(client, *((self.x, self.y) if is_lazy else samples)):  # type: ignore[misc]
             if any(map(nn.parameter.is_lazy, model.parameters())):
                 _give_shapes(model, self.x)
             self.model = FlatModel(model)
-            self.objective = ModelWithLoss(self.model, loss)
-            output = self.forward(self.x)
-            is_classifier = loss is functional.cross_entropy and not y.is_floating_point()
-            self.classes = output.shape[1] if is_classifier else None
+            output = self._choose_output(prefers_logits=is_lazy)
+            self.objective = ModelWithLoss(self.model, self.loss)
+            self.classes = None
+            if self.loss in TOKEN_LOSSES:
+                self.classes = output.shape[-1]
+            elif self.loss is functional.cross_entropy and not self.y.is_floating_point():
+                self.classes = output.shape[1]
             self._kinds: set[object] = set()
-            self.require_samples(client, x, y)
+            self._require_labels(client, self.y)
+            self.require_samples(client, samples)
             self.moving_buffers = self._find_moving_buffers()
             self.most_samples = _PASS_BYTES // max(1, self._saved_bytes(3) - self._saved_bytes(2))
             """The most samples in one pass, over all of its clients."""
@@ -115,43 +140,95 @@ class Trainer:
         self.is_batched = self.can_pad = self.has_own_factory = False
         if batched is not False:
             self._choose_batching(made, accuracy, is_required=bool(batched))
-        room = _COHORT_BYTES if self.x.is_cpu else _COHORT_BYTES_OFF_CPU
+        room = _COHORT_BYTES if self.y.is_cpu else _COHORT_BYTES_OFF_CPU
         fitting = room // self.model.start().weights.nbytes
         self.cohort_size = max(1, min(fitting, _MAX_COHORT_SIZE)) if self.is_batched else 1
         """The most clients that train at once."""
         self.smallest_batch = 1 if self._takes_one_sample() else 2
 
-    def require_samples(self, client: ClientId, x: Tensor, y: Tensor) -> None:
-        if not len(y):
+    def require_samples(self, client: ClientId, samples: Samples) -> None:
+        """Checks samples that are in memory. A data set's are checked as they are read."""
+        if isinstance(samples, LazySamples) or not size_of(samples):
             return
-        if (classes := self.classes) is not None:
-            if y.dtype is not torch.int64:
-                raise DataError(f"client {client!r} has {y.dtype} labels: make them int64 classes")
-            lowest, highest = map(int, torch.aminmax(y))
-            is_in_range = lowest >= 0 and highest < classes  # Torch also accepts -100, to ignore.
-            if not is_in_range and len(wrong := y[(y >= classes) | ((y < 0) & (y != -100))]):
-                raise DataError(
-                    f"client {client!r} has the label {int(wrong[0])}, and the model has "
-                    f"{classes} outputs: labels must be from 0 to {classes - 1}"
-                )
-        if (kind := kind_of(x, y)) not in self._kinds:
-            twice = [0, 0]
-            with _naming_client(client, x, y):
-                self.loss(self.forward(x[twice].to(self._device)), y[twice].to(self._device))
+        self._require_labels(client, samples[1])
+        if (kind := kind_of(*samples)) not in self._kinds:
+            x, y = self.placed(*batch_of(samples, torch.tensor([0, 0])))
+            with _naming_client(client, *samples):
+                self.loss(self.forward(x), y)
             self._kinds.add(kind)
+
+    def read(self, client: ClientId, samples: Samples, rows: Rows) -> tuple[Inputs, Tensor]:
+        """A batch, as the model takes it."""
+        x, y = batch_of(samples, rows)
+        if isinstance(samples, LazySamples):
+            self._require_labels(client, y)
+        return self.placed(x, y)
+
+    def placed(self, x: Inputs, y: Tensor) -> tuple[Inputs, Tensor]:
+        if isinstance(x, dict):
+            x = with_decoder_inputs(self._template, x, y)
+        return map_inputs(lambda each: each.to(self._device), x), y.to(self._device)
+
+    def _require_labels(self, client: ClientId, y: Tensor) -> None:
+        if (classes := self.classes) is None:
+            return
+        if y.dtype is not torch.int64:
+            raise DataError(f"client {client!r} has {y.dtype} labels: make them int64 classes")
+        lowest, highest = map(int, torch.aminmax(y))
+        is_in_range = lowest >= 0 and highest < classes
+        if not is_in_range and len(wrong := y[(y >= classes) | ((y < 0) & (y != IGNORED))]):
+            raise DataError(
+                f"client {client!r} has the label {int(wrong[0])}, and the model has "
+                f"{classes} outputs: labels must be from 0 to {classes - 1}"
+            )
+
+    def _choose_output(self, prefers_logits: bool) -> Any:
+        """Settles whether the loss gets the output or its `logits`, and which loss is the default.
+
+        A user's loss gets whichever it can take. Returns that, for the trial samples.
+        """
+        output = self.forward(self.x)
+        has_logits, is_default = hasattr(output, "logits"), self.loss is functional.cross_entropy
+        if not has_logits and not (is_default and isinstance(self.x, dict)):
+            return output
+        if is_default:
+            self.model.takes_logits = has_logits
+            logits = self.forward(self.x, is_training=False)
+            dtypes = [p.dtype for p in self._template.parameters() if p.is_floating_point()]
+            coarsest = max(dtypes, key=lambda each: torch.finfo(each).eps)
+            self.loss = default_loss(self._own_loss, logits, self.y, coarsest)
+            return logits
+        failures = []
+        for takes_logits in prefers_logits, not prefers_logits:
+            self.model.takes_logits = takes_logits
+            try:
+                self.loss(output := self.forward(self.x), self.y)
+                return output
+            except Exception as error:
+                failures.append((takes_logits, error))
+        raise dict(failures)[True]
+
+    def _own_loss(self, labels: Tensor) -> float | None:
+        start = self.model.start()
+        self.model.set_training(False)
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            parameters = self.model.split(start.weights)
+            return float(self.model.run(parameters, start.buffers, self.x, labels=labels).loss)
+        return None
 
     @functools.cached_property
     def flops(self) -> int:
         """The FLOPs of a forward pass on one sample."""
-        return count_flops(lambda: self.forward(self.x[:2])) // 2
+        return count_flops(lambda: self.forward(_first(self.x, 2))) // 2
 
     def _try_clients(self, count: int, samples: int = 3) -> Snapshot:
         """One pass for `count` equal clients. Returns the last one's gradient and buffers."""
         start = self.model.start()
-        weights, x, y, *buffers = (
-            torch.stack([each] * count) for each in (start.weights, self.x, self.y, *start.buffers)
+        weights, y, *buffers = (
+            torch.stack([each] * count) for each in (start.weights, self.y, *start.buffers)
         )
-        batch = Batch(x[:, :samples], y[:, :samples], [samples] * count, [0] * count)
+        x = map_inputs(lambda each: torch.stack([each[:samples]] * count), self.x)
+        batch = Batch(x, y[:, :samples], [samples] * count, [0] * count)
         rows = WeightViews(self.model.split(weights))
         result = self.objective.gradient(rows, buffers, batch)
         return Snapshot(result.joined(self.model)[-1], [each[-1] for each in buffers])
@@ -243,6 +320,8 @@ class Trainer:
         modules = self.model.template.modules()
         if any(self.moving_buffers) or any("BatchNorm" in type(each).__name__ for each in modules):
             return False
+        if not isinstance(self.x, Tensor):
+            return False
         x = self.x.clone()
         x[2] = x[2].flip(-1) * 2 + 1 if x.is_floating_point() else x[2].flip(-1)
         drawn = generator_states(self._device)
@@ -254,14 +333,14 @@ class Trainer:
 
     def _takes_one_sample(self) -> bool:
         try:
-            self.forward(self.x[:1])
+            self.forward(_first(self.x, 1))
         except ValueError:  # Batch norm has no variance then.
             return False
         return True
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Inputs, is_training: bool = True) -> Any:
         """A trial pass, at the first weights."""
         start = self.model.start()
-        self.model.set_training(True)
+        self.model.set_training(is_training)
         with torch.no_grad(), without_tf32(self._device):
             return self.model(self.model.split(start.weights), start.buffers, x)

@@ -16,8 +16,11 @@ from torch import Tensor
 
 from hushtorch.data.matching import require_same_schema
 from hushtorch.errors import DataWarning, PrivacyError, UsageError, WorkerError
+from hushtorch.federated.aggregation.accumulators import LOSS
 from hushtorch.federated.aggregation.rows import Sums
 from hushtorch.federated.aggregation.secure import DEFAULT_QUORUM, SecureAggregation
+from hushtorch.federated.client_data import Pair
+from hushtorch.federated.compression import Compressor
 from hushtorch.federated.remote import wire
 from hushtorch.ranges import require_between, require_count
 from hushtorch.runtime.aten.specs import DTYPES
@@ -44,6 +47,10 @@ class DispatchResult:
     spec: wire.ReportSpec | None = None
     reports: dict[WorkerId, dict[str, Tensor]] = field(default_factory=dict)
     """Each owner's parts, as [1, numbers]."""
+    bytes_written: dict[WorkerId, int] = field(default_factory=dict)
+    """The size of each report as it came. As in LEAF, the loss is not counted."""
+    predictions: dict[WorkerId, Pair] = field(default_factory=dict)
+    """Each owner's outputs and labels, if it sent them."""
     sums: Sums | None = None
     """The secure sum, in place of `reports`."""
     shortfall: str | None = None
@@ -82,18 +89,24 @@ class Dispatcher:
         self.aggregators: tuple[WorkerId, ...] = ()
         self.quorum, self.names = 1, wire.Names()
         self.frozen: Sequence[Tensor] = ()
+        self.compression: tuple[Compressor, int] | None = None
+        """The run's compressor, and the number of weights."""
+        self.has_redialled = False
         self._has_frozen: dict[WorkerId, object] = {}
         """The link that carried the frozen parameters to each owner. A new link needs them too."""
-        self._deadline, self._next_dial = deadline and float(deadline), 0.0
+        self.deadline, self._next_dial = deadline and float(deadline), 0.0
 
     def find_owners(
-        self, setup: wire.RunSetup | None = None, is_resumed: bool = False
+        self,
+        setup: wire.RunSetup | None = None,
+        is_resumed: bool = False,
+        options: wire.RunOptions | None = None,
     ) -> dict[WorkerId, wire.Names]:
         """Fills `owners`, and returns their names. Given a `setup`, each prepares its model."""
-        request = wire.PropertiesRequest(self.data, setup, self.names, is_resumed)
+        request = wire.PropertiesRequest(self.data, setup, self.names, is_resumed, options)
         cluster = self.cluster
         requests = dict.fromkeys(self.workers, (request, ()))
-        seconds = self._deadline and max(self._deadline, _PROPERTIES_SECONDS)
+        seconds = self.deadline and max(self.deadline, _PROPERTIES_SECONDS)
         with self.rpc.network.lock:
             step = next_number()
             replies = self.rpc.gather(wire.PROPERTIES, step, requests, wire.Properties, seconds)
@@ -106,6 +119,7 @@ class Dispatcher:
                 self.owners |= {} if worker in non_owners else {worker: None}
             elif (properties := replies.given[worker].body).policy:
                 self.owners[worker] = properties
+                self._has_frozen[worker] = self.rpc.link(worker) if properties.has_frozen else None
             elif not cluster:
                 raise UsageError(f"worker {worker!r} has no data set named or tagged {self.data!r}")
         if not any(self.owners.values()):
@@ -169,7 +183,7 @@ class Dispatcher:
             is_any_busy = any(map(rpc.is_busy, [*self.workers, *self.aggregators]))
             if not (is_any_busy and is_enough()):  # Rejoining waits for every worker's reply.
                 self._rejoin(wanted)
-            patience = self._deadline or float("inf")
+            patience = self.deadline or float("inf")
             if not is_any_busy:
                 patience = min(patience, _GRACE_SECONDS if self.cluster else 0)
             if is_enough() or time.monotonic() - started >= patience:
@@ -181,10 +195,17 @@ class Dispatcher:
             reasons = "; ".join(map(str, gone.values()))
             raise WorkerError(f"{reasons}. Too few are left for the quorum of {self.quorum}.")
 
-    def _rejoin(self, workers: Iterable[WorkerId]) -> None:
+    def redial(self, workers: Iterable[WorkerId]) -> None:
+        """Brings back lost workers while others are busy. They are not yet linked as peers."""
+        self._rejoin(workers, links_peers=False)
+
+    def _rejoin(self, workers: Iterable[WorkerId], links_peers: bool = True) -> None:
         if self.cluster and self.rpc.why_gone(workers) and time.monotonic() >= self._next_dial:
             started = time.monotonic()
-            self.cluster.rejoin()
+            if links_peers:
+                self.cluster.rejoin()
+            elif self.cluster._redial():
+                self.has_redialled = True
             # Dialling a frozen worker takes a whole timeout, so dial for only a tenth of the time.
             self._next_dial = started + max(_REDIAL_SECONDS, 10 * (time.monotonic() - started))
 
@@ -196,26 +217,64 @@ class Dispatcher:
         tensors: Sequence[Tensor] = (),
         state_versions: Mapping[WorkerId, tuple[int, int]] | None = None,
     ) -> DispatchResult:
-        rpc, has_model = self.rpc, isinstance(job, wire.TrainJob | wire.EvaluateJob)
-        with rpc.network.lock:
-            step, sum_config, requests = next_number(), None, {}
+        with self.rpc.network.lock:
+            step, sum_config, versions = next_number(), None, state_versions or {}
             if self.aggregators:
                 count = max(1, len(owners))
                 sum_config = wire.SumConfig(self.aggregators, self.quorum, count, next_number())
-            for owner in owners:
-                is_new = self._has_frozen.get(owner) is not rpc.link(owner)
-                frozen = self.frozen if has_model and is_new else ()
-                version = (state_versions or {}).get(owner)
-                request = wire.JobRequest(
-                    self.data, self.run, round, job, sum_config, version, len(frozen), self.names
-                )
-                requests[owner] = request, [*tensors, *frozen]
-            replies = rpc.gather(wire.JOB, step, requests, wire.JobReply, self._deadline)
-            if has_model:
-                self._has_frozen |= {owner: rpc.link(owner) for owner in replies.given}
-                self._has_frozen |= dict.fromkeys(replies.errors)
-            # Ask for the sum even with too few replies, so that the aggregators drop their shares.
-            result = self._sum(replies, sum_config) if sum_config else _read_reports(replies)
+            requests = {
+                owner: self._request(owner, round, job, tensors, versions.get(owner), sum_config)
+                for owner in owners
+            }
+            replies = self.rpc.gather(wire.JOB, step, requests, wire.JobReply, self.deadline)
+            return self.result_of(replies, job, sum_config)
+
+    def start_job(
+        self,
+        owner: WorkerId,
+        round: int,
+        job: wire.Job,
+        tensors: Sequence[Tensor],
+        version: tuple[int, int],
+    ) -> int:
+        """Sends one owner a job, and returns its step for `poll_job`."""
+        with self.rpc.network.lock:
+            request = self._request(owner, round, job, tensors, version, None)
+            self.rpc.post(wire.JOB, step := next_number(), owner, *request)
+            return step
+
+    def poll_job(self, owner: WorkerId, step: int, into: Replies[wire.JobReply]) -> bool:
+        with self.rpc.network.lock:
+            return self.rpc.poll(owner, step, wire.JobReply, into)
+
+    def _request(
+        self,
+        owner: WorkerId,
+        round: int,
+        job: wire.Job,
+        tensors: Sequence[Tensor],
+        version: tuple[int, int] | None,
+        sum_config: wire.SumConfig | None,
+    ) -> tuple[wire.JobRequest, list[Tensor]]:
+        is_new = self._has_frozen.get(owner) is not self.rpc.link(owner)
+        frozen = self.frozen if is_new and isinstance(job, wire.TrainJob | wire.EvaluateJob) else ()
+        request = wire.JobRequest(
+            self.data, self.run, round, job, sum_config, version, len(frozen), self.names
+        )
+        return request, [*tensors, *frozen]
+
+    def result_of(
+        self,
+        replies: Replies[wire.JobReply],
+        job: wire.Job,
+        sum_config: wire.SumConfig | None = None,
+    ) -> DispatchResult:
+        """Raises an owner's error if too few reports are left without it."""
+        if isinstance(job, wire.TrainJob | wire.EvaluateJob):
+            self._has_frozen |= {owner: self.rpc.link(owner) for owner in replies.given}
+            self._has_frozen |= dict.fromkeys(replies.errors)
+        # Ask for the sum even with too few replies, so that the aggregators drop their shares.
+        result = self._sum(replies, sum_config) if sum_config else self._read_reports(replies)
         if (count := len(replies.given if sum_config else result.reports)) < self.quorum:
             absent = ", ".join(map(repr, [*replies.late, *replies.gone]))
             missing = absent and f", with no answer from {absent}"
@@ -228,10 +287,10 @@ class Dispatcher:
 
     def _sum(self, replies: Replies[wire.JobReply], config: wire.SumConfig) -> DispatchResult:
         """Asks each aggregator for its share of the sum, checks that they agree, and adds them."""
-        request = wire.SumRequest([*replies.given], config, next_number(), self._deadline)
+        request = wire.SumRequest([*replies.given], config, next_number(), self.deadline)
         requests = dict.fromkeys(config.aggregators, (request, ()))
         # An aggregator may wait one deadline for the shares, and another for its peers.
-        seconds = self._deadline and 2 * self._deadline + 1
+        seconds = self.deadline and 2 * self.deadline + 1
         shares = self.rpc.gather(wire.SUM, config.step, requests, wire.SumReply, seconds)
         for error in shares.gone.values():
             raise error
@@ -254,22 +313,50 @@ class Dispatcher:
         counted = [each for each in replies.given if each in first.owners]
         return DispatchResult(replies, counted, first.spec, sums=format.decode(total))
 
+    def _read_reports(self, replies: Replies[wire.JobReply]) -> DispatchResult:
+        """Accepts the well-formed reports that have the commonest layout."""
+        result, encode = DispatchResult(replies), msgspec.msgpack.encode
+        specs = {owner: reply.spec for owner, (reply, _) in replies.given.items() if reply.spec}
+        commonest = collections.Counter(map(encode, specs.values())).most_common(1)
+        for owner, spec in specs.items():
+            reply, tensors = replies.given[owner]
+            is_usual = encode(spec) == commonest[0][0] and _is_sound(spec)
+            is_real = is_usual and reply.samples and not any(map(torch.is_complex, tensors))
+            if is_real and self._read_report(owner, spec, reply, [*tensors], result):
+                result.spec = spec
+                result.counted.append(owner)
+            else:
+                replies.errors[owner] = unexpected(owner)
+        return result
 
-def _read_reports(replies: Replies[wire.JobReply]) -> DispatchResult:
-    """Accepts the well-formed reports that have the commonest layout."""
-    result, encode = DispatchResult(replies), msgspec.msgpack.encode
-    specs = {owner: reply.spec for owner, (reply, _) in replies.given.items() if reply.spec}
-    commonest = collections.Counter(map(encode, specs.values())).most_common(1)
-    for owner, spec in specs.items():
-        reply, tensors = replies.given[owner]
-        is_usual = encode(spec) == commonest[0][0] and _is_sound(spec)
-        is_whole = [each.shape for each in tensors] == [(1, n) for n in spec.lengths.values()]
-        if is_usual and is_whole and reply.samples and not any(map(torch.is_complex, tensors)):
-            result.spec, result.reports[owner] = spec, dict(zip(spec.lengths, tensors, strict=True))
-            result.counted.append(owner)
-        else:
-            replies.errors[owner] = unexpected(owner)
-    return result
+    def _read_report(
+        self,
+        owner: WorkerId,
+        spec: wire.ReportSpec,
+        reply: wire.JobReply,
+        tensors: list[Tensor],
+        into: DispatchResult,
+    ) -> bool:
+        """False if the tensors are not what the reply says."""
+        counts = {name: 1 + (name in reply.compressed) for name in spec.lengths}
+        if len(tensors) != sum(counts.values()) + 2 * reply.has_outputs:
+            return False
+        parts, written = {}, 0
+        for name, length in spec.lengths.items():
+            own, tensors = tensors[: counts[name]], tensors[counts[name] :]
+            written += 0 if name == LOSS else sum(each.nbytes for each in own)
+            if not own[1:] and own[0].shape == (1, length):
+                parts[name] = own[0]
+            elif own[1:] and (known := self.compression) and known[1] == length:
+                if not known[0]._is_valid(own, length):
+                    return False
+                parts[name] = known[0]._decode(own, length)
+            else:
+                return False
+        into.reports[owner], into.bytes_written[owner] = parts, written
+        if reply.has_outputs:
+            into.predictions[owner] = tensors[0], tensors[1]
+        return True
 
 
 def _is_sound(spec: wire.ReportSpec) -> bool:

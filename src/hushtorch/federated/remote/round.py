@@ -11,10 +11,11 @@ from hushtorch.federated.aggregation import accumulators
 from hushtorch.federated.aggregation.accumulators import Accumulator, Aggregate, RoundSkipped
 from hushtorch.federated.history import ClientId, Scores
 from hushtorch.federated.local.flat import FlatModel
-from hushtorch.federated.local.scoring import scores_of, scores_of_secure_sum
+from hushtorch.federated.named_metrics import Metric
 from hushtorch.federated.processes import ProcessGroup
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.dispatcher import Dispatcher, DispatchResult
+from hushtorch.federated.remote.evaluation import scores_from
 from hushtorch.federated.remote.run_setup import locate_method
 from hushtorch.federated.sampling import ClientSampler
 from hushtorch.federated.server import AnyReport, ClientState, ServerRound, ServerState
@@ -29,11 +30,21 @@ class RemoteServer(ServerState):
     """Each owner stores its own client state. `client_state` has only the version of it to use."""
 
     def __init__(
-        self, settings: RunSettings, flat: FlatModel, dispatcher: Dispatcher, setup: wire.RunSetup
+        self,
+        settings: RunSettings,
+        flat: FlatModel,
+        dispatcher: Dispatcher,
+        setup: wire.RunSetup,
+        options: wire.RunOptions | None,
+        metrics: Mapping[str, Metric],
     ) -> None:
         population = ClientSampler([*dispatcher.owners], settings)
         super().__init__(settings, population, ProcessGroup(alone=True), flat)
         self.dispatcher, self.setup, dispatcher.frozen = dispatcher, setup, flat.frozen
+        self.options, self._metrics = options, metrics
+        dispatcher.compression = (
+            (settings.compress, self.layers.size) if settings.compress else None
+        )
         self.state_id = secrets.randbits(63)
         """Tells this run's client state from other runs' at an owner."""
         self.samples: float | None = None
@@ -50,26 +61,38 @@ class RemoteServer(ServerState):
         kept = self.client_state.get(_VERSIONS, {}).get(client)
         return (self.state_id, 0) if kept is None else (int(kept[0]), int(kept[1]))
 
+    @property
+    def bytes_sent(self) -> int:
+        """The `local` layers' first values are sent too, so that all owners get the same job."""
+        return sum(each.nbytes for each in [self.model.weights, *self.model.buffers])
+
+    def personal(self) -> None:
+        """Only the owners know whether an algorithm has made personal models."""
+        return
+
+    def model_tensors(self, sent: Iterable[Tensor] = ()) -> list[Tensor]:
+        return [each.cpu() for each in [self.model.weights, *self.model.buffers, *sent]]
+
     def run_with_model(
         self, owners: Sequence[ClientId], round: int, job: wire.Job, sent: Iterable[Tensor] = ()
     ) -> DispatchResult:
         versions = {each: self.version_of(n) for n, each in enumerate(self.population.ids)}
-        tensors = [each.cpu() for each in [self.model.weights, *self.model.buffers, *sent]]
-        return self.dispatcher.run_job(owners, round, job, tensors, versions)
+        return self.dispatcher.run_job(owners, round, job, self.model_tensors(sent), versions)
 
-    def evaluate(self, round: int) -> dict[str, Scores | None]:
+    def evaluate(self, round: int, is_last: bool) -> dict[str, Scores | None]:
         scores, lr, owners = {}, self.settings.lr_at(max(round, 1)), self.dispatcher.owners
         for name in self.eval_sets:
             asked = [o for o, each in owners.items() if name != "test" or not each or each.has_test]
-            job = wire.EvaluateJob(self.setup, lr, "test" if name == "test" else "train")
-            result = self.run_with_model(asked, round, job)
-            lengths = result.spec and result.spec.lengths
-            if result.sums and lengths == {"totals": 5}:
-                scores[name] = scores_of_secure_sum(result.sums.parts["totals"])
-            elif result.reports and lengths == {"totals": 4}:
-                totals = torch.cat([each["totals"] for each in result.reports.values()])
-                scores[name] = scores_of(accumulators.widened(totals), result.counted)
+            job = wire.EvaluateJob(
+                self.setup, lr, "test" if name == "test" else "train", self.options
+            )
+            result = self.run_with_model(self._free(asked), round, job)
+            scores[name] = scores_from(result, self._metrics, round)
         return scores
+
+    def _free(self, owners: Iterable[ClientId]) -> list[ClientId]:
+        """Those that may be given a job now."""
+        return [*owners]
 
 
 class RemoteRound(ServerRound):
@@ -78,7 +101,15 @@ class RemoteRound(ServerRound):
     def __init__(self, server: RemoteServer, number: int) -> None:
         super().__init__(server, number)
         self._slots = {client.id: slot for slot, client in enumerate(self._sampled)}
-        server.dispatcher.wait_for([*self._slots])
+        self._wait_for_clients()
+
+    def _wait_for_clients(self) -> None:
+        self._server.dispatcher.wait_for([*self._slots])
+
+    def _dispatch(
+        self, owners: Sequence[ClientId], job: wire.TrainJob, sent: Mapping[str, Tensor]
+    ) -> DispatchResult:
+        return self._server.run_with_model(owners, self.number, job, sent.values())
 
     @property
     def share_of_population(self) -> float:
@@ -101,9 +132,9 @@ class RemoteRound(ServerRound):
     ) -> tuple[AnyReport, Aggregate]:
         server, slots = self._server, self._slots
         method = locate_method(server.settings.algorithm, report)
-        job = wire.TrainJob(server.setup, self.lr, *method, [*sent])
+        job = wire.TrainJob(server.setup, self.lr, *method, [*sent], server.options)
         owners = [self._sampled[slot].id for slot in self._active]
-        result = server.run_with_model(owners, self.number, job, sent.values())
+        result = self._dispatch(owners, job, sent)
         replies, spec = result.replies, result.spec
         self._stragglers.update(slots[owner] for owner in replies.late)
         self._dropouts.update(slots[owner] for owner in [*replies.gone, *replies.errors])
@@ -111,7 +142,7 @@ class RemoteRound(ServerRound):
             unused = replies.given.keys() - {*replies.errors, *result.counted}
             self._rejected.update(slots[owner] for owner in unused)
         if result.shortfall or spec is None:
-            if replies.gone:
+            if replies.gone and not self._rounds_in_progress():
                 server.dispatcher.wait_for(server.population.ids)
             raise RoundSkipped(result.shortfall)
         self._active = [slots[owner] for owner in result.counted]
@@ -129,12 +160,14 @@ class RemoteRound(ServerRound):
         read = sum(each.nbytes for each in sent.values())
         for owner, report in result.reports.items():
             slot, reply = self._slots[owner], result.replies.given[owner].body
-            sizes = torch.tensor([reply.samples], dtype=torch.float64)
-            parts = {name: accumulators.widened(each) for name, each in report.items()}
+            parts, sizes = self._as_buffered(
+                {name: accumulators.widened(each) for name, each in report.items()},
+                torch.tensor([reply.samples], dtype=torch.float64),
+                self._sampled[slot].started,
+            )
             if accumulator.fits(parts, sizes):  # An honest owner has checked this too.
                 accumulator.add([slot], sizes, parts)
-                written = accumulators.bytes_written(report)
-                self._add_cost(slot, reply.samples, written, read, reply.flops)
+                self._add_cost(slot, reply.samples, result.bytes_written[owner], read, reply.flops)
             else:
                 self._rejected.add(slot)
         self._deactivate(self._rejected)
@@ -143,6 +176,9 @@ class RemoteRound(ServerRound):
         return accumulator.close()
 
     def _new_client_state(self) -> ClientState:
-        numbers = (self._sampled[slot].number for slot in self._active)
-        versions = {n: torch.tensor([self._server.version_of(n)[0], self.number]) for n in numbers}
+        clients, version_of = (
+            (self._sampled[slot] for slot in self._active),
+            self._server.version_of,
+        )
+        versions = {c.number: torch.tensor([version_of(c.number)[0], c.started]) for c in clients}
         return {_VERSIONS: versions}

@@ -13,11 +13,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hushtorch.errors import UsageError
+from hushtorch.federated import losses
 from hushtorch.federated.algorithms import ALGORITHMS, Algorithm
+from hushtorch.federated.compression import COMPRESSORS
 from hushtorch.federated.local.flat import FlatModel, bytes_of, named_tensors
 from hushtorch.federated.local.scoring import Accuracy
-from hushtorch.federated.losses import weighted_cross_entropy
-from hushtorch.federated.remote.wire import Code, PartSpec, PrivateRun, RunSetup, Setting
+from hushtorch.federated.named_metrics import METRICS, Metric
+from hushtorch.federated.remote.wire import (
+    Code,
+    PartSpec,
+    PrivateRun,
+    RunOptions,
+    RunSetup,
+    Setting,
+)
 from hushtorch.federated.settings import RunSettings
 
 BUILT_IN_ALGORITHMS = {each.__name__: each for each in [*ALGORITHMS.values(), Algorithm]}
@@ -27,7 +36,10 @@ LOSSES = {
         *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
         *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
     ]
-} | {"weighted_cross_entropy": weighted_cross_entropy}
+} | {
+    each.__name__: each
+    for each in (losses.weighted_cross_entropy, losses.squared_error, *losses.TOKEN_LOSSES)
+}
 OPTIMIZERS = {
     name: each
     for name, each in vars(torch.optim).items()
@@ -45,7 +57,7 @@ def setup_of(
         frozen=[key for key, each in model.named_parameters() if not each.requires_grad],
         frozen_digest=digest_of(None, flat.frozen),
         eval_modules=[key for key, each in model.named_modules() if not each.training],
-        algorithm=[*map(_algorithm, settings.algorithm._components)],
+        algorithm=[_instance(each, BUILT_IN_ALGORITHMS) for each in settings.algorithm._components],
         loss=_function("loss", settings.loss, LOSSES),
         accuracy=_function("accuracy", accuracy, {}) if accuracy else None,
         optimizer=_function("optimizer", optimizer, OPTIMIZERS) if optimizer else None,
@@ -55,6 +67,21 @@ def setup_of(
         seed=int(settings.seed),
         privacy=PrivateRun(privacy, max(1, int(settings.rounds))) if privacy else None,
     )
+
+
+def options_of(
+    settings: RunSettings, metrics: Mapping[str, Metric], can_pool: bool
+) -> RunOptions | None:
+    """`can_pool` says that the owners' outputs may leave, so the metrics are computed here."""
+    options = RunOptions(
+        local=tuple(settings.local or ()),
+        compress=_instance(settings.compress, COMPRESSORS) if settings.compress else None,
+        metrics={}
+        if can_pool
+        else {k: _function("metric", v, METRICS) for k, v in metrics.items()},
+        sends_outputs=can_pool and bool(metrics),
+    )
+    return None if options == RunOptions() else options
 
 
 def layers_of(model: nn.Module) -> list[PartSpec]:
@@ -86,17 +113,16 @@ def digest_of(body: object, tensors: Iterable[Tensor] = ()) -> bytes:
     return digest.digest()
 
 
-def _algorithm(algorithm: Algorithm) -> Code:
-    kind, settings = type(algorithm), {}
+def _instance(given: object, built_in: Mapping[str, type]) -> Code:
+    kind, settings = type(given), {}
     for name in inspect.signature(kind).parameters:
-        if not hasattr(algorithm, name):
+        if not hasattr(given, name):
             raise UsageError(
                 f"workers make their own {kind.__name__}, from the arguments of its constructor: "
                 f"keep {name!r} as an attribute of that name"
             )
-        settings[name] = getattr(algorithm, name)
-    is_built_in = BUILT_IN_ALGORITHMS.get(kind.__name__) is kind
-    return Code(kind.__name__, is_built_in, _plain(kind.__name__, settings))
+        settings[name] = getattr(given, name)
+    return Code(kind.__name__, built_in.get(kind.__name__) is kind, _plain(kind.__name__, settings))
 
 
 def _function(role: str, given: Any, built_in: Mapping[str, object]) -> Code:

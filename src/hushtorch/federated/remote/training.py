@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,20 +13,26 @@ from hushtorch.accounting import Privacy
 from hushtorch.errors import DataWarning, PrivacyError, UsageError
 from hushtorch.federated.aggregation.secure import SecureAggregation
 from hushtorch.federated.algorithms import Algorithm
+from hushtorch.federated.client_data import Collate
+from hushtorch.federated.clock import Clock
+from hushtorch.federated.compression import Compressor
 from hushtorch.federated.history import Record, Result, RunRefused
 from hushtorch.federated.local.dp_sgd import require_no_batch_norm
 from hushtorch.federated.local.flat import FlatModel
 from hushtorch.federated.local.passes import Loss
+from hushtorch.federated.local.personal import LayerSplit
 from hushtorch.federated.local.scoring import Accuracy
 from hushtorch.federated.local.trainer import OptimizerFactory
+from hushtorch.federated.named_metrics import MetricsOption, metrics_by_name
+from hushtorch.federated.remote.asynchronous import AsyncRound, AsyncServer
 from hushtorch.federated.remote.dispatcher import DEFAULT_DEADLINE, Dispatcher
 from hushtorch.federated.remote.matching import common_names
 from hushtorch.federated.remote.round import RemoteRound, RemoteServer
-from hushtorch.federated.remote.run_setup import setup_of
+from hushtorch.federated.remote.run_setup import options_of, setup_of
 from hushtorch.federated.remote.wire import Names
 from hushtorch.federated.rescale import set_ranges, warn_of_raw_units
 from hushtorch.federated.settings import RunSettings
-from hushtorch.federated.training_loop import RoundLoop, require_plain, result_of
+from hushtorch.federated.training_loop import Evaluate, RoundLoop, require_plain, result_of
 from hushtorch.runtime.coordinator.directory import Party, WorkerPool
 from hushtorch.runtime.transport.messages import WorkerId
 from hushtorch.wording import all_of, counted
@@ -60,6 +66,12 @@ def train(
     checkpoint: str | Path | None = None,
     resume: bool = False,
     on_round: Callable[[Record], object] | None = None,
+    local: Sequence[str] | None = None,
+    metrics: MetricsOption | None = None,
+    evaluate: Evaluate | None = None,
+    compress: Compressor | None = None,
+    collate_fn: Collate | None = None,
+    clock: Clock | None = None,
 ) -> Result:
     """Trains a copy of the model on data that stays with its owners' workers.
 
@@ -91,6 +103,13 @@ def train(
         checkpoint: As in `simulate`.
         resume: As in `simulate`.
         on_round: As in `simulate`.
+        local: As in `simulate`. Each owner keeps these layers in its state folder.
+        metrics: As in `simulate`, if all the data is open and there is no secure sum. Otherwise
+            each owner computes them, by name, and the scores have the mean of their values.
+        evaluate: As in `simulate`. It runs in this script.
+        compress: As in `simulate`.
+        collate_fn: Is refused. An owner names its own in its config.
+        clock: Is refused. Workers take real time, which each record has as `seconds`.
 
     Returns:
         The trained model, a record of each round, and the order of the columns and classes.
@@ -108,14 +127,27 @@ def train(
             "for a client is for fl.simulate alone: over workers the coordinator sees who was "
             "sampled, so the simulator's epsilon would not hold."
         )
+    if collate_fn or clock:
+        raise UsageError(
+            "an owner runs only its own code, so it names any collate_fn in its config"
+            if collate_fn
+            else "a clock is for fl.simulate. Workers take real time: see each record's `seconds`."
+        )
     require_plain(model, "train")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UsageError("the model's lazy layers have no shapes yet: call it once first")
-    loop = RoundLoop(rounds, eval_every, checkpoint, resume, on_round)
+    loop = RoundLoop(rounds, eval_every, checkpoint, resume, on_round, evaluate)
+    named = metrics_by_name(metrics)
     dispatcher = Dispatcher(workers, data, deadline)
     if clients_per_round is None:
         clients_per_round = len(dispatcher.workers)
     settings = RunSettings.from_arguments(locals())
+    if settings.fedbuff and secure:
+        raise PrivacyError(
+            "over workers, FedBuff does not go with a secure sum. The aggregators add only reports "
+            "on the same weights, or a coordinator could give all but one owner a model whose "
+            "update is zero. To go on without slow owners, use FedAvg with deadline= and quorum=."
+        )
     with torch.inference_mode(False), torch.no_grad():
         own = copy.deepcopy(model).cpu()
         own.zero_grad()
@@ -128,10 +160,22 @@ def train(
         else:
             _require_approvers(dispatcher, bool(secure))
         setup = setup_of(flat := FlatModel(own), model_name, settings, accuracy)
+        LayerSplit(flat, settings.local)  # A wrong pattern is this script's error, not an owner's.
+        is_open = all(each.policy == "open" for each in dispatcher.owners.values() if each)
+        options = options_of(settings, named, can_pool=is_open and not secure)
         # This time each owner checks the model against its own, and the run against its limits.
-        dispatcher.find_owners(setup, bool(resume and checkpoint and Path(checkpoint).exists()))
-        server = RemoteServer(settings, flat, dispatcher, setup)
+        is_resumed = bool(resume and checkpoint and Path(checkpoint).exists())
+        dispatcher.find_owners(setup, is_resumed, options)
+        kind = AsyncServer if settings.fedbuff else RemoteServer
+        server = kind(settings, flat, dispatcher, setup, options, named)
         dispatcher.configure_sums(server.population.per_round, secure, quorum)
+        if settings.fedbuff and 1 < len(dispatcher.owners) <= settings.fedbuff.buffer:
+            warnings.warn(
+                f"a buffer of {settings.fedbuff.buffer} waits for all {len(dispatcher.owners)} "
+                "owners, so the slowest sets the pace. Give FedBuff a smaller one.",
+                DataWarning,
+                stacklevel=2,
+            )
         if server.population.per_round < (needed := settings.algorithm.fewest_clients):
             raise UsageError(f"{settings.algorithm!r} needs {needed} clients in a round")
         has_test = any(each and each.has_test for each in dispatcher.owners.values())
@@ -142,12 +186,14 @@ def train(
         elif privacy and server.eval_sets and eval_every != 0:
             dispatcher.warn_of_no_noise("a score")
         try:
-            result = loop.run(server, RemoteRound)
+            result = loop.run(server, AsyncRound if settings.fedbuff else RemoteRound)
         except PrivacyError as error:
             if not (privacy and (finished := len(server.records[1:]))):
                 raise
             message = f"the run stopped after {finished} of {counted(rounds, 'round')}: {error}"
             raise RunRefused(message, _named(result_of(server), names)) from None
+    if dispatcher.cluster and dispatcher.has_redialled:
+        dispatcher.cluster.rejoin()
     _warn_of_left_out(result.history, dispatcher.owners)
     return _named(result, names)
 
@@ -172,12 +218,12 @@ def _require_approvers(dispatcher: Dispatcher, is_secure: bool) -> None:
     warnings.warn(message, DataWarning, stacklevel=3)
 
 
-def _warn_of_left_out(history: Sequence[Record], owners: Iterable[WorkerId]) -> None:
-    absences = [
-        {*(record.stragglers or ()), *(record.dropouts or ()), *(record.rejected or ())}
-        for record in history
-        if not record.skipped
-    ]
+def _warn_of_left_out(history: Sequence[Record], owners: Collection[WorkerId]) -> None:
+    def absent_from(record: Record) -> set[WorkerId]:
+        absent = {*(record.stragglers or ()), *(record.dropouts or ()), *(record.rejected or ())}
+        return absent | ({*owners} - dict(record.staleness).keys() if record.staleness else set())
+
+    absences = [absent_from(record) for record in history if not record.skipped]
     if absences and (never := [o for o in owners if all(o in absent for absent in absences)]):
         warnings.warn(
             f"the model has learned nothing from {all_of(never)}: in every round the report was "

@@ -21,6 +21,8 @@ from hushtorch.runtime.transport.messages import WorkerId
 
 PROPERTIES, JOB, SUM = "federated.enquire", "federated.work", "federated.sum"
 """The names of the RPC services."""
+METRIC = "metric "
+"""The start of the name of a part that holds an owner's value of a metric."""
 
 Scalar: TypeAlias = bool | int | float | str | None
 Setting: TypeAlias = Scalar | tuple[Scalar, ...]
@@ -98,6 +100,17 @@ class RunSetup(_Body, frozen=True, omit_defaults=True, tag="Setup"):
     """One more field would change how msgpack starts this map, and so the stored digests."""
 
 
+class RunOptions(_Body, frozen=True, tag="Options"):
+    """What else stays the same through a run. A run with none of it sends none."""
+
+    local: Annotated[tuple[Name, ...], Meta(max_length=4096)] = ()
+    compress: Code | None = None
+    metrics: Annotated[dict[Name, Code], Meta(max_length=64)] = {}
+    """An owner computes these on its own samples."""
+    sends_outputs: bool = False
+    """In their place, it sends its outputs and labels with its scores. Only open data does."""
+
+
 class Names(_Body, frozen=True, array_like=True, tag="Names"):
     """A data set's columns and classes, in order. Either is empty if it has no names."""
 
@@ -111,6 +124,7 @@ class PropertiesRequest(_Body, frozen=True, tag="Enquiry"):
     names: Names = Names()
     is_resumed: bool = False
     """If not, an owner refuses a private run that its budget could not finish."""
+    options: RunOptions | None = None
 
 
 class Properties(_Body, frozen=True, tag="Offer"):
@@ -127,9 +141,11 @@ class Properties(_Body, frozen=True, tag="Offer"):
     has_own_schema: bool = False
     budget: float | None = None
     """The epsilon of its whole privacy budget, if it has one."""
+    has_frozen: bool = False
+    """Whether its own model has the run's frozen parameters, so that they need not be sent."""
 
 
-class TrainJob(_Body, frozen=True, tag="Train"):
+class TrainJob(_Body, frozen=True, omit_defaults=True, tag="Train"):
     """Run a client method. Its tensors are the weights, the buffers, then those named in `sent`."""
 
     setup: RunSetup
@@ -138,14 +154,16 @@ class TrainJob(_Body, frozen=True, tag="Train"):
     """The index in `setup.algorithm` of the one that has the method. None means their sum."""
     method: Name
     sent: list[str]
+    options: RunOptions | None = None
 
 
-class EvaluateJob(_Body, frozen=True, tag="Score"):
+class EvaluateJob(_Body, frozen=True, omit_defaults=True, tag="Score"):
     """Score the model. Its tensors are the weights and the buffers."""
 
     setup: RunSetup
     lr: float
     split: Literal["train", "test"]
+    options: RunOptions | None = None
 
 
 class CountJob(_Body, frozen=True, omit_defaults=True, tag="Census"):
@@ -220,6 +238,10 @@ class JobReply(_Body, frozen=True, tag="Done"):
     """The layout of the report. The reply carries a tensor for each part."""
     samples: Count = 0
     flops: Count = 0
+    compressed: tuple[str, ...] = ()
+    """The parts that come as the two tensors of the run's compressor, in place of one."""
+    has_outputs: bool = False
+    """Whether the outputs and the labels follow the parts."""
 
 
 class OwnerQuorum(_Body, frozen=True, tag="Terms"):

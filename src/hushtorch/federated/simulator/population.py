@@ -3,40 +3,40 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.federated import rng
-from hushtorch.federated.clients.samples import Pair
+from hushtorch.federated.client_data import Samples, as_lazy, collated, size_of
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.sampling import CORRUPTING, ClientSampler, ids_of, seeds_for
 from hushtorch.federated.settings import SETS, RunSettings
 
-ClientSet: TypeAlias = Mapping[ClientId, Pair]
+ClientSet: TypeAlias = Mapping[Any, Any]
+"""Maps each id to (x, y), or to a map-style data set."""
 
 
 class Population(ClientSampler):
     def __init__(self, clients: ClientSet, settings: RunSettings) -> None:
         if not isinstance(clients, Mapping):
             raise UsageError(
-                f"clients must map each id to its (x, y), and this is a {type(clients).__name__}. "
-                "To divide a data set among clients, use fl.partition."
+                f"clients must map each id to its (x, y) or its data set, and this is a "
+                f"{type(clients).__name__}. To divide one data set among clients, use fl.partition."
             )
         self.train, others = clients, {name: getattr(clients, name, None) for name in SETS[1:]}
         self.sets = {"train": clients} | {name: each for name, each in others.items() if each}
         ids = list(clients)
         # A dict is all in memory. Under privacy, the count of clients must not depend on the data.
         if isinstance(clients, dict) and not settings.privacy:
-            sizes = {client: len(samples_of(clients, client)[1]) for client in ids}
+            sizes = {client: size_of(samples_of(clients, client)) for client in ids}
             for client in ids_of(client for client, size in sizes.items() if not size):
                 warn_of_empty(client)
             ids = [client for client, size in sizes.items() if size]
         super().__init__(ids, settings)
-        self._checked: dict[int, ClientSet] = {}
+        self._checked: dict[int, dict[ClientId, Samples]] = {}
         """The in-memory sets once checked and made tensors, by the `id` of the original set."""
         self.corrupted: set[int] = set()
         if settings.corrupted:
@@ -55,37 +55,44 @@ class Population(ClientSampler):
     def samples(self) -> int:
         if sizes := getattr(self.train, "sizes", None):
             return int(sum(sizes.values()))
-        return sum(len(samples_of(self.train, client)[1]) for client in self.ids)
+        return sum(size_of(samples_of(self.train, client)) for client in self.ids)
 
-    def example(self) -> tuple[ClientId, Tensor, Tensor]:
+    def example(self) -> tuple[ClientId, Samples]:
         for client in self.ids:
-            x, y = samples_of(self.train, client)
-            if len(y):
-                return client, x, y
+            if size_of(samples := self._samples(self.train, client)):
+                return client, samples
         raise DataError("no client has any samples to train on")
 
-    def check(self, require: Callable[[ClientId, Tensor, Tensor], None]) -> None:
+    def check(self, require: Callable[[ClientId, Samples], None]) -> None:
         """Checks the sets that are in memory. The other sets' clients are checked as they load."""
         self._require = require
         for clients in (each for each in self.sets.values() if type(each) is dict):
             self._checked[id(clients)] = {c: self.load(clients, c) for c in ids_of(clients)}
 
-    def load(self, clients: ClientSet, client: ClientId) -> Pair:
+    def load(self, clients: ClientSet, client: ClientId) -> Samples:
         if checked := self._checked.get(id(clients)):
             return checked[client]
-        x, y = samples_of(clients, client)
-        self._require(client, x, y)
-        return x, y
+        self._require(client, samples := self._samples(clients, client))
+        return samples
+
+    def _samples(self, clients: ClientSet, client: ClientId) -> Samples:
+        return collated(
+            samples_of(clients, client), self._settings.collate_fn, f"client {client!r}"
+        )
 
 
-def samples_of(clients: ClientSet, client: ClientId) -> Pair:
+def samples_of(clients: ClientSet, client: ClientId) -> Samples:
     try:
-        x, y = map(torch.as_tensor, clients[client])
+        if (lazy := as_lazy(given := clients[client], f"client {client!r}")) is not None:
+            return lazy
+        x, y = map(torch.as_tensor, given)
         is_matched = len(x) == len(y)
     except (TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, DataError):
             raise
-        raise DataError(f"client {client!r} must have a pair of tensors (x, y): {error}") from error
+        raise DataError(
+            f"client {client!r} must have a pair of tensors (x, y), or a data set: {error}"
+        ) from error
     if not is_matched:
         raise DataError(f"client {client!r} has {len(x)} inputs but {len(y)} targets")
     return x.detach(), y.detach()

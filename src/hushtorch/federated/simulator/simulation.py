@@ -10,16 +10,20 @@ from hushtorch.accounting import Privacy
 from hushtorch.federated.aggregation.privacy import DifferentialPrivacy
 from hushtorch.federated.aggregation.secure import SecureAggregation
 from hushtorch.federated.algorithms import Algorithm
+from hushtorch.federated.client_data import Collate
+from hushtorch.federated.clock import Clock
+from hushtorch.federated.compression import Compressor
 from hushtorch.federated.history import Record, Result
 from hushtorch.federated.local.flat import device_of
 from hushtorch.federated.local.passes import Loss
 from hushtorch.federated.local.scoring import Accuracy
 from hushtorch.federated.local.trainer import OptimizerFactory
+from hushtorch.federated.named_metrics import MetricsOption, metrics_by_name
 from hushtorch.federated.settings import Attack, RunSettings
 from hushtorch.federated.simulator.population import ClientSet
 from hushtorch.federated.simulator.round import SimulatedRound
 from hushtorch.federated.simulator.server import SimulatedServer
-from hushtorch.federated.training_loop import RoundLoop, require_plain
+from hushtorch.federated.training_loop import Evaluate, RoundLoop, require_plain
 from hushtorch.ranges import require_count
 from hushtorch.runtime.devices import keeping_generators
 
@@ -52,12 +56,19 @@ def simulate(
     resume: bool = False,
     batched: bool | None = None,
     on_round: Callable[[Record], object] | None = None,
+    collate_fn: Collate | None = None,
+    local: Sequence[str] | None = None,
+    metrics: MetricsOption | None = None,
+    evaluate: Evaluate | None = None,
+    compress: Compressor | None = None,
+    clock: Clock | None = None,
 ) -> Result:
     """Trains a copy of the model on simulated clients, in this process or under `torchrun`.
 
     Args:
         model: A plain module. The clients train on its device.
-        clients: Maps each client's id to its (x, y), on any device. `Clients` adds test sets.
+        clients: Maps each client's id to its (x, y), on any device, or to a map-style data set of
+            tuples or dicts, which is read a batch at a time. `Clients` adds test sets.
         algorithm: By default FedAvg.
         rounds: How many rounds to run, including any that a checkpoint has.
         clients_per_round: How many clients each round samples.
@@ -66,7 +77,8 @@ def simulate(
         minibatch: In place of epochs, one step on this fraction of each client's samples.
         lr: The clients' learning rate, or a function of the round's number, which starts at 1.
         optimizer: Called as `optimizer(parameters, lr=lr)` in each round. By default plain SGD.
-        loss: `loss(output, y)` gives a batch's mean. By default cross-entropy.
+        loss: `loss(output, y)` gives a batch's mean. By default cross-entropy, or for a Hugging
+            Face model the loss that it computes itself. It gets an output's `logits`.
         accuracy: `accuracy(output, y)` gives each sample's score. By default top-1 accuracy.
         seed: Fixes the result, unless there is differential privacy.
         stragglers: The fraction of a round's clients that do only part of their work.
@@ -84,6 +96,12 @@ def simulate(
         resume: Continues from that file, if it exists.
         batched: False trains the clients one by one. True says why, if they cannot be batched.
         on_round: Is called with each round's record, from round 0 on.
+        collate_fn: Makes a batch of a list of items, as in a DataLoader.
+        local: Patterns such as "*.bn.*". These parameters and buffers stay with each client.
+        metrics: Functions of a set's (outputs, labels), by name. Each gives a number or a dict.
+        evaluate: `evaluate(round, model)` gives a dict of numbers, in each round that is scored.
+        compress: `TopK` or `Quantize`, for what the clients send.
+        clock: Simulates how long the clients take.
 
     Returns:
         The trained model, and a record of each round.
@@ -100,10 +118,12 @@ def simulate(
         ([5, 5], 10)
     """
     settings = RunSettings.from_arguments(locals())
-    loop = RoundLoop(rounds, eval_every, checkpoint, resume, on_round)
+    loop = RoundLoop(rounds, eval_every, checkpoint, resume, on_round, evaluate)
+    named = metrics_by_name(metrics)
     require_count("eval_clients", 1 if eval_clients is None else eval_clients)
     require_plain(model, "simulate")
     with keeping_generators(device_of(model)), torch.inference_mode(False), torch.no_grad():
-        server = SimulatedServer(model, clients, settings, batched, accuracy, eval_clients)
-        server.eval_sets = settings.sets_to_score(eval_sets, [*server.population.sets])
+        server = SimulatedServer(model, clients, settings, batched, accuracy, named, eval_clients)
+        sets = settings.sets_to_score(eval_sets, [*server.population.sets])
+        server.eval_sets = [] if eval_every == 0 else sets
         return loop.run(server, SimulatedRound)

@@ -11,6 +11,7 @@ from torch import nn
 
 from hushtorch.errors import PrivacyError, UsageError
 from hushtorch.federated.algorithms import Algorithm
+from hushtorch.federated.compression import COMPRESSORS, Compressor
 from hushtorch.federated.remote.run_setup import BUILT_IN_ALGORITHMS
 from hushtorch.federated.remote.wire import Code
 from hushtorch.policy.datasets import GuardedDataset
@@ -65,6 +66,12 @@ def algorithm(data: GuardedDataset, components: Sequence[Code]) -> Algorithm:
             raise UsageError(f"the config's {code.name!r} is not a subclass of fl.Algorithm")
         made.append(kind(**code.settings))
     return functools.reduce(operator.add, made)
+
+
+def compressor(code: Code) -> Compressor:
+    if not code.is_built_in or code.name not in COMPRESSORS:
+        raise PrivacyError(f"an owner compresses only with {[*COMPRESSORS]}, not {code.name!r}")
+    return COMPRESSORS[code.name](**code.settings)
 
 
 def report(algorithm: Algorithm, component: int | None, method: str) -> Callable[..., object]:

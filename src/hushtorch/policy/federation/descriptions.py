@@ -39,6 +39,13 @@ def release_of(
         ops += [f"{each.name} {each.settings}" for each in setup.algorithm]
         ops += [f"lr {job.lr:g}, epochs {setup.epochs}, batch size {setup.batch_size}"]
         ops += [f"minibatch {setup.minibatch:g}"] if setup.minibatch else []
+        if options := job.options:
+            ops += [f"keeps {listed(options.local)} here"] if options.local else []
+            if isinstance(job, wire.EvaluateJob):
+                ops += [f"metric {each.name} {each.settings}" for each in options.metrics.values()]
+                ops += ["each row's output and label"] if options.sends_outputs else []
+            elif options.compress:
+                ops += [f"compressed by {options.compress.name} {options.compress.settings}"]
         if cost and setup.privacy:
             clip = setup.privacy.target.clip
             ops += [
@@ -53,6 +60,7 @@ def release_of(
         holders = " and ".join(map(str, sum_config.aggregators))
         what += f", in shares to {holders}, for a sum over at least {sum_config.quorum} owners"
     shapes = [part.shape for part in result.spec.parts] if result else []
+    shapes += [tuple(each.shape) for each in result.predictions] if result else []
     total = limits.rows(split := split_of(job))
     labelled = total if wire.is_private(job) else len((data.samples(split) or [()])[0])
     rows = {data.name: (labelled if result.rows is None else result.rows, total)} if result else {}

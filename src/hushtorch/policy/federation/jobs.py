@@ -1,6 +1,9 @@
 """Computes a job on an owner's samples, with the simulator's code. Nothing here sends anything."""
 
 import functools
+import itertools
+import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,27 +13,33 @@ from torch import Tensor, nn
 
 from hushtorch.accounting import GaussianMechanism
 from hushtorch.errors import DataError, PrivacyError, UsageError
+from hushtorch.federated import named_metrics
 from hushtorch.federated.aggregation.accumulators import named_parts
 from hushtorch.federated.aggregation.rows import EXACT_INTEGERS
-from hushtorch.federated.clients.samples import Pair
+from hushtorch.federated.client_data import Pair
+from hushtorch.federated.compression import Encoded, compressed
 from hushtorch.federated.local.batches import Batching
 from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.dp_sgd import NoisyGradients, PrivateCohort
 from hushtorch.federated.local.flat import Snapshot
+from hushtorch.federated.local.personal import LOCAL, LayerSplit, has_own_tensors
 from hushtorch.federated.local.round_config import LocalClient, RoundConfig
-from hushtorch.federated.local.scoring import score
+from hushtorch.federated.local.scoring import Predictions, for_secure_sum, score
 from hushtorch.federated.local.trainer import Trainer
 from hushtorch.federated.remote import wire
-from hushtorch.federated.remote.matching import class_numbers, column_order
 from hushtorch.federated.remote.run_setup import LOSSES, OPTIMIZERS, digest_of, layers_of
 from hushtorch.federated.sampling import seeds_for
 from hushtorch.federated.settings import require_only_steps
-from hushtorch.policy.datasets import GuardedDataset, SplitName
+from hushtorch.policy.datasets import GuardedDataset
 from hushtorch.policy.federation import allowed_code
 from hushtorch.policy.federation.limits import ReportLimits
+from hushtorch.policy.federation.samples import MatchedSamples, samples_of
 from hushtorch.runtime.devices import seed_device
+from hushtorch.runtime.transport.base import Payload
 from hushtorch.torch_internals import foreach_copy_
 from hushtorch.zoo.registry import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
 class LocalReport(NamedTuple):
@@ -45,6 +54,18 @@ class LocalReport(NamedTuple):
     rows: int | None = None
     """How many rows it rests on, if not on all."""
     basis: wire.ReportBasis | None = None
+    encoded: Mapping[str, Encoded] = {}
+    """What leaves in place of the parts that are compressed."""
+    predictions: Sequence[Tensor] = ()
+    """The outputs and the labels, if they leave too."""
+
+    @property
+    def payload(self) -> Payload[wire.JobReply]:
+        """The reply that gives the coordinator this report."""
+        parts = [self.encoded.get(name) or [part] for name, part in self.parts.items()]
+        layout = (*self.encoded,), bool(self.predictions)
+        reply = wire.JobReply(self.spec, self.samples, self.flops, *layout)
+        return Payload(reply, [*itertools.chain(*parts), *self.predictions])
 
     @staticmethod
     def of(result: object, order: wire.SampleOrder, samples: int = 1) -> "LocalReport":
@@ -69,57 +90,6 @@ def _as_row(name: str, values: Tensor) -> Tensor:
     if not values.is_floating_point() and (row.abs() >= EXACT_INTEGERS).any():
         raise UsageError(f"the result {name!r} has integers past 2^53: return it as float64")
     return row
-
-
-class MatchedSamples:
-    def __init__(self, data: GuardedDataset, common: wire.Names, uses_labels: bool = True) -> None:
-        """Raises if the names differ. They are in the public listing, so the error may leave."""
-        owner, own = data.owner, data.listing().names
-        self._data, self._columns = data, column_order(owner, own, common)
-        self._numbers = class_numbers(owner, own, common) if uses_labels else None
-        self._splits: dict[SplitName, Pair] = {}
-        self.classes = common.classes or own.classes
-        self._labels = self._numbers or [*range(len(own.classes))]
-        """The common number of each of this owner's classes."""
-        used = wire.Names(
-            own.columns and (common.columns or own.columns),
-            tuple(self.classes[number] for number in sorted(self._labels)) if uses_labels else (),
-        )
-        self.order = wire.SampleOrder(used, is_reordered=bool(self._columns or self._numbers))
-
-    def __getitem__(self, split: SplitName) -> Pair:
-        samples_of(self._data, split)
-        return self.even_if_empty(split)
-
-    def even_if_empty(self, split: SplitName) -> Pair:
-        if split not in self._splits:
-            x, y = self._data.samples(split) or samples_of(self._data, split)
-            self._splits[split] = (
-                x if self._columns is None else x[:, self._columns],
-                y if self._numbers is None else torch.tensor(self._numbers)[y],
-            )
-        return self._splits[split]
-
-    def for_trial(self, is_blank: bool) -> Pair:
-        """The samples on which a model is tried, before any policy applies.
-
-        The coordinator hears whether the trial failed. Its choice of the order or of the loss could
-        make that depend on the samples, so zeros with every label may be used in their place.
-        """
-        if not (is_blank or self.order.is_reordered):
-            return self["train"]
-        x, y = self.even_if_empty("train")
-        if y.is_floating_point():
-            return x.new_zeros(2, *x.shape[1:]), y.new_zeros(2, *y.shape[1:])
-        labels = torch.tensor(self._labels or [0]).view(-1, *[1] * (y.ndim - 1))
-        return x.new_zeros(len(labels), *x.shape[1:]), labels.repeat(1, *y.shape[1:])
-
-
-def samples_of(data: GuardedDataset, split: SplitName) -> Pair:
-    samples = data.samples(split)
-    if samples is None or not len(samples[0]):
-        raise DataError(f"{data.name!r} has no samples to {split} on")
-    return samples
 
 
 def prepare_plan(data: GuardedDataset, name: str, names: wire.Names) -> Callable[[], LocalReport]:
@@ -158,7 +128,12 @@ class LocalRun:
     """One data set's part in one federated run."""
 
     def __init__(
-        self, limits: ReportLimits, setup: wire.RunSetup, names: wire.Names, device: torch.device
+        self,
+        limits: ReportLimits,
+        setup: wire.RunSetup,
+        options: wire.RunOptions,
+        names: wire.Names,
+        device: torch.device,
     ) -> None:
         """Uses no sample, so what it raises may go to the coordinator."""
         self._limits, data = limits, limits.data
@@ -170,7 +145,13 @@ class LocalRun:
         self._loss = allowed_code.function(data, setup.loss, LOSSES)
         self._accuracy = allowed_code.function(data, setup.accuracy, {})
         self._optimizer = allowed_code.function(data, setup.optimizer, OPTIMIZERS)
-        self._has_frozen = not setup.frozen
+        self.options, self._compressor = options, None
+        if options.compress:
+            self._compressor = allowed_code.compressor(options.compress)
+        self._metrics = {
+            name: allowed_code.function(data, code, named_metrics.METRICS)
+            for name, code in options.metrics.items()
+        }
         if setup.privacy:
             require_only_steps(self.algorithm, self._optimizer)
 
@@ -183,7 +164,17 @@ class LocalRun:
         if any(map(nn.parameter.is_lazy, model.parameters())):
             model.eval()(x[:1])
         self._configure(model.to(self._device))
-        return Trainer(model, self._loss, self._optimizer, False, (self._id, x, y))
+        return Trainer(model, self._loss, self._optimizer, False, (self._id, (x, y)))
+
+    @functools.cached_property
+    def layers(self) -> LayerSplit:
+        return LayerSplit(self.trainer.model, self.options.local)
+
+    @functools.cached_property
+    def has_frozen(self) -> bool:
+        """At first, whether the owner's code loads the same ones, as from a public checkpoint."""
+        frozen = self.trainer.model.frozen
+        return not frozen or digest_of(None, frozen) == self.setup.frozen_digest
 
     @functools.cached_property
     def gradients(self) -> NoisyGradients | None:
@@ -217,8 +208,8 @@ class LocalRun:
             if not is_fit or digest_of(None, values) != self.setup.frozen_digest:
                 raise ModelMismatch("the frozen parameters are not those of this run")
             foreach_copy_(flat.frozen, [each.to(self._device) for each in values])
-            self._has_frozen = True
-        if not self._has_frozen:
+            self.has_frozen = True
+        if not self.has_frozen:
             raise ModelMismatch(f"{self._id!r} has not been sent this run's frozen parameters")
         weights, *buffers = (each.to(self._device) for each in given)
         return Snapshot(weights, buffers)
@@ -236,30 +227,70 @@ class LocalRun:
         placed = (each.to(self._device) for each in sent)
         reported = report(cohort, **dict(zip(job.sent, placed, strict=True)))
         own = named_parts(report, reported)
-        parts = {k: v.cpu() for k, v in cohort._parts(own, model.filled_buffers).items()}
+        parts = cohort._parts(own, self.layers.shared_buffers(model))
+        encoded = compressed(self._compressor, cohort, parts, own) if self._compressor else {}
+        encoded = {name: (first.cpu(), second.cpu()) for name, (first, second) in encoded.items()}
+        parts = {name: each.cpu() for name, each in parts.items()}
         specs = [wire.PartSpec.of(name, own.get(name, each)[0]) for name, each in parts.items()]
         is_dict = isinstance(reported, dict)
         spec = wire.ReportSpec(specs, len(own), "dict" if is_dict else "tensor", is_training=True)
         computed_on, size = int(cohort._replicas.computed_on[0]), cohort._clients[0].size
-        flops, rows = computed_on * self.trainer.flops, min(computed_on, size)
+        flops, rows = cohort._computed_on[0] * self.trainer.flops, min(computed_on, size)
         basis = self._limits.basis(job, model.weights, _work_of(cohort), state.values())
-        remembered = {name: rows[0] for name, rows in cohort._remembered.items()}
+        remembered = {name: rows[0] for name, rows in cohort._kept().items()}
         used = None if self.gradients else rows  # Any row may be in a secret sample.
-        return LocalReport(spec, parts, size, flops, remembered, self.order, used, basis)
+        return LocalReport(spec, parts, size, flops, remembered, self.order, used, basis, encoded)
 
     def score(
-        self, job: wire.EvaluateJob, model: Snapshot, state: Mapping[str, Tensor]
-    ) -> tuple[Tensor, wire.ReportBasis]:
-        """The totals are those that `score` gives, with the shape [1, 4]."""
-        x, y = self._reshaped(*self._matched[job.split])
-        self.trainer.require_samples(self._id, x, y)
+        self,
+        job: wire.EvaluateJob,
+        model: Snapshot,
+        state: Mapping[str, Tensor],
+        owners: int | None,
+    ) -> LocalReport:
+        """`owners` is the most that its secure sum may be over. None if there is no such sum."""
+        samples = self._reshaped(*self._matched[job.split])
+        self.trainer.require_samples(self._id, samples)
         seed_device(self._device, self._seed(model))  # The model may draw random numbers.
-        scored, work = model, None
         if self.algorithm.overrides("personalise"):
-            self.algorithm.personalise(cohort := self._cohort(model, job.lr, 0, state))
+            cohort = self._cohort(model, job.lr, 0, state, is_personal=True)
+            self.algorithm.personalise(cohort)
             scored, work = cohort._snapshot(0), _work_of(cohort)
-        basis = self._limits.basis(job, model.weights, work, state.values() if work else ())
-        return score(self.trainer, scored, [(x, y)], self._accuracy), basis
+        else:
+            scored, work = self._config(model, job.lr, state, False).model_of(0), None
+        used = state.values() if work or has_own_tensors(state) else ()
+        basis = self._limits.basis(job, model.weights, work, used)
+        sends_outputs = self.options.sends_outputs
+        kept: list[Predictions] | None = [] if self._metrics or sends_outputs else None
+        totals = score(self.trainer, scored, [(self._id, samples)], self._accuracy, kept)
+        parts = {"totals": (for_secure_sum(totals, owners) if owners else totals)[0]}
+        predictions = named_metrics.joined(kept[0]) if kept else None
+        if predictions and self._metrics:
+            parts |= self._metric_parts(predictions)
+        report = LocalReport.of(parts, self.order)._replace(basis=basis)
+        return report._replace(predictions=predictions) if predictions and sends_outputs else report
+
+    def _metric_parts(self, predictions: Pair) -> dict[str, Tensor]:
+        values, labels = named_metrics.client_values(self._metrics, [predictions]), predictions[1]
+        names = sorted(values)
+        if self._limits.has_small_class(labels):
+            log.warning("metrics on %r are withheld: a class has under `min_rows`", self.data.name)
+            values = {}
+        elif undefined := [name for name, value in values.items() if math.isnan(value)]:
+            log.warning("on %r, the metrics %s failed or are NaN", self.data.name, undefined)
+        rows = named_metrics.for_mean(values, names, len(labels))
+        return {wire.METRIC + name: row for name, row in zip(names, rows, strict=True)}
+
+    def _config(
+        self, model: Snapshot, lr: float, state: Mapping[str, Tensor], is_private: bool
+    ) -> RoundConfig:
+        # A layer that another run kept local must not come out in this one's update.
+        memory = {
+            name: {0: each.to(self._device)}
+            for name, each in state.items()
+            if not name.startswith(LOCAL) or name.removeprefix(LOCAL) in self.layers.local
+        }
+        return RoundConfig(self.trainer, self._batching(is_private), model, lr, memory, self.layers)
 
     def _cohort(
         self,
@@ -268,13 +299,13 @@ class LocalRun:
         round: int,
         state: Mapping[str, Tensor],
         gradients: NoisyGradients | None = None,
+        is_personal: bool = False,
     ) -> Cohort:
         limits, smallest = self._limits, self.trainer.smallest_batch
-        memory = {name: {0: each.to(self._device)} for name, each in state.items()}
-        config = RoundConfig(self.trainer, self._batching(bool(gradients)), model, lr, memory)
+        config = self._config(model, lr, state, is_private=bool(gradients))
         if gradients:
             client = LocalClient(
-                0, self._id, *self._reshaped(*self._matched.even_if_empty("train")), 0
+                0, self._id, self._reshaped(*self._matched.even_if_empty("train")), 0
             )
             return PrivateCohort(config, client, limits.rows("train"), gradients)
         x, y = self._reshaped(*self._matched["train"])
@@ -283,7 +314,7 @@ class LocalRun:
         if limits.is_strict:  # See Note [Groups of rows] in limits.py.
             x, y = x[(order := limits.secret_order())], y[order]
         (seed,) = seeds_for(self._seed(model), 0 if limits.is_strict else round, [self._id])
-        return Cohort(config, [LocalClient(0, self._id, x, y, seed)])
+        return Cohort(config, [LocalClient(0, self._id, (x, y), seed)], is_personal)
 
     def _batching(self, is_private: bool) -> Batching:
         setup, limits, smallest = self.setup, self._limits, self.trainer.smallest_batch

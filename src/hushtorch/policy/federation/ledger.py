@@ -22,6 +22,8 @@ from hushtorch.federated import sqlite_files
 from hushtorch.federated.sqlite_files import FORMAT_VERSION, PIECE_COLUMNS, from_pieces, to_pieces
 from hushtorch.outputs import open_private
 
+PRIVATE_STATE = "\nprivate"
+"""It follows the name of a data set, for the state of its runs under DP-SGD."""
 _RUNS_KEPT = 8
 """For each data set. No run says when it has ended for good, as it may be resumed."""
 _STATE_KEYS = "data, lineage, round, name"

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from hushtorch.accounting import GaussianMechanism
+from hushtorch.data.token_labels import IGNORED
 from hushtorch.errors import DataError, PrivacyError
-from hushtorch.federated.clients.samples import Pair
+from hushtorch.federated.client_data import Pair
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.run_setup import digest_of
 from hushtorch.policy.datasets import GuardedDataset, SplitName
@@ -71,6 +72,9 @@ class ReportLimits:
                 f"{owner!r} releases {name!r} only in a secure sum over at least "
                 f"{self.quorum.at_least} owners: pass secure= (--secure on the command)"
             )
+        options = job.options if isinstance(job, wire.TrainJob | wire.EvaluateJob) else None
+        if options and options.sends_outputs and self.data.rules.policy != "open":
+            raise PrivacyError(f"{name!r} is not open, so each row's output cannot leave {owner!r}")
         if not self.is_strict:
             return
         limit = f"nothing of {name!r} leaves {owner!r} that rests on fewer than {least} rows"
@@ -114,6 +118,12 @@ class ReportLimits:
         fewest = int(y.unique(return_counts=True)[1].min())
         if "weight" in job.setup.loss.settings and fewest < self.min_rows:
             raise DataError(f"class weights could single out a class of {counted(fewest, 'row')}")
+
+    def has_small_class(self, y: Tensor) -> bool:
+        """A metric such as AUC weighs each class alike, so it could rest on a rare one's rows."""
+        if self.min_rows == 1 or not bool((y == y.long()).all()):
+            return False
+        return bool((y[y != IGNORED].unique(return_counts=True)[1] < self.min_rows).any())
 
     def why_changed(self, job: wire.Job, records: bool) -> str | None:
         """Says so if the rows are nearly those of an earlier report. If not, may record them."""

@@ -23,7 +23,6 @@ from torch import Tensor
 from hushtorch.accounting import GaussianMechanism
 from hushtorch.errors import HushError, PrivacyError, UsageError, WorkerError
 from hushtorch.federated.aggregation.accumulators import widened
-from hushtorch.federated.local.scoring import for_secure_sum
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.run_setup import digest_of
 from hushtorch.policy.approval_queue import ApprovalQueue
@@ -40,7 +39,7 @@ from hushtorch.policy.federation.jobs import (
     count_rows,
     prepare_plan,
 )
-from hushtorch.policy.federation.ledger import Ledger
+from hushtorch.policy.federation.ledger import PRIVATE_STATE, Ledger
 from hushtorch.policy.federation.limits import ReportLimits
 from hushtorch.runtime.aten.execution import seeded
 from hushtorch.runtime.party.node import Node
@@ -80,11 +79,12 @@ class Owner:
         """Tells a data set's policy and names, and checks a new run against the owner's code."""
         if not (data := self._find(request.data)):
             return wire.Properties(None)
-        limits, rules = self._limits[data.name], data.rules
+        limits, rules, has_frozen = self._limits[data.name], data.rules, False
         if setup := request.setup:
             self._run = None  # A new run starts from the owner's code as it is.
-            limits.require_allowed(wire.TrainJob(setup, 0.0, None, "", []))
-            cost = self._set_up(limits, setup, request.names).round_cost
+            limits.require_allowed(wire.TrainJob(setup, 0.0, None, "", [], request.options))
+            run = self._set_up(limits, setup, request.options, request.names)
+            cost, has_frozen = run.round_cost, run.has_frozen
             if cost and setup.privacy and limits.budget and not request.is_resumed:
                 self._require_room(limits, replace(cost, steps=cost.steps * setup.privacy.rounds))
         has_test = bool(setup) and limits.rows("test") >= limits.min_rows
@@ -93,7 +93,7 @@ class Owner:
         table = listing.schema and listing.schema.without(*listing.key), listing.has_own_schema
         terms = rules.policy, (*rules.holders,), at_least, has_test
         budget = limits.budget.epsilon if limits.budget else None
-        return wire.Properties(*terms, listing.names, *table, budget)
+        return wire.Properties(*terms, listing.names, *table, budget, has_frozen)
 
     def run_job(
         self, request: wire.JobRequest, step: int, tensors: Sequence[Tensor]
@@ -162,8 +162,7 @@ class Owner:
         elif failure:
             raise failure
         elif result:
-            reply = wire.JobReply(result.spec, result.samples, result.flops)
-            return Payload(reply, [*result.parts.values()])
+            return result.payload
         return wire.JobReply()
 
     def _find(self, name_or_tag: str) -> GuardedDataset | None:
@@ -191,12 +190,21 @@ class Owner:
         except PrivacyError as error:
             raise PrivacyError(f"at {self._id!r}, {error}") from None
 
-    def _set_up(self, limits: ReportLimits, setup: wire.RunSetup, names: wire.Names) -> LocalRun:
-        run, data = self._run, limits.data
-        if not (run and (run.data, run.setup, run.names) == (data, setup, names)):
-            run = LocalRun(limits, setup, names, self._node.store.device)
+    def _set_up(
+        self,
+        limits: ReportLimits,
+        setup: wire.RunSetup,
+        given: wire.RunOptions | None,
+        names: wire.Names,
+    ) -> LocalRun:
+        run, data, options = self._run, limits.data, given or wire.RunOptions()
+        if not (
+            run and (run.data, run.setup, run.options, run.names) == (data, setup, options, names)
+        ):
+            run = LocalRun(limits, setup, options, names, self._node.store.device)
             with self._hiding_errors(data), torch.no_grad():
                 run.trainer.flops  # noqa: B018  # This builds the model, and tries it once.
+            run.layers  # noqa: B018  # It checks the patterns, which needs no sample.
             self._run = run
         return run
 
@@ -209,7 +217,7 @@ class Owner:
             return functools.partial(count_rows, limits, job), None
         if isinstance(job, wire.PlanJob):
             return prepare_plan(data, job.plan, request.names), None
-        run = self._set_up(limits, job.setup, request.names)
+        run = self._set_up(limits, job.setup, job.options, request.names)
         count = len(job.sent) if isinstance(job, wire.TrainJob) else 0
         model, state = run.accept(tensors, count, request.frozen), {}
         if request.state_version:
@@ -220,14 +228,8 @@ class Owner:
             sent = tensors[1 + len(model.buffers) :][:count]
             train = functools.partial(run.train, job, report, request.round, model, sent, state)
             return train, run.round_cost
-
-        def scored() -> LocalReport:
-            totals, basis = run.score(job, model, state)
-            if request.sum_config:
-                totals = for_secure_sum(totals, _most_owners(request.sum_config, limits))
-            return LocalReport.of({"totals": totals[0]}, run.order)._replace(basis=basis)
-
-        return scored, None
+        owners = _most_owners(request.sum_config, limits) if request.sum_config else None
+        return functools.partial(run.score, job, model, state, owners), None
 
     def _require_aggregators(self, limits: ReportLimits, config: wire.SumConfig, step: int) -> None:
         data = limits.data
@@ -312,7 +314,8 @@ def _request_id(request: wire.JobRequest, step: int, tensors: Sequence[Tensor]) 
 
 def _state_name(data: GuardedDataset, job: wire.Job) -> str:
     """State that was computed with no noise must not reach a private report."""
-    return f"{data.name}\nprivate" if wire.is_private(job) else data.name
+    is_private = isinstance(job, wire.TrainJob | wire.EvaluateJob) and job.setup.privacy
+    return f"{data.name}{PRIVATE_STATE}" if is_private else data.name
 
 
 def _most_owners(sum_config: wire.SumConfig, limits: ReportLimits) -> int:

@@ -26,6 +26,10 @@ class WorkerPool(ABC):
     def rejoin(self) -> list[str]:
         """Dials the workers that are gone, and returns the names of those that are back."""
 
+    @abstractmethod
+    def _redial(self) -> list[str]:
+        """As `rejoin`, but it waits for no other worker. The next `rejoin` links them as peers."""
+
 
 def id_of(worker: Party) -> WorkerId:
     return worker.id if isinstance(worker, BaseWorker) else worker

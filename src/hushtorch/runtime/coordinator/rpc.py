@@ -41,7 +41,7 @@ class RpcClient:
     def __init__(self, network: Network) -> None:
         self.network, self._transport = network, network.transport
         self._pending: dict[WorkerId, tuple[object, int]] = {}
-        """The link and the step of each request from `gather` that has no reply yet."""
+        """The link and the step of each request from `gather` or `post` that has no reply yet."""
 
     def call(
         self, service: str, body: object, workers: Sequence[WorkerId], kind: type[_Body]
@@ -82,21 +82,42 @@ class RpcClient:
         replies: Replies[_Body] = Replies(gone=self.why_gone(requests))
         asked = [w for w in requests if w not in replies.gone and not self.is_busy(w)]
         for worker in asked:
-            body, tensors = requests[worker]
-            request = RpcRequest(step, service, msgspec.msgpack.encode(body))
-            size = self._transport.send(worker, Frame(request, tensors))
-            self.network.count_command(request, size)
-            self._pending[worker] = self.link(worker), step
+            self.post(service, step, worker, *requests[worker])
         for worker in self._transport.arrivals(asked, step, seconds):
-            del self._pending[worker]
-            try:
-                replies.given[worker] = self.receive(worker, step, kind)
-            except HushError as error:
-                (replies.errors if self.link(worker) else replies.gone)[worker] = error
+            self._read(worker, step, kind, replies)
         heard = {*replies.given, *replies.errors, *replies.gone}
         replies.late = [worker for worker in requests if worker not in heard]
         replies.given = {w: replies.given[w] for w in requests if w in replies.given}
         return replies
+
+    def post(
+        self, service: str, step: int, worker: WorkerId, body: object, tensors: Sequence[Tensor]
+    ) -> None:
+        """Queues one worker's request. Ask it nothing else until `poll` has read the reply."""
+        request = RpcRequest(step, service, msgspec.msgpack.encode(body))
+        self.network.count_command(request, self._transport.send(worker, Frame(request, tensors)))
+        self._pending[worker] = self.link(worker), step
+
+    def poll(self, worker: WorkerId, step: int, kind: type[_Body], into: Replies[_Body]) -> bool:
+        """Whether a posted request has ended. If so, the worker is added to `into`."""
+        if self._is_abandoned(worker):
+            del self._pending[worker]
+            lost = WorkerError(f"the request to {worker!r} was cut short by another command")
+            into.gone[worker] = self.why_gone([worker]).get(worker, lost)
+        elif [*self._transport.arrivals([worker], step, _POLL_SECONDS)]:
+            self._read(worker, step, kind, into)
+        return worker not in self._pending
+
+    def _read(self, worker: WorkerId, step: int, kind: type[_Body], into: Replies[_Body]) -> None:
+        del self._pending[worker]
+        try:
+            into.given[worker] = self.receive(worker, step, kind)
+        except HushError as error:
+            (into.errors if self.link(worker) else into.gone)[worker] = error
+
+    def _is_abandoned(self, worker: WorkerId) -> bool:
+        link, step = self._pending[worker]
+        return link is not self.link(worker) or step <= self._transport.finished_step
 
     def link(self, worker: WorkerId) -> object | None:
         """None while the worker is gone, and a different object once it has rejoined."""
@@ -115,8 +136,9 @@ class RpcClient:
     def is_busy(self, worker: WorkerId) -> bool:
         """Whether the worker is still on a request whose deadline it missed."""
         if worker in self._pending:
-            link, step = self._pending[worker]
-            is_abandoned = link is not self.link(worker) or step <= self._transport.finished_step
-            if is_abandoned or [*self._transport.arrivals([worker], step, _POLL_SECONDS)]:
+            step = self._pending[worker][1]
+            if self._is_abandoned(worker) or [
+                *self._transport.arrivals([worker], step, _POLL_SECONDS)
+            ]:
                 del self._pending[worker]
         return worker in self._pending

@@ -1,0 +1,21 @@
+"""Copies of a model that cost only as much memory as its trainable part."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A deep copy that shares the frozen parameters, which may be most of the model."""
+    return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
+
+
+def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> nn.Module:
+    """Overwrites these parameters and buffers. Unlike a state dict, they may be any of them."""
+    targets = dict([*model.named_parameters(), *model.named_buffers()])
+    with torch.no_grad():
+        for name, value in values.items():
+            targets[name].copy_(value)
+    return model
