@@ -1,10 +1,12 @@
 """Secure aggregation and differential privacy."""
 
+import contextlib
 import math
+import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
-import dp_accounting
 import numpy as np
 import pytest
 import regression
@@ -17,6 +19,7 @@ from torch.testing import assert_close
 import hushtorch as sy
 from hushtorch import federated as fl
 from hushtorch.federated.aggregation import privacy, secure
+from hushtorch.federated.aggregation.accountant import epsilon_after
 from hushtorch.federated.aggregation.rows import RowRing
 from hushtorch.federated.processes import ProcessGroup
 
@@ -194,7 +197,9 @@ accountant.rounds[1] = 5
 print(accountant.epsilon(), logging.root.handlers, logging.getLogger("absl").disabled)
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (ran.stdout, ran.stderr) == (f"{reference_epsilon(1 / 3, 1, 5)} [] False\n", "")
+    epsilon, rest = ran.stdout.split(" ", 1)
+    assert (rest, ran.stderr) == ("[] False\n", "")
+    assert float(epsilon) == reference_epsilon(1 / 3, 1, 5)
 
 
 @pytest.mark.parametrize(("secure", "copies"), [(None, 1), (SECURE, 3)])
@@ -231,8 +236,8 @@ def test_sampling_is_poisson_and_ignores_the_seed():
 
 
 def reference_epsilon(rate, multiplier, rounds):
-    release = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
-    return dp_accounting.rdp.RdpAccountant().compose(release, rounds).get_epsilon(1e-5)
+    """test_accountant.py checks this function against independent oracles."""
+    return epsilon_after({multiplier: rounds}, rate, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -258,6 +263,15 @@ def test_epsilon_survives_a_resume(tmp_path):
     result = regression.simulate(
         fl.FedSVRG(), rounds=5, clients_per_round=2, resume=True, **options
     )
+    assert result.epsilon == pytest.approx(reference_epsilon(0.4, 0.5**0.5, 5))
+
+
+def test_a_checkpoint_with_renyi_epsilons_resumes_with_all_of_its_rounds_counted(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "run")) as database:
+        database.executescript(Path(__file__).with_name("private_checkpoint_1.sql").read_text())
+    options = {"privacy": fl.DifferentialPrivacy(), "checkpoint": tmp_path / "run", "resume": True}
+    result = regression.simulate(fl.FedSVRG(), rounds=5, clients_per_round=2, **options)
+    assert result.history[1].epsilon == pytest.approx(8.127248)
     assert result.epsilon == pytest.approx(reference_epsilon(0.4, 0.5**0.5, 5))
 
 
