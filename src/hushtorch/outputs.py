@@ -49,7 +49,7 @@ def open_private(path: str | Path, flags: int) -> int:
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with writing(path), path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(header)
+        writer.writerow(map(_as_text, header))
         writer.writerows([_as_text(str(cell)) for cell in row] for row in rows)
 
 

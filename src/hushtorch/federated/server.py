@@ -21,7 +21,7 @@ from hushtorch.federated.aggregation.accumulators import (
     Parts,
     RoundSkipped,
 )
-from hushtorch.federated.aggregation.privacy import CLIP, Accountant
+from hushtorch.federated.aggregation.privacy import Accountant, adapted_clip
 from hushtorch.federated.algorithms.base import Report, Round
 from hushtorch.federated.history import ClientCost, ClientId, Record, Scores
 from hushtorch.federated.local.cohort import Cohort
@@ -163,6 +163,8 @@ class ServerRound(Round):
             record.skipped = str(reason)
             record.participants = None if server.accountant else 0
         else:
+            if server.settings.privacy:
+                record.clip = adapted_clip(server.settings.privacy, self.state)
             server.model, server.state, changed = model, self.state, self._new_client_state()
             for name, rows in changed.items():
                 server.client_state.setdefault(name, {}).update(rows)
@@ -172,7 +174,6 @@ class ServerRound(Round):
         if server.accountant:
             server.accountant.rounds[self._parts_released] += 1
             record.epsilon = server.accountant.epsilon()
-            record.clip = float(server.state[CLIP]) if CLIP in server.state else None
         else:
             self._record_clients(record)
         if privacy := server.settings.row_privacy:
