@@ -105,6 +105,18 @@ def log(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verify", action="store_true", help=text)
 
 
+def personal(parser: argparse.ArgumentParser) -> None:
+    _state_folder(parser)
+    parser.add_argument("--data", required=True, metavar="NAME", help="the data set's name")
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--save", type=Path, metavar="FILE", help="where to write them: .safetensors, .pt or .pth")
+    add("--list", action="store_true", help="or show the runs that are kept, the latest first")
+    parser.add_argument("--run", metavar="ID", help="one from --list (default: the latest)")
+    parser.add_argument(
+        "--round", type=int, metavar="N", help="one from --list (default: the last)"
+    )
+
+
 def _state_folder(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
     where.add_argument("--config", type=Path, metavar="FILE.toml", help="the worker's config")

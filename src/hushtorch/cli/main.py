@@ -85,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     summary = "see what waits to leave a worker, and release or refuse it"
     add("approve", "approve", flags.approve, summary)
     add("log", "log", flags.log, "show what has left a worker, and the privacy budget that is left")
+    summary = "write the layers that this owner keeps from a federated run"
+    add("personal", "personal", flags.personal, summary, allow_abbrev=False)
     add("status", "status", flags.status, "show who is up, and what waits for approval")
     add("relay", "relay", flags.relay, "connect parties that can only dial out")
     add("run", "run", flags.run, "run a program written for PySyft")

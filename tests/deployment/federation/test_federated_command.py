@@ -5,6 +5,7 @@ import pytest
 import torch
 from hospitals import SECURE, gap, simulate
 
+from hushtorch import federated as fl
 from hushtorch import zoo
 from hushtorch.cli.main import main
 
@@ -51,6 +52,43 @@ def test_columns_in_another_order_are_matched_and_saved_by_name(federate, tmp_pa
     assert gap(saved, expected.model) == 0
 
 
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--local 2 --compress quantize:8", {"local": ["2"], "compress": fl.Quantize(8)}),
+        ("--algorithm ditto --local 2.bias", {"algorithm": fl.Ditto(), "local": ["2.bias"]}),
+    ],
+)
+def test_an_owners_own_layers_complete_the_shared_model(
+    federate, hospitals, capsys, flags, options
+):
+    usual = "--rounds 3 --epochs 2 --batch-size 5 --lr 0.1 --seed 7 --metrics auc --save model.pt"
+    status, text = federate(
+        f"--hosted free --model hospital_code:mlp --model-name mlp {flags} {usual}"
+    )
+    assert status == 0, text
+    assert "only the shared model" in text and "hushtorch personal" in text
+    torch.manual_seed(7)
+    expected = simulate(model=(model := hospital_code.mlp()), metrics="auc", **options)
+    assert f"{expected.scores['test'].metrics['auc']:.4f}" in text
+    for owner in ("north", "south"):
+        config = str(hospitals.config(owner))
+        assert main(["personal", "--config", config, "--data", "free", "--save", "own.pt"]) == 0
+        assert ", round 3: " in capsys.readouterr().out
+        zoo.load_weights(model, "model.pt")
+        assert gap(model, expected.model_for(owner)) > 0
+        assert not model.load_state_dict(torch.load("own.pt"), strict=False).unexpected_keys
+        assert gap(model, expected.model_for(owner)) == 0
+
+
+def test_fedbuff_steps_without_waiting_for_all(federate):
+    flags = "--model-name line --rounds 3 --algorithm fedbuff:buffer=2 --compress topk:0.2"
+    status, text = federate(f"--hosted free {flags}")
+    assert status == 0, text
+    assert "3 rounds of 2 updates, with 3 clients at a time" in text
+    assert "mean staleness" in text and "the clients sent" in text
+
+
 def test_a_run_in_which_no_round_counted_fails_and_saves_nothing(federate, hospitals, tmp_path):
     with hospitals.logging("south", "is withheld: its 'update' reaches"):
         status, text = federate(
@@ -69,6 +107,11 @@ def test_a_run_in_which_no_round_counted_fails_and_saves_nothing(federate, hospi
         ("--hosted nothing", "named or tagged 'nothing'"),
         ("--hosted free --data synthetic", "--data does not go with --cluster"),
         ("--hosted renamed", "only 'north' has 'd', and only 'south' has 'e'"),
+        ("--hosted free --jitter 0", "workers take real time"),
+        ("--hosted free --collate-fn absent:pad", "each owner names its own"),
+        ("--hosted free --local 2 --save-personal kept", "hushtorch personal"),
+        ("--hosted patients --compress topk", "'north' and 'south' lets only secure sums"),
+        ("--hosted patients --algorithm fedbuff", "Use --deadline and --quorum"),
         ("--hosted free --dp", "--dp does not go with --cluster"),
         ("--hosted free --model-name line --quorum 4", "the quorum needs 4 clients"),
     ],

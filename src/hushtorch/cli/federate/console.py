@@ -3,7 +3,7 @@
 import contextlib
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import nn
 
@@ -34,12 +34,19 @@ def round_progress(rounds: int, names_absent: bool = False) -> Iterator[Callable
                 bar.set_postfix_str(_status(record, names_absent), refresh=False)
                 bar.update()
             is_short = names_absent and (record.stragglers or record.dropouts)
-            if record.scores or record.skipped or is_short or record.round == rounds:
+            if (
+                record.scores
+                or record.metrics
+                or record.skipped
+                or is_short
+                or record.round == rounds
+            ):
                 title = f"Round {record.round}"
                 status = _status(record, names_absent) if record.round else "the first weights"
                 lines = [f"{title:<12}{status}"]
                 for name, scores in record.scores.items():
                     lines += _describe(name, scores)
+                lines += _named_values("evaluate", record.metrics)
                 tqdm.write("\n".join(lines))
                 sys.stdout.flush()
             elif bar.disable and record.round and not record.round % max(rounds // 100, 1):
@@ -51,7 +58,18 @@ def round_progress(rounds: int, names_absent: bool = False) -> Iterator[Callable
 
 
 def print_model(name: str, model: nn.Module) -> None:
-    print_line("Model", f"{name}, with {sum(p.numel() for p in model.parameters()):,} parameters")
+    total = sum(each.numel() for each in model.parameters())
+    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    part = f", of which {trained:,} train" * (trained < total)
+    print_line("Model", f"{name}, with {total:,} parameters{part}")
+
+
+def print_traffic(history: Sequence[Record]) -> None:
+    if not (costs := [cost for record in history for cost in record.costs or ()]):
+        print_line("Traffic", "not shown, as it would tell how many clients took part")
+        return
+    sent, received = sum(c.bytes_written for c in costs), sum(c.bytes_read for c in costs)
+    print_line("Traffic", f"the clients sent {sent:,} bytes, and received {received:,}")
 
 
 def _status(record: Record, names_absent: bool) -> str:
@@ -66,6 +84,13 @@ def _status(record: Record, names_absent: bool) -> str:
         parts.append(f"{len(record.rejected):,} left out for NaN or overflow")
     if record.epsilon is not None:
         parts.append(f"epsilon {record.epsilon:.3g}")
+    if record.clip is not None:
+        parts.append(f"next clip {record.clip:.3g}")
+    if record.staleness:
+        ages = [age for _, age in record.staleness]
+        parts.append(f"mean staleness {sum(ages) / len(ages):.1f}")
+    if record.clock is not None:
+        parts.append(f"simulated time {record.clock:,.1f} s")
     if record.skipped:
         parts.append(f"skipped: {record.skipped}")
     return ", ".join(parts)
@@ -80,3 +105,8 @@ def _describe(name: str, scores: Scores) -> Iterator[str]:
             parts = [f"{at}th {value:>7{style}}" for at, value in (spread or {}).items()]
             percentiles = f"   percentiles: {', '.join(parts)}" if parts else ""
             yield f"  {name:<10}{metric:<9}{mean:>8{style}}{percentiles}"
+    yield from _named_values(name, scores.metrics)
+
+
+def _named_values(title: str, values: dict[str, float]) -> Iterator[str]:
+    return (f"  {title:<10}{name:<8} {value:>8.4f}" for name, value in values.items())

@@ -1,6 +1,5 @@
 """What `--model` names, made to fit the clients' data."""
 
-import copy
 import math
 from argparse import Namespace
 from collections.abc import Sequence
@@ -11,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushtorch import zoo
+from hushtorch.cli.federate import adapters
+from hushtorch.cli.federate.own_data import is_function
 from hushtorch.cli.models import GENERAL_MODELS, find_model, input_shape, new_model
 from hushtorch.cli.user_code import reporting, shape_text
 from hushtorch.errors import DataError, UsageError
+from hushtorch.federated.client_data import LazySamples, batch_of
 from hushtorch.federated.clients import Clients
+from hushtorch.federated.model_copies import copy_of
 from hushtorch.zoo.registry import MODELS, ModelSpec
 
 _LEAF = {spec.leaf_name: spec for spec in MODELS.values() if spec.leaf_name}
@@ -25,11 +27,21 @@ MODEL_NAMES = (*dict.fromkeys(name.partition(".")[2] for name in _LEAF), *GENERA
 
 def build_model(options: Namespace, clients: Clients) -> tuple[str, nn.Module, Clients]:
     """Returns its name, the model, and the clients with their inputs reshaped for it."""
-    shape = tuple(clients.fetch(next(iter(clients)), slice(1))[0].shape[1:])
-    spec = _find_spec(options.model, clients, shape)
+    count = 1 if options.task == "regression" else clients.classes
+    with reporting(f"cannot read the items of {options.data}"):
+        first = clients.fetch(next(iter(clients)), slice(1))
+        x = None if options.collate_fn else batch_of(first, slice(None))[0]
+    if not isinstance(x, Tensor):
+        spec = _own_spec(options.model, options.data)
+        return spec.name, _build(options, spec, None, count, clients.class_names, None), clients
+    spec = _find_spec(options.model, clients, shape := tuple(x.shape[1:]))
+    if not count and is_function(options.data) and ":" not in spec.name:
+        raise UsageError(
+            f"{spec.name} needs to know how many outputs to have: pass --classes N, or --task "
+            "regression"
+        )
     if (wanted := input_shape(spec, shape)) != shape:
         clients = clients.transformed(lambda x: x.reshape(len(x), *wanted))
-    count = 1 if options.task == "regression" else clients.classes
     model = _build(options, spec, wanted, count, clients.class_names, clients.columns)
     return spec.name, model, clients
 
@@ -41,25 +53,36 @@ def build_for_hosted(
     columns: Sequence[str] | None,
 ) -> tuple[str, nn.Module]:
     """Builds it from the owners' catalogue. The owners' factories get the same arguments."""
+    count = len(classes) if classes else 1 if options.task == "regression" else None
+    if not shape:  # The owners host tokens, or data sets of their own.
+        spec = _own_spec(options.model, repr(options.hosted))
+        return spec.name, _build(options, spec, None, count, classes, columns)
     spec = _find_spec(options.model, None, shape)
     if spec.arguments == ("classes",):  # The user's own factory.
         spec = replace(spec, arguments=("classes", "features"))
-    count = len(classes) if classes else 1 if options.task == "regression" else None
     return spec.name, _build(options, spec, input_shape(spec, shape), count, classes, columns)
 
 
 def _build(
     options: Namespace,
     spec: ModelSpec,
-    shape: tuple[int, ...],
+    shape: tuple[int, ...] | None,
     count: int | None,
     classes: Sequence[str] | None,
     columns: Sequence[str] | None,
 ) -> nn.Module:
+    """`shape` is None if the inputs are not one tensor of a known shape."""
     torch.manual_seed(options.seed)
-    model = new_model(spec, count, shape)
-    if options.load:
-        weights = zoo.load_weights(model, options.load)
+    if shape is None:  # It keeps its dtypes: in float32, a frozen base may not fit in memory.
+        with reporting(f"{spec.name} failed"):
+            model = spec.build(count, ())
+    else:
+        model = new_model(spec, count, shape)
+    weights, options.has_loaded_base = (
+        adapters.load(model, options.load) if options.load else (None, False)
+    )
+    adapters.require_savable(options, model)
+    if weights:
         for kind, learned, own in [
             ("classes", weights.classes, classes),
             ("columns", weights.columns, columns),
@@ -70,6 +93,15 @@ def _build(
                     f"the data has {', '.join(own[:12])}. Give the data the same, in that order."
                 )
     return model
+
+
+def _own_spec(name: str | None, source: str) -> ModelSpec:
+    if name is None or ":" not in name:
+        raise UsageError(
+            f"the built-in models take one tensor of a known shape, which {source} does not give: "
+            "name your own, with --model module:factory or file.py:factory"
+        )
+    return find_model(name)
 
 
 def _find_spec(name: str | None, clients: Clients | None, shape: tuple[int, ...]) -> ModelSpec:
@@ -106,10 +138,16 @@ def try_model(name: str, model: nn.Module, clients: Clients, settings: dict[str,
     if not any(each.requires_grad for each in model.parameters()):
         raise UsageError(f"{name} has no parameters to train")
     largest = max(clients, key=clients.sizes.__getitem__)
-    x, y = clients.fetch(largest, slice(2))
+    if isinstance(samples := clients.fetch(largest, slice(2)), LazySamples):
+        return  # The library tries these itself, as it must first find the model's own loss.
+    if "collate_fn" in settings:
+        return
+    x, y = samples
     with torch.random.fork_rng([]):
         with reporting(f"{name} cannot take inputs of {shape_text(tuple(x.shape[1:]))}"):
-            output = (trial := copy.deepcopy(model).train())(x.clone())
+            output = (trial := copy_of(model).train())(x.clone())
+        if hasattr(output, "logits"):  # Likewise.
+            return
         if "loss" not in settings:
             _require_an_output_for_each_label(name, output, clients)
         with reporting(f"the loss cannot score the output of {name}"):
@@ -129,8 +167,8 @@ def _require_an_output_for_each_label(name: str, output: object, clients: Client
         return
     # A set may have fewer classes than its kind allows, so the labels themselves decide.
     for samples in filter(None, (clients, clients.test, clients.val, clients.held_out)):
-        for client, (_, y) in samples.items():
-            if (label := int(y.max())) >= count:
+        for client, own in samples.items():
+            if (label := int(batch_of(own, slice(None))[1].max())) >= count:
                 raise DataError(
                     f"{name} has {count} outputs, and client {client!r} has the label {label}. "
                     f"Give its last layer {clients.classes} outputs."

@@ -16,6 +16,7 @@ from hushtorch import federated as fl
 from hushtorch import zoo
 from hushtorch.accounting import Privacy
 from hushtorch.cli.federate import specs
+from hushtorch.cli.federate.adapters import means_folder
 from hushtorch.cli.options import (
     class_weight,
     flag,
@@ -25,17 +26,23 @@ from hushtorch.cli.options import (
     require_no_overwrite,
     require_positive,
 )
+from hushtorch.cli.user_code import reporting
 from hushtorch.errors import UsageError
+from hushtorch.federated.algorithms.fedbuff import fedbuff_in
+from hushtorch.federated.client_data import Collate, batch_of, collated
 from hushtorch.federated.clients import Clients
 from hushtorch.federated.losses import weighted_cross_entropy
-from hushtorch.federated.metrics import metrics_paths
+from hushtorch.federated.metrics import metrics_paths, pooled_path
 from hushtorch.outputs import require_plottable, require_writable
+from hushtorch.wording import counted
 from hushtorch.zoo.weights import require_weights_suffix
 
-_PRIVACY = ("clip", "noise_multiplier", "delta", "weight_cap", "bounds")
-_NEEDS = {"resume": "checkpoint", "attack": "corrupted"}
+_PRIVACY = ("clip", "noise_multiplier", "delta", "weight_cap", "bounds", "clip_lr")
+CLOCK = ("slow", "slowdown", "jitter")
+_NEEDS = {"resume": "checkpoint", "attack": "corrupted", "slowdown": "slow"}
 _NEEDS |= dict.fromkeys(("hosted", "model_name", "deadline"), "cluster")
-_NEEDS |= dict.fromkeys(("noise_multiplier", "weight_cap", "bounds"), "dp")
+_NEEDS |= dict.fromkeys(("noise_multiplier", "weight_cap", "bounds", "clip_quantile"), "dp")
+_NEEDS |= {"clip_lr": "clip_quantile"}
 _CONFLICTS = [("minibatch", "num_epochs"), ("use_val_set", "eval_sets"), ("class_weight", "loss")]
 _CONFLICTS += [("epsilon", "dp")]
 _ROUNDS, _EVALUATIONS, _COHORT = 100, 10, 10
@@ -59,21 +66,33 @@ def training_settings(options: Namespace) -> dict[str, Any]:
     """The arguments that need no data. They are checked first, as data may take minutes to read."""
     _check(options)
     settings = given(options, "minibatch", "seed", "eval_clients", "checkpoint", "resume")
-    settings |= given(options, "stragglers", "dropouts", "corrupted", "attack")
+    settings |= given(options, "stragglers", "dropouts", "corrupted", "attack", "local")
     settings["algorithm"] = specs.algorithm(options.algorithm)
+    fedbuff = fedbuff_in(settings["algorithm"])
+    if fedbuff and fedbuff.concurrency and options.clients_per_round:
+        raise UsageError(
+            "under fedbuff, --clients-per-round is the concurrency, which is given already. The "
+            "updates in a round are its buffer."
+        )
     settings["epochs"] = options.num_epochs or 1
     settings["batch_size"] = options.batch_size or None
     settings["lr"] = Decay(options.lr, options.lr_decay) if options.lr_decay else options.lr
     settings["batched"] = False if options.no_batching else None
     if options.optimizer:
         settings["optimizer"] = specs.optimizer(options.optimizer)
-    for name, spec in given(options, "loss", "accuracy").items():
+    for name, spec in given(options, "loss", "accuracy", "evaluate", "collate_fn").items():
         settings[name] = specs.function(spec)
+    if options.metrics:
+        settings["metrics"] = specs.metrics(options.metrics)
+    if options.compress is not None:
+        settings["compress"] = specs.compressor(options.compress)
+    if clock := given(options, *CLOCK):
+        settings["clock"] = fl.Clock(**clock)
     if options.secure is not None and not options.cluster:
         aggregators = names_in(options.secure or "a,b")
         settings["secure"] = fl.SecureAggregation(*aggregators, quorum=options.quorum)
     if options.dp:
-        privacy = given(options, *_PRIVACY)
+        privacy = given(options, *_PRIVACY) | {"quantile": options.clip_quantile}
         if options.bounds is not None:
             privacy["bounds"] = specs.settings_in(options.bounds)
             if not all(isinstance(each, int | float) for each in privacy["bounds"].values()):
@@ -84,17 +103,31 @@ def training_settings(options: Namespace) -> dict[str, Any]:
     return settings
 
 
+def plan_text(options: Namespace, settings: dict[str, Any], clients: int) -> str:
+    """`clients` is how many there are in all."""
+    cohort = min(settings.get("clients_per_round", clients), clients)
+    plan = f"{options.algorithm}, {counted(settings['rounds'], 'round')}"
+    if fedbuff := fedbuff_in(settings["algorithm"]):
+        training = counted(min(fedbuff.concurrency or cohort, clients), "client")
+        plan += f" of {counted(min(fedbuff.buffer, clients), 'update')}, with {training} at a time"
+    elif not options.cluster:
+        plan += f" of {counted(cohort, 'client')}"
+    return plan + f", compressed by {options.compress}" * bool(options.compress)
+
+
 def is_protected(options: Namespace) -> bool:
     """Whether the run must keep statistics of the clients' samples to itself."""
     return bool(options.dp or options.epsilon or options.secure is not None)
 
 
-def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
-    """The arguments whose defaults depend on the clients."""
+def data_settings(options: Namespace, clients: Clients, training: dict[str, Any]) -> dict[str, Any]:
+    """The arguments whose defaults depend on the clients. `training` has the others."""
     settings, cohort = schedule(options), _COHORT
     if options.time:
         times = _TIMES.get(clients.dataset or "", _OTHER_TIMES)
         settings, cohort = schedule(options, *times[options.time]), 2
+    if fedbuff := fedbuff_in(training["algorithm"]):  # Enough train at a time to fill a buffer.
+        cohort = max(cohort, fedbuff.buffer)
     settings["clients_per_round"] = min(options.clients_per_round or cohort, len(clients))
     if options.use_val_set:
         if clients.val is None:
@@ -103,7 +136,7 @@ def data_settings(options: Namespace, clients: Clients) -> dict[str, Any]:
         settings["eval_sets"] = [*sets, "held_out"] if clients.held_out else sets
     if clients.dataset == "reddit":
         settings |= {"loss": zoo.reddit_loss, "accuracy": zoo.reddit_accuracy}
-    counts = functools.partial(_class_sizes, clients)
+    counts = functools.partial(_class_sizes, clients, training.get("collate_fn"))
     return settings | task_settings(options, options.task == "regression", clients.classes, counts)
 
 
@@ -133,9 +166,12 @@ def task_settings(
     return {"loss": functools.partial(weighted_cross_entropy, weight=tuple(weights))}
 
 
-def _class_sizes(clients: Clients) -> Tensor:
-    sizes = (y.flatten().bincount(minlength=clients.classes or 0) for _, y in clients.values())
-    return torch.stack([*sizes]).sum(0)
+def _class_sizes(clients: Clients, collate: Collate | None) -> Tensor:
+    sets = (collated(samples, collate, f"client {client!r}") for client, samples in clients.items())
+    with reporting("cannot count the labels"):
+        labels = (batch_of(each, slice(None))[1] for each in sets)
+        sizes = [y[y >= 0].bincount(minlength=clients.classes or 0) for y in labels]
+        return torch.stack(sizes).sum(0)
 
 
 def _squared_error(output: Tensor, y: Tensor) -> Tensor:
@@ -154,14 +190,19 @@ def schedule(options: Namespace, rounds: int = _ROUNDS, every: int = 0) -> dict[
 
 
 def check_outputs(options: Namespace) -> None:
-    if options.save:
+    # Whether the model can be saved as a folder is known only once it is built.
+    is_folder = options.save and means_folder(options.save)
+    if options.save and not is_folder:
         require_weights_suffix(options.save)
     if options.plot:
         require_plottable(options.plot, "train")
     outputs = given(options, "save", "plot", "checkpoint")
-    for path in outputs.values():
-        require_writable(path)
-    for path in metrics_paths(options.metrics_dir, options.metrics_name):
+    for name, path in outputs.items():
+        is_filled = name == "save" and is_folder and os.path.lexists(path)
+        require_writable(path / "adapter_config.json" if is_filled else path)
+    outputs |= given(options, "save_personal")
+    place = options.metrics_dir, options.metrics_name
+    for path in *metrics_paths(*place), pooled_path(*place):
         # Folders that are missing are made when there is something to write.
         require_writable(next(p for p in [path, *path.parents] if os.path.lexists(p.parent)))
     require_no_overwrite(outputs | given(options, "data", "test_data", "load", "schema"), outputs)
@@ -187,6 +228,11 @@ def _check(options: Namespace) -> None:
         if not options.dp and options.epsilon is None:
             raise UsageError(f"{flag(name)} needs --dp or --epsilon")
     require_positive(**given(options, "epsilon"))
+    for name in given(options, "metrics", "evaluate") if options.eval_every == 0 else ():
+        raise UsageError(f"{flag(name)} does not go with --eval-every 0, which scores no round")
+    for name, names in given(options, "local", "metrics").items():
+        if not (names and all(names)):
+            raise UsageError(f"{flag(name)} has an empty name: put one comma between names")
     if options.quorum is not None and options.secure is None and not options.cluster:
         raise UsageError("--quorum needs --secure")
     for first, second in _CONFLICTS:

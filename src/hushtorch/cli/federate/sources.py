@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hushtorch import data
+from hushtorch.cli.federate import own_data
 from hushtorch.cli.options import class_names, flag, given
 from hushtorch.cli.printing import note
 from hushtorch.data.loading import holds_a_data_set
@@ -20,8 +21,8 @@ from hushtorch.federated.clients.plays import is_play
 from hushtorch.federated.clients.table_folders import find_tables
 
 _TABLE = ("label", "classes", "decimal", "drop", "columns", "schema", "encoding", "sheet", "task")
-_PARTITIONING = ("partition", "clients", "alpha", "shards", "column")
-_DATA_SET = (*_TABLE, *_PARTITIONING, "data_dir", "test_data", "image_size")
+_OWN = (*own_data.PARTITIONING, "classes", "task")
+_DATA_SET = (*_TABLE, *own_data.PARTITIONING, "data_dir", "test_data", "image_size")
 EVERY_FLAG = (*_DATA_SET, "beta", "images", "vocabulary", "vocabulary_size", "stride")
 _USUAL_SPLIT = 0.1
 
@@ -61,6 +62,10 @@ def _only_text_in(folder: Path) -> str | None:
 
 def _reader(options: Namespace) -> tuple[str, Callable[[Namespace], Clients], tuple[str, ...]]:
     path = Path(options.data).expanduser()
+    if own_data.is_function(options.data):
+        return "a function", _function, _OWN
+    if path.suffix.lower() == ".npz" and own_data.has_tokens(path):
+        return "a file of tokens", _tokens, (*_OWN, "test_data")
     if options.data == "synthetic" and not find_files(path)[1]:
         return "generated", _synthetic, ("alpha", "beta", "clients", "classes")
     if options.data not in data.NAMES:
@@ -147,12 +152,28 @@ def _tables(options: Namespace) -> Clients:
     return _split(readers.load_csv_folder(options.data, **_table_settings(options)), options)
 
 
+def _function(options: Namespace) -> Clients:
+    return _split(_with_classes(own_data.from_function(options), options), options)
+
+
+def _tokens(options: Namespace) -> Clients:
+    return _split(_with_classes(own_data.from_tokens(options), options), options)
+
+
+def _with_classes(clients: Clients, options: Namespace) -> Clients:
+    if (count := _class_count(options)) is None:
+        return clients
+    if count < (clients.classes or 1) or count != len(clients.class_names or range(count)):
+        raise UsageError(
+            f"--classes is {count}, and {options.data} has {clients.classes or 'more'}"
+        )
+    clients.classes = count
+    clients.inferred = tuple(each for each in clients.inferred if each != "classes")
+    return clients
+
+
 def _data_set(options: Namespace) -> Clients:
-    by = options.partition or ("column" if options.column else "iid")
-    for name, owner in {"alpha": "dirichlet", "shards": "shards", "column": "column"}.items():
-        if getattr(options, name) is not None and by != owner:
-            raise UsageError(f"{flag(name)} goes with --partition {owner}")
-    if by == "column":
+    if (by := own_data.partition_kind(options)) == "column":
         return _split(_by_column(options), options)
     splits = data.load(
         options.data,
@@ -168,10 +189,6 @@ def _data_set(options: Namespace) -> Clients:
 
 
 def _by_column(options: Namespace) -> Clients:
-    if options.column is None:
-        raise UsageError("--partition column needs --column, the one that names each row's client")
-    for name in given(options, "clients", "test_data"):
-        raise UsageError(f"{flag(name)} does not go with --column, whose values are the clients")
     if is_table(Path(options.data).expanduser()):
         return readers.load_csv(options.data, options.column, **_table_settings(options))
     if not options.column.isdecimal() or int(options.column) < 1:

@@ -1,4 +1,4 @@
-"""Algorithms and optimizers as the command spells them: fedprox:mu=1+rfa, sgd:momentum=0.9."""
+"""Algorithms, optimizers and the like, as the command spells them: fedprox:mu=1+rfa, topk:0.01."""
 
 import ast
 import contextlib
@@ -7,12 +7,14 @@ import functools
 import inspect
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hushtorch import federated as fl
 from hushtorch.cli.user_code import import_object, reporting
 from hushtorch.errors import UsageError
+from hushtorch.federated.compression import COMPRESSORS, Compressor
+from hushtorch.federated.named_metrics import METRICS
 from hushtorch.federated.remote.run_setup import OPTIMIZERS
 
 _JOIN = re.compile(r"\+(?!\d)")  # Not the plus of 1e+3.
@@ -37,6 +39,33 @@ def optimizer(spec: str) -> Callable[..., Any]:
     if "lr" in settings:
         raise UsageError("set the optimizer's rate with --lr")
     return functools.partial(factory, **settings) if settings else factory
+
+
+def compressor(spec: str) -> Compressor:
+    name, _, text = (part.strip() for part in spec.partition(":"))
+    known = {each.lower(): kind for each, kind in COMPRESSORS.items()}
+    if not (kind := known.get(_plain(name))):
+        raise UsageError(f"--compress takes topk:FRACTION or quantize:BITS, not {spec!r}")
+    parameters = inspect.signature(kind).parameters
+    if text and "=" not in text.partition(",")[0]:  # The first setting needs no name.
+        text = f"{next(iter(parameters))}={text}"
+    _check_settings(name, settings := settings_in(text), parameters)
+    return kind(**settings)
+
+
+def metrics(names: Sequence[str]) -> dict[str, Any]:
+    found = {}
+    for spec in names:
+        name = spec.rpartition(":")[2] if ":" in spec else spec.lower().replace("-", "_")
+        if ":" not in spec and name not in METRICS:
+            raise UsageError(
+                f"unknown metric {spec!r}. Choose from {', '.join(METRICS)}, or name your own as "
+                "module:function. The folder of the CSV files is --metrics-dir."
+            )
+        if name in found:
+            raise UsageError(f"--metrics has two called {name!r}: rename or drop one")
+        found[name] = function(spec) if ":" in spec else METRICS[name]
+    return found
 
 
 def function(spec: str) -> Any:

@@ -13,7 +13,7 @@ import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -34,6 +34,25 @@ _TABLES = {
     f"PRIMARY KEY ({_STATE_KEYS}, piece))",
 }
 _OF_RUN = "FROM states WHERE data = :data AND lineage = :lineage"
+
+
+class KeptRun(NamedTuple):
+    """A run of which this owner has some state."""
+
+    state_name: str
+    """The data set's name, with `PRIVATE_STATE` after it for a run under DP-SGD."""
+    state_id: int
+    rounds: list[int]
+    """In order. Only the coordinator knows whether the last one's report counted."""
+    names: list[str]
+
+    @property
+    def data(self) -> str:
+        return self.state_name.removesuffix(PRIVATE_STATE)
+
+    @property
+    def is_private(self) -> bool:
+        return self.state_name.endswith(PRIVATE_STATE)
 
 
 class LedgerFile:
@@ -90,6 +109,19 @@ class Ledger(LedgerFile):
                 return False
             database.executemany("INSERT OR IGNORE INTO sums VALUES (?, ?)", rows)
             return True
+
+    def kept_runs(self) -> list[KeptRun]:
+        """The one that trained last comes first."""
+        runs: dict[tuple[str, int], tuple[set[int], set[str]]] = {}
+        with self._transaction() as database:
+            query = f"SELECT {_STATE_KEYS} FROM states ORDER BY rowid DESC"
+            for data, state_id, round, name in database.execute(query):
+                rounds, names = runs.setdefault((data, state_id), (set(), set()))
+                rounds.add(round)
+                names.add(name)
+        return [
+            KeptRun(*key, sorted(rounds), sorted(names)) for key, (rounds, names) in runs.items()
+        ]
 
     def recall(
         self, data: str, version: tuple[int, int], training: int | None
