@@ -4,6 +4,7 @@ A worker logs these and starts all the same, as the rest of its config may work.
 each mistake, and only prints each warning.
 """
 
+import contextlib
 import difflib
 import os
 import shutil
@@ -27,6 +28,8 @@ _FOR_WEIGHTS = {"path", "kind", "tags", "description", "policy", "holders", "dea
 _FOR_WEIGHTS |= {"coordinators"}
 _FOR_SUMS = {"owners", "at_least"}
 _FOR_TOKENS = _FOR_WEIGHTS | _FOR_SUMS | {"test", "min_rows"}
+_FOR_ROUNDS = {"models", "algorithms", "privacy", "pointers", "collate_fn", "example"}
+_FOR_DATASETS = (_FOR_TOKENS | _FOR_ROUNDS | {"loader", "classes"}) - {"dealer"}
 
 
 class Finding(NamedTuple):
@@ -64,6 +67,16 @@ def require_no_mistakes(setup: WorkerSetup, path: Path) -> None:
         print(f"warning: {path}: {warning}", file=sys.stderr)
     if mistakes := [f"{path}: {each}" for each in found if each.is_mistake]:
         raise ConfigError("\n".join(mistakes))
+
+
+@contextlib.contextmanager
+def owners_modules(setup: WorkerSetup) -> Iterator[None]:
+    """Inside the block, the modules beside the config can be imported, as in a session."""
+    sys.path.insert(0, str(setup.folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(setup.folder))
 
 
 def _parties(setup: WorkerSetup) -> Iterator[Finding]:
@@ -142,7 +155,7 @@ def _roles(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Finding]:
             f"{data.dealer!r} is the only coordinator, and a coordinator may not deal for another "
             "owner's data. Name a third party.",
         )
-    if data.kind != "samples" and data.holders and data.dealer is None:
+    if not data.is_federated and data.holders and data.dealer is None:
         yield Finding(f"{key}.dealer", f"{data.kind} cannot be shared without a dealer. Name one.")
 
 
@@ -152,8 +165,12 @@ def _unused_keys(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Fin
     for name in [name for name, default in defaults.items() if getattr(data, name) != default]:
         if data.kind == "weights" and name not in _FOR_WEIGHTS:
             reason = 'kind = "weights". Remove it.'
-        elif data.kind == "tokens" and name not in _FOR_TOKENS:
+        elif data.kind == "tokens" and name not in _FOR_TOKENS | _FOR_ROUNDS:
             reason = 'kind = "tokens". Remove it.'
+        elif data.kind == "tokens" and name in _FOR_ROUNDS and not data.models:
+            reason = 'kind = "tokens" and no `models`. Remove it, or list a model for fl.train.'
+        elif data.kind == "dataset" and name not in _FOR_DATASETS:
+            reason = 'kind = "dataset". Remove it.'
         elif data.policy == "open" and name in _FOR_SUMS:
             reason = 'policy = "open". Remove it, or write policy = "aggregate".'
         elif name == "join_with" and not data.key:
@@ -165,9 +182,12 @@ def _unused_keys(setup: WorkerSetup, key: str, data: DataConfig) -> Iterator[Fin
 
 def _code_entries(key: str, data: DataConfig) -> Iterator[tuple[str, str, str]]:
     """The key, the table and the value of each entry that names code."""
-    for table in _CODE_TABLES if data.kind == "samples" else ():
+    for table in _CODE_TABLES if data.is_federated else ():
         for name, entry in getattr(data, table).items():
             yield joined(f"{key}.{table}", name), table, entry
+    for name in ("loader", "collate_fn", "example"):
+        if entry := getattr(data, name):
+            yield f"{key}.{name}", name, entry
 
 
 def _why_malformed(table: str, entry: str) -> str | None:
@@ -184,15 +204,12 @@ def _why_malformed(table: str, entry: str) -> str | None:
 
 def _failed_imports(setup: WorkerSetup) -> list[Finding]:
     found = []
-    sys.path.insert(0, str(setup.folder))
-    try:
+    with owners_modules(setup):
         for name, data in setup.config.data.items():
             for place, table, entry in _code_entries(joined("data", name), data):
                 is_import = ":" in entry and not _why_malformed(table, entry)
                 if is_import and (problem := _why_unusable(entry)):
                     found.append(Finding(place, problem))
-    finally:
-        sys.path.remove(str(setup.folder))
     return found
 
 

@@ -28,8 +28,12 @@ class PartyConfig(_Table, kw_only=True):
 
 class DataConfig(DataPolicy, kw_only=True):
     path: Path
-    kind: Literal["samples", "tokens", "weights"] = "samples"
+    kind: Literal["samples", "tokens", "dataset", "weights"] = "samples"
     test: Path | None = None
+    loader: str | None = None
+    """With `collate_fn` and `example`, the owner's code that makes items, as "module:function"."""
+    collate_fn: str | None = None
+    example: str | None = None
     label: str | int | None = None
     classes: list[str | int] | None = None
     schema: Path | None = None
@@ -46,7 +50,20 @@ class DataConfig(DataPolicy, kw_only=True):
     @property
     def is_typed(self) -> bool:
         """Whether it is a table that has more than numbers and a column of classes."""
-        return self.kind != "tokens" and bool(self.schema or self.key or self.task == "regression")
+        return not self.has_items and bool(self.schema or self.key or self.task == "regression")
+
+    @property
+    def has_items(self) -> bool:
+        return self.kind in ("tokens", "dataset")
+
+    @property
+    def is_federated(self) -> bool:
+        """Whether the keys for federated work have an effect."""
+        return self.kind in ("samples", "dataset") or (self.kind == "tokens" and bool(self.models))
+
+    @property
+    def has_pointers(self) -> bool:
+        return self.pointers and self.kind != "dataset"
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -207,6 +207,19 @@ def _check_label(file: TomlFile, key: str, data: DataConfig) -> None:
         )
 
 
+def _check_item_code(file: TomlFile, key: str, data: DataConfig) -> None:
+    if data.kind == "dataset" and not data.loader:
+        file.refuse(
+            f"{key}.loader",
+            'name a function that takes the path and gives a data set, as in loader = "notes:load"',
+        )
+    if data.loader and data.kind != "dataset":
+        file.refuse(f"{key}.loader", 'it needs kind = "dataset". Write that, or remove it.')
+    for name in ("collate_fn", "example"):
+        if getattr(data, name) and not data.has_items:
+            file.refuse(f"{key}.{name}", 'it needs kind = "dataset" or "tokens". Remove it.')
+
+
 def _check_data(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig) -> None:
     for name, path in [("path", data.path), ("test", data.test), ("schema", data.schema)]:
         try:
@@ -220,10 +233,11 @@ def _check_data(file: TomlFile, key: str, data: DataConfig, config: WorkerConfig
         file.refuse(f"{key}.holders", "a dealer is named, so name the holders too")
     if data.kind == "samples":
         _check_label(file, key, data)
-    elif not data.pointers:
-        file.refuse(
-            f"{key}.pointers", f"{data.kind} are used only through pointers. Remove this key."
-        )
+    elif not (data.pointers or data.is_federated):
+        problem = f"{data.kind} are used only through pointers. Remove this key"
+        problem += ", or list `models` for fl.train." if data.kind == "tokens" else "."
+        file.refuse(f"{key}.pointers", problem)
+    _check_item_code(file, key, data)
     for name in [name for name in data.coordinators or () if name not in config.coordinators]:
         file.refuse(
             f"{key}.coordinators", f"{name!r} is unknown. Add [coordinators.{name}], or correct it."

@@ -38,7 +38,8 @@ def of_data(data: DataConfig) -> Gaps:
     """For one private data set. The keys are those within its table."""
     if data.kind != "weights":
         yield from _min_rows(data)
-    for check in (_sums, _analyses, _budget, _joins) if data.kind == "samples" else ():
+    checks = (_sums, _budget) if data.has_items else (_sums, _analyses, _budget, _joins)
+    for check in checks if data.is_federated else ():
         yield from check(data)
 
 
@@ -172,11 +173,12 @@ def _analyses(data: DataConfig) -> Gaps:
 def _budget(data: DataConfig) -> Gaps:
     if not data.privacy:
         return
-    if data.pointers:
+    if data.has_pointers:
         yield (
             "pointers",
             "a coordinator may run ops on the plain rows, and can read them from the time that "
-            "those take, whatever the budget. For a table, write pointers = false.",
+            f"those take, whatever the budget. For {'fl.train' if data.has_items else 'a table'}, "
+            "write pointers = false.",
         )
     if data.privacy.epsilon > _LARGE_EPSILON:
         yield (
@@ -184,7 +186,7 @@ def _budget(data: DataConfig) -> Gaps:
             f"an epsilon of {data.privacy.epsilon:g} promises almost nothing about a row. Usual "
             f"budgets are from 1 to {_LARGE_EPSILON}.",
         )
-    if not _NEED_RANGES.intersection(data.allow):
+    if data.has_items or not _NEED_RANGES.intersection(data.allow):
         return
     why = "Noise is scaled to a column's range, so no mean, deviation or correlation of"
     if not data.schema:

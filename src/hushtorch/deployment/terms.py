@@ -36,14 +36,17 @@ def of_data(
         rows.append(("Leaves unasked", "everything, in the clear, to them or to any peer"))
     else:
         rows += [("They see", _public(data)), ("Shares", _shares(config.name, data))]
-        unasked = [*_analyses(data), *_sums(data), *_joins(data)] * (data.kind != "tokens")
+        unasked = [*_analyses(data), *_sums(data), *_joins(data)]
+        if data.has_items:
+            unasked = [*_sums(data)] * data.is_federated
         unasked += map(_plan, plans)
         rows += [("Leaves unasked", each) for each in unasked or ["no result"]]
         rows += [("Refused", each) for each in _refused(data)]
         rows.append(("Waits for you", _asked(data)))
         rows += [("Privacy budget", each) for each in _budget(data, spent)]
-        rows += [("Not stopped", _TIMING)] * data.pointers
-    if code := [*data.models.values(), *data.algorithms.values(), *data.plans.values()]:
+        rows += [("Not stopped", _TIMING)] * data.has_pointers
+    code = [*filter(None, [data.loader, data.collate_fn, data.example])]
+    if code := [*code, *data.models.values(), *data.algorithms.values(), *data.plans.values()]:
         rows.append(("Code that it runs", in_series([*dict.fromkeys(code)])))
     return [line for title, text in rows for line in _row(title, text)]
 
@@ -60,6 +63,10 @@ def _public(data: DataConfig) -> str:
         return "the names and shapes of its tensors, any columns and classes in it, and these terms"
     if data.kind == "tokens":
         return "its number of rows, the names and shapes of its arrays, and these terms"
+    if data.kind == "dataset":
+        lengths = ", but for the lengths of texts" * bool(data.collate_fn)
+        shapes = "your `example`" if data.example else f"an item{lengths}"
+        return f"its number of rows, its classes, these terms, and the shapes of {shapes}"
     columns = "its schema" if data.schema else "the names of its columns and classes"
     return f"its number of rows, {columns}, and these terms"
 
@@ -67,6 +74,8 @@ def _public(data: DataConfig) -> str:
 def _shares(own: str, data: DataConfig) -> str:
     if not data.holders:
         return "none are made, as it names no `holders`"
+    if data.kind == "dataset":
+        return f"{in_series(data.holders)} get random shares of reports, and none of the rows"
     others = [name for name in data.holders if name != own]
     text = f"{in_series(data.holders)} get random shares, unasked."
     if own not in data.holders:
@@ -100,7 +109,8 @@ def _sums(data: DataConfig) -> Iterator[str]:
             "the budget is spent."
         )
         return
-    text = f"federated updates, scores and statistics, summed over {_quorum(data)}"
+    what = "updates and scores" if data.has_items else "updates, scores and statistics"
+    text = f"federated {what}, summed over {_quorum(data)}"
     part = "may rest on a single row"
     if data.min_rows is not None:
         part = f"must rest on at least {counted(data.min_rows, 'row')}"
@@ -137,7 +147,9 @@ def _asked(data: DataConfig) -> str:
 
 
 def _refused(data: DataConfig) -> Iterator[str]:
-    if not data.pointers:
+    if data.kind == "dataset":
+        yield "pointers, shares, tables and plans. It is only for fl.train."
+    elif not data.pointers:
         yield "any op of a coordinator's on the plain values."
     if not (data.min_rows and data.kind != "weights"):
         return
@@ -148,7 +160,7 @@ def _refused(data: DataConfig) -> Iterator[str]:
 
 
 def _budget(data: DataConfig, spent: float | None) -> Iterator[str]:
-    if not (budget := data.privacy) or data.kind != "samples":
+    if not (budget := data.privacy) or not data.is_federated:
         return
     amount = f"epsilon {budget.epsilon:g}"
     if spent is not None:

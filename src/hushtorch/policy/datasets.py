@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
-from torch import Tensor
 
 from hushtorch.accounting import LEAST_DELTA, MOST_EPSILON
 from hushtorch.data.schema import Schema
 from hushtorch.data.table import Table
 from hushtorch.errors import WorkerError
 from hushtorch.federated.remote.wire import Names
+from hushtorch.policy.item_sets import ItemSet
+from hushtorch.policy.lazy_rows import HostedPair
 from hushtorch.policy.lineage import DataSource
 from hushtorch.ring.words import Shape
 from hushtorch.tables.forms import DEFAULT_MIN_ROWS as DEFAULT_MIN_ROWS
@@ -68,6 +69,11 @@ class DataPolicy(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return self.min_rows is not None
 
     @property
+    def limits_rows(self) -> bool:
+        """Whether `min_rows` holds for federated reports."""
+        return self.is_strict and self.policy != "open"
+
+    @property
     def least_rows(self) -> int:
         """What analyses and warnings go by, also where `min_rows` is not set."""
         return self.min_rows or DEFAULT_MIN_ROWS
@@ -86,7 +92,7 @@ class Listing(msgspec.Struct, frozen=True):
     classes: tuple[str, ...] | None
     columns: tuple[str, ...] | None
     shape: Shape | None
-    """The shape of one input. It is () for tokens, and None for weights."""
+    """The shape of one input. It is () for tokens and an owner's items, and None for weights."""
     holders: tuple[str, ...]
     dealer: str | None
     schema: Schema | None = None
@@ -119,8 +125,12 @@ class GuardedDataset(ABC):
     def listing(self) -> Listing: ...
 
     @abstractmethod
-    def samples(self, split: SplitName) -> tuple[Tensor, Tensor] | None:
+    def samples(self, split: SplitName) -> HostedPair | None:
         """The inputs and labels for federated jobs. No pointer reaches them. Do not change them."""
+
+    def items(self, split: SplitName) -> ItemSet | None:
+        """What federated jobs get in place of `samples`, for tokens or an owner's own data set."""
+        return None
 
     @abstractmethod
     def table(self, split: SplitName = "train") -> Table:

@@ -5,6 +5,7 @@ from hushtorch.federated.remote import wire
 from hushtorch.policy.federation import allowed_code
 from hushtorch.policy.federation.jobs import LocalReport
 from hushtorch.policy.federation.limits import ReportLimits, split_of
+from hushtorch.policy.federation.samples import count_of
 from hushtorch.policy.release import Release
 from hushtorch.wording import counted, listed
 
@@ -62,7 +63,7 @@ def release_of(
     shapes = [part.shape for part in result.spec.parts] if result else []
     shapes += [tuple(each.shape) for each in result.predictions] if result else []
     total = limits.rows(split := split_of(job))
-    labelled = total if wire.is_private(job) else len((data.samples(split) or [()])[0])
+    labelled = total if wire.is_private(job) else count_of(data, split)
     rows = {data.name: (labelled if result.rows is None else result.rows, total)} if result else {}
     warnings = _warnings(request, limits, result)
     if why_changed:

@@ -4,8 +4,9 @@ import functools
 import itertools
 import logging
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from hushtorch.errors import DataError, PrivacyError, UsageError
 from hushtorch.federated import named_metrics
 from hushtorch.federated.aggregation.accumulators import named_parts
 from hushtorch.federated.aggregation.rows import EXACT_INTEGERS
-from hushtorch.federated.client_data import Pair
+from hushtorch.federated.client_data import Pair, Samples, batch_of, size_of, subset_of
 from hushtorch.federated.compression import Encoded, compressed
 from hushtorch.federated.local.batches import Batching
 from hushtorch.federated.local.cohort import Cohort
@@ -30,10 +31,18 @@ from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.run_setup import LOSSES, OPTIMIZERS, digest_of, layers_of
 from hushtorch.federated.sampling import seeds_for
 from hushtorch.federated.settings import require_only_steps
-from hushtorch.policy.datasets import GuardedDataset
+from hushtorch.policy.datasets import GuardedDataset, SplitName
 from hushtorch.policy.federation import allowed_code
 from hushtorch.policy.federation.limits import ReportLimits
-from hushtorch.policy.federation.samples import MatchedSamples, samples_of
+from hushtorch.policy.federation.samples import (
+    HostedSamples,
+    MatchedSamples,
+    for_check,
+    for_steps,
+    require_some,
+    reshaped,
+)
+from hushtorch.policy.lazy_rows import HostedPair, LazyRows
 from hushtorch.runtime.devices import seed_device
 from hushtorch.runtime.transport.base import Payload
 from hushtorch.torch_internals import foreach_copy_
@@ -93,6 +102,11 @@ def _as_row(name: str, values: Tensor) -> Tensor:
 
 
 def prepare_plan(data: GuardedDataset, name: str, names: wire.Names) -> Callable[[], LocalReport]:
+    if data.items("train"):
+        raise UsageError(
+            f"a plan takes the tensors x and y, and {data.owner!r} hosts {data.name!r} as items "
+            "for fl.train. Sum over a table, an array file or an image folder."
+        )
     entry = allowed_code.config_entry(data, "plans", name)
     plan = allowed_code.load(entry)
     arity = 2 if allowed_code.takes_labels(plan) else 1
@@ -103,12 +117,18 @@ def prepare_plan(data: GuardedDataset, name: str, names: wire.Names) -> Callable
             "order of columns and classes. Give every config the same `columns` and `classes`."
         )
     order = replace(samples.order, plan=digest_of(allowed_code.source_of(entry)))
-    # The plan gets copies, as it may write to them.
-    return lambda: LocalReport.of(plan(*map(torch.clone, samples["train"][:arity])), order)
+
+    def run() -> LocalReport:
+        require_some(data, "train")
+        x, y = samples.pair("train")  # The plan gets copies, as it may write to them.
+        copies = x.clone() if isinstance(x, Tensor) else x[:], y.clone()
+        return LocalReport.of(plan(*copies[:arity]), order)
+
+    return run
 
 
 def count_rows(limits: ReportLimits, job: wire.CountJob) -> LocalReport:
-    count = limits.rows("train") if job.is_private else len(samples_of(limits.data, "train")[0])
+    count = limits.rows("train") if job.is_private else require_some(limits.data, "train")
     return LocalReport.of({}, wire.SampleOrder(), count)
 
 
@@ -118,6 +138,15 @@ def _work_of(cohort: Cohort) -> tuple[int, int]:
     if steps := int(cohort.steps):
         return steps, batching.epoch(size)[1]
     return 1, size // batching.group
+
+
+def _is_lazy(pair: HostedPair) -> bool:
+    return isinstance(pair[0], LazyRows)
+
+
+def _indexed(samples: HostedSamples) -> Samples:
+    """Scoring and DP-SGD only index a pair, so they treat lazy rows just as they do a tensor."""
+    return cast(Samples, samples)
 
 
 class ModelMismatch(UsageError):
@@ -159,12 +188,22 @@ class LocalRun:
     def trainer(self) -> Trainer:
         """It is tried on the owner's own first weights, so a coordinator cannot make that fail."""
         is_blank = bool(self._limits.is_strict or self._limits.budget or self.setup.privacy)
-        x, y = self._reshaped(*self._matched.for_trial(is_blank))
-        model = self._model_spec.build(len(self._matched.classes) or 1, tuple(x.shape[1:]))
+        samples = for_check(reshaped(self._matched.for_trial(is_blank), self._model_spec))
+        x, items = batch_of(samples, slice(1))[0], self.data.items("train")
+        # Where it is 0, the factory's default stands.
+        classes = len(self._matched.classes) or int(not items)
+        model = self._model_spec.build(classes, (*x.shape[1:],) if isinstance(x, Tensor) else (0,))
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            model.eval()(x[:1])
+            model.eval()
+            model(**x) if isinstance(x, dict) else model(x) if isinstance(x, Tensor) else model(*x)
         self._configure(model.to(self._device))
-        return Trainer(model, self._loss, self._optimizer, False, (self._id, (x, y)))
+        trainer = Trainer(model, self._loss, self._optimizer, False, (self._id, samples))
+        if items and items.samples.collate and self.data.rules.policy != "open":
+            # Real texts may be far longer than the made-up ones, so score no more than are trained.
+            trainer.most_samples = min(trainer.most_samples, self.setup.batch_size or sys.maxsize)
+        elif not (items or self.setup.privacy) and _is_lazy(self._matched.pair("train")):
+            trainer.most_samples = sys.maxsize  # So `Cohort.loss` adds up as it does for tensors.
+        return trainer
 
     @functools.cached_property
     def layers(self) -> LayerSplit:
@@ -249,8 +288,8 @@ class LocalRun:
         owners: int | None,
     ) -> LocalReport:
         """`owners` is the most that its secure sum may be over. None if there is no such sum."""
-        samples = self._reshaped(*self._matched[job.split])
-        self.trainer.require_samples(self._id, samples)
+        samples = self._samples(job.split)
+        self.trainer.require_samples(self._id, for_check(samples))
         seed_device(self._device, self._seed(model))  # The model may draw random numbers.
         if self.algorithm.overrides("personalise"):
             cohort = self._cohort(model, job.lr, 0, state, is_personal=True)
@@ -262,7 +301,7 @@ class LocalRun:
         basis = self._limits.basis(job, model.weights, work, used)
         sends_outputs = self.options.sends_outputs
         kept: list[Predictions] | None = [] if self._metrics or sends_outputs else None
-        totals = score(self.trainer, scored, [(self._id, samples)], self._accuracy, kept)
+        totals = score(self.trainer, scored, [(self._id, _indexed(samples))], self._accuracy, kept)
         parts = {"totals": (for_secure_sum(totals, owners) if owners else totals)[0]}
         predictions = named_metrics.joined(kept[0]) if kept else None
         if predictions and self._metrics:
@@ -304,17 +343,16 @@ class LocalRun:
         limits, smallest = self._limits, self.trainer.smallest_batch
         config = self._config(model, lr, state, is_private=bool(gradients))
         if gradients:
-            client = LocalClient(
-                0, self._id, self._reshaped(*self._matched.even_if_empty("train")), 0
-            )
+            real = reshaped(self._matched.even_if_empty("train"), self._model_spec)
+            client = LocalClient(0, self._id, _indexed(real), 0)
             return PrivateCohort(config, client, limits.rows("train"), gradients)
-        x, y = self._reshaped(*self._matched["train"])
-        if min(len(y), self.setup.batch_size or smallest) < smallest:
+        samples = for_steps(self._samples("train"), repr(self.data.name))
+        if min(size_of(samples), self.setup.batch_size or smallest) < smallest:
             raise DataError("this model cannot train on one sample at a time")
         if limits.is_strict:  # See Note [Groups of rows] in limits.py.
-            x, y = x[(order := limits.secret_order())], y[order]
+            samples = subset_of(samples, limits.secret_order())
         (seed,) = seeds_for(self._seed(model), 0 if limits.is_strict else round, [self._id])
-        return Cohort(config, [LocalClient(0, self._id, (x, y), seed)], is_personal)
+        return Cohort(config, [LocalClient(0, self._id, samples, seed)], is_personal)
 
     def _batching(self, is_private: bool) -> Batching:
         setup, limits, smallest = self.setup, self._limits, self.trainer.smallest_batch
@@ -325,8 +363,8 @@ class LocalRun:
         limits = self._limits
         return limits.secret_seed([model.weights]) if limits.is_strict else self.setup.seed
 
-    def _reshaped(self, x: Tensor, y: Tensor) -> Pair:
-        return x.reshape(len(x), *self._model_spec.shape_for(tuple(x.shape[1:]))), y
+    def _samples(self, split: SplitName) -> HostedSamples:
+        return reshaped(self._matched[split], self._model_spec)
 
     def _configure(self, model: nn.Module) -> None:
         """Checks the layers against the coordinator's, and copies its frozen and eval flags."""

@@ -10,7 +10,7 @@ cannot reshuffle one owner's batches while another's one batch stays the same.
 None of this stops weights that were chosen to respond to one row. Only noise does.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -19,11 +19,12 @@ from torch import Tensor
 from hushtorch.accounting import GaussianMechanism
 from hushtorch.data.token_labels import IGNORED
 from hushtorch.errors import DataError, PrivacyError
-from hushtorch.federated.client_data import Pair
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.run_setup import digest_of
 from hushtorch.policy.datasets import GuardedDataset, SplitName
 from hushtorch.policy.federation.differences import DifferenceLedger
+from hushtorch.policy.federation.samples import count_of
+from hushtorch.policy.lazy_rows import HostedPair, in_chunks
 from hushtorch.wording import counted
 
 _ROW_SELECTORS = ("ignore_index", "reduction", "reduce", "size_average")
@@ -37,7 +38,7 @@ class ReportLimits:
 
     def __init__(self, data: GuardedDataset, ledger: DifferenceLedger) -> None:
         self.data, self._ledger, rules = data, ledger, data.rules
-        self.is_strict = rules.is_strict and rules.policy != "open"
+        self.is_strict = rules.limits_rows
         self.min_rows = (rules.min_rows or 1) if self.is_strict else 1
         self.budget = rules.privacy if rules.policy != "open" else None
         self.quorum = None
@@ -54,6 +55,8 @@ class ReportLimits:
         return self._rows[split]
 
     def _count(self, split: SplitName) -> int:
+        if items := self.data.items(split):
+            return len(items)
         listing = self.data.listing()
         if (samples := self.data.samples(split)) is None:
             return 0
@@ -80,6 +83,8 @@ class ReportLimits:
         limit = f"nothing of {name!r} leaves {owner!r} that rests on fewer than {least} rows"
         if self.rows(split_of(job)) < least:
             raise PrivacyError(f"{limit} (`min_rows`), and its {split_of(job)} set has fewer")
+        if items := self.data.items(split_of(job)):
+            items.survey  # noqa: B018  # It refuses items that cannot be hashed, and says why.
         if not isinstance(job, wire.TrainJob | wire.EvaluateJob) or self.is_charged(job):
             return
         setup, rows = job.setup, max(1, self.rows("train"))
@@ -110,20 +115,26 @@ class ReportLimits:
         """It reads the labels, so its errors are as private as a result."""
         if not self.is_strict or wire.is_private(job):
             return
-        y = self._samples(split_of(job))[1]
-        if (count := min(len(y), len(self._samples("train")[1]))) < self.min_rows:
+        split = split_of(job)
+        if (count := min(count_of(self.data, split), count_of(self.data, "train"))) < self.min_rows:
             raise DataError(f"only {count} rows have a label, and `min_rows` is {self.min_rows}")
-        if not isinstance(job, wire.TrainJob | wire.EvaluateJob) or y.is_floating_point():
+        if not isinstance(job, wire.TrainJob | wire.EvaluateJob):
             return
-        fewest = int(y.unique(return_counts=True)[1].min())
-        if "weight" in job.setup.loss.settings and fewest < self.min_rows:
+        if items := self.data.items(split):
+            fewest = items.survey.rarest
+        else:
+            y = self._samples(split)[1]
+            fewest = None if y.is_floating_point() else _rows_of_rarest(y)
+        if "weight" in job.setup.loss.settings and fewest and fewest < self.min_rows:
             raise DataError(f"class weights could single out a class of {counted(fewest, 'row')}")
 
     def has_small_class(self, y: Tensor) -> bool:
         """A metric such as AUC weighs each class alike, so it could rest on a rare one's rows."""
         if self.min_rows == 1 or not bool((y == y.long()).all()):
             return False
-        return bool((y[y != IGNORED].unique(return_counts=True)[1] < self.min_rows).any())
+        # Each column of floats is a question of its own, as with several labels for a row.
+        questions = y.reshape(len(y), -1).T if y.is_floating_point() else [y]
+        return any(0 < _rows_of_rarest(each) < self.min_rows for each in questions)
 
     def why_changed(self, job: wire.Job, records: bool) -> str | None:
         """Says so if the rows are nearly those of an earlier report. If not, may record them."""
@@ -167,7 +178,7 @@ class ReportLimits:
         """The number of rows is public, so a count tells nothing new of a change."""
         return self.min_rows > 1 and not (self.is_charged(job) or isinstance(job, wire.CountJob))
 
-    def _samples(self, split: SplitName) -> Pair:
+    def _samples(self, split: SplitName) -> HostedPair:
         if (samples := self.data.samples(split)) is None:
             raise DataError(f"{self.data.name!r} has no samples to {split} on")
         return samples
@@ -175,20 +186,36 @@ class ReportLimits:
     def _hashed(self, split: SplitName) -> Tensor:
         """A keyed hash of each row, which the order of the file's columns does not change."""
         if split not in self._hashes:
-            (x, y), names = self._samples(split), self.data.listing().names
-            if names.columns and x.ndim == 2:
-                x = x[:, np.argsort([each.casefold() for each in names.columns])]
-            if names.classes and not y.is_floating_point():
-                y = torch.from_numpy(np.argsort([c.casefold() for c in names.classes]).argsort())[y]
-            rows = zip(x.numpy(), y.numpy(), strict=True)
-            hashes = (self._ledger.secret_digest(a.tobytes() + b.tobytes(), 8) for a, b in rows)
+            hashes = (self._ledger.secret_digest(row, 8) for row in self._contents(split))
             self._hashes[split] = torch.tensor(np.frombuffer(b"".join(hashes), np.int64))
         return self._hashes[split]
+
+    def _contents(self, split: SplitName) -> Iterator[bytes]:
+        """The ledger stores hashes of these, so they must not change."""
+        if items := self.data.items(split):
+            yield from (items.survey.digests[row] for row in items.survey.labelled.tolist())
+            return
+        (x, y), names = self._samples(split), self.data.listing().names
+        if names.columns and isinstance(x, Tensor) and x.ndim == 2:
+            x = x[:, np.argsort([each.casefold() for each in names.columns])]
+        if names.classes and not y.is_floating_point():
+            y = torch.from_numpy(np.argsort([c.casefold() for c in names.classes]).argsort())[y]
+        inputs = (row for chunk in in_chunks(x) for row in chunk.numpy())
+        yield from (a.tobytes() + b.tobytes() for a, b in zip(inputs, y.numpy(), strict=True))
 
     def _distinct(self, split: SplitName) -> Tensor:
         """The hashes in order. Equal rows are numbered, so that one more of them is a change."""
         hashes = self._hashed(split).sort().values
         return hashes + torch.arange(len(hashes)) - torch.searchsorted(hashes, hashes)
+
+
+def _rows_of_rarest(y: Tensor) -> int:
+    """The fewest rows that a class occurs in, or 0. Many tokens of one text are still one row."""
+    ordered = y.reshape(len(y), -1).sort().values
+    is_first = torch.ones_like(ordered, dtype=torch.bool)
+    is_first[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    counts = ordered[is_first & (ordered != IGNORED)].unique(return_counts=True)[1]
+    return int(counts.min()) if len(counts) else 0
 
 
 def split_of(job: wire.Job) -> SplitName:
