@@ -51,9 +51,9 @@ def _check(setup: WorkerSetup, path: Path) -> None:
     warnings = [*checks.policy_warnings(setup), *expiry_warnings(setup.certificates)]
     for name, config in setup.config.data.items():
         hosted = HostedData(setup.config.name, name, config)
-        hosted.check()
-        shapes = [list(t.shape) for t, _ in hosted.tensors()]
-        print(f"data {name}: policy {config.policy}, tensors of {', '.join(map(str, shapes))}")
+        with checks.owners_modules(setup):  # A data set may be made by the owner's code.
+            hosted.check()
+        print(f"data {name}: policy {config.policy}, {hosted.contents()}")
         if (listing := hosted.listing()).schema:
             label = f"the label is {listing.label!r}" if listing.label else "there is no label"
             kind = f", of {listed(listing.classes)}" if listing.classes else ", a number"
@@ -61,7 +61,7 @@ def _check(setup: WorkerSetup, path: Path) -> None:
             print(f"data {name}: {label}{kind * bool(listing.label)}{key}")
         print("\n".join(map(printable, _terms(setup, name))))
         if config.kind != "weights":
-            gaps = exposure.of_rows(name, config, shapes[0][0])
+            gaps = exposure.of_rows(name, config, hosted.shapes()[0][0])
             warnings += [f"{key}: {problem}" for key, problem in gaps]
     sys.stdout.flush()
     for warning in warnings:

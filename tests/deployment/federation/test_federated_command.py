@@ -1,9 +1,14 @@
 """`hushtorch federate --cluster`, on two owners' CSV files."""
 
+import runpy
+import sys
+
 import hospital_code
+import numpy as np
 import pytest
 import torch
 from hospitals import SECURE, gap, simulate
+from parties import Parties
 
 from hushtorch import federated as fl
 from hushtorch import zoo
@@ -87,6 +92,49 @@ def test_fedbuff_steps_without_waiting_for_all(federate):
     assert status == 0, text
     assert "3 rounds of 2 updates, with 3 clients at a time" in text
     assert "mean staleness" in text and "the clients sent" in text
+
+
+TEXT_CODE = """
+import numpy, torch
+
+class Bag(torch.nn.Embedding):
+    def __init__(self):
+        super().__init__(9, 3)
+
+    def forward(self, input_ids):
+        return super().forward(input_ids).mean(1)
+
+def items(path):
+    return [dict(zip(("input_ids", "labels"), row)) for row in zip(*numpy.load(path).values())]
+"""
+
+
+@pytest.mark.slow
+def test_owners_may_host_tokens_or_their_own_data_sets(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])  # The commands add to it.
+    usual = {"path": "texts.npz", "policy": "open", "models": {"bag": "text_code:Bag"}}
+    data = {"tokens": usual | {"kind": "tokens"}}
+    data["dataset"] = usual | {"kind": "dataset", "loader": "text_code:items"}
+    parties = Parties(tmp_path, {"north": {"data": data}})
+    ids = np.random.default_rng(0).integers(9, size=(12, 4))
+    texts = {"input_ids": ids, "labels": ids[:, 0] % 3}
+    np.savez("north/texts.npz", **texts)
+    (tmp_path / "north/text_code.py").write_text(TEXT_CODE)
+    torch.manual_seed(0)
+    model = runpy.run_path("north/text_code.py")["Bag"]()
+    expected = fl.simulate(model, {"north": texts}, rounds=2, batched=False).model
+    monkeypatch.setattr("hushtorch.cli.worker.log_to_stderr", lambda: None)  # It would outlast us.
+    assert main(["worker", "--check", "--config", str(parties.config("north"))]) == 0
+    assert "12 items to train on" in capsys.readouterr().out
+    with parties:
+        for name in data:
+            line = ["federate", "--cluster", str(parties.cluster_file()), "--hosted", name]
+            assert main(line) == 1 and "name your own" in capsys.readouterr().err
+            own = ["--model", "north/text_code.py:Bag", "--rounds", "2", "--save", f"{name}.pt"]
+            assert main([*line, *own]) == 0, capsys.readouterr().err
+            zoo.load_weights(model, f"{name}.pt")
+            assert gap(model, expected) == 0
 
 
 def test_a_run_in_which_no_round_counted_fails_and_saves_nothing(federate, hospitals, tmp_path):
