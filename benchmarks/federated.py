@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from federated_workloads import BATCH_SIZE, LEARNING_RATE, WORKLOADS, loss_of
+from federated_workloads import BATCH_SIZE, WORKLOADS, loss_of
 from timing import memory_of, print_row
 from torch import nn
 
@@ -23,7 +23,7 @@ ROUNDS = 10
 def time_ours(model: nn.Module, clients: Mapping, **options: object) -> tuple[float, nn.Module]:
     """The median from the end of one round to the end of the next."""
     times = []
-    options = {"rounds": ROUNDS, "batch_size": BATCH_SIZE, "lr": LEARNING_RATE} | options
+    options = {"rounds": ROUNDS, "batch_size": BATCH_SIZE, "lr": 0.05} | options
     result = fl.simulate(
         model,
         clients,
@@ -34,12 +34,13 @@ def time_ours(model: nn.Module, clients: Mapping, **options: object) -> tuple[fl
     return statistics.median(b - a for a, b in itertools.pairwise(times[1:])), result.model
 
 
-def best_of_ours(model: nn.Module, clients: Mapping, **options: object) -> float:
-    """The better of one thread and all, as for pfl. A run is short, so each is a median of five."""
+def best_of_ours(model: nn.Module, clients: Mapping, runs: int, **options: object) -> float:
+    """The better of one thread and all, as for pfl. Each is a median of so many runs."""
     seconds = []
     for threads in 1, torch.get_num_threads():
         torch.set_num_threads(threads)
-        seconds.append(statistics.median(time_ours(model, clients, **options)[0] for _ in range(5)))
+        times = [time_ours(model, clients, **options)[0] for _ in range(runs)]
+        seconds.append(statistics.median(times))
     return min(seconds)
 
 
@@ -58,10 +59,10 @@ def time_pfl(python: str, name: str) -> tuple[float, ...]:
 def against_pfl(python: str | None) -> None:
     for number, (name, workload) in enumerate(WORKLOADS.items(), 1):
         model, clients = workload.build()
-        size = {"clients_per_round": workload.clients_per_round}
-        looped, _ = time_ours(model, clients, batched=False, **size)
-        _, trained = time_ours(model, clients, **size)
-        seconds = best_of_ours(model, clients, **size)
+        options = {"clients_per_round": workload.clients_per_round, "lr": workload.lr}
+        looped, _ = time_ours(model, clients, batched=False, **options)
+        _, trained = time_ours(model, clients, **options)
+        seconds = best_of_ours(model, clients, workload.runs, **options)
         loss = loss_of(trained, clients)
         row = {"Workload": name, "Seconds": f"{seconds:.3f}", "In a loop": f"{looped:.3f}"}
         row["Loss after"] = f"{loss:.3f}"

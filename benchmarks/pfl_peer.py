@@ -7,7 +7,7 @@ import sys
 import time
 
 import torch
-from federated_workloads import BATCH_SIZE, LEARNING_RATE, WORKLOADS, loss_of
+from federated_workloads import BATCH_SIZE, WORKLOADS, loss_of
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
@@ -42,7 +42,7 @@ def main(name, rounds):
             SimulatedBackend(training_data=data, val_data=None),
             model,
             NNTrainHyperParams(
-                local_num_epochs=1, local_learning_rate=LEARNING_RATE, local_batch_size=BATCH_SIZE
+                local_num_epochs=1, local_learning_rate=workload.lr, local_batch_size=BATCH_SIZE
             ),
             callbacks=[clock],
             send_metrics_to_platform=False,

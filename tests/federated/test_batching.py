@@ -99,8 +99,9 @@ BATCHED = {
     "prototypes": Prototypes,
     "padded words": Words,
     "frozen norm": frozen_norm,
+    "lstm": Recurrent,
 }
-LOOPED = {"lstm": Recurrent, "branching": Branching}
+LOOPED = {"branching": Branching}
 RANDOM = {
     "dropout": chain(nn.Dropout(0.3), nn.Linear(8, 4), nn.Dropout(0.5, inplace=True)),
     "channel dropout": chain(nn.Dropout1d(0.3), nn.Linear(8, 4)),

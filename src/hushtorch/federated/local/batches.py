@@ -72,7 +72,8 @@ class Schedule:
             draws = rng.uniform(seeds, _KEEPING, np.arange(self.steps)[:, None])
             waits = 1 + (np.log1p(-draws) / math.log1p(-keep)).astype(np.int64)
             taken = waits.cumsum(0)[step, client] - 1
-        per_epoch, size, last_size = np.array([*map(batching.epoch, counts)])[client].T
+        epochs = {count: batching.epoch(count) for count in {*counts}}
+        per_epoch, size, last_size = np.array([epochs[count] for count in counts]).T[:, client]
         epoch, batch = np.divmod(taken, per_epoch)
         sizes = size + (last_size - size) * (batch == per_epoch - 1)
         orders, starts = _shuffled(np.array(counts) // batching.group, seeds, client, epoch)

@@ -79,10 +79,7 @@ class Cohort:
         if self._config.layers.has_local_weights:
             return self._joined().sub_(self.start)
         update = self._config.trainer.pool.empty((len(self), len(self.start)), self.start)
-        parts = self._replicas.parameters, self._model.split(self.start), self._model.split(update)
-        for own, start, change in zip(*parts, strict=True):
-            torch.sub(own, start, out=change)
-        return update
+        return self._replicas.write_change(update)
 
     @functools.cached_property
     def personal(self) -> "Cohort":
@@ -132,6 +129,7 @@ class Cohort:
         counts, seeds = self._step_counts(epochs, steps), self._seeds(self._trainings + 1)
         schedule = Schedule(self._config.batching, self._counts, counts, seeds, keep)
         self._store_flat_weights()
+        replicas.prepare(schedule, is_plain_sgd=not (rule or trainer.optimizer))
         are_equal = not (self._trainings or self._has_flat_weights or any(replicas.own))
         optimizer = TorchOptimizer(replicas, lr, are_equal) if trainer.optimizer else None
         take_step = optimizer.step if optimizer else functools.partial(sgd_step, replicas, lr)

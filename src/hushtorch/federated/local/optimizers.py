@@ -21,7 +21,7 @@ Evaluate: TypeAlias = Callable[[], tuple[Step, Tensor | None]]
 def sgd_step(replicas: ModelReplicas, lr: float, evaluate: Evaluate) -> None:
     step, correction = evaluate()
     for clients, gradient in step._passes:
-        gradient.add_to(replicas.rows(clients).views, -lr)
+        replicas.add(clients, gradient, -lr)
     if correction is not None:
         parts = replicas.trainer.model.split(replicas.layers.whole(correction))
         for parameter, part in zip(replicas.rows(step.rows).views, parts, strict=True):

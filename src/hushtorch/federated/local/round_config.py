@@ -55,7 +55,11 @@ class RoundConfig:
     def cohorts(self, clients: Sequence[LocalClient]) -> list[list[LocalClient]]:
         """Clients with more steps go first, so those still training are always the first rows."""
         groups: dict[object, list[LocalClient]] = {}
-        for client in sorted(clients, key=lambda each: (-self.steps(each), -each.size)):
+
+        def largest_first(client: LocalClient) -> tuple[int, int]:
+            return -self.batching.steps(size := client.size, client.work), -size
+
+        for client in sorted(clients, key=largest_first):
             kind = None if isinstance(client.samples, LazySamples) else kind_of(*client.samples)
             groups.setdefault(kind, []).append(client)
         cohorts = []

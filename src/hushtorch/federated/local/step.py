@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hushtorch.federated.client_data import Inputs, LazySamples, kind_of, map_inputs
 from hushtorch.federated.local.batches import Schedule
+from hushtorch.federated.local.deferred import DeferredWeight
 from hushtorch.federated.local.passes import Batch, Gradient, WeightViews
 from hushtorch.federated.local.personal import own_tensors
 from hushtorch.federated.local.round_config import LocalClient, RoundConfig
@@ -34,12 +35,54 @@ class ModelReplicas:
         names = self.trainer.model.buffer_names
         self.buffers = [*map(self._stacked, names, config.server_model.buffers)]
         self._rows: dict[tuple[int, int], WeightViews] = {}
+        self._deferred: DeferredWeight | None = None
 
-    @functools.cached_property
+    @property
     def parameters(self) -> list[Tensor]:
         """Each is contiguous, with the clients first. `baddbmm_` is far slower on a strided one."""
-        model = self.trainer.model
-        return [*map(self._stacked, model.names, model.split(self._start))]
+        self._apply_deferred()
+        return self._parameters
+
+    @functools.cached_property
+    def _parameters(self) -> list[Tensor]:
+        """The memory of a deferred weight is left unwritten."""
+        model, deferred = self.trainer.model, self._deferred
+        starts = enumerate(zip(model.names, model.split(self._start), strict=True))
+        return [
+            self._empty(start)
+            if deferred and at == deferred.parameter
+            else self._stacked(name, start)
+            for at, (name, start) in starts
+        ]
+
+    def prepare(self, schedule: Schedule, is_plain_sgd: bool) -> None:
+        """Chooses how to hold the weights. See Note [Deferred steps] in deferred.py."""
+        self._apply_deferred()
+        model, stack = self.trainer.model, self.trainer.objective.stack
+        if not (is_plain_sgd and stack and self.samples) or "_parameters" in vars(self):
+            return
+        at = stack.deferrable
+        if at is None or any(model.names[at] in own for own in self.own):
+            return
+        if stack.takes(self.samples[0], leading=1):
+            start, pool = model.split(self._start)[at], self.trainer.pool
+            self._deferred = DeferredWeight.if_cheaper(at, start, schedule.sizes, pool)
+
+    def add(self, clients: slice, gradient: Gradient, times: float) -> None:
+        """Adds a multiple of the gradient to these clients' parameters."""
+        rows = self._held_rows(clients)
+        gradient.add_to(rows.views, times, rows.deferred)
+
+    def write_change(self, out: Tensor) -> Tensor:
+        """Fills [clients, weights] with each client's weights minus the server's."""
+        split, deferred = self.trainer.model.split, self._deferred
+        parts = zip(self._parameters, split(self._start), split(out), strict=True)
+        for at, (own, start, change) in enumerate(parts):
+            if deferred and at == deferred.parameter:
+                deferred.write_change(change)
+            else:
+                torch.sub(own, start, out=change)
+        return out
 
     @functools.cached_property
     def samples(self) -> tuple[Tensor, Tensor] | None:
@@ -57,9 +100,20 @@ class ModelReplicas:
         return self.layers.whole(shared, self.trainer.model.join(self.rows(clients).views))
 
     def rows(self, clients: slice) -> WeightViews:
+        self._apply_deferred()
+        return self._held_rows(clients)
+
+    def _held_rows(self, clients: slice) -> WeightViews:
+        """As `rows`, but a deferred weight stays so."""
         if (key := (clients.start, clients.stop)) not in self._rows:
-            self._rows[key] = WeightViews([each[clients] for each in self.parameters])
+            deferred = self._deferred.of(clients) if self._deferred else None
+            self._rows[key] = WeightViews([each[clients] for each in self._parameters], deferred)
         return self._rows[key]
+
+    def _apply_deferred(self) -> None:
+        if deferred := self._deferred:
+            deferred.write_change(self._parameters[deferred.parameter]).add_(deferred.start)
+            self._deferred, self._rows = None, {}
 
     def batches(
         self, schedule: Schedule, step: int, seeds: NDArray[np.uint64]
@@ -72,7 +126,7 @@ class ModelReplicas:
         for clients, sizes in schedule.passes(step, trainer.can_pad, trainer.most_samples):
             chosen = schedule.samples[step, clients, : max(sizes)].to(self._start.device)
             flat, shape = chosen.flatten(), chosen.shape
-            x, y = (t.index_select(0, flat).view(shape + t.shape[1:]) for t in self.samples)
+            x, y = (t.index_select(0, flat).view(*shape, *t.shape[1:]) for t in self.samples)
             batches.append((clients, Batch(x, y, sizes, (seeds[clients] + step).tolist())))
         return batches
 
@@ -96,7 +150,7 @@ class ModelReplicas:
     def gradient(self, clients: slice, batch: Batch) -> Gradient:
         """The gradient of a local step."""
         buffers = [each[clients] for each in self.buffers]
-        return self.trainer.objective.gradient(self.rows(clients), buffers, batch)
+        return self.trainer.objective.gradient(self._held_rows(clients), buffers, batch)
 
     def pass_at(
         self, weights: Tensor, clients: slice, batch: Batch, moves_buffers: bool = False
@@ -107,8 +161,11 @@ class ModelReplicas:
         views = WeightViews(self.trainer.model.split(self.whole(weights[clients], clients)))
         return self.trainer.objective.gradient(views, buffers, batch)
 
+    def _empty(self, like: Tensor) -> Tensor:
+        return self.trainer.pool.empty((len(self.own), *like.shape), like)
+
     def _stacked(self, name: str, tensor: Tensor) -> Tensor:
-        stacked = self.trainer.pool.empty((len(self.own), *tensor.shape), tensor).copy_(tensor)
+        stacked = self._empty(tensor).copy_(tensor)
         for row, own in enumerate(self.own):
             if name in own:
                 stacked[row] = own[name]

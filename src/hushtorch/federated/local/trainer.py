@@ -27,9 +27,11 @@ from hushtorch.federated.client_data import (
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.local.flat import FlatModel, Snapshot, device_of
 from hushtorch.federated.local.flops import count_flops
+from hushtorch.federated.local.layer_stack import LayerStack
 from hushtorch.federated.local.memory_pool import MemoryPool
 from hushtorch.federated.local.model_loss import default_loss
 from hushtorch.federated.local.passes import Batch, Loss, ModelWithLoss, WeightViews
+from hushtorch.federated.local.recurrent import is_faster_alone
 from hushtorch.federated.local.side_effects import UserCode
 from hushtorch.federated.losses import TOKEN_LOSSES
 from hushtorch.runtime.devices import generator_states, without_tf32
@@ -88,6 +90,10 @@ def _first(x: Inputs, count: int) -> Inputs:
 
 def _differ(first: Tensor, second: Tensor) -> bool:
     return not torch.equal(first, second)
+
+
+def _is_off(gradient: Tensor, expected: Tensor) -> bool:
+    return bool((gradient - expected).norm() > 0.01 * expected.norm() + 1e-6)
 
 
 def _give_shapes(lazy: nn.Module, x: Inputs) -> None:
@@ -267,6 +273,8 @@ class Trainer:
             visible = "a hook is registered for all modules or all optimizers"
         if obstacle and type(optimizer) in _ELEMENTWISE:
             visible, obstacle = obstacle, None
+        if not is_required and is_faster_alone(self.model.template):
+            obstacle = "a recurrent layer is faster alone"
         if not obstacle and not visible:
             obstacle = self._obstacle_to_vmap()
             if not obstacle and self._loss_draws():
@@ -282,6 +290,17 @@ class Trainer:
         self.is_batched, self.has_own_factory = not obstacle and not visible, factory.exists
         # A user's `forward` could read the size of a padded batch. The loss never sees padding.
         self.can_pad = self.is_batched and not model.exists and self._treats_samples_alone()
+        # Autocast chooses each op's dtype, and only autograd casts the gradients back.
+        if self.is_batched and not (model.exists or torch.is_autocast_enabled(self._device.type)):
+            self._try_closed_form()
+
+    def _try_closed_form(self) -> None:
+        """Keeps it only if it agrees with autograd, as one of torch's functions may be patched."""
+        if stack := LayerStack.of(self.model):
+            expected = self._try_clients(1).weights
+            self.objective.stack = stack
+            if _is_off(self._try_clients(2).weights, expected):
+                self.objective.stack = None
 
     def _loss_draws(self) -> bool:
         """Whether the loss draws random numbers. One that vmap can run does not."""
@@ -299,7 +318,7 @@ class Trainer:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "There is a performance drop")
                     together, alone = self._try_clients(2).weights, self._try_clients(1).weights
-                is_off = (together - alone).norm() > 0.01 * alone.norm() + 1e-6
+                is_off = _is_off(together, alone)
                 return "vmap gives other gradients than a plain pass" if is_off else None
             except Exception as error:  # vmap has no one error for what it cannot do.
                 obstacle = str(error).partition(". ")[0]
