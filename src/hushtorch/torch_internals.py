@@ -138,6 +138,13 @@ current_vmap_level = _functorch.current_level
 transforms_are_active = torch._C._are_functorch_transforms_active
 disable_functorch = torch._C._DisableFuncTorch
 
+
+def is_checkpointing() -> bool:
+    """Whether this runs under `torch.utils.checkpoint`, which will run it again for backward."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
 # Global settings. The public setters change other settings too, import the compiler, or refuse
 # to work after `torch.backends.disable_global_flags()`.
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn, optim
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import hushtorch as sy
 from hushtorch import federated as fl
@@ -69,6 +70,17 @@ class Prototypes(nn.Linear):
 
     def forward(self, x):
         return x.mean(1) @ super().forward(self.prototypes).T
+
+
+class Checkpointed(nn.Linear):
+    def __init__(self):
+        super().__init__(32, 3)
+
+    def forward(self, x):
+        return checkpoint(self.dropped, x.flatten(1), use_reentrant=False)
+
+    def dropped(self, x):
+        return functional.dropout(super().forward(x), 0.5)
 
 
 class Words(nn.Embedding):
@@ -229,6 +241,10 @@ def test_a_model_that_vmap_gets_wrong_is_trained_in_the_loop(clients, monkeypatc
     monkeypatch.setattr("hushtorch.federated.local.interception._embedding", functional.embedding)
     clients["c13"][0][:, 0] = 2.1  # The padding's index.
     assert not assert_is_stock(Words().double(), clients).is_batched
+
+
+def test_checkpointed_dropout_is_trained_in_the_loop(clients):
+    assert not assert_same_as_loop(Checkpointed().double(), clients).is_batched
 
 
 def test_a_lazy_module(clients):

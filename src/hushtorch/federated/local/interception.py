@@ -137,7 +137,8 @@ class Interception(TorchFunctionMode):
     def _dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
-        if not training or not 0 < p < 1:
+        # A checkpointed layer runs again outside of this mode, and must draw the same mask there.
+        if not training or not 0 < p < 1 or internals.is_checkpointing():
             return functional.dropout(input, p, training, inplace)
         masks = self._masks.draw(input, p)
         scaled = _batched(masks) if self._is_batched else masks[0]
