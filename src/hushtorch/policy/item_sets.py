@@ -168,7 +168,7 @@ def _digest(item: Any) -> bytes:
 def _pieces(value: Any) -> Iterator[bytes]:
     """Equal numbers give equal pieces, whether a list, an array or a tensor holds them."""
     if isinstance(value, Tensor):
-        yield bytes_of(value.double())
+        yield bytes(bytes_of(value.double()))
     elif isinstance(value, Mapping):
         for key in sorted(value, key=str):
             yield str(key).encode()
