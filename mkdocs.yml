@@ -57,6 +57,7 @@ nav:
       - checkpoints.md
       - remote.md
       - federated.md
+      - federated-methods.md
       - federated-privacy.md
       - federate.md
       - federated-workers.md

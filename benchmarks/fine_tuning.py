@@ -18,26 +18,23 @@ import itertools
 import random
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import local_workers
 import numpy as np
 import peft
 import psutil
 import torch
 import transformers
-from join import free_address
 from timing import Finding, memory_of, report
 from torch import Tensor, nn
 from torch.nn import functional
 
 import hushtorch as sy
-from hushtorch.deployment.keys import make_keys
 from hushtorch.policy.state_folder import StateFolder
 
 OWNERS, TOLERANCE, LR = ["north", "south"], 0.02, 1e-3
@@ -82,12 +79,15 @@ def tokens(options: argparse.Namespace) -> list[dict[str, Tensor]]:
 @contextlib.contextmanager
 def running(folder: Path) -> Iterator[dict[str, int]]:
     """Starts the workers, and yields their process ids. The owners approve every request."""
-    addresses = {name: free_address() for name in [*OWNERS, "dealer"]}
-    roles = f'holders = {OWNERS}\ndealer = "dealer"\n'
-
-    def parties(table: str, own: str) -> str:
-        others = [(name, address) for name, address in addresses.items() if name != own]
-        return "".join(f'[{table}.{name}]\naddress = "{address}"\n' for name, address in others)
+    roles, limits = (
+        f'holders = {OWNERS}\ndealer = "dealer"\n',
+        f"[limits]\nthreads = {max(1, psutil.cpu_count() // 2)}\n",
+    )
+    tables = dict.fromkeys([*OWNERS, "dealer"], limits)
+    for name in OWNERS:
+        tables[name] += (
+            f'[data.speeches]\nkind = "tokens"\npath = "{name}.npz"\nmin_rows = 5\n{roles}'
+        )
 
     def approve() -> None:
         while not is_over.wait(0.2):
@@ -96,30 +96,13 @@ def running(folder: Path) -> Iterator[dict[str, int]]:
                     with contextlib.suppress(sy.UsageError):  # It was answered just before.
                         state.answer(request, True, False)
 
-    for name in [*addresses, "analyst"]:
-        make_keys(name, folder)
-    (folder / "cluster.toml").write_text(f'name = "analyst"\n{roles}{parties("workers", "")}')
-    with contextlib.ExitStack() as stack:
-        workers = {}
-        for name, address in addresses.items():
-            config = f'version = 2\nname = "{name}"\nlisten = "{address}"\n[coordinators.analyst]\n'
-            config += f"[limits]\nthreads = {max(1, psutil.cpu_count() // 2)}\n"
-            data = f'[data.speeches]\nkind = "tokens"\npath = "{name}.npz"\nmin_rows = 5\n{roles}'
-            path, log = folder / f"{name}.toml", folder / f"{name}.log"
-            path.write_text(config + parties("peers", name) + data * (name in OWNERS))
-            command = [sys.executable, "-m", "hushtorch", "worker", "--config", path]
-            workers[name] = subprocess.Popen(command, stderr=stack.enter_context(log.open("w")))
-            stack.enter_context(workers[name])
-            stack.callback(workers[name].terminate)
-        for name, worker in workers.items():
-            while "listening" not in (said := (folder / f"{name}.log").read_text()):
-                if worker.poll() is not None:
-                    sys.exit(said)
-                time.sleep(0.1)
+    with local_workers.running(folder, tables, roles, version=2) as workers:
         is_over = threading.Event()
         threading.Thread(target=approve, daemon=True).start()
-        stack.callback(is_over.set)
-        yield {name: worker.pid for name, worker in workers.items()}
+        try:
+            yield workers
+        finally:
+            is_over.set()
 
 
 def plain_run(model: nn.Module, data: dict[str, Tensor], size: int) -> tuple[list[float], float]:

@@ -3,21 +3,17 @@
 import argparse
 import contextlib
 import json
-import socket
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
+import local_workers
 import numpy as np
 import pandas as pd
 import psutil
 from timing import memory_of, print_row
 
 import hushtorch as sy
-from hushtorch.deployment.keys import make_keys
 from hushtorch.tables.table import SharedTable
 
 OWNERS, COLUMNS = ["bank", "shop"], 10
@@ -37,41 +33,16 @@ def write_table(folder: Path, owner: str, people: np.ndarray) -> pd.DataFrame:
     return frame
 
 
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        return f"127.0.0.1:{held.getsockname()[1]}"
-
-
-@contextlib.contextmanager
-def running(folder: Path, holders: list[str]) -> Iterator[dict[str, int]]:
-    """Starts the workers, and yields their process ids. The data is open, for the check's sake."""
-    addresses = {name: free_address() for name in [*OWNERS, *holders, "dealer"]}
-    roles = f'holders = {holders}\ndealer = "dealer"\n'
-
-    def parties(table: str, own: str) -> str:
-        return "".join(
-            f'[{table}.{n}]\naddress = "{a}"\n' for n, a in addresses.items() if n != own
-        )
-
-    for name in [*addresses, "analyst"]:
-        make_keys(name, folder)
-    (folder / "cluster.toml").write_text(f'name = "analyst"\n{roles}{parties("workers", "")}')
-    with contextlib.ExitStack() as stack:
-        workers = {}
-        for name, address in addresses.items():
-            config = f'name = "{name}"\nlisten = "{address}"\n[coordinators.analyst]\n'
-            data = f'[data.{name}]\npath = "{name}.csv"\nschema = "{name}.json"\nkey = "id"\n'
-            data += f'policy = "open"\n{roles}'
-            path = folder / f"{name}.toml"
-            path.write_text(config + parties("peers", name) + data * (name in OWNERS))
-            command = [sys.executable, "-m", "hushtorch", "worker", "--config", path]
-            workers[name] = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-            stack.enter_context(workers[name])
-            stack.callback(workers[name].terminate)
-        for name, worker in workers.items():
-            if not any("listening" in line for line in worker.stderr):
-                sys.exit(f"{name} did not start")
-        yield {name: worker.pid for name, worker in workers.items()}
+def running(folder: Path, holders: list[str]) -> contextlib.AbstractContextManager[dict[str, int]]:
+    """The data is open, for the check's sake."""
+    roles, tables = (
+        f'holders = {holders}\ndealer = "dealer"\n',
+        dict.fromkeys([*holders, "dealer"], ""),
+    )
+    for name in OWNERS:
+        tables[name] = f'[data.{name}]\npath = "{name}.csv"\nschema = "{name}.json"\nkey = "id"\n'
+        tables[name] += f'policy = "open"\n{roles}'
+    return local_workers.running(folder, tables, roles)
 
 
 def require_same(table: SharedTable, expected: pd.DataFrame) -> None:

@@ -7,10 +7,8 @@ a longer way over a network.
 import argparse
 import contextlib
 import functools
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +16,7 @@ import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 import torch
-from join import free_address
+from local_workers import free_address, started
 from timing import OUR_TOLERANCE, median_seconds, memory_of, print_row, time_workload
 from workloads import classify
 
@@ -36,20 +34,6 @@ def make_rows(count: int) -> pd.DataFrame:
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(count, 4)).round(3), columns=[*"abcd"])
     return frame.assign(y=(frame @ [1, -1, 0.5, 0] > rng.logistic(size=count)).astype(int))
-
-
-@contextlib.contextmanager
-def started(log: Path, *arguments: object) -> Iterator[int]:
-    command = [sys.executable, "-m", "hushtorch", *map(str, arguments)]
-    with log.open("w") as file, subprocess.Popen(command, stderr=file) as process:
-        try:
-            while "listening" not in log.read_text():
-                if process.poll() is not None:
-                    sys.exit(log.read_text())
-                time.sleep(0.1)
-            yield process.pid
-        finally:
-            process.terminate()
 
 
 @contextlib.contextmanager

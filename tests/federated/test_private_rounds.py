@@ -33,7 +33,7 @@ def received(monkeypatch):
     log, total, sum_shares = [], secure.SecureSum.total, RowRing.sum_shares
 
     def tapped_total(self, noise=None):
-        log.extend(dict(parts) for parts in self.received)
+        log.extend({slot: t.clone() for slot, t in parts.items()} for parts in self.received)
         waiting[:] = log[-len(self.received) :]
         return total(self, noise)
 

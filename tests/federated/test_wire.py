@@ -8,8 +8,9 @@ FIELDS_BY_TAG = {
     "Setup": "model layers frozen frozen_digest resting algorithm loss accuracy optimizer "
     "epochs batch_size minibatch seed privacy",
     "Names": "columns classes",
-    "Enquiry": "data setup names is_resumed options",
-    "Offer": "policy holders at_least has_test names schema has_own_schema budget has_frozen",
+    "Enquiry": "data setup names is_resumed options frozen_digests",
+    "Offer": "policy holders at_least has_test names schema has_own_schema budget lacks_frozen "
+    "frame_bytes",
     "Train": "setup lr term method sent options",
     "Score": "setup lr split options",
     "Census": "is_private",

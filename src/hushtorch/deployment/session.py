@@ -101,7 +101,9 @@ class Session:
             CONSENT: ConsentService(node, analyses),
             ANALYSIS: analyses,
             JOIN: JoinService(node, self._hosted),
-            **Owner(node, transport, self._hosted, self._approvals).services,
+            **Owner(
+                node, transport, self._hosted, self._approvals, config.limits.frame_mb << 20
+            ).services,
         }
 
     def run(self, connection: ssl.SSLSocket) -> NoReturn:

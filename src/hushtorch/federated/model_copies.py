@@ -12,6 +12,12 @@ def copy_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
 
 
+def view_of(model: nn.Module) -> nn.Module:
+    """A deep copy whose parameters have the original's memory. Do not write to them."""
+    plain = (each for each in model.parameters() if type(each) is nn.Parameter)
+    return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in plain})
+
+
 def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> nn.Module:
     """Overwrites these parameters and buffers. Unlike a state dict, they may be any of them."""
     targets = dict([*model.named_parameters(), *model.named_buffers()])

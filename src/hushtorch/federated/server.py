@@ -22,6 +22,7 @@ from hushtorch.federated.aggregation.accumulators import (
     RoundSkipped,
 )
 from hushtorch.federated.aggregation.privacy import Accountant, adapted_clip
+from hushtorch.federated.aggregation.rows import largest_of
 from hushtorch.federated.algorithms.base import Report, Round
 from hushtorch.federated.history import ClientCost, ClientId, Record, Scores
 from hushtorch.federated.local.cohort import Cohort
@@ -286,7 +287,7 @@ class ServerRound(Round):
                 "the server's state may hold only tensors, as it goes into checkpoints"
             )
         weights = before + step.to(before)
-        if not weights.isfinite().all():
+        if not largest_of(weights).isfinite():
             raise RoundSkipped("the combined update would make the weights infinite or NaN")
         weights = server.layers.whole(weights, server.model.weights)
         if (change := self._loss_and_buffers.get(BUFFERS)) is None:

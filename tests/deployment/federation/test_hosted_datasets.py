@@ -281,8 +281,10 @@ def test_lora_on_tokens_gives_the_simulators_weights_and_sends_only_adapters(clu
     base = sum(each.nbytes for each in same.parameters() if not each.requires_grad)
     once = run(same, 1)
     assert run(same, 2) - once < base
-    assert 2 * base <= run(other, 1) - once < 3 * base
+    assert 1.9 * base <= run(other, 1) - once < 2.1 * base  # Its biases are the same zeros.
     assert run(other, 2) - once < 3 * base
+    same.get_input_embeddings().weight[0] += 1
+    assert 0 < run(same, 1) - once < 3 * same.get_input_embeddings().weight.nbytes
 
 
 @pytest.mark.slow

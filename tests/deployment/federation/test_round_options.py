@@ -16,6 +16,7 @@ import hushtorch as sy
 from hushtorch import federated as fl
 from hushtorch import zoo
 from hushtorch.federated.remote import training
+from hushtorch.federated.remote.round import RemoteServer
 
 BUSY = {"model": first_model(hospital_code.busy), "local": ["1"]}
 
@@ -175,6 +176,12 @@ def test_an_owner_that_is_killed_rejoins_while_the_others_train(hospitals):
         result = train(session, fl.FedBuff(1), **ONE_STEP, rounds=100, on_round=on_round)
         assert back and gap(result.model.double(), replayed(result.history)) < 1e-5
         assert train(session, secure=SECURE, rounds=1).history[0].participants == 3
+
+
+def test_a_model_that_is_too_large_for_a_workers_messages_is_refused_first(session, monkeypatch):
+    monkeypatch.setattr(RemoteServer, "bytes_sent", 5 << 30)
+    with pytest.raises(sy.UsageError, match=r"5,120 MiB, and 'north' takes 4,096.*frame_mb"):
+        train(session)
 
 
 def test_what_workers_cannot_do_is_refused_with_the_reason(session):

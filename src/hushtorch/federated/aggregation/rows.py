@@ -6,6 +6,8 @@ numbers is *wide*: an integer mod 2^116 with 40 fractional bits, held in a high 
 
 A row has the narrow numbers, the count of samples, the high words, and then the low words. Sums
 carry from the low words to the high. Summed apart, the two would reveal more than their total.
+
+A row is twice the size of a float32 model. So rows are changed in place, and a piece at a time.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,9 +18,8 @@ import torch
 from torch import Tensor
 
 from hushtorch.federated.aggregation.accumulators import Aggregate, Parts
-from hushtorch.protocols.sharing import expand
 from hushtorch.ring.encoding import RANGE_BITS
-from hushtorch.ring.prg import new_key
+from hushtorch.ring.prg import PRG, new_key
 
 UPDATE = "update"
 EXACT_INTEGERS = 2.0**53
@@ -26,6 +27,7 @@ EXACT_INTEGERS = 2.0**53
 _NARROW_SCALE, _WIDE_SCALE = 2.0**24, 2.0**40
 _LOW_BITS = 52
 """The spare bits let the low words of 2,048 processes be added before a carry."""
+_PIECE = 1 << 20
 
 
 class Sums(NamedTuple):
@@ -35,8 +37,14 @@ class Sums(NamedTuple):
     samples: float
 
     def mean(self, clients: int) -> Aggregate:
-        means = {name: each / self.samples for name, each in self.parts.items()}
+        """It takes over the sums' memory."""
+        means = {name: each.div_(self.samples) for name, each in self.parts.items()}
         return Aggregate(means, clients, self.samples)
+
+
+def largest_of(rows: Tensor) -> Tensor:
+    """The largest size in each row, or NaN if it has one. It makes no copy of the whole."""
+    return torch.stack([piece.abs().amax(-1) for piece in rows.split(_PIECE, -1)]).amax(0)
 
 
 @dataclass(frozen=True)
@@ -54,24 +62,38 @@ class RowRing:
         return row
 
     def total(self, rows: Iterable[Tensor]) -> Tensor:
-        total = torch.zeros(self.length, dtype=torch.int64)
-        for row in rows:
-            self.carry(total.add_(row))
-        return total
+        """The sum. It takes over the first row's memory."""
+        total = None
+        with torch.inference_mode():  # A row from a peer may have been read in that mode.
+            for row in rows:
+                total = self.carry(row if total is None else total.add_(row))
+        return self._zeros() if total is None else torch.from_numpy(total.numpy())
 
     def split(self, row: Tensor, holders: int) -> list[Tensor]:
-        """Shares a row: a full share for the first aggregator, and a PRG key for each other one."""
-        keys, remainder = [new_key() for _ in range(holders - 1)], row.clone()
+        """Shares a row: it becomes the first aggregator's share, and each other gets a PRG key."""
+        keys = [new_key() for _ in range(holders - 1)]
         for key in keys:
-            self.carry(remainder.sub_(self._expand(key)))
-        return [remainder, *keys]
+            self._add_mask(row, key, -1)
+        return [row, *keys]
 
     def sum_shares(self, parts: Iterable[Tensor], is_first: bool) -> Tensor:
         """One aggregator's share of the sum, from what `split` made for it of each row."""
-        return self.total(parts if is_first else map(self._expand, parts))
+        if is_first:
+            return self.total(parts)
+        total = self._zeros()
+        for key in parts:
+            self._add_mask(total, key, 1)
+        return total
 
-    def _expand(self, key: Tensor) -> Tensor:
-        return self.carry(expand(key, (self.length,), False))
+    def _add_mask(self, row: Tensor, key: Tensor, sign: int) -> None:
+        prg, halves = PRG(key), RowRing(2 * self.wide, self.wide)
+        narrow, wide = row.split([self.length - halves.length, halves.length])
+        for piece in narrow.split(_PIECE):
+            piece.add_(prg.draw(piece.shape), alpha=sign)
+        halves.carry(wide.add_(halves.carry(prg.draw(wide.shape)), alpha=sign))
+
+    def _zeros(self) -> Tensor:
+        return torch.zeros(self.length, dtype=torch.int64)
 
     def _halves(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         _, high, low = rows.split([self.length - 2 * self.wide, self.wide, self.wide], -1)
@@ -107,22 +129,29 @@ class RowFormat:
         fits = torch.ones_like(sizes, dtype=torch.bool)
         for name, part in parts.items():
             if part.shape[1]:
-                fits &= part.abs().amax(1).double() * sizes < self.limit(name, clients)
+                fits &= largest_of(part).double() * sizes < self.limit(name, clients)
         return fits
 
     def encode(self, parts: Parts, sizes: Tensor) -> Tensor:
         """[clients, words]: each client's parts, times its number of samples."""
         sizes = sizes.double()[:, None]
-        narrow = torch.cat([*(parts[n].double() for n in self.narrow), torch.ones_like(sizes)], 1)
+        rows = sizes.new_empty(len(sizes), self.ring.length, dtype=torch.int64)
+        narrow, start = [*(parts[name] for name in self.narrow), torch.ones_like(sizes)], 0
+        for piece in (each for part in narrow for each in part.split(_PIECE, 1)):
+            place = slice(start, start := start + piece.shape[1])
+            rows[:, place] = (piece * (sizes * _NARROW_SCALE)).round_()
         wide = torch.cat([sizes[:, :0], *(parts[name].double() for name in self.wide)], 1)
         wide = wide.mul_(sizes * _WIDE_SCALE).round_()
         high = (wide / 2.0**_LOW_BITS).floor_()
-        words = [narrow.mul_(sizes * _NARROW_SCALE).round_(), high, wide - high * 2.0**_LOW_BITS]
-        return torch.cat([each.long() for each in words], 1)
+        rows[:, start:] = torch.cat([high, wide - high * 2.0**_LOW_BITS], 1)
+        return rows
 
     def decode(self, total: Tensor) -> Sums:
-        ring = self.ring
-        narrow, high, low = total.double().split([ring.length - 2 * ring.wide, *[ring.wide] * 2])
-        *sums, samples = (narrow / _NARROW_SCALE).split([*self.narrow.values(), 1])
+        """It takes over the row's memory."""
+        ring, numbers = self.ring, total.view(torch.float64)
+        for words, piece in zip(total.split(_PIECE), numbers.split(_PIECE), strict=True):
+            piece.copy_(words.double())
+        narrow, high, low = numbers.split([ring.length - 2 * ring.wide, *[ring.wide] * 2])
+        *sums, samples = narrow.div_(_NARROW_SCALE).split([*self.narrow.values(), 1])
         sums += ((high * 2.0**_LOW_BITS + low) / _WIDE_SCALE).split([*self.wide.values()])
         return Sums(dict(zip([*self.narrow, *self.wide], sums, strict=True)), float(samples))

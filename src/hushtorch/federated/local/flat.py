@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hushtorch.errors import UsageError
 from hushtorch.federated.client_data import Inputs
-from hushtorch.federated.model_copies import copy_of, load_tensors
+from hushtorch.federated.model_copies import copy_of, load_tensors, view_of
 from hushtorch.runtime.devices import without_backend
 from hushtorch.torch_internals import BUFFERS, NON_PERSISTENT_BUFFERS, PARAMETERS
 
@@ -31,7 +31,8 @@ class Snapshot(NamedTuple):
 class FlatModel:
     def __init__(self, model: nn.Module) -> None:
         """Keeps `model` as its unchanged template, so the caller must not change it either."""
-        self.template, self._module = model, copy_of(model)
+        # A call swaps the parameters that train for others, so the copy needs none of its own.
+        self.template, self._module = model, view_of(model)
         named = _trainable(self._module)
         parameters, buffers = [*named.values()], _state_buffers(self._module)
         if not parameters:
@@ -68,6 +69,12 @@ class FlatModel:
         parameters, buffers = _trainable(self.template), _state_buffers(self.template)
         weights = torch.cat([each.detach().flatten() for each in parameters.values()])
         return Snapshot(weights, [each.detach().clone() for each in buffers.values()])
+
+    @property
+    def layout(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of a snapshot's weights, and of each of its buffers."""
+        buffers = _state_buffers(self.template).values()
+        return [((self.size,), self._like.dtype), *((each.shape, each.dtype) for each in buffers)]
 
     def split(self, weights: Tensor) -> list[Tensor]:
         """A view for each parameter, of one client's weights or of several rows of them."""
@@ -163,8 +170,8 @@ def device_of(model: nn.Module) -> torch.device:
     return next((each.device for each in _trainable(model).values()), torch.device("cpu"))
 
 
-def bytes_of(tensor: Tensor) -> bytes:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _trainable(model: nn.Module) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ from hushtorch.federated.aggregation.secure import DEFAULT_QUORUM, SecureAggrega
 from hushtorch.federated.client_data import Pair
 from hushtorch.federated.compression import Compressor
 from hushtorch.federated.remote import wire
+from hushtorch.federated.remote.run_setup import digest_of
 from hushtorch.ranges import require_between, require_count
 from hushtorch.runtime.aten.specs import DTYPES
 from hushtorch.runtime.coordinator.directory import Party, WorkerPool, find_worker
@@ -92,8 +93,9 @@ class Dispatcher:
         self.compression: tuple[Compressor, int] | None = None
         """The run's compressor, and the number of weights."""
         self.has_redialled = False
-        self._has_frozen: dict[WorkerId, object] = {}
-        """The link that carried the frozen parameters to each owner. A new link needs them too."""
+        self._frame_bytes: dict[WorkerId, int] = {}
+        self._lacking: dict[WorkerId, tuple[object, Sequence[int]]] = {}
+        """By owner: a link, and the frozen parameters that its end lacks. A new link lacks all."""
         self.deadline, self._next_dial = deadline and float(deadline), 0.0
 
     def find_owners(
@@ -103,7 +105,8 @@ class Dispatcher:
         options: wire.RunOptions | None = None,
     ) -> dict[WorkerId, wire.Names]:
         """Fills `owners`, and returns their names. Given a `setup`, each prepares its model."""
-        request = wire.PropertiesRequest(self.data, setup, self.names, is_resumed, options)
+        digests = tuple(digest_of(None, [each]) for each in self.frozen)
+        request = wire.PropertiesRequest(self.data, setup, self.names, is_resumed, options, digests)
         cluster = self.cluster
         requests = dict.fromkeys(self.workers, (request, ()))
         seconds = self.deadline and max(self.deadline, _PROPERTIES_SECONDS)
@@ -113,13 +116,14 @@ class Dispatcher:
         for error in replies.errors.values():
             raise error
         non_owners = [w.id for w in [*cluster.holders, cluster.dealer] if w] if cluster else []
-        self.owners = {}
+        limits = {worker: reply.body.frame_bytes for worker, reply in replies.given.items()}
+        self.owners, self._frame_bytes = {}, {w: most for w, most in limits.items() if most}
         for worker in self.workers:
             if worker not in replies.given:
                 self.owners |= {} if worker in non_owners else {worker: None}
             elif (properties := replies.given[worker].body).policy:
                 self.owners[worker] = properties
-                self._has_frozen[worker] = self.rpc.link(worker) if properties.has_frozen else None
+                self._lacking[worker] = self.rpc.link(worker), properties.lacks_frozen
             elif not cluster:
                 raise UsageError(f"worker {worker!r} has no data set named or tagged {self.data!r}")
         if not any(self.owners.values()):
@@ -170,6 +174,19 @@ class Dispatcher:
             names = ", ".join(map(repr, asked))
             message = f"each report of {names} waits for `hushtorch approve`.{hint}"
             warnings.warn(message, DataWarning, stacklevel=3)
+
+    def require_room(self, model_bytes: int, share_bytes: int) -> None:
+        """A worker would close a link that sent more than its limit, and could not say why."""
+        for worker, most in self._frame_bytes.items():
+            needed = share_bytes if worker in self.aggregators[:1] else 0
+            if worker in self.owners:
+                frozen = sum(self.frozen[index].nbytes for index in self._frozen_for(worker))
+                needed = max(needed, model_bytes + frozen)
+            if needed >= most:
+                raise UsageError(
+                    f"this model needs messages of {needed >> 20:,} MiB, and {worker!r} takes "
+                    f"{most >> 20:,}. Its owner can raise frame_mb under [limits] in its config."
+                )
 
     def wait_for(self, clients: Sequence[WorkerId]) -> None:
         """Waits a while for a quorum of these and every aggregator. Raises if no round can work."""
@@ -256,12 +273,18 @@ class Dispatcher:
         version: tuple[int, int] | None,
         sum_config: wire.SumConfig | None,
     ) -> tuple[wire.JobRequest, list[Tensor]]:
-        is_new = self._has_frozen.get(owner) is not self.rpc.link(owner)
-        frozen = self.frozen if is_new and isinstance(job, wire.TrainJob | wire.EvaluateJob) else ()
-        request = wire.JobRequest(
-            self.data, self.run, round, job, sum_config, version, len(frozen), self.names
+        frozen = (
+            self._frozen_for(owner) if isinstance(job, wire.TrainJob | wire.EvaluateJob) else ()
         )
-        return request, [*tensors, *frozen]
+        request = wire.JobRequest(
+            self.data, self.run, round, job, sum_config, version, frozen, self.names
+        )
+        return request, [*tensors, *(self.frozen[index] for index in frozen)]
+
+    def _frozen_for(self, owner: WorkerId) -> tuple[int, ...]:
+        every = range(len(self.frozen))
+        link, lacking = self._lacking.get(owner, (None, every))
+        return tuple(sorted({*every} & {*lacking}) if link is self.rpc.link(owner) else every)
 
     def result_of(
         self,
@@ -271,8 +294,8 @@ class Dispatcher:
     ) -> DispatchResult:
         """Raises an owner's error if too few reports are left without it."""
         if isinstance(job, wire.TrainJob | wire.EvaluateJob):
-            self._has_frozen |= {owner: self.rpc.link(owner) for owner in replies.given}
-            self._has_frozen |= dict.fromkeys(replies.errors)
+            self._lacking |= {owner: (self.rpc.link(owner), ()) for owner in replies.given}
+            self._lacking |= dict.fromkeys(replies.errors, (None, ()))
         # Ask for the sum even with too few replies, so that the aggregators drop their shares.
         result = self._sum(replies, sum_config) if sum_config else self._read_reports(replies)
         if (count := len(replies.given if sum_config else result.reports)) < self.quorum:

@@ -40,7 +40,7 @@ class RemoteServer(ServerState):
     ) -> None:
         population = ClientSampler([*dispatcher.owners], settings)
         super().__init__(settings, population, ProcessGroup(alone=True), flat)
-        self.dispatcher, self.setup, dispatcher.frozen = dispatcher, setup, flat.frozen
+        self.dispatcher, self.setup = dispatcher, setup
         self.options, self._metrics = options, metrics
         dispatcher.compression = (
             (settings.compress, self.layers.size) if settings.compress else None

@@ -1,6 +1,5 @@
 """`train`: a federated run whose clients are workers, each with its own data."""
 
-import copy
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -23,6 +22,7 @@ from hushtorch.federated.local.passes import Loss
 from hushtorch.federated.local.personal import LayerSplit
 from hushtorch.federated.local.scoring import Accuracy
 from hushtorch.federated.local.trainer import OptimizerFactory
+from hushtorch.federated.model_copies import view_of
 from hushtorch.federated.named_metrics import MetricsOption, metrics_by_name
 from hushtorch.federated.remote.asynchronous import AsyncRound, AsyncServer
 from hushtorch.federated.remote.dispatcher import DEFAULT_DEADLINE, Dispatcher
@@ -149,8 +149,7 @@ def train(
             "update is zero. To go on without slow owners, use FedAvg with deadline= and quorum=."
         )
     with torch.inference_mode(False), torch.no_grad():
-        own = copy.deepcopy(model).cpu()
-        own.zero_grad()
+        own = view_of(model).cpu()
         dispatcher.names = names = common_names(dispatcher.find_owners(), columns, classes)
         schema = next((e.schema for e in dispatcher.owners.values() if e and e.schema), None)
         set_ranges(own, names.columns, fields := schema.fields if schema else ())
@@ -165,10 +164,13 @@ def train(
         options = options_of(settings, named, can_pool=is_open and not secure)
         # This time each owner checks the model against its own, and the run against its limits.
         is_resumed = bool(resume and checkpoint and Path(checkpoint).exists())
+        dispatcher.frozen = flat.frozen
         dispatcher.find_owners(setup, is_resumed, options)
         kind = AsyncServer if settings.fedbuff else RemoteServer
         server = kind(settings, flat, dispatcher, setup, options, named)
         dispatcher.configure_sums(server.population.per_round, secure, quorum)
+        # A share has 8 bytes for each weight.
+        dispatcher.require_room(server.bytes_sent, 8 * server.layers.size)
         if settings.fedbuff and 1 < len(dispatcher.owners) <= settings.fedbuff.buffer:
             warnings.warn(
                 f"a buffer of {settings.fedbuff.buffer} waits for all {len(dispatcher.owners)} "

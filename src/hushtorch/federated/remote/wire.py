@@ -125,6 +125,8 @@ class PropertiesRequest(_Body, frozen=True, tag="Enquiry"):
     is_resumed: bool = False
     """If not, an owner refuses a private run that its budget could not finish."""
     options: RunOptions | None = None
+    frozen_digests: tuple[bytes, ...] = ()
+    """One for each frozen parameter. Those that an owner has anyway are not sent."""
 
 
 class Properties(_Body, frozen=True, tag="Offer"):
@@ -141,8 +143,10 @@ class Properties(_Body, frozen=True, tag="Offer"):
     has_own_schema: bool = False
     budget: float | None = None
     """The epsilon of its whole privacy budget, if it has one."""
-    has_frozen: bool = False
-    """Whether its own model has the run's frozen parameters, so that they need not be sent."""
+    lacks_frozen: tuple[Count, ...] = ()
+    """The frozen parameters, by index, that its own code loads with other values."""
+    frame_bytes: Count | None = None
+    """The largest message that the worker takes."""
 
 
 class TrainJob(_Body, frozen=True, omit_defaults=True, tag="Train"):
@@ -208,8 +212,8 @@ class JobRequest(_Body, frozen=True, tag="Work"):
     sum_config: SumConfig | None
     state_version: tuple[Count, Count] | None = None
     """Which client state to use: its id, and the last round that used this owner's report."""
-    frozen: Count = 0
-    """How many frozen parameters follow the job's tensors. They are sent once on each link."""
+    frozen: tuple[Count, ...] = ()
+    """The frozen parameters that follow the job's tensors, by index. Each is sent once a link."""
     names: Names = Names()
     """The order to use. It is outside the job, so that another order has the same job digest."""
 

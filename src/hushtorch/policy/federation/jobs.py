@@ -45,7 +45,6 @@ from hushtorch.policy.federation.samples import (
 from hushtorch.policy.lazy_rows import HostedPair, LazyRows
 from hushtorch.runtime.devices import seed_device
 from hushtorch.runtime.transport.base import Payload
-from hushtorch.torch_internals import foreach_copy_
 from hushtorch.zoo.registry import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -210,10 +209,14 @@ class LocalRun:
         return LayerSplit(self.trainer.model, self.options.local)
 
     @functools.cached_property
-    def has_frozen(self) -> bool:
+    def _has_frozen(self) -> bool:
         """At first, whether the owner's code loads the same ones, as from a public checkpoint."""
         frozen = self.trainer.model.frozen
         return not frozen or digest_of(None, frozen) == self.setup.frozen_digest
+
+    def lacks_frozen(self, digests: Sequence[bytes]) -> tuple[int, ...]:
+        own = [digest_of(None, [each]) for each in self.trainer.model.frozen]
+        return tuple(at for at, each in enumerate(own) if [each] != [*digests[at : at + 1]])
 
     @functools.cached_property
     def gradients(self) -> NoisyGradients | None:
@@ -234,21 +237,25 @@ class LocalRun:
     def _model_spec(self) -> ModelSpec:
         return allowed_code.model_spec(self._entry)
 
-    def accept(self, tensors: Sequence[Tensor], sent: int, frozen: int) -> Snapshot:
+    def accept(self, tensors: Sequence[Tensor], sent: int, frozen: Sequence[int]) -> Snapshot:
         """Checks a job's tensors against the model, and loads the frozen ones."""
         flat = self.trainer.model
-        start = flat.start()
-        expected, given = [start.weights, *start.buffers], tensors[: len(tensors) - sent - frozen]
-        if [(t.shape, t.dtype) for t in given] != [(t.shape, t.dtype) for t in expected]:
+        given = tensors[: len(tensors) - sent - len(frozen)]
+        if [(t.shape, t.dtype) for t in given] != flat.layout:
             raise ModelMismatch(f"the weights do not fit the model of {self._id!r}")
         if frozen:
-            values = tensors[-frozen:]
-            is_fit = [each.shape for each in values] == [each.shape for each in flat.frozen]
-            if not is_fit or digest_of(None, values) != self.setup.frozen_digest:
+            own, values = (
+                dict(enumerate(flat.frozen)),
+                dict(zip(frozen, tensors[-len(frozen) :], strict=True)),
+            )
+            if digest_of(None, (own | values).values()) != self.setup.frozen_digest or any(
+                at not in own or own[at].shape != each.shape for at, each in values.items()
+            ):
                 raise ModelMismatch("the frozen parameters are not those of this run")
-            foreach_copy_(flat.frozen, [each.to(self._device) for each in values])
-            self.has_frozen = True
-        if not self.has_frozen:
+            for at, each in values.items():
+                own[at].copy_(each)
+            self._has_frozen = True
+        if not self._has_frozen:
             raise ModelMismatch(f"{self._id!r} has not been sent this run's frozen parameters")
         weights, *buffers = (each.to(self._device) for each in given)
         return Snapshot(weights, buffers)

@@ -12,6 +12,7 @@ and also if it is withheld, as that may depend on its noisy values. limits.py ha
 import contextlib
 import functools
 import logging
+import math
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from torch import Tensor
 from hushtorch.accounting import GaussianMechanism
 from hushtorch.errors import HushError, PrivacyError, UsageError, WorkerError
 from hushtorch.federated.aggregation.accumulators import widened
+from hushtorch.federated.aggregation.rows import largest_of
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.run_setup import digest_of
 from hushtorch.policy.approval_queue import ApprovalQueue
@@ -43,12 +45,15 @@ from hushtorch.policy.federation.ledger import PRIVATE_STATE, Ledger
 from hushtorch.policy.federation.limits import ReportLimits
 from hushtorch.runtime.aten.execution import seeded
 from hushtorch.runtime.party.node import Node
+from hushtorch.runtime.party.resources import release_freed_memory
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.transport.base import Payload
 from hushtorch.runtime.transport.messages import COORDINATOR
 from hushtorch.runtime.transport.tls_transport import TlsTransport
 
 log = logging.getLogger(__name__)
+_LARGE = 1 << 24
+"""From this many numbers, memory matters more than the time to get it anew."""
 
 
 class Owner:
@@ -58,6 +63,7 @@ class Owner:
         transport: TlsTransport,
         datasets: Mapping[str, GuardedDataset],
         approvals: ApprovalQueue,
+        frame_bytes: int,
     ) -> None:
         self._id, self._node, self._transport = node.id, node, transport
         self._datasets, self._approvals = datasets, approvals
@@ -66,6 +72,7 @@ class Owner:
         self._budgets = BudgetLedger(approvals.state.folder, str(node.id))
         differences = DifferenceLedger(approvals.state.folder)
         self._limits = {name: ReportLimits(each, differences) for name, each in datasets.items()}
+        self._frame_bytes = frame_bytes
         self._run: LocalRun | None = None
         self.services = {
             wire.PROPERTIES: Service(wire.PropertiesRequest, self.properties),
@@ -78,13 +85,13 @@ class Owner:
     ) -> wire.Properties:
         """Tells a data set's policy and names, and checks a new run against the owner's code."""
         if not (data := self._find(request.data)):
-            return wire.Properties(None)
-        limits, rules, has_frozen = self._limits[data.name], data.rules, False
+            return wire.Properties(None, frame_bytes=self._frame_bytes)
+        limits, rules, lacking = self._limits[data.name], data.rules, tuple[int, ...]()
         if setup := request.setup:
             self._run = None  # A new run starts from the owner's code as it is.
             limits.require_allowed(wire.TrainJob(setup, 0.0, None, "", [], request.options))
             run = self._set_up(limits, setup, request.options, request.names)
-            cost, has_frozen = run.round_cost, run.has_frozen
+            cost, lacking = run.round_cost, run.lacks_frozen(request.frozen_digests)
             if cost and setup.privacy and limits.budget and not request.is_resumed:
                 self._require_room(limits, replace(cost, steps=cost.steps * setup.privacy.rounds))
         has_test = bool(setup) and limits.rows("test") >= limits.min_rows
@@ -93,7 +100,7 @@ class Owner:
         table = listing.schema and listing.schema.without(*listing.key), listing.has_own_schema
         terms = rules.policy, (*rules.holders,), at_least, has_test
         budget = limits.budget.epsilon if limits.budget else None
-        return wire.Properties(*terms, listing.names, *table, budget, has_frozen)
+        return wire.Properties(*terms, listing.names, *table, budget, lacking, self._frame_bytes)
 
     def run_job(
         self, request: wire.JobRequest, step: int, tensors: Sequence[Tensor]
@@ -108,8 +115,8 @@ class Owner:
         if sum_config:
             self._require_aggregators(limits, sum_config, step)
         limits.require_allowed(job, is_summed=bool(sum_config))
-        tensors = [each.clone() for each in tensors]  # They may have been read in inference mode.
-        sent = tensors[: len(tensors) - request.frozen]
+        tensors = [*map(_out_of_inference_mode, tensors)]
+        sent = tensors[: len(tensors) - len(request.frozen)]
         compute, cost = self._prepare(request, limits, tensors)
         if cost and limits.budget:
             self._require_room(limits, cost)
@@ -282,6 +289,8 @@ class Owner:
                 basis=result.basis,
             )
             format = result.spec.format
+            if format.ring.length > _LARGE:
+                release_freed_memory()
             (row,) = format.encode(result.parts, torch.tensor([result.samples]))
             parts = [[part] for part in format.ring.split(row, len(parts))]
         for peer, part in zip(sum_config.aggregators, parts, strict=True):
@@ -306,9 +315,17 @@ class Owner:
             raise WorkerError(f"the work on {data.name!r} failed on {self._id!r}: {why}") from None
 
 
+def _out_of_inference_mode(tensor: Tensor) -> Tensor:
+    """A clone is aligned, so its sums round as usual. A large tensor is too costly to copy."""
+    if tensor.numel() <= _LARGE:
+        return tensor.clone()
+    raw = tensor.contiguous().view(-1).view(torch.uint8).numpy()
+    return torch.from_numpy(raw).view(tensor.dtype).view(tensor.shape)
+
+
 def _request_id(request: wire.JobRequest, step: int, tensors: Sequence[Tensor]) -> str:
     """The same at every owner. It covers the weights, so no other job can be sent under it."""
-    common = replace(request, state_version=None, frozen=0)
+    common = replace(request, state_version=None, frozen=())
     return digest_of((common, step), tensors)[:8].hex()
 
 
@@ -334,11 +351,12 @@ def _why_unusable(
     count = _most_owners(request.sum_config, limits) if request.sum_config else None
     for name, sent in result.parts.items():
         part = widened(sent)
-        if not (isinstance(request.job, wire.EvaluateJob) or part.isfinite().all()):
+        largest = float(largest_of(part)) if part.numel() else 0
+        if not (isinstance(request.job, wire.EvaluateJob) or math.isfinite(largest)):
             return f"its {name!r} has NaN or infinity. Scale the columns, or lower the rate."
         if count is not None and not format.fits({name: part}, size, count):
             return (
-                f"its {name!r} reaches {float(part.abs().max()):.3g}, and a secure sum takes up to "
+                f"its {name!r} reaches {largest:.3g}, and a secure sum takes up to "
                 f"{format.limit(name, count) / result.samples:.3g}. Scale the columns, or lower "
                 "the rate."
             )

@@ -27,6 +27,7 @@ def serve_commands(node: Node, transport: TlsTransport, most_objects: float = ma
                         node.run(message, tensors)
                 else:
                     node.run(message, tensors)
+                del tensors  # They may be a whole model, and the next command's would join them.
                 transport.finished_step = message.step
                 transport.flush_if_large()
             if node.objects + len(store.failures) > most_objects:
