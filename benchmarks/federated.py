@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from federated_workloads import BATCH_SIZE, WORKLOADS, loss_of
+from federated_workloads import BATCH_SIZE, LETTERS, WORKLOADS, Shakespeare, loss_of
 from timing import memory_of, print_row
 from torch import nn
 
@@ -89,6 +89,24 @@ def scaling() -> None:
         print_row(row | {"Peak MB": f"{memory_of('self', 'VmHWM') / 1e6:.0f}"}, number)
 
 
+def recurrent() -> None:
+    """W4's model with other recurrent layers. Each of ten clients takes one batch."""
+    torch.set_num_threads(1)
+    kinds = [(nn.LSTM, 20), (nn.LSTM, 80), (nn.GRU, 40), (nn.RNN, 40)]
+    for number, (kind, length) in enumerate(kinds, 1):
+        x = torch.randint(LETTERS, (10, BATCH_SIZE, length + 1))
+        clients = {client: (each[:, :-1], each[:, -1]) for client, each in enumerate(x)}
+        row = {"Layers": kind.__name__, "Length": str(length)}
+        for width in 32, 64, 128, 256:
+            model = Shakespeare()
+            model.lstm, model.head = kind(8, width, 2, batch_first=True), nn.Linear(width, LETTERS)
+            alone, together = (
+                time_ours(model, clients, rounds=4, batched=b)[0] for b in (False, True)
+            )
+            row[f"Width {width}"] = f"{alone / together:.1f}x"
+        print_row(row, number)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pfl-python", help="the interpreter of an environment with pfl")
@@ -97,6 +115,8 @@ def main() -> None:
         scaling()
         print()
     against_pfl(python)
+    print()
+    recurrent()
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ class FlatModel:
         ]
         self.frozen: list[Tensor] = [p for p in self._module.parameters() if not p.requires_grad]
         """The parameters that do not train. Writing to them changes what the passes compute."""
+        self.nbytes = self.size * dtype.itemsize
         self._like = parameters[0].new_empty(0, dtype=dtype)
         # cuDNN would move a recurrent layer's weights into its own buffer, and miss our updates.
         is_recurrent = any(isinstance(each, nn.RNNBase) for each in model.modules())

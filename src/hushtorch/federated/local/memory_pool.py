@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _SMALLEST = 1 << 17  # The allocator already reuses smaller blocks.
+_MOST_BYTES = 1 << 28  # A large model's copies are not kept, as their memory is needed next.
 _ALIGNMENT = 64  # The same as torch's, because a kernel's order of summing can depend on it.
 _Block: TypeAlias = tuple[NDArray[np.uint8], weakref.ref[NDArray[np.uint8]]]
 """A block, and the part of it that tensors use. The block is free once that part is collected."""
@@ -21,6 +22,7 @@ class MemoryPool:
     def __init__(self) -> None:
         self._blocks: dict[int, list[_Block]] = collections.defaultdict(list)
         """By log2 of their size. It polls weak references, as a finalizer could swallow Ctrl-C."""
+        self._bytes = 0
 
     def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
         """As `like.new_empty`. The memory is reused only once no tensor refers to it."""
@@ -29,6 +31,10 @@ class MemoryPool:
             return like.new_empty(shape)
         blocks = self._blocks[bits := (size - 1).bit_length()]
         free = next((at for at, (_, user) in enumerate(blocks) if user() is None), None)
+        if free is None:
+            if self._bytes + (1 << bits) > _MOST_BYTES:
+                return like.new_empty(shape)
+            self._bytes += 1 << bits
         block = (
             np.empty((1 << bits) + _ALIGNMENT, np.uint8) if free is None else blocks.pop(free)[0]
         )

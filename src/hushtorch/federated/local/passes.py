@@ -1,7 +1,6 @@
 """One forward and backward pass, for one client or for several in batched kernels."""
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -115,9 +114,7 @@ class ModelWithLoss:
     def _alone(self, leaves: list[Tensor], buffers: Sequence[Tensor], batch: Batch) -> Gradient:
         seed_device(batch.y.device, batch.seeds[0])
         own_buffers = [each[0] for each in buffers]
-        # Gradient checkpointing runs the layers again outside of this block, with torch's dropout.
-        repeats = getattr(self.model.template, "is_gradient_checkpointing", False)
-        with contextlib.nullcontext() if repeats else Interception(batch.seeds):
+        with Interception(batch.seeds):
             output = self.model(leaves, own_buffers, map_inputs(lambda each: each[0], batch.x))
         value = self.loss(output, batch.y[0])
         dense = torch.autograd.grad(value, leaves, allow_unused=True)

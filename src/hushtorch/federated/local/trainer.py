@@ -25,12 +25,12 @@ from hushtorch.federated.client_data import (
     subset_of,
 )
 from hushtorch.federated.history import ClientId
-from hushtorch.federated.local.flat import FlatModel, Snapshot, device_of
+from hushtorch.federated.local.flat import FlatModel, device_of
 from hushtorch.federated.local.flops import count_flops
 from hushtorch.federated.local.layer_stack import LayerStack
 from hushtorch.federated.local.memory_pool import MemoryPool
 from hushtorch.federated.local.model_loss import default_loss
-from hushtorch.federated.local.passes import Batch, Loss, ModelWithLoss, WeightViews
+from hushtorch.federated.local.passes import Batch, Gradient, Loss, ModelWithLoss, WeightViews
 from hushtorch.federated.local.recurrent import is_faster_alone
 from hushtorch.federated.local.side_effects import UserCode
 from hushtorch.federated.losses import TOKEN_LOSSES
@@ -147,7 +147,7 @@ class Trainer:
         if batched is not False:
             self._choose_batching(made, accuracy, is_required=bool(batched))
         room = _COHORT_BYTES if self.y.is_cpu else _COHORT_BYTES_OFF_CPU
-        fitting = room // self.model.start().weights.nbytes
+        fitting = room // self.model.nbytes
         self.cohort_size = max(1, min(fitting, _MAX_COHORT_SIZE)) if self.is_batched else 1
         """The most clients that train at once."""
         self.smallest_batch = 1 if self._takes_one_sample() else 2
@@ -227,21 +227,21 @@ class Trainer:
         """The FLOPs of a forward pass on one sample."""
         return count_flops(lambda: self.forward(_first(self.x, 2))) // 2
 
-    def _try_clients(self, count: int, samples: int = 3) -> Snapshot:
-        """One pass for `count` equal clients. Returns the last one's gradient and buffers."""
-        start = self.model.start()
-        weights, y, *buffers = (
-            torch.stack([each] * count) for each in (start.weights, self.y, *start.buffers)
-        )
+    def _try_clients(self, count: int, samples: int = 3) -> tuple[Gradient, list[Tensor]]:
+        """One pass for `count` equal clients. Returns their gradient, and the last's buffers."""
+        weights, buffers = self.model.start()
+        weights, y, *buffers = (torch.stack([each] * count) for each in (weights, self.y, *buffers))
         x = map_inputs(lambda each: torch.stack([each[:samples]] * count), self.x)
         batch = Batch(x, y[:, :samples], [samples] * count, [0] * count)
-        rows = WeightViews(self.model.split(weights))
-        result = self.objective.gradient(rows, buffers, batch)
-        return Snapshot(result.joined(self.model)[-1], [each[-1] for each in buffers])
+        gradient = self.objective.gradient(WeightViews(self.model.split(weights)), buffers, batch)
+        return gradient, [each[-1] for each in buffers]
+
+    def _trial_gradient(self, count: int) -> Tensor:
+        return self._try_clients(count)[0].joined(self.model)[-1]
 
     def _find_moving_buffers(self) -> list[bool]:
         """Which buffers training changes. Batch norm's follow its counter, whatever the data."""
-        before, after = self.model.start().buffers, self._try_clients(1).buffers
+        before, after = self.model.start().buffers, self._try_clients(1)[1]
         moved = dict(zip(self.model.buffer_names, map(_differ, before, after), strict=True))
         return [
             has_moved
@@ -297,9 +297,9 @@ class Trainer:
     def _try_closed_form(self) -> None:
         """Keeps it only if it agrees with autograd, as one of torch's functions may be patched."""
         if stack := LayerStack.of(self.model):
-            expected = self._try_clients(1).weights
+            expected = self._trial_gradient(1)
             self.objective.stack = stack
-            if _is_off(self._try_clients(2).weights, expected):
+            if _is_off(self._trial_gradient(2), expected):
                 self.objective.stack = None
 
     def _loss_draws(self) -> bool:
@@ -317,7 +317,7 @@ class Trainer:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "There is a performance drop")
-                    together, alone = self._try_clients(2).weights, self._try_clients(1).weights
+                    together, alone = self._trial_gradient(2), self._trial_gradient(1)
                 is_off = _is_off(together, alone)
                 return "vmap gives other gradients than a plain pass" if is_off else None
             except Exception as error:  # vmap has no one error for what it cannot do.

@@ -45,14 +45,14 @@ from hushtorch.policy.federation.ledger import PRIVATE_STATE, Ledger
 from hushtorch.policy.federation.limits import ReportLimits
 from hushtorch.runtime.aten.execution import seeded
 from hushtorch.runtime.party.node import Node
-from hushtorch.runtime.party.resources import release_freed_memory
+from hushtorch.runtime.party.resources import return_freed_memory
 from hushtorch.runtime.party.services import Service
 from hushtorch.runtime.transport.base import Payload
 from hushtorch.runtime.transport.messages import COORDINATOR
 from hushtorch.runtime.transport.tls_transport import TlsTransport
 
 log = logging.getLogger(__name__)
-_LARGE = 1 << 24
+_LARGE = 1 << 25
 """From this many numbers, memory matters more than the time to get it anew."""
 
 
@@ -208,6 +208,9 @@ class Owner:
         if not (
             run and (run.data, run.setup, run.options, run.names) == (data, setup, options, names)
         ):
+            trained = (each for each in setup.layers if each.name not in setup.frozen)
+            if sum(math.prod(each.shape) for each in trained) > _LARGE:
+                return_freed_memory()
             run = LocalRun(limits, setup, options, names, self._node.store.device)
             with self._hiding_errors(data), torch.no_grad():
                 run.trainer.flops  # noqa: B018  # This builds the model, and tries it once.
@@ -289,8 +292,6 @@ class Owner:
                 basis=result.basis,
             )
             format = result.spec.format
-            if format.ring.length > _LARGE:
-                release_freed_memory()
             (row,) = format.encode(result.parts, torch.tensor([result.samples]))
             parts = [[part] for part in format.ring.split(row, len(parts))]
         for peer, part in zip(sum_config.aggregators, parts, strict=True):

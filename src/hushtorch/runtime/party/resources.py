@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEPT_BYTES = 1 << 29
 
 
@@ -20,7 +20,9 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
-def release_freed_memory() -> None:
-    """Gives back the gaps between blocks too, which glibc would otherwise keep."""
+def return_freed_memory() -> None:
+    """Undoes that for large blocks. The gaps between a large model's copies would double them."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 1 << 16)
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
