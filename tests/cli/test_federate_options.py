@@ -289,7 +289,7 @@ def test_two_processes_write_what_one_does(federate):
         (f"{SMALL} --metrics roc", "Choose from auc"),
         (f"{SMALL} --metrics auc,auc", "two called"),
         (f"{SMALL} --metrics auc --eval-every 0", "scores no round"),
-        (f"{SMALL} --evaluate nets:broken", "TypeError"),
+        (f"{SMALL} --evaluate nets:broken", "(round, model)"),
         (f"{SMALL} --slowdown 3", "needs --slow"),
         (f"{SMALL} --slow 0.1 --dp", "a clock would show"),
         (f"{SMALL} --clip-quantile 0.5", "needs --dp"),

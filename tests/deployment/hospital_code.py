@@ -27,6 +27,21 @@ def rescaled(features, classes):
     return nn.Sequential(fl.Rescale(features), nn.Linear(features, classes))
 
 
+class Bucketed(nn.Embedding):
+    """A pass writes to the rows of its table that the samples use."""
+
+    def forward(self, x):
+        return super().forward((x[:, 0] > 0).long())
+
+
+def bucketed():
+    return nn.Sequential(Bucketed(3, 4, max_norm=1), nn.Linear(4, 3))
+
+
+def of_north(outputs, labels):
+    return 0.25 if len(labels) == 23 else torch.nan
+
+
 def three_outputs():
     return nn.Linear(4, 3)
 
@@ -68,6 +83,8 @@ class Faulty(fl.Algorithm):
             return clients.update
         if self.fault == "raises":
             raise ValueError(f"secret {clients._clients[0].x[0, 0].item()}")
+        if self.fault == "short":
+            return clients.update[:, 1:]
         if self.fault == "slow":
             time.sleep(2.5)
         return clients.update + (torch.nan if self.fault == "nan" else 1000)

@@ -36,8 +36,8 @@ def _data_of(owner):
         "test": "test.csv",
         "label": "outcome",
         "classes": _CLASSES,
-        "models": own("mlp", "busy", "scaled") | {"line": "log_reg", "small": "mlp"},
-        "algorithms": own("Anchored", "Faulty", "Signs", "smoothed"),
+        "models": own("mlp", "busy", "scaled", "bucketed") | {"line": "log_reg", "small": "mlp"},
+        "algorithms": own("Anchored", "Faulty", "Signs", "smoothed", "of_north"),
         "plans": own("totals", "squares", "vandal", "tattler", "moments", "huge"),
     }
 

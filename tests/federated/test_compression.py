@@ -34,7 +34,7 @@ def rounded(bits):
         (fl.Quantize(1), rounded(1)),
         (fl.Quantize(3), rounded(3)),
     ],
-    ids=repr,
+    ids=["top", "no feedback", "sign", "three bits"],
 )
 def test_a_run_follows_error_feedback(batched, compressor, rule):
     w, errors = START, dict.fromkeys(CLIENTS, 0)

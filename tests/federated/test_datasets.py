@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import sqlite3
 
 import lora_models
@@ -289,6 +290,103 @@ def test_dp_sgd_clips_each_text(monkeypatch):
     assert_close(
         lora_models.trained(result.model) - before, 0.1 * 0.01 * sum(steps) / 8, atol=1e-8, rtol=0
     )
+
+
+@pytest.mark.slow
+def test_a_text_with_no_label_is_not_scored():
+    model, data = lora_models.lora("masked").double().eval(), lora_models.TEXTS
+    few = data | {"labels": data["labels"].masked_fill(torch.arange(8)[:, None] % 4 > 0, -100)}
+    scores = tune(model, few, rounds=0).scores["train"]
+    own = [model(**lora_models.rows_of(data, [row])).loss.item() for row in (0, 4)]
+    assert (scores.samples, scores.loss) == (2, pytest.approx(sum(own) / 2))
+
+
+class Weighted(nn.Linear):
+    def forward(self, input, labels=None):
+        logits = super().forward(input)
+        weight = torch.tensor([1.0, 10, 50])
+        loss = None if labels is None else functional.cross_entropy(logits, labels, weight)
+        return collections.namedtuple("Output", ["logits", "loss"])(logits, loss)
+
+
+def test_a_models_own_loss_is_never_replaced_in_silence():
+    with pytest.raises(sy.UsageError, match=r"own loss .* Pass loss="):
+        simulate(PAIRS, Weighted)
+    assert_same_run(simulate(PAIRS, Weighted, loss=functional.cross_entropy), simulate(PAIRS))
+    with pytest.raises(sy.UsageError, match="accuracy gets the logits"):
+        simulate(PAIRS, WithLogits, accuracy=lambda output, y: output.logits.argmax(1) == y)
+    with pytest.warns(sy.DataWarning, match=r"\[0\] is the first sample"):
+        simulate({"a": Items(PAIRS[7])}, WithLogits, loss=lambda output, y: output[0].sum())
+
+
+@pytest.mark.slow
+def test_the_fix_for_prompt_tuning_is_pefts_own_loss():
+    import peft
+
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, data = peft.get_peft_model(lora_models.base("llama"), config).double(), lora_models.TEXTS
+    with pytest.raises(sy.UsageError, match=r"logits\[:, 2:-1\]"):
+        tune(model, data)
+    result = tune(model, data, loss=lambda logits, y: fl.token_cross_entropy(logits[:, 2:-1], y))
+    assert_close(
+        lora_models.trained(result.model), fedavg_by_hand(model, data, 0.1), atol=1e-6, rtol=0
+    )
+    assert result.scores["train"].accuracy is None
+
+
+@pytest.mark.slow
+def test_a_decoder_gets_its_inputs_from_the_config_if_need_be():
+    import transformers
+
+    sizes = {
+        f"{p}coder_{k}": n
+        for p in ("en", "de")
+        for k, n in [("layers", 1), ("attention_heads", 2), ("ffn_dim", 8), ("layerdrop", 0.0)]
+    }
+    config = transformers.M2M100Config(
+        vocab_size=23, d_model=8, dropout=0.0, attention_dropout=0.0, **sizes
+    )
+    model, data = transformers.M2M100ForConditionalGeneration(config).double(), lora_models.TEXTS
+    assert_close(lora_models.trained(tune(model, data).model), fedavg_by_hand(model, data, 0.1))
+
+
+def test_one_logit_has_no_default_accuracy():
+    def binary(output, y):
+        return functional.binary_cross_entropy_with_logits(output[:, 0], y.clamp(max=1).float())
+
+    assert (
+        fl.simulate(nn.Linear(4, 1), PAIRS, rounds=1, loss=binary).scores["train"].accuracy is None
+    )
+
+
+@pytest.mark.parametrize("form", [list, collections.deque, lambda pair: [t.tolist() for t in pair]])
+def test_a_pair_need_not_be_a_tuple(form):
+    assert_same_run(simulate({k: form(pair) for k, pair in PAIRS.items()}), simulate(PAIRS))
+
+
+def test_a_list_of_two_is_told_from_a_pair_by_the_other_clients():
+    torch.manual_seed(0)
+    pairs = {size: (torch.randn(size, 4), torch.randn(size, 4)) for size in (2, 5)}
+    items = {size: [*zip(*pair, strict=True)] for size, pair in pairs.items()}
+    run = functools.partial(fl.simulate, nn.Linear(4, 4), rounds=1, loss=functional.mse_loss)
+    assert_same_run(run(items), run(pairs))
+    assert_same_run(run(fl.Clients(items)), run(pairs))
+    with pytest.warns(sy.DataWarning, match="could be a list of two items"):
+        fl.Clients({2: items[2]})
+
+
+def test_items_may_be_anything_that_the_collate_function_takes():
+    def collate(texts):
+        rows = torch.tensor([[*map(float, text.split())] for text in texts])
+        return rows, rows[:, :3].argmax(1)
+
+    texts = {k: [" ".join(map(str, row)) for row in x.tolist()] for k, (x, _) in PAIRS.items()}
+    assert_same_run(simulate(texts, collate_fn=collate), simulate(PAIRS))
+
+
+def test_a_later_client_of_another_shape_is_named():
+    with pytest.raises(sy.DataError, match="client 'south'"):
+        simulate({"north": Items(PAIRS[7]), "south": Items(PAIRS[8], lambda x, y: (x[1:], y))})
 
 
 class Tagger(nn.Embedding):

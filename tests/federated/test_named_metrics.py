@@ -81,10 +81,12 @@ def test_a_built_in_metric_goes_by_its_name(given):
 
 
 def test_a_secure_sum_gives_the_mean_of_the_clients_values_under_another_name():
-    result = simulate(metrics={"auc": roc}, secure=fl.SecureAggregation("a", "b"))
+    result = simulate(metrics={"auc": roc}, secure=fl.SecureAggregation("a", "b", quorum=2))
     mean = (300 * expected(result, 20).expected + 31 * expected(result, 21).expected) / 331
     assert result.scores["test"].metrics == {"mean_auc": pytest.approx(mean)}
     assert result.scores["test"].clients is None
+    too_few = simulate(metrics={"auc": roc}, secure=fl.SecureAggregation("a", "b", quorum=3))
+    assert math.isnan(too_few.scores["test"].metrics["mean_auc"])
 
 
 def test_evaluate_gets_each_scored_rounds_model_and_cannot_change_the_run():
@@ -114,6 +116,16 @@ def test_a_failure_is_an_error_only_while_nothing_would_be_lost():
         assert math.isnan(simulate(**broken).scores["test"].metrics["bad"])
     with pytest.raises(sy.UsageError, match="'balanced_accuracy'"):
         simulate(metrics=["roc"])
+
+
+def test_a_finished_run_is_scored_anew_with_new_metrics(tmp_path):
+    simulate(checkpoint=tmp_path / "run")
+    result = simulate(checkpoint=tmp_path / "run", resume=True, metrics="auc")
+    assert result.scores["test"].metrics == {"auc": expected(result, *TEST)}
+    with pytest.raises(sy.UsageError, match="one clock"):
+        fl.plot(
+            {"real": result, "simulated": simulate(clock=fl.Clock())}, tmp_path / "a.png", "time"
+        )
 
 
 def test_they_reach_checkpoints_reports_and_plots(tmp_path):

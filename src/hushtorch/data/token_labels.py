@@ -5,7 +5,7 @@ made-up labels, and the loss that it computes shows which it is.
 """
 
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,9 @@ OwnLoss: TypeAlias = Callable[[Tensor], float | None]
 """The model's loss on one batch with these labels. None if it takes no labels, or gives no loss."""
 
 
-def shifts(own_loss: OwnLoss, outputs: Tensor, dtype: torch.dtype) -> bool | None:
+def shifts(
+    own_loss: OwnLoss, outputs: Tensor, dtype: torch.dtype, least: float = 1e-3
+) -> bool | None:
     """Whether each token is scored against the next one's label. None for another kind of loss."""
     rows, length, classes = outputs.shape
     labels = torch.randint(classes, (rows, length), generator=torch.Generator().manual_seed(0))
@@ -31,12 +33,12 @@ def shifts(own_loss: OwnLoss, outputs: Tensor, dtype: torch.dtype) -> bool | Non
     ours = functional.cross_entropy(
         outputs[:, : length - is_shifted].flatten(0, 1), labels[:, int(is_shifted) :].flatten()
     )
-    return is_shifted if agree(own_loss(labels), ours, dtype) else None
+    return is_shifted if agree(own_loss(labels), ours, dtype, least) else None
 
 
-def agree(own: float | None, ours: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two losses are equal, up to the rounding of a model of this dtype."""
-    tolerance = max(1e-3, 4 * torch.finfo(dtype).eps)
+def agree(own: float | None, ours: Tensor, dtype: torch.dtype, least: float = 1e-3) -> bool:
+    """Whether two losses are equal, up to the rounding of this dtype, or else `least`."""
+    tolerance = max(least, 4 * torch.finfo(dtype).eps)
     return own is not None and abs(own - float(ours)) <= tolerance * abs(float(ours))
 
 
@@ -44,9 +46,16 @@ def with_decoder_inputs(
     model: nn.Module, keywords: Mapping[str, Tensor], labels: Tensor | None
 ) -> dict[str, Tensor]:
     """Adds the inputs that an encoder-decoder would make of the labels."""
-    shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    is_needed = has_decoder and _DECODER_IDS not in keywords
-    if shift and is_needed and labels is not None and labels.ndim == 2:
+    config: Any = getattr(model, "config", None)
+    is_needed = getattr(config, "is_encoder_decoder", False) and _DECODER_IDS not in keywords
+    if not is_needed or labels is None or labels.ndim != 2:
+        return {**keywords}
+    if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):
         return {**keywords, _DECODER_IDS: shift(labels=labels.long())}
-    return {**keywords}
+    start, padding = (
+        getattr(config, f"{each}_token_id", None) for each in ("decoder_start", "pad")
+    )
+    if start is None or padding is None or labels.is_floating_point():
+        return {**keywords}
+    ids = functional.pad(labels[:, :-1].long(), (1, 0), value=start)  # As in Whisper.
+    return {**keywords, _DECODER_IDS: ids.masked_fill(ids == IGNORED, padding)}

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from hushtorch.data.token_labels import LABELS
 from hushtorch.errors import DataError, DataWarning
@@ -49,7 +49,13 @@ class LazySamples:
 
     def batch(self, rows: Rows) -> tuple[Inputs, Tensor]:
         indices = self._indices(rows).tolist()
-        items = [self.dataset[index] for index in indices]
+        items = []
+        for index in indices:
+            try:
+                items.append(self.dataset[index])
+            except Exception as error:
+                error.add_note(f"That was in item {index} of {self.subject}.")
+                raise
         x, y = self._split(self.collate(items) if self.collate else self._stacked(items, indices))
         for transform in self.transforms:
             x = transform(x)
@@ -163,12 +169,27 @@ def as_lazy(value: Any, subject: str) -> LazySamples | None:
                 f"every key. Its lengths are {sizes}."
             )
         return LazySamples(Columns(value), subject)
-    if isinstance(value, tuple | list):
-        is_dataset = _is_list_of_items(value, subject)
-    else:
-        has_items = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-        is_dataset = has_items and not isinstance(value, Tensor | np.ndarray | str | bytes)
-    return LazySamples(value, subject) if is_dataset else None
+    has_items = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    if not has_items or isinstance(value, Tensor | np.ndarray | str | bytes):
+        return None
+    is_dataset = isinstance(value, Dataset) or len(value) != 2 or _are_two_items(value, subject)
+    is_broken_pair = isinstance(value, tuple) and all(hasattr(each, "shape") for each in value)
+    return LazySamples(value, subject) if is_dataset and not is_broken_pair else None
+
+
+def with_lists_as_items(clients: Any, like: Any, is_collated: bool = False) -> Any:
+    """A list of two may be [x, y]. But not if it is collated, or `like` has lists of items."""
+    if type(clients) is not dict:
+        return clients
+    others = like.values() if type(like) is dict else ()
+    are_items = any(type(each) is list and len(each) not in (0, 2) for each in others)
+
+    def is_items(value: Any) -> bool:
+        is_two = type(value) is list and len(value) == 2
+        return is_two and (are_items or (is_collated and not hasattr(value[1], "shape")))
+
+    found = {c: LazySamples(v, f"client {c!r}") for c, v in clients.items() if is_items(v)}
+    return clients | found if found else clients
 
 
 def collated(samples: Samples, collate: Collate | None, subject: str) -> Samples:
@@ -214,17 +235,18 @@ def kind_of(x: Inputs, y: Tensor) -> object:
     return *((name, each.shape[1:], each.dtype) for name, each in named), y.shape[1:], y.dtype
 
 
-def _is_list_of_items(value: Sequence[Any], subject: str) -> bool:
-    """Two tuples may be two items, or else the x and the y of a pair."""
-    if not value or isinstance(value[0], Mapping):
-        return True
-    if len(value) != 2:
-        return isinstance(value[0], tuple | list)
-    if not all(isinstance(each, tuple) and len(each) == len(value[0]) > 1 for each in value):
+def _are_two_items(value: Sequence[Any], subject: str) -> bool:
+    """Or else they are the x and the y of a pair."""
+    first = value[0]
+    if not isinstance(first, tuple | list):
+        return not hasattr(first, "__len__") or isinstance(first, Mapping | str)
+    are_alike = all(isinstance(e, tuple | list) and len(e) == len(first) > 1 for e in value)
+    if not are_alike or not isinstance(value, list):
         return False
     shapes = [[_shape(part) for part in each] for each in value]
     is_pair = all(len({*each}) == 1 for each in shapes)
-    if is_pair and shapes[0] == shapes[1] and isinstance(value, list):
+    is_tuples = isinstance(first, tuple) and len(first) == 2
+    if is_pair and is_tuples and shapes[1][0] != ():
         warnings.warn(
             f"{subject} is taken as [x, y], but could be a list of two items. If it is, wrap it "
             "in torch.utils.data.Subset(items, range(2)). If not, write it as a tuple (x, y).",
@@ -235,4 +257,6 @@ def _is_list_of_items(value: Sequence[Any], subject: str) -> bool:
 
 
 def _shape(part: Any) -> object:
-    return tuple(part) if isinstance(part, Mapping) else np.shape(part)
+    if isinstance(part, Mapping | str):
+        return object()  # It cannot be a row of a tensor.
+    return np.shape(part)

@@ -20,7 +20,7 @@ from hushtorch.ranges import require_between, require_count
 
 Encoded: TypeAlias = tuple[Tensor, Tensor]
 """What is sent in place of rows of numbers. Both tensors have a row for each client."""
-_BLOCK = 1024
+_BLOCK, _FLOATS = 1024, (torch.float32, torch.float64)
 _RESIDUAL = "residual:"
 
 
@@ -70,7 +70,7 @@ class TopK(Compressor):
 
     def _is_valid(self, encoded: Sequence[Tensor], length: int) -> bool:
         values, indices = encoded
-        is_typed = values.is_floating_point() and indices.dtype in (torch.int32, torch.int64)
+        is_typed = values.dtype in _FLOATS and indices.dtype in (torch.int32, torch.int64)
         is_whole = values.shape == indices.shape == (1, self._count(length))
         return is_typed and is_whole and int(indices.min()) >= 0 and int(indices.max()) < length
 
@@ -129,7 +129,7 @@ class Quantize(Compressor):
     def _is_valid(self, encoded: Sequence[Tensor], length: int) -> bool:
         scales, packed = encoded
         shapes = (1, -(-length // _BLOCK)), (1, self.bits * -(-length // 8))
-        is_typed = scales.dtype in (torch.float32, torch.float64) and packed.dtype == torch.uint8
+        is_typed = scales.dtype in _FLOATS and packed.dtype == torch.uint8
         return is_typed and (scales.shape, packed.shape) == shapes
 
 

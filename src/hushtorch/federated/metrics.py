@@ -45,8 +45,13 @@ def write_metrics(
     with writing(stat):
         stat.parent.mkdir(parents=True, exist_ok=True)
     groups = getattr(clients, "hierarchies", {})
+    usual = [*_COLUMNS, "accuracy", "loss"]
     named = [*{name: 0 for _, _, scores in _each_score(result) for name in scores.metrics}]
-    write_table(stat, [*_COLUMNS, "accuracy", "loss", *named], _score_rows(result, groups, named))
+    write_table(
+        stat,
+        [*usual, *(f"metric {n}" if n in usual else n for n in named)],
+        _score_rows(result, groups, named),
+    )
     if pooled := [*_pooled_rows(result)]:
         write_table(pooled_path(folder, name), ["round_number", "set", "metric", "value"], pooled)
     costs = ["bytes_written", "bytes_read", "local_computations"]
@@ -121,6 +126,8 @@ def plot(
         raise UsageError("there are no results to plot")
     if by not in ("round", "time"):
         raise UsageError(f'by must be "round" or "time", not {by!r}')
+    if by == "time" and len({each.initial.clock is None for each in runs.values()}) > 1:
+        raise UsageError("some runs have simulated times and some real ones: give all one clock=")
     require_plottable(path := Path(path).expanduser(), "train")
     curves = [_Curves(result, _places(result, by)) for result in runs.values()]
     scored = [scores for result in runs.values() for scores in result.scores.values()]

@@ -127,14 +127,16 @@ def metrics_by_name(given: MetricsOption | None) -> dict[str, Metric]:
 def joined(batches: Sequence[Pair]) -> Pair:
     """One tensor of outputs, and one of labels. Texts are padded, their labels with -100."""
 
+    outputs, labels = zip(*batches, strict=True)
+    are_tokens = labels[0].ndim > 1 and all(x.shape[:2] == y.shape[:2] for x, y in batches)
+
     def concatenated(tensors: Sequence[Tensor], padding: int) -> Tensor:
-        if tensors[0].ndim < 2:
+        if not are_tokens:
             return torch.cat([*tensors])
         longest, later = max(each.shape[1] for each in tensors), (0, 0) * (tensors[0].ndim - 2)
         gaps = [(*later, 0, longest - each.shape[1]) for each in tensors]
         return torch.cat([functional.pad(t, g, value=padding) for t, g in zip(tensors, gaps)])  # noqa: B905
 
-    outputs, labels = zip(*batches, strict=True)
     return concatenated(outputs, 0), concatenated(labels, IGNORED)
 
 

@@ -44,7 +44,7 @@ AnyReport = TypeVar("AnyReport")
 
 
 class ServerState(ABC):
-    is_batched = has_clock = False
+    is_batched = has_clock = has_metrics = False
     is_client_state_private = False
     """Whether `client_state` is computed from the clients' samples."""
 

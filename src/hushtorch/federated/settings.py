@@ -67,6 +67,7 @@ class RunSettings:
     compress: Compressor | None = None
     clock: Clock | None = None
     collate_fn: Collate | None = None
+    is_loss_given: bool = False
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
@@ -74,6 +75,7 @@ class RunSettings:
         given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
         if isinstance(given["privacy"], Privacy):
             given["row_privacy"] = Privacy(*map(float, astuple(given.pop("privacy"))))
+        given["is_loss_given"] = given["loss"] is not None
         defaults: dict[str, Any] = {"algorithm": FedAvg(), "loss": functional.cross_entropy}
         return cls(**given | {name: each for name, each in defaults.items() if given[name] is None})
 
@@ -178,9 +180,11 @@ class RunSettings:
         """Each field as text that is the same in every process. A function is only its name."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         rounds, row_privacy = values.pop("rounds"), values.pop("row_privacy")
+        del values["is_loss_given"]
         if row_privacy:
             values["privacy"] = row_privacy, f"over {rounds} rounds"
-        if collate := self.collate_fn:  # A collator's repr has its whole tokenizer.
+        # A collator's repr has its whole tokenizer.
+        if (collate := self.collate_fn) and not isinstance(collate, functools.partial):
             values["collate_fn"] = collate if hasattr(collate, "__name__") else type(collate)
         texts = {name: getattr(each, "__name__", repr(each)) for name, each in values.items()}
         return {name: re.sub(r" at 0x\w+", "", text) for name, text in texts.items()}

@@ -1,6 +1,7 @@
 """The loop that `simulate` and `train` share: each round, then its evaluation and checkpoint."""
 
 import collections
+import inspect
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -36,10 +37,11 @@ class RoundLoop:
     evaluate: Evaluate | None
 
     def __post_init__(self) -> None:
-        if not (self.evaluate is None or callable(self.evaluate)):
-            raise UsageError(
-                f"evaluate must be a function of (round, model), not {self.evaluate!r}"
-            )
+        try:
+            if self.evaluate is not None:
+                inspect.signature(self.evaluate).bind(0, None)
+        except TypeError as error:
+            raise UsageError(f"evaluate must be a function of (round, model): {error}") from None
         require_count("rounds", self.rounds, least=0)
         require_count("eval_every", self.eval_every or 0, least=0)
 
@@ -74,10 +76,11 @@ class RoundLoop:
         return result_of(server)
 
     def _score(self, server: ServerState, record: Record) -> None:
-        if not record.scores:
+        # A record from a checkpoint may have been scored with other options.
+        if server.has_metrics or not record.scores or record.scores.keys() < {*server.eval_sets}:
             scores = server.evaluate(record.round, is_last=record.round == self.rounds)
             record.scores = {name: each for name, each in scores.items() if each}
-        if self.evaluate and not record.metrics:
+        if self.evaluate:
             model = server.flat.module_with(server.model, shares_frozen=True).eval()
             try:
                 record.metrics = as_values(self.evaluate(record.round, model) or {}, "evaluate")

@@ -216,6 +216,16 @@ def test_one_owners_state_cannot_be_swapped(cluster):
     assert "with other state" in swapped.shortfall
 
 
+def test_local_layers_from_other_rounds_are_not_summed(cluster, monkeypatch):
+    """Layers that were kept as zeros at all but one owner would leave that one's gradient alone."""
+    versions = dict.fromkeys(range(3), (9, 0))
+    monkeypatch.setattr(RemoteServer, "version_of", lambda server, client: versions[client])
+    assert train(cluster, "state", model=line(0.1), local=["bias"]).history[0].participants == 3
+    versions |= {1: (9, 1), 2: (9, 1)}
+    with pytest.warns(sy.DataWarning, match="from different rounds"):
+        train(cluster, "state", model=line(0.2), local=["bias"], quorum=3)
+
+
 def test_a_file_that_changed_by_a_few_rows_is_held_back(owners):
     def totals(data, rows):
         _marked(owners.root / "south" / f"{data}.csv", rows, owners.marks[data])

@@ -1,5 +1,6 @@
 """Local layers, compression, metrics and FedBuff over real workers."""
 
+import collections
 import functools
 import math
 import signal
@@ -15,7 +16,8 @@ from torch import nn
 import hushtorch as sy
 from hushtorch import federated as fl
 from hushtorch import zoo
-from hushtorch.federated.remote import training
+from hushtorch.federated.remote import training, wire
+from hushtorch.federated.remote.dispatcher import Dispatcher
 from hushtorch.federated.remote.round import RemoteServer
 
 BUSY = {"model": first_model(hospital_code.busy), "local": ["1"]}
@@ -176,6 +178,57 @@ def test_an_owner_that_is_killed_rejoins_while_the_others_train(hospitals):
         result = train(session, fl.FedBuff(1), **ONE_STEP, rounds=100, on_round=on_round)
         assert back and gap(result.model.double(), replayed(result.history)) < 1e-5
         assert train(session, secure=SECURE, rounds=1).history[0].participants == 3
+
+
+@pytest.mark.parametrize("fault", ["nan", "short"])
+def test_a_faulty_report_takes_no_place_in_the_buffer(session, fault):
+    algorithm = fl.FedBuff(1) + hospital_code.Faulty(SIZES["south"], 0.1, fault)
+    with pytest.warns(sy.DataWarning, match="'south'"):
+        history = train(session, algorithm, **ONE_STEP, rounds=12, eval_every=0).history
+    assert [each.participants for each in history] == [1] * 12
+
+
+def test_a_metric_of_one_owner_does_not_leave_in_a_sum(session):
+    options = {"metrics": [hospital_code.of_north, fl.auc], "eval_sets": ["train"], "rounds": 1}
+    metrics = train(session, data="pooled", secure=SECURE, **options).scores["train"].metrics
+    assert math.isnan(metrics["mean_of_north"]) and 0 < metrics["mean_auc"] < 1
+
+
+def test_an_owner_refuses_to_compress_for_a_secure_sum(session, monkeypatch):
+    options = wire.RunOptions(compress=wire.Code("TopK", True))
+    monkeypatch.setattr(training, "options_of", lambda *_, can_pool: options)
+    with pytest.raises(sy.PrivacyError, match="is not compressed"):
+        train(session, data="pooled", secure=SECURE)
+
+
+def test_no_reply_tells_whether_the_rows_wrote_to_a_frozen_layer(session, monkeypatch):
+    model, calls = first_model(hospital_code.bucketed), collections.Counter()
+    nn.init.constant_(model[0].requires_grad_(False).weight, 5)
+    model[1].bias.requires_grad_(False)
+
+    def both_and_then_the_bias(dispatcher, owner):
+        calls[owner] += 1
+        return (0, 1) if calls[owner] <= 2 else (1,)
+
+    monkeypatch.setattr(Dispatcher, "_frozen_for", both_and_then_the_bias)
+    result = train(session, model=model, model_name="bucketed", data="pooled", secure=SECURE)
+    assert [each.participants for each in result.history] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda t: [t[0], t[1][:2], t[2][:2]], lambda t: [t[0] * math.nan, *t[1:]]]
+)
+def test_scores_that_do_not_add_up_are_left_out(session, monkeypatch, cut):
+    read = Dispatcher._read_report
+
+    def faulty(dispatcher, owner, spec, reply, tensors, into):
+        is_cut = owner == "south" and reply.has_outputs
+        return read(dispatcher, owner, spec, reply, cut(tensors) if is_cut else tensors, into)
+
+    monkeypatch.setattr(Dispatcher, "_read_report", faulty)
+    with pytest.warns(sy.DataWarning, match="'south' is left out"):
+        scores = train(session, metrics="auc", rounds=1).scores["test"]
+    assert [each.client for each in scores.clients] == ["north", "east"]
 
 
 def test_a_model_that_is_too_large_for_a_workers_messages_is_refused_first(session, monkeypatch):

@@ -146,6 +146,11 @@ class RowFormat:
         rows[:, start:] = torch.cat([high, wide - high * 2.0**_LOW_BITS], 1)
         return rows
 
+    def clear(self, row: Tensor, name: str) -> None:
+        """Sets a wide part's words to zero. Of one share, that makes the part's sum unreadable."""
+        for half in self.ring._halves(row):
+            dict(zip(self.wide, half.split([*self.wide.values()]), strict=True))[name].zero_()
+
     def decode(self, total: Tensor) -> Sums:
         """It takes over the row's memory."""
         ring, numbers = self.ring, total.view(torch.float64)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hushtorch.data.encoding import Encoding
 from hushtorch.errors import DataError, UsageError
-from hushtorch.federated.client_data import Rows, as_lazy, as_tensor
+from hushtorch.federated.client_data import Rows, as_lazy, as_tensor, with_lists_as_items
 from hushtorch.federated.clients.samples import SampleSet, as_samples
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.rng import generator_for
@@ -63,6 +63,8 @@ class Clients(SampleSet):
         inferred: Sequence[str] = (),
         encoding: Encoding | None = None,
     ) -> None:
+        sets = [with_lists_as_items(each, train) for each in (train, test, val, held_out)]
+        train, test, val, held_out = sets
         samples = as_samples(train, "train")
         if not samples:
             raise DataError("no client has any samples to train on")

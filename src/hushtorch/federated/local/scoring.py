@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hushtorch.data.token_labels import IGNORED
 from hushtorch.errors import UsageError
 from hushtorch.federated import named_metrics
+from hushtorch.federated.aggregation.accumulators import widened
 from hushtorch.federated.aggregation.rows import RowFormat
 from hushtorch.federated.client_data import (
     Inputs,
@@ -56,11 +59,17 @@ def score(
 
     def pieces() -> Iterator[_Piece]:
         for index, (client, samples) in enumerate(clients):
-            totals.append([size := size_of(samples), 0.0, 0.0, 0.0])
+            totals.append([0.0] * 4)
             kept.append([])
             most = few if isinstance(samples, LazySamples) or is_by_token else _ROWS
-            for start in range(0, size, most):
-                yield index, *trainer.read(client, samples, slice(start, start + most))
+            for start in range(0, size_of(samples), most):
+                x, y = trainer.read(client, samples, slice(start, start + most))
+                if is_by_token:  # A text with no label has no loss, and is no sample.
+                    has_label = (_token_labels(trainer, y) != IGNORED).any(1)
+                    x, y = map_inputs(operator.itemgetter(has_label), x), y[has_label]
+                totals[index][0] += len(y)
+                if len(y):
+                    yield index, x, y
 
     for pack in _packs(
         pieces(), _ROWS if isinstance(trainer.x, Tensor) and not is_by_token else few
@@ -82,7 +91,7 @@ def score(
                 totals[index][2] += sum(right[rows])
                 totals[index][3] += sum(counted[rows])
                 if predictions is not None:
-                    kept[index].append((own.cpu(), part.cpu()))
+                    kept[index].append((_widened(logits_of(own)).cpu(), part.cpu()))
     if predictions is not None:
         predictions += kept
     return torch.tensor(totals, dtype=torch.float64).view(-1, 4)
@@ -100,6 +109,19 @@ def _packs(pieces: Iterable[_Piece], most: int) -> Iterator[list[_Piece]]:
         rows += len(piece[2])
     if pack:
         yield pack
+
+
+def logits_of(output: Any) -> Any:
+    """Even if the loss takes the whole output, metrics and the default accuracy take these."""
+    return getattr(output, "logits", output)
+
+
+def _widened(outputs: Tensor) -> Tensor:
+    return widened(outputs) if outputs.is_floating_point() else outputs
+
+
+def _token_labels(trainer: Trainer, y: Tensor) -> Tensor:
+    return next_labels(y) if trainer.loss is next_token_cross_entropy else y
 
 
 def _rows_of(output: Any, rows: slice) -> Any:
@@ -121,15 +143,20 @@ def _answers(
 
 def _by_top_class(trainer: Trainer, output: Any, y: Tensor) -> tuple[Tensor, Tensor]:
     if trainer.loss in TOKEN_LOSSES:
-        y = next_labels(y) if trainer.loss is next_token_cross_entropy else y
+        y = _token_labels(trainer, y)
         return output.argmax(-1) == y, y >= 0
     if trainer.loss is functional.cross_entropy and y.is_floating_point():
         y = y.argmax(1)
+    is_named = (
+        trainer.model.takes_logits or hasattr(output, "logits") or isinstance(trainer.x, dict)
+    )
+    output, undefined = logits_of(output), (y.new_zeros(len(y)), y.new_zeros(len(y)))
     if not isinstance(output, Tensor) or y.is_floating_point() or output.ndim != y.ndim + 1:
-        return y.new_zeros(len(y)), y.new_zeros(len(y))
-    if output.ndim > 2 and output.shape[2:] != y.shape[1:]:
-        # Labels of tokens, under a user's loss. Only that knows whether they are shifted.
-        return y.new_zeros(len(y)), y.new_zeros(len(y))
+        return undefined
+    # Only a user's loss knows where one logit divides the classes, or how tokens are laid out.
+    has_tokens = is_named and output.ndim == 3 and trainer.loss is not functional.cross_entropy
+    if output.shape[1] == 1 or output.shape[2:] != y.shape[1:] or has_tokens:
+        return undefined
     return output.argmax(1) == y, y >= 0
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from torch import Tensor, nn, optim
 from torch.nn import functional
 
 from hushtorch.data.token_labels import IGNORED, with_decoder_inputs
-from hushtorch.errors import DataError, HushError, UsageError
+from hushtorch.errors import DataError, DataWarning, HushError, UsageError
 from hushtorch.federated.client_data import (
     Inputs,
     LazySamples,
@@ -113,10 +114,12 @@ class Trainer:
         batched: bool | None,
         example: tuple[ClientId, Samples],
         accuracy: Callable[..., object] | None = None,
+        is_loss_given: bool = False,
     ) -> None:
         """Takes ownership of the model. `example` is a client's id and samples, for the trials.
 
-        Pass `accuracy` only if batching could change the order in which it is called.
+        Pass `accuracy` only if batching could change the order in which it is called. Unless
+        `is_loss_given`, cross-entropy stands for the default, which may be the model's own loss.
         """
         self.loss, self.optimizer, self.pool = loss, optimizer, MemoryPool()
         client, samples = example
@@ -128,7 +131,7 @@ class Trainer:
             if any(map(nn.parameter.is_lazy, model.parameters())):
                 _give_shapes(model, self.x)
             self.model = FlatModel(model)
-            output = self._choose_output(prefers_logits=is_lazy)
+            output = self._choose_output(is_lazy, is_loss_given)
             self.objective = ModelWithLoss(self.model, self.loss)
             self.classes = None
             if self.loss in TOKEN_LOSSES:
@@ -157,10 +160,13 @@ class Trainer:
         if isinstance(samples, LazySamples) or not size_of(samples):
             return
         self._require_labels(client, samples[1])
-        if (kind := kind_of(*samples)) not in self._kinds:
-            x, y = self.placed(*batch_of(samples, torch.tensor([0, 0])))
-            with _naming_client(client, *samples):
-                self.loss(self.forward(x), y)
+        self._require_kind(client, *samples)
+
+    def _require_kind(self, client: ClientId, x: Inputs, y: Tensor) -> None:
+        if (kind := kind_of(x, y)) not in self._kinds:
+            twice = self.placed(map_inputs(lambda each: each[[0, 0]], x), y[[0, 0]])
+            with _naming_client(client, x, y):
+                self.loss(self.forward(twice[0]), twice[1])
             self._kinds.add(kind)
 
     def read(self, client: ClientId, samples: Samples, rows: Rows) -> tuple[Inputs, Tensor]:
@@ -168,6 +174,8 @@ class Trainer:
         x, y = batch_of(samples, rows)
         if isinstance(samples, LazySamples):
             self._require_labels(client, y)
+            if not samples.collate:  # One that pads would give a new kind of batch each time.
+                self._require_kind(client, x, y)
         return self.placed(x, y)
 
     def placed(self, x: Inputs, y: Tensor) -> tuple[Inputs, Tensor]:
@@ -188,13 +196,14 @@ class Trainer:
                 f"{classes} outputs: labels must be from 0 to {classes - 1}"
             )
 
-    def _choose_output(self, prefers_logits: bool) -> Any:
+    def _choose_output(self, prefers_logits: bool, is_loss_given: bool) -> Any:
         """Settles whether the loss gets the output or its `logits`, and which loss is the default.
 
         A user's loss gets whichever it can take. Returns that, for the trial samples.
         """
         output = self.forward(self.x)
-        has_logits, is_default = hasattr(output, "logits"), self.loss is functional.cross_entropy
+        has_logits = hasattr(output, "logits")
+        is_default = self.loss is functional.cross_entropy and not is_loss_given
         if not has_logits and not (is_default and isinstance(self.x, dict)):
             return output
         if is_default:
@@ -204,15 +213,26 @@ class Trainer:
             coarsest = max(dtypes, key=lambda each: torch.finfo(each).eps)
             self.loss = default_loss(self._own_loss, logits, self.y, coarsest)
             return logits
-        failures = []
+        values, errors = {}, {}
         for takes_logits in prefers_logits, not prefers_logits:
-            self.model.takes_logits = takes_logits
             try:
-                self.loss(output := self.forward(self.x), self.y)
-                return output
+                given = output.logits if takes_logits else output
+                values[takes_logits] = float(self.loss(given, self.y))
             except Exception as error:
-                failures.append((takes_logits, error))
-        raise dict(failures)[True]
+                errors[takes_logits] = error
+            if False in values:
+                break
+        if not values:
+            raise errors[True]
+        if len(values) == 2 and not math.isclose(*values.values(), rel_tol=1e-3):
+            warnings.warn(
+                "the loss takes both the model's output and its logits, with other results. It "
+                "gets the logits, in which [0] is the first sample.",
+                DataWarning,
+                stacklevel=5,
+            )
+        self.model.takes_logits = next(iter(values))
+        return self.forward(self.x)
 
     def _own_loss(self, labels: Tensor) -> float | None:
         start = self.model.start()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hushtorch.federated import rng
+from hushtorch.federated.aggregation.accumulators import BUFFERS, LOSS
 from hushtorch.federated.history import ClientId, Scores
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.dispatcher import DispatchResult
@@ -14,6 +15,7 @@ from hushtorch.federated.remote.round import RemoteRound, RemoteServer
 from hushtorch.federated.remote.run_setup import locate_method
 from hushtorch.federated.sampling import SampledClient
 from hushtorch.runtime.coordinator.rpc import Replies
+from hushtorch.runtime.transport.base import unexpected
 
 
 class _Job(NamedTuple):
@@ -38,19 +40,24 @@ class AsyncServer(RemoteServer):
     def rounds_in_progress(self) -> set[int]:
         return {job.round for job in self._training.values()} | {*self._waiting.values()}
 
+    @property
+    def _reports(self) -> list[ClientId]:
+        """Of the replies that wait, those that were not withheld."""
+        return [owner for owner, (reply, _) in self._replies.given.items() if reply.spec]
+
     def sample(self, round: int) -> list[SampledClient]:
         """Waits for a full buffer, or until no more can come. Failed jobs take no place in it."""
         buffer, ids = self.population.per_round, self.population.ids
         if not (self._training or self._waiting):
             self.dispatcher.wait_for(ids)
         order = rng.generator_for(self.settings.seed, "async", round).permutation(len(ids))
-        while len(self._replies.given) < buffer:
+        while len(self._reports) < buffer:
             self.dispatcher.redial(ids)
             self._start([ids[number] for number in order], round)
             if not self._training:
                 break
             self._collect()
-        surplus = [*self._replies.given][buffer:]
+        surplus = self._reports[buffer:]
         self.buffered = self._replies
         self._replies = Replies({owner: self.buffered.given.pop(owner) for owner in surplus})
         started, self._waiting = self._waiting, {o: self._waiting.pop(o) for o in surplus}
@@ -88,6 +95,16 @@ class AsyncServer(RemoteServer):
                     continue
                 self._replies.late.append(owner)
             self._waiting[owner] = self._training.pop(owner).round
+            reply = self._replies.given.get(owner)
+            if reply and reply.body.spec and not self._fits_model(reply.body.spec):
+                del self._replies.given[owner]
+                self._replies.errors[owner] = unexpected(owner)
+
+    def _fits_model(self, spec: wire.ReportSpec) -> bool:
+        """A small buffer has too few reports to tell a faulty one by the others."""
+        buffers = sum(self.model.buffers[index].numel() for index in self.reported_buffers)
+        others = {BUFFERS: buffers, LOSS: 1}
+        return all(n == others.get(name, self.layers.size) for name, n in spec.lengths.items())
 
 
 class AsyncRound(RemoteRound):

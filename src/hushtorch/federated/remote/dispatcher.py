@@ -4,6 +4,7 @@ At each worker, policy/federation/ serves these requests.
 """
 
 import collections
+import math
 import os
 import time
 import warnings
@@ -96,6 +97,8 @@ class Dispatcher:
         self._frame_bytes: dict[WorkerId, int] = {}
         self._lacking: dict[WorkerId, tuple[object, Sequence[int]]] = {}
         """By owner: a link, and the frozen parameters that its end lacks. A new link lacks all."""
+        self._last_link: dict[WorkerId, object] = {}
+        """The link that carried each owner's last job. It may be gone before the reply is used."""
         self.deadline, self._next_dial = deadline and float(deadline), 0.0
 
     def find_owners(
@@ -276,6 +279,7 @@ class Dispatcher:
         frozen = (
             self._frozen_for(owner) if isinstance(job, wire.TrainJob | wire.EvaluateJob) else ()
         )
+        self._last_link[owner] = self.rpc.link(owner)
         request = wire.JobRequest(
             self.data, self.run, round, job, sum_config, version, frozen, self.names
         )
@@ -294,7 +298,7 @@ class Dispatcher:
     ) -> DispatchResult:
         """Raises an owner's error if too few reports are left without it."""
         if isinstance(job, wire.TrainJob | wire.EvaluateJob):
-            self._lacking |= {owner: (self.rpc.link(owner), ()) for owner in replies.given}
+            self._lacking |= {owner: (self._last_link.get(owner), ()) for owner in replies.given}
             self._lacking |= dict.fromkeys(replies.errors, (None, ()))
         # Ask for the sum even with too few replies, so that the aggregators drop their shares.
         result = self._sum(replies, sum_config) if sum_config else self._read_reports(replies)
@@ -376,10 +380,19 @@ class Dispatcher:
                 parts[name] = known[0]._decode(own, length)
             else:
                 return False
+        if "totals" in parts and not spec.is_training and not _are_scores(parts["totals"], tensors):
+            return False
         into.reports[owner], into.bytes_written[owner] = parts, written
         if reply.has_outputs:
             into.predictions[owner] = tensors[0], tensors[1]
         return True
+
+
+def _are_scores(totals: Tensor, predictions: Sequence[Tensor]) -> bool:
+    """The counts must be counts, and any outputs and labels must have a row for each sample."""
+    counts = [each for at, each in enumerate(totals[0].tolist()) if at != 1]
+    has_rows = all([*each.shape[:1]] == counts[:1] for each in predictions)
+    return has_rows and all(map(math.isfinite, counts))
 
 
 def _is_sound(spec: wire.ReportSpec) -> bool:

@@ -41,7 +41,7 @@ class RemoteServer(ServerState):
         population = ClientSampler([*dispatcher.owners], settings)
         super().__init__(settings, population, ProcessGroup(alone=True), flat)
         self.dispatcher, self.setup = dispatcher, setup
-        self.options, self._metrics = options, metrics
+        self.options, self._metrics, self.has_metrics = options, metrics, bool(metrics)
         dispatcher.compression = (
             (settings.compress, self.layers.size) if settings.compress else None
         )

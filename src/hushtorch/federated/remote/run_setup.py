@@ -80,6 +80,7 @@ def options_of(
         if can_pool
         else {k: _function("metric", v, METRICS) for k, v in metrics.items()},
         sends_outputs=can_pool and bool(metrics),
+        is_loss_given=settings.is_loss_given and settings.loss is functional.cross_entropy,
     )
     return None if options == RunOptions() else options
 

@@ -109,6 +109,8 @@ class RunOptions(_Body, frozen=True, tag="Options"):
     """An owner computes these on its own samples."""
     sends_outputs: bool = False
     """In their place, it sends its outputs and labels with its scores. Only open data does."""
+    is_loss_given: bool = False
+    """Whether cross-entropy was asked for by name, and so does not stand for a model's own loss."""
 
 
 class Names(_Body, frozen=True, array_like=True, tag="Names"):
@@ -281,7 +283,7 @@ class ReportBasis(_Body, frozen=True, array_like=True, omit_defaults=True, tag="
     """The fewest owners that may be left with this one in the difference of two sums."""
 
 
-class ReportShare(_Body, frozen=True, tag="Share"):
+class ReportShare(_Body, frozen=True, omit_defaults=True, tag="Share"):
     """From an owner to an aggregator. Its tensor is that aggregator's share of the report."""
 
     nonce: Token
@@ -296,6 +298,10 @@ class ReportShare(_Body, frozen=True, tag="Share"):
     owner_quorum: OwnerQuorum | None
     order: SampleOrder = SampleOrder()
     basis: ReportBasis | None = None
+    history: bytes = b""
+    """A digest of the jobs that made the owner's state. Empty if it has none."""
+    undefined: tuple[str, ...] = ()
+    """The metrics to which this owner adds nothing."""
 
 
 class SumRequest(_Body, frozen=True, tag="Sum"):

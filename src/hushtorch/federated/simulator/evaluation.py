@@ -45,11 +45,18 @@ class Evaluator:
         self._trainer, self._population, self._processes = trainer, population, processes
         self._settings, self._accuracy, self._metrics = settings, accuracy, metrics
         self._most_clients = most_clients
-        if metrics and not isinstance(output := trainer.forward(trainer.x), Tensor):
+        if metrics and not isinstance(
+            output := scoring.logits_of(trainer.forward(trainer.x)), Tensor
+        ):
             raise UsageError(
                 f"metrics need a model that gives one tensor, and this gives a "
                 f"{type(output).__name__}. Use evaluate= in their place."
             )
+        if accuracy and trainer.model.takes_logits:  # Or it would fail only after the training.
+            try:
+                accuracy(trainer.forward(trainer.x), trainer.y)
+            except Exception as error:
+                raise UsageError(f"accuracy gets the logits and the labels: {error!r}") from error
 
     def ids_to_score(self, clients: ClientSet) -> list[ClientId]:
         ids = ids_of(clients)
@@ -110,6 +117,8 @@ class Evaluator:
         rows = torch.zeros(count, len(names), 2, dtype=torch.float64)
         for slot in slots if names else ():
             rows[slot] = named_metrics.for_mean(values[slot], names, float(totals[slot, 0]))
+        # Like any sum, a metric's needs the quorum. The aggregators know who adds nothing to it.
+        rows[:, self._processes.all_reduce((rows[..., 1] > 0).sum(0)) < quorum] = 0
         parts = {"totals": scoring.for_secure_sum(totals, count), "metrics": rows.flatten(1)}
         mean.add(slots, torch.ones(len(slots)), {name: each[slots] for name, each in parts.items()})
         try:

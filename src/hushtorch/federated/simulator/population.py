@@ -10,7 +10,14 @@ import torch
 
 from hushtorch.errors import DataError, DataWarning, UsageError
 from hushtorch.federated import rng
-from hushtorch.federated.client_data import Samples, as_lazy, collated, size_of
+from hushtorch.federated.client_data import (
+    Samples,
+    as_lazy,
+    as_tensor,
+    collated,
+    size_of,
+    with_lists_as_items,
+)
 from hushtorch.federated.history import ClientId
 from hushtorch.federated.sampling import CORRUPTING, ClientSampler, ids_of, seeds_for
 from hushtorch.federated.settings import SETS, RunSettings
@@ -26,6 +33,7 @@ class Population(ClientSampler):
                 f"clients must map each id to its (x, y) or its data set, and this is a "
                 f"{type(clients).__name__}. To divide one data set among clients, use fl.partition."
             )
+        clients = with_lists_as_items(clients, clients, bool(settings.collate_fn))
         self.train, others = clients, {name: getattr(clients, name, None) for name in SETS[1:]}
         self.sets = {"train": clients} | {name: each for name, each in others.items() if each}
         ids = list(clients)
@@ -85,7 +93,7 @@ def samples_of(clients: ClientSet, client: ClientId) -> Samples:
     try:
         if (lazy := as_lazy(given := clients[client], f"client {client!r}")) is not None:
             return lazy
-        x, y = map(torch.as_tensor, given)
+        x, y = (as_tensor(t) if hasattr(t, "to_numpy") else torch.as_tensor(t) for t in given)
         is_matched = len(x) == len(y)
     except (TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, DataError):

@@ -98,7 +98,8 @@ class SimulatedRound(ServerRound):
         if server.settings.privacy and server.eval_sets and has_own_tensors(self._remembered):
             raise PrivacyError(
                 "the layers that clients keep are trained with no noise, so scores of them cannot "
-                "be differentially private. Pass eval_sets=[]. The shared layers are private."
+                "be differentially private. Pass eval_sets=[] (--eval-every 0 on the command). "
+                "The shared layers are private."
             )
 
     def _accumulator(self) -> Accumulator:

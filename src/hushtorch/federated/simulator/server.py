@@ -63,7 +63,9 @@ class SimulatedServer(ServerState):
             batched = False
         scorer = accuracy if settings.algorithm.overrides("personalise") else None
         example = population.example()
-        self.trainer = Trainer(own, settings.loss, settings.optimizer, batched, example, scorer)
+        self.trainer = Trainer(
+            own, settings.loss, settings.optimizer, batched, example, scorer, settings.is_loss_given
+        )
         self.is_batched = self.trainer.is_batched
         settings.require_enough(population.per_round)
         if (settings.batch_size or 2) < self.trainer.smallest_batch:
@@ -76,6 +78,7 @@ class SimulatedServer(ServerState):
         super().__init__(settings, population, processes, self.trainer.model)
         if not processes.agree_on(zlib.crc32(repr(self.described()).encode())):
             raise UsageError("the processes differ in their settings or clients: give all one seed")
+        self.has_metrics = bool(metrics)
         self._evaluator = Evaluator(
             self.trainer, population, processes, settings, accuracy, metrics, eval_clients
         )
@@ -83,6 +86,9 @@ class SimulatedServer(ServerState):
         self.times = ClientTimes(clock, population.ids, settings.seed) if clock else None
         self.has_clock, self.schedule = bool(clock), None
         if self.times and settings.fedbuff:
+            if (buffer := settings.fedbuff.buffer) > (count := len(population.ids)):
+                message = f"a buffer of {buffer} waits for all {count} clients: make it smaller"
+                warnings.warn(message, DataWarning, stacklevel=3)
             sizes = population.per_round, settings.concurrency
             self.schedule = AsyncSchedule(self.times, *sizes, settings.seed)
 

@@ -8,7 +8,8 @@ Opens   To the coordinator, one sum and who is in it. The sum is over owners tha
         aggregator, that were all given the same job and tensors, and whose quorums it meets.
         A job that was summed over some owners is never summed over a different set that overlaps
         them, nor with other owners' columns swapped, as the difference could be one owner's report.
-        With `min_rows`, nor may some owners' parts be the same in two sums while too few differ.
+        With `min_rows`, nor may some owners' parts be the same in two sums while too few differ,
+        and the owners' own state must come of the same jobs. A metric needs a quorum of its own.
 """
 
 import collections
@@ -34,6 +35,10 @@ from hushtorch.runtime.transport.tls_transport import TlsTransport
 
 _Shares: TypeAlias = Mapping[WorkerId, wire.ReportShare]
 _ORDER_FIX = "Give every file a header, and every config the same `columns` and `classes`"
+_OTHER_HISTORIES = (
+    "the owners have kept state, such as local layers, from different rounds. Under `min_rows` "
+    "that could single one out, so all must be in every round. Start a new run from this model"
+)
 
 
 class Aggregator:
@@ -67,14 +72,23 @@ class Aggregator:
             waiting.remove(peer)
         if waiting:
             return wire.SumReply(withheld=f"{waiting.pop()!r} missed the deadline")
-        owners = eligible_owners({owner: received[owner].body for owner, _ in agreed})
+        shares = {owner: received[owner].body for owner, _ in agreed}
+        owners = eligible_owners(shares)
         try:
-            self._authorize({owner: received[owner].body for owner in owners}, config.quorum)
+            self._authorize({owner: shares[owner] for owner in owners}, config.quorum)
         except PrivacyError as refusal:
-            return wire.SumReply(withheld=str(refusal))
+            is_split = len({*_histories(shares).values()}) > 1 and len(owners) < config.quorum
+            return wire.SumReply(withheld=_OTHER_HISTORIES if is_split else str(refusal))
         spec, is_first = received[owners[0]].body.spec, self._id == named[0]
         ring = spec.format.ring
         total = ring.sum_shares((received[owner].tensors[0] for owner in owners), is_first)
+        for name in {name for owner in owners for name in shares[owner].undefined}:
+            defined = [owner for owner in owners if name not in shares[owner].undefined]
+            is_enough = (
+                len(defined) >= config.quorum and _with_quorums_met(defined, shares) == defined
+            )
+            if not is_enough and name in spec.format.wide:
+                spec.format.clear(total, name)
         what = f"this aggregator's share of a sum over {', '.join(map(str, owners))}"
         release = Release(what, RECIPIENT, [], [(ring.length,)], ["secure sum"])
         self._approvals.record("released", release)
@@ -161,11 +175,19 @@ def eligible_owners(shares: _Shares) -> list[WorkerId]:
 
     If jobs could differ, a coordinator could give all but one owner a job whose report is zero.
     """
-    groups = collections.defaultdict(list)
+    groups, histories = collections.defaultdict(list), _histories(shares)
     for owner in sorted(shares, key=repr):  # Every aggregator must choose alike.
         share = shares[owner]
-        groups[digest_of((share.job_digest, share.round_digest, share.spec))].append(owner)
+        groups[
+            digest_of((share.job_digest, share.round_digest, share.spec, histories[owner]))
+        ].append(owner)
     return max((_with_quorums_met(group, shares) for group in groups.values()), key=len, default=[])
+
+
+def _histories(shares: _Shares) -> dict[WorkerId, bytes]:
+    """State takes the place of a job's weights, so under `min_rows` it is part of the job."""
+    is_strict = any(share.basis and share.basis.model for share in shares.values())
+    return {owner: share.history if is_strict else b"" for owner, share in shares.items()}
 
 
 def _with_quorums_met(group: list[WorkerId], shares: _Shares) -> list[WorkerId]:

@@ -47,6 +47,8 @@ def release_of(
                 ops += ["each row's output and label"] if options.sends_outputs else []
             elif options.compress:
                 ops += [f"compressed by {options.compress.name} {options.compress.settings}"]
+        if result and result.recalled:
+            ops += [f"uses {listed(result.recalled)}, kept here from earlier rounds"]
         if cost and setup.privacy:
             clip = setup.privacy.target.clip
             ops += [

@@ -66,6 +66,10 @@ class LocalReport(NamedTuple):
     """What leaves in place of the parts that are compressed."""
     predictions: Sequence[Tensor] = ()
     """The outputs and the labels, if they leave too."""
+    history: bytes = b""
+    """A digest of the jobs that made the state that it used."""
+    recalled: Sequence[str] = ()
+    """The names in that state."""
 
     @property
     def payload(self) -> Payload[wire.JobReply]:
@@ -173,6 +177,8 @@ class LocalRun:
         self._loss = allowed_code.function(data, setup.loss, LOSSES)
         self._accuracy = allowed_code.function(data, setup.accuracy, {})
         self._optimizer = allowed_code.function(data, setup.optimizer, OPTIMIZERS)
+        self._is_blank = bool(limits.is_strict or limits.budget or setup.privacy)
+        self._has_frozen = not setup.frozen
         self.options, self._compressor = options, None
         if options.compress:
             self._compressor = allowed_code.compressor(options.compress)
@@ -186,8 +192,7 @@ class LocalRun:
     @functools.cached_property
     def trainer(self) -> Trainer:
         """It is tried on the owner's own first weights, so a coordinator cannot make that fail."""
-        is_blank = bool(self._limits.is_strict or self._limits.budget or self.setup.privacy)
-        samples = for_check(reshaped(self._matched.for_trial(is_blank), self._model_spec))
+        samples = for_check(reshaped(self._matched.for_trial(self._is_blank), self._model_spec))
         x, items = batch_of(samples, slice(1))[0], self.data.items("train")
         # Where it is 0, the factory's default stands.
         classes = len(self._matched.classes) or int(not items)
@@ -196,7 +201,14 @@ class LocalRun:
             model.eval()
             model(**x) if isinstance(x, dict) else model(x) if isinstance(x, Tensor) else model(*x)
         self._configure(model.to(self._device))
-        trainer = Trainer(model, self._loss, self._optimizer, False, (self._id, samples))
+        trainer = Trainer(
+            model,
+            self._loss,
+            self._optimizer,
+            False,
+            (self._id, samples),
+            is_loss_given=self.options.is_loss_given,
+        )
         if items and items.samples.collate and self.data.rules.policy != "open":
             # Real texts may be far longer than the made-up ones, so score no more than are trained.
             trainer.most_samples = min(trainer.most_samples, self.setup.batch_size or sys.maxsize)
@@ -208,15 +220,18 @@ class LocalRun:
     def layers(self) -> LayerSplit:
         return LayerSplit(self.trainer.model, self.options.local)
 
-    @functools.cached_property
-    def _has_frozen(self) -> bool:
-        """At first, whether the owner's code loads the same ones, as from a public checkpoint."""
-        frozen = self.trainer.model.frozen
-        return not frozen or digest_of(None, frozen) == self.setup.frozen_digest
-
     def lacks_frozen(self, digests: Sequence[bytes]) -> tuple[int, ...]:
-        own = [digest_of(None, [each]) for each in self.trainer.model.frozen]
-        return tuple(at for at, each in enumerate(own) if [each] != [*digests[at : at + 1]])
+        """Those of the coordinator's that differ from what the owner's code has loaded."""
+        own = {at: digest_of(None, [each]) for at, each in self._own_frozen().items()}
+        return tuple(at for at, each in enumerate(digests) if own.get(at) != each)
+
+    def _own_frozen(self) -> dict[int, Tensor]:
+        """Read them only before the first job, as a pass over rows may write to them.
+
+        An embedding with `max_norm` does so. After a trial on real rows, none is used.
+        """
+        is_unseen = self._is_blank or self.data.items("train") or self.data.rules.policy == "open"
+        return dict(enumerate(self.trainer.model.frozen)) if is_unseen else {}
 
     @functools.cached_property
     def gradients(self) -> NoisyGradients | None:
@@ -243,22 +258,19 @@ class LocalRun:
         given = tensors[: len(tensors) - sent - len(frozen)]
         if [(t.shape, t.dtype) for t in given] != flat.layout:
             raise ModelMismatch(f"the weights do not fit the model of {self._id!r}")
-        if frozen:
-            own, values = (
-                dict(enumerate(flat.frozen)),
-                dict(zip(frozen, tensors[-len(frozen) :], strict=True)),
-            )
-            if digest_of(None, (own | values).values()) != self.setup.frozen_digest or any(
-                at not in own or own[at].shape != each.shape for at, each in values.items()
-            ):
-                raise ModelMismatch("the frozen parameters are not those of this run")
-            for at, each in values.items():
-                own[at].copy_(each)
-            self._has_frozen = True
         if not self._has_frozen:
-            raise ModelMismatch(f"{self._id!r} has not been sent this run's frozen parameters")
+            self._load_frozen(dict(zip(frozen, tensors[len(given) + sent :], strict=True)))
         weights, *buffers = (each.to(self._device) for each in given)
         return Snapshot(weights, buffers)
+
+    def _load_frozen(self, sent: dict[int, Tensor]) -> None:
+        targets, values = self.trainer.model.frozen, sorted((self._own_frozen() | sent).items())
+        is_fit = [(at, t.shape) for at, t in values] == [*enumerate(t.shape for t in targets)]
+        if not is_fit or digest_of(None, dict(values).values()) != self.setup.frozen_digest:
+            raise ModelMismatch(f"{self._id!r} has not been sent this run's frozen parameters")
+        for at, each in sent.items():
+            targets[at].copy_(each)
+        self._has_frozen = True
 
     def train(
         self,
@@ -310,7 +322,7 @@ class LocalRun:
         kept: list[Predictions] | None = [] if self._metrics or sends_outputs else None
         totals = score(self.trainer, scored, [(self._id, _indexed(samples))], self._accuracy, kept)
         parts = {"totals": (for_secure_sum(totals, owners) if owners else totals)[0]}
-        predictions = named_metrics.joined(kept[0]) if kept else None
+        predictions = named_metrics.joined(kept[0]) if kept and kept[0] else None
         if predictions and self._metrics:
             parts |= self._metric_parts(predictions)
         report = LocalReport.of(parts, self.order)._replace(basis=basis)

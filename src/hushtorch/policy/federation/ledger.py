@@ -24,6 +24,8 @@ from hushtorch.outputs import open_private
 
 PRIVATE_STATE = "\nprivate"
 """It follows the name of a data set, for the state of its runs under DP-SGD."""
+HISTORY = "history:"
+"""The name, in a state, of a digest of all the jobs that made it."""
 _RUNS_KEPT = 8
 """For each data set. No run says when it has ended for good, as it may be resumed."""
 _STATE_KEYS = "data, lineage, round, name"

@@ -41,7 +41,7 @@ from hushtorch.policy.federation.jobs import (
     count_rows,
     prepare_plan,
 )
-from hushtorch.policy.federation.ledger import PRIVATE_STATE, Ledger
+from hushtorch.policy.federation.ledger import HISTORY, PRIVATE_STATE, Ledger
 from hushtorch.policy.federation.limits import ReportLimits
 from hushtorch.runtime.aten.execution import seeded
 from hushtorch.runtime.party.node import Node
@@ -114,6 +114,9 @@ class Owner:
         policy = data.rules.policy
         if sum_config:
             self._require_aggregators(limits, sum_config, step)
+            if isinstance(job, wire.TrainJob) and job.options and job.options.compress:
+                # Its error would be most of an update that was to leave only in a sum.
+                raise PrivacyError("a report for a secure sum is not compressed")
         limits.require_allowed(job, is_summed=bool(sum_config))
         tensors = [*map(_out_of_inference_mode, tensors)]
         sent = tensors[: len(tensors) - len(request.frozen)]
@@ -160,9 +163,9 @@ class Owner:
         if not result:
             self._approvals.record("withheld", release)
         elif result.remembered and (version := request.state_version):
-            self._ledger.remember(
-                _state_name(data, job), version[0], request.round, result.remembered
-            )
+            history = bytearray(digest_of((result.history, job, request.round), sent))
+            state = {**result.remembered, HISTORY: torch.frombuffer(history, dtype=torch.uint8)}
+            self._ledger.remember(_state_name(data, job), version[0], request.round, state)
 
         if sum_config:  # The coordinator hears the same from an owner who has nothing to share.
             self._share(request, sum_config, limits, sent, result)
@@ -233,13 +236,16 @@ class Owner:
         if request.state_version:
             training = request.round if isinstance(job, wire.TrainJob) else None
             state = self._ledger.recall(_state_name(data, job), request.state_version, training)
+        history = bytes(state.pop(HISTORY).tolist()) if HISTORY in state else b""
         if isinstance(job, wire.TrainJob):
             report = allowed_code.report(run.algorithm, job.component, job.method)
             sent = tensors[1 + len(model.buffers) :][:count]
-            train = functools.partial(run.train, job, report, request.round, model, sent, state)
-            return train, run.round_cost
-        owners = _most_owners(request.sum_config, limits) if request.sum_config else None
-        return functools.partial(run.score, job, model, state, owners), None
+            work = functools.partial(run.train, job, report, request.round, model, sent, state)
+        else:
+            owners = _most_owners(request.sum_config, limits) if request.sum_config else None
+            work = functools.partial(run.score, job, model, state, owners)
+        cost = run.round_cost if isinstance(job, wire.TrainJob) else None
+        return lambda: work()._replace(history=history, recalled=[*state]), cost
 
     def _require_aggregators(self, limits: ReportLimits, config: wire.SumConfig, step: int) -> None:
         data = limits.data
@@ -290,6 +296,14 @@ class Owner:
                 owner_quorum=limits.quorum,
                 order=result.order,
                 basis=result.basis,
+                history=result.history,
+                undefined=tuple(
+                    name
+                    for name, part in result.parts.items()
+                    if isinstance(request.job, wire.EvaluateJob)
+                    and name.startswith(wire.METRIC)
+                    and not part.any()
+                ),
             )
             format = result.spec.format
             (row,) = format.encode(result.parts, torch.tensor([result.samples]))
