@@ -126,6 +126,12 @@ class FlatModel:
                 buffers[index].copy_(registry[name].detach())
         return output
 
+    def release(self) -> None:
+        """Lets go of the last call's parameters, which would otherwise stay until the next."""
+        first = [*_trainable(self.template).values()]
+        for registry, name, index in self._parameter_slots:
+            registry[name] = first[index].detach()
+
     def by_name(self, snapshot: Snapshot) -> dict[str, Tensor]:
         """Views of its parameters and buffers."""
         values = [*self.split(snapshot.weights), *snapshot.buffers]

@@ -296,6 +296,7 @@ class LocalRun:
         flops, rows = cohort._computed_on[0] * self.trainer.flops, min(computed_on, size)
         basis = self._limits.basis(job, model.weights, _work_of(cohort), state.values())
         remembered = {name: rows[0] for name, rows in cohort._kept().items()}
+        self.trainer.model.release()
         used = None if self.gradients else rows  # Any row may be in a secret sample.
         return LocalReport(spec, parts, size, flops, remembered, self.order, used, basis, encoded)
 

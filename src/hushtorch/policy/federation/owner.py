@@ -218,6 +218,7 @@ class Owner:
             with self._hiding_errors(data), torch.no_grad():
                 run.trainer.flops  # noqa: B018  # This builds the model, and tries it once.
             run.layers  # noqa: B018  # It checks the patterns, which needs no sample.
+            run.trainer.model.release()
             self._run = run
         return run
 
