@@ -81,6 +81,7 @@ benchmark: install .venv-crypten/installed .venv-spu/installed .venv-prix/instal
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/join.py
 	$(BIN)/python benchmarks/federated.py --pfl-python .venv-pfl/bin/python
+	$(BIN)/python benchmarks/krum.py
 
 install: $(VENV)/installed
 
