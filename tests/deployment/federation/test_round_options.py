@@ -16,7 +16,7 @@ from torch import nn
 import hushtorch as sy
 from hushtorch import federated as fl
 from hushtorch import zoo
-from hushtorch.federated.remote import training, wire
+from hushtorch.federated.remote import replies, training, wire
 from hushtorch.federated.remote.dispatcher import Dispatcher
 from hushtorch.federated.remote.round import RemoteServer
 
@@ -219,13 +219,13 @@ def test_no_reply_tells_whether_the_rows_wrote_to_a_frozen_layer(session, monkey
     "cut", [lambda t: [t[0], t[1][:2], t[2][:2]], lambda t: [t[0] * math.nan, *t[1:]]]
 )
 def test_scores_that_do_not_add_up_are_left_out(session, monkeypatch, cut):
-    read = Dispatcher._read_report
+    read = replies._read_report
 
-    def faulty(dispatcher, owner, spec, reply, tensors, into):
+    def faulty(compression, owner, spec, reply, tensors, into):
         is_cut = owner == "south" and reply.has_outputs
-        return read(dispatcher, owner, spec, reply, cut(tensors) if is_cut else tensors, into)
+        return read(compression, owner, spec, reply, cut(tensors) if is_cut else tensors, into)
 
-    monkeypatch.setattr(Dispatcher, "_read_report", faulty)
+    monkeypatch.setattr(replies, "_read_report", faulty)
     with pytest.warns(sy.DataWarning, match="'south' is left out"):
         scores = train(session, metrics="auc", rounds=1).scores["test"]
     assert [each.client for each in scores.clients] == ["north", "east"]

@@ -10,7 +10,7 @@ from hushtorch.federated import rng
 from hushtorch.federated.aggregation.accumulators import BUFFERS, LOSS
 from hushtorch.federated.history import ClientId, Scores
 from hushtorch.federated.remote import wire
-from hushtorch.federated.remote.dispatcher import DispatchResult
+from hushtorch.federated.remote.replies import DispatchResult
 from hushtorch.federated.remote.round import RemoteRound, RemoteServer
 from hushtorch.federated.remote.run_setup import locate_method
 from hushtorch.federated.sampling import SampledClient

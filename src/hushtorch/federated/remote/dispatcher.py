@@ -3,29 +3,21 @@
 At each worker, policy/federation/ serves these requests.
 """
 
-import collections
-import math
 import os
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 
-import msgspec
 import torch
 from torch import Tensor
 
 from hushtorch.data.matching import require_same_schema
 from hushtorch.errors import DataWarning, PrivacyError, UsageError, WorkerError
-from hushtorch.federated.aggregation.accumulators import LOSS
-from hushtorch.federated.aggregation.rows import Sums
 from hushtorch.federated.aggregation.secure import DEFAULT_QUORUM, SecureAggregation
-from hushtorch.federated.client_data import Pair
-from hushtorch.federated.compression import Compressor
 from hushtorch.federated.remote import wire
+from hushtorch.federated.remote.replies import Compression, DispatchResult, is_sound, read_reports
 from hushtorch.federated.remote.run_setup import digest_of
 from hushtorch.ranges import require_between, require_count
-from hushtorch.runtime.aten.specs import DTYPES
 from hushtorch.runtime.coordinator.directory import Party, WorkerPool, find_worker
 from hushtorch.runtime.coordinator.network import next_number
 from hushtorch.runtime.coordinator.rpc import Replies, RpcClient
@@ -39,24 +31,6 @@ _PROPERTIES_SECONDS = 60  # An owner first reads its files and builds the model.
 _GRACE_SECONDS = 10
 """How long a lost worker has to come back, when nothing can go on without it."""
 _PAUSE_SECONDS, _REDIAL_SECONDS = 0.05, 1.0
-
-
-@dataclass
-class DispatchResult:
-    replies: Replies[wire.JobReply]
-    counted: list[WorkerId] = field(default_factory=list)
-    """The owners whose reports are in `reports` or in `sums`."""
-    spec: wire.ReportSpec | None = None
-    reports: dict[WorkerId, dict[str, Tensor]] = field(default_factory=dict)
-    """Each owner's parts, as [1, numbers]."""
-    bytes_written: dict[WorkerId, int] = field(default_factory=dict)
-    """The size of each report as it came. As in LEAF, the loss is not counted."""
-    predictions: dict[WorkerId, Pair] = field(default_factory=dict)
-    """Each owner's outputs and labels, if it sent them."""
-    sums: Sums | None = None
-    """The secure sum, in place of `reports`."""
-    shortfall: str | None = None
-    """Why there is no usable result, if there is none."""
 
 
 class Dispatcher:
@@ -91,8 +65,7 @@ class Dispatcher:
         self.aggregators: tuple[WorkerId, ...] = ()
         self.quorum, self.names = 1, wire.Names()
         self.frozen: Sequence[Tensor] = ()
-        self.compression: tuple[Compressor, int] | None = None
-        """The run's compressor, and the number of weights."""
+        self.compression: Compression | None = None
         self.has_redialled = False
         self._frame_bytes: dict[WorkerId, int] = {}
         self._lacking: dict[WorkerId, tuple[object, Sequence[int]]] = {}
@@ -301,7 +274,11 @@ class Dispatcher:
             self._lacking |= {owner: (self._last_link.get(owner), ()) for owner in replies.given}
             self._lacking |= dict.fromkeys(replies.errors, (None, ()))
         # Ask for the sum even with too few replies, so that the aggregators drop their shares.
-        result = self._sum(replies, sum_config) if sum_config else self._read_reports(replies)
+        result = (
+            self._sum(replies, sum_config)
+            if sum_config
+            else read_reports(replies, self.compression)
+        )
         if (count := len(replies.given if sum_config else result.reports)) < self.quorum:
             absent = ", ".join(map(repr, [*replies.late, *replies.gone]))
             missing = absent and f", with no answer from {absent}"
@@ -328,7 +305,7 @@ class Dispatcher:
         if withheld:
             return DispatchResult(replies, shortfall=withheld[0])
         aggregator, (first, _) = next(iter(shares.given.items()))
-        if not (first.spec and _is_sound(first.spec)):
+        if not (first.spec and is_sound(first.spec)):
             raise unexpected(aggregator)
         format = first.spec.format
         expected = [((format.ring.length,), torch.int64)]
@@ -339,61 +316,3 @@ class Dispatcher:
         total = format.ring.total(tensors[0] for _, tensors in shares.given.values())
         counted = [each for each in replies.given if each in first.owners]
         return DispatchResult(replies, counted, first.spec, sums=format.decode(total))
-
-    def _read_reports(self, replies: Replies[wire.JobReply]) -> DispatchResult:
-        """Accepts the well-formed reports that have the commonest layout."""
-        result, encode = DispatchResult(replies), msgspec.msgpack.encode
-        specs = {owner: reply.spec for owner, (reply, _) in replies.given.items() if reply.spec}
-        commonest = collections.Counter(map(encode, specs.values())).most_common(1)
-        for owner, spec in specs.items():
-            reply, tensors = replies.given[owner]
-            is_usual = encode(spec) == commonest[0][0] and _is_sound(spec)
-            is_real = is_usual and reply.samples and not any(map(torch.is_complex, tensors))
-            if is_real and self._read_report(owner, spec, reply, [*tensors], result):
-                result.spec = spec
-                result.counted.append(owner)
-            else:
-                replies.errors[owner] = unexpected(owner)
-        return result
-
-    def _read_report(
-        self,
-        owner: WorkerId,
-        spec: wire.ReportSpec,
-        reply: wire.JobReply,
-        tensors: list[Tensor],
-        into: DispatchResult,
-    ) -> bool:
-        """False if the tensors are not what the reply says."""
-        counts = {name: 1 + (name in reply.compressed) for name in spec.lengths}
-        if len(tensors) != sum(counts.values()) + 2 * reply.has_outputs:
-            return False
-        parts, written = {}, 0
-        for name, length in spec.lengths.items():
-            own, tensors = tensors[: counts[name]], tensors[counts[name] :]
-            written += 0 if name == LOSS else sum(each.nbytes for each in own)
-            if not own[1:] and own[0].shape == (1, length):
-                parts[name] = own[0]
-            elif own[1:] and (known := self.compression) and known[1] == length:
-                if not known[0]._is_valid(own, length):
-                    return False
-                parts[name] = known[0]._decode(own, length)
-            else:
-                return False
-        if "totals" in parts and not spec.is_training and not _are_scores(parts["totals"], tensors):
-            return False
-        into.reports[owner], into.bytes_written[owner] = parts, written
-        if reply.has_outputs:
-            into.predictions[owner] = tensors[0], tensors[1]
-        return True
-
-
-def _are_scores(totals: Tensor, predictions: Sequence[Tensor]) -> bool:
-    """The counts must be counts, and any outputs and labels must have a row for each sample."""
-    counts = [each for at, each in enumerate(totals[0].tolist()) if at != 1]
-    has_rows = all([*each.shape[:1]] == counts[:1] for each in predictions)
-    return has_rows and all(map(math.isfinite, counts))
-
-
-def _is_sound(spec: wire.ReportSpec) -> bool:
-    return all(part.dtype in DTYPES for part in spec.parts) and len(spec.lengths) == len(spec.parts)

@@ -9,7 +9,7 @@ from hushtorch.federated import named_metrics
 from hushtorch.federated.aggregation.accumulators import widened
 from hushtorch.federated.history import Scores
 from hushtorch.federated.local import scoring
-from hushtorch.federated.remote.dispatcher import DispatchResult
+from hushtorch.federated.remote.replies import DispatchResult
 from hushtorch.federated.remote.wire import METRIC
 
 

@@ -14,8 +14,9 @@ from hushtorch.federated.local.flat import FlatModel
 from hushtorch.federated.named_metrics import Metric
 from hushtorch.federated.processes import ProcessGroup
 from hushtorch.federated.remote import wire
-from hushtorch.federated.remote.dispatcher import Dispatcher, DispatchResult
+from hushtorch.federated.remote.dispatcher import Dispatcher
 from hushtorch.federated.remote.evaluation import scores_from
+from hushtorch.federated.remote.replies import DispatchResult
 from hushtorch.federated.remote.run_setup import locate_method
 from hushtorch.federated.sampling import ClientSampler
 from hushtorch.federated.server import AnyReport, ClientState, ServerRound, ServerState
