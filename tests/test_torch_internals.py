@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.library import Library
 from torch.optim import optimizer as optimizers
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from hushtorch import torch_internals as ti
@@ -301,6 +302,25 @@ def test_a_function_under_vmap_can_reach_the_whole_batch():
 
     assert torch.vmap(function, in_dims=1)(whole).tolist() == [[1, 4], [3, 6], [5, 8]]
     assert not ti.transforms_are_active()
+
+
+def test_buffers_outside_the_state_dict_are_listed():
+    module = nn.BatchNorm1d(2)
+    module.register_buffer("derived", torch.ones(1), persistent=False)
+    assert getattr(module, ti.NON_PERSISTENT_BUFFERS) == {"derived"}
+
+
+def test_a_checkpointed_function_can_tell_in_both_of_its_runs():
+    seen = []
+
+    def square(x):
+        seen.append(ti.is_checkpointing())
+        return x * x
+
+    x = torch.ones(2, requires_grad=True)
+    checkpoint(square, x, use_reentrant=False).sum().backward()
+    square(x)
+    assert seen == [True, True, False]
 
 
 def test_the_fp32_precision_is_the_public_one_and_convolutions_inherit_it():

@@ -18,7 +18,7 @@ from hushtorch.policy.datasets import GuardedDataset
 from hushtorch.policy.federation import allowed_code
 from hushtorch.policy.item_sets import ItemSet
 from hushtorch.policy.lazy_rows import LazyRows
-from hushtorch.policy.trial_items import Layout, Part
+from hushtorch.policy.trial_items import ItemPart, Layout
 from hushtorch.runtime.aten.execution import seeded
 
 
@@ -43,7 +43,9 @@ def lazy_rows(data: GuardedDataset, examples: Examples) -> LazyRows:
 
 
 def of_tokens(data: GuardedDataset, config: DataConfig, arrays: Mapping[str, Tensor]) -> ItemSet:
-    layout = tuple(Part(name, tuple(each.shape[1:]), each.dtype) for name, each in arrays.items())
+    layout = tuple(
+        ItemPart(name, tuple(each.shape[1:]), each.dtype) for name, each in arrays.items()
+    )
     return _item_set(data, config, LazySamples(_TokenRows(arrays), repr(data.name)), layout)
 
 

@@ -36,6 +36,9 @@ def auc(outputs: Tensor, labels: Tensor) -> float:
 
     Returns:
         The area, or NaN if the labels have only one class.
+
+    Raises:
+        UsageError: If the labels are not one class for each sample.
     """
     logits, labels = _as_classes(outputs, labels)
     if logits.isnan().any():
@@ -62,6 +65,9 @@ def f1(outputs: Tensor, labels: Tensor) -> float:
 
     Returns:
         The score, or NaN if class 1 is neither among the labels nor predicted.
+
+    Raises:
+        UsageError: If the labels are not one class for each sample.
     """
     right, actual, predicted = _class_counts(outputs, labels)
     scores = 2 * right / (actual + predicted)
@@ -77,6 +83,9 @@ def balanced_accuracy(outputs: Tensor, labels: Tensor) -> float:
 
     Returns:
         The mean.
+
+    Raises:
+        UsageError: If the labels are not one class for each sample.
     """
     right, actual, _ = _class_counts(outputs, labels)
     return float((right / actual).nanmean())

@@ -17,7 +17,7 @@ from hushtorch.federated.client_data import Inputs
 _TOKENS = 8
 
 
-class Part(NamedTuple):
+class ItemPart(NamedTuple):
     """One tensor of an item, without its values."""
 
     name: str | None
@@ -28,15 +28,15 @@ class Part(NamedTuple):
         return f"{self.name or 'an input'} of {self.dtype} {[*self.shape]}"
 
 
-Layout: TypeAlias = tuple[Part, ...]
+Layout: TypeAlias = tuple[ItemPart, ...]
 """The inputs, and then the target."""
 
 
 def layout_of(x: Inputs, y: Tensor, hides_lengths: bool) -> Layout:
-    def part(name: str | None, batch: Tensor) -> Part:
+    def part(name: str | None, batch: Tensor) -> ItemPart:
         shape = tuple(batch.shape[1:])
         is_text = hides_lengths and shape and not batch.is_floating_point()
-        return Part(name, (_TOKENS, *shape[1:]) if is_text else shape, batch.dtype)
+        return ItemPart(name, (_TOKENS, *shape[1:]) if is_text else shape, batch.dtype)
 
     if isinstance(x, dict):
         return *(part(name, x[name]) for name in sorted(x)), part(LABELS, y)
@@ -53,7 +53,7 @@ def made_up(layout: Layout, labels: Sequence[int]) -> list[Any]:
     return items
 
 
-def _filling(part: Part, label: int) -> int:
+def _filling(part: ItemPart, label: int) -> int:
     """1 suits a token, a length and a mask alike. A mask of zeros makes many models give NaN."""
     name = part.name or ""
     if name == LABELS:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hushtorch import torch_internals as internals
-from hushtorch.federated.local.recurrent import CELLS, Cell, Recurrence
+from hushtorch.federated.local.recurrent import CELLS, Recurrence, RecurrentCell
 
 _NO_BIAS = torch.zeros((), requires_grad=True)  # So that every linear output has a gradient.
 _SALT = 0x5EED_D809  # Torch's own generator uses the plain seed for the client's other draws.
@@ -112,7 +112,7 @@ class Interception(TorchFunctionMode):
         return _batched(output if x.ndim == 2 else output.view(*inputs.shape[:-1], -1))
 
     def _recurrent(
-        self, cell: Cell, x: Tensor, first: Any, weights: Sequence[Tensor], *options: Any
+        self, cell: RecurrentCell, x: Tensor, first: Any, weights: Sequence[Tensor], *options: Any
     ) -> tuple[Tensor, ...]:
         """Takes the arguments of `torch.lstm` and its kin."""
         if not isinstance(options[0], bool):

@@ -28,7 +28,7 @@ class Products(Protocol):
         """Every client's value."""
 
 
-class Cell(NamedTuple):
+class RecurrentCell(NamedTuple):
     step: Callable[[Tensor, Tensor, _State], _State]
     """It takes the input's term, the hidden state's term, and the state."""
     sums_terms: bool
@@ -48,11 +48,11 @@ def _gru(of_input: Tensor, of_hidden: Tensor, state: _State) -> _State:
     return (torch.lerp(torch.addcmul(x_new, reset, h_new).tanh(), state[0], keep),)
 
 
-CELLS: dict[Callable[..., Any], Cell] = {
-    torch.lstm: Cell(_lstm, True),
-    torch.gru: Cell(_gru, False),
-    torch.rnn_tanh: Cell(lambda _, total, state: (total.tanh(),), True),
-    torch.rnn_relu: Cell(lambda _, total, state: (total.relu(),), True),
+CELLS: dict[Callable[..., Any], RecurrentCell] = {
+    torch.lstm: RecurrentCell(_lstm, True),
+    torch.gru: RecurrentCell(_gru, False),
+    torch.rnn_tanh: RecurrentCell(lambda _, total, state: (total.tanh(),), True),
+    torch.rnn_relu: RecurrentCell(lambda _, total, state: (total.relu(),), True),
 }
 """By the function that torch's module calls."""
 
@@ -73,7 +73,7 @@ def is_faster_alone(model: nn.Module) -> bool:
 class Recurrence(NamedTuple):
     """One call of a recurrent module."""
 
-    cell: Cell
+    cell: RecurrentCell
     products: Products
     has_biases: bool
     layers: int

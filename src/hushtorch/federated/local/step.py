@@ -41,10 +41,10 @@ class ModelReplicas:
     def parameters(self) -> list[Tensor]:
         """Each is contiguous, with the clients first. `baddbmm_` is far slower on a strided one."""
         self._apply_deferred()
-        return self._parameters
+        return self._held_parameters
 
     @functools.cached_property
-    def _parameters(self) -> list[Tensor]:
+    def _held_parameters(self) -> list[Tensor]:
         """The memory of a deferred weight is left unwritten."""
         model, deferred = self.trainer.model, self._deferred
         starts = enumerate(zip(model.names, model.split(self._start), strict=True))
@@ -59,7 +59,7 @@ class ModelReplicas:
         """Chooses how to hold the weights. See Note [Deferred steps] in deferred.py."""
         self._apply_deferred()
         model, stack = self.trainer.model, self.trainer.objective.stack
-        if not (is_plain_sgd and stack and self.samples) or "_parameters" in vars(self):
+        if not (is_plain_sgd and stack and self.samples) or "_held_parameters" in vars(self):
             return
         at = stack.deferrable
         if at is None or any(model.names[at] in own for own in self.own):
@@ -76,7 +76,7 @@ class ModelReplicas:
     def write_change(self, out: Tensor) -> Tensor:
         """Fills [clients, weights] with each client's weights minus the server's."""
         split, deferred = self.trainer.model.split, self._deferred
-        parts = zip(self._parameters, split(self._start), split(out), strict=True)
+        parts = zip(self._held_parameters, split(self._start), split(out), strict=True)
         for at, (own, start, change) in enumerate(parts):
             if deferred and at == deferred.parameter:
                 deferred.write_change(change)
@@ -107,12 +107,14 @@ class ModelReplicas:
         """As `rows`, but a deferred weight stays so."""
         if (key := (clients.start, clients.stop)) not in self._rows:
             deferred = self._deferred.of(clients) if self._deferred else None
-            self._rows[key] = WeightViews([each[clients] for each in self._parameters], deferred)
+            self._rows[key] = WeightViews(
+                [each[clients] for each in self._held_parameters], deferred
+            )
         return self._rows[key]
 
     def _apply_deferred(self) -> None:
         if deferred := self._deferred:
-            deferred.write_change(self._parameters[deferred.parameter]).add_(deferred.start)
+            deferred.write_change(self._held_parameters[deferred.parameter]).add_(deferred.start)
             self._deferred, self._rows = None, {}
 
     def batches(

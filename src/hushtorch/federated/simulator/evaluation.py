@@ -31,7 +31,7 @@ _Scored: TypeAlias = tuple[int, Snapshot, Samples]
 """A client's index among those scored, its model, and the samples to score it on."""
 
 
-class Evaluator:
+class SetScorer:
     def __init__(
         self,
         trainer: Trainer,

@@ -25,7 +25,7 @@ from hushtorch.federated.rescale import set_ranges, warn_of_raw_units
 from hushtorch.federated.sampling import SampledClient
 from hushtorch.federated.server import ServerState
 from hushtorch.federated.settings import RunSettings
-from hushtorch.federated.simulator.evaluation import Evaluator
+from hushtorch.federated.simulator.evaluation import SetScorer
 from hushtorch.federated.simulator.population import ClientSet, Population
 from hushtorch.runtime.devices import seed_device
 from hushtorch.tensors.modules import tensors_of
@@ -79,7 +79,7 @@ class SimulatedServer(ServerState):
         if not processes.agree_on(zlib.crc32(repr(self.described()).encode())):
             raise UsageError("the processes differ in their settings or clients: give all one seed")
         self.has_metrics = bool(metrics)
-        self._evaluator = Evaluator(
+        self._scorer = SetScorer(
             self.trainer, population, processes, settings, accuracy, metrics, eval_clients
         )
         clock = settings.clock or (_USUAL_CLOCK if settings.fedbuff else None)
@@ -138,12 +138,12 @@ class SimulatedServer(ServerState):
         sets = {name: self.population.sets[name] for name in self.eval_sets}
         for name, clients in sets.items() if round and is_last else ():
             self._warn_of_untrained_layers(name, clients)
-        return {name: self._evaluator.scores(each, config, round) for name, each in sets.items()}
+        return {name: self._scorer.scores(each, config, round) for name, each in sets.items()}
 
     def _warn_of_untrained_layers(self, name: str, clients: ClientSet) -> None:
         if not self.layers.local or self.settings.algorithm.overrides("personalise"):
             return
-        ids, numbers = self._evaluator.ids_to_score(clients), self.population.numbers
+        ids, numbers = self._scorer.ids_to_score(clients), self.population.numbers
         count = sum(not own_tensors(self.client_state, numbers.get(each, -1)) for each in ids)
         if count:
             warnings.warn(
