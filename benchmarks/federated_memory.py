@@ -140,7 +140,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     (command := commands.add_parser("lora")).set_defaults(run=lora)
     command.add_argument("plays", type=Path, help="a text file of speeches, between blank lines")
-    command.add_argument("--rounds", type=int, default=5)
+    command.add_argument("--rounds", type=int, default=3)
     (command := commands.add_parser("workers")).set_defaults(run=workers)
     command.add_argument("--gigabytes", type=float, default=2)
     options = parser.parse_args()
