@@ -109,8 +109,8 @@ sequence_number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
-NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"
 """The keys in `vars(module)` of the dicts that hold a module's own members by name."""
+NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"
 STATE_DICT_METADATA = "_metadata"
 """The attribute of a state dict that `torch.save` keeps and `load_state_dict` does not check."""
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")

@@ -104,3 +104,14 @@ def hushtorch(capsys):
         return SimpleNamespace(out=out, err=err, json=results)
 
     return run
+
+
+@pytest.fixture
+def federate(capsys):
+    def run(line, status=0):
+        code = main(["federate", "--num-rounds", "2", *shlex.split(line)])
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return run

@@ -1,8 +1,6 @@
 import csv
 import json
-import shlex
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,20 +9,8 @@ import torch
 from hushtorch import federated as fl
 from hushtorch import zoo
 from hushtorch.cli.federate import specs
-from hushtorch.cli.main import main
 
 SMALL = "--data synthetic --clients 4 --batch-size 0"
-
-
-@pytest.fixture
-def federate(capsys):
-    def run(line, status=0):
-        code = main(["federate", "--num-rounds", "2", *shlex.split(line)])
-        out, err = capsys.readouterr()
-        assert code == status, err
-        return SimpleNamespace(out=out, err=err)
-
-    return run
 
 
 def stat(path="metrics/metrics_stat.csv"):

@@ -3,7 +3,6 @@
 import csv
 import json
 import runpy
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,6 @@ import torch
 from hushtorch import federated as fl
 from hushtorch import zoo
 from hushtorch.cli.federate import specs
-from hushtorch.cli.main import main
 
 SMALL = "--data synthetic --clients 4 --batch-size 0"
 IDS = ["../up", "/root", "North", "north", "a\0b", "x" * 300, 1, "1"]
@@ -98,14 +96,8 @@ def own():
 
 
 @pytest.fixture
-def federate(capsys, own):
-    def run(line, status=0):
-        code = main(["federate", "--num-rounds", "2", *shlex.split(line)])
-        out, err = capsys.readouterr()
-        assert code == status, err
-        return SimpleNamespace(out=out, err=err)
-
-    return run
+def federate(federate, own):
+    return federate
 
 
 def seeded(make):

@@ -23,7 +23,7 @@ from hushtorch.errors import UsageError
 from hushtorch.extras import require_extra
 from hushtorch.federated.aggregation.accountant import epsilon_after
 from hushtorch.federated.aggregation.accumulators import Accumulator, Aggregate, Parts, lengths_of
-from hushtorch.federated.aggregation.rows import RowRing
+from hushtorch.federated.aggregation.rows import UPDATE, RowRing
 from hushtorch.federated.aggregation.secure import SecureSum
 from hushtorch.federated.processes import ProcessGroup
 from hushtorch.ranges import require_between, require_fraction
@@ -31,7 +31,6 @@ from hushtorch.ring.prg import PRG, new_key
 
 GRID = 2.0**30
 """How many steps of the grid make up a part's clipping bound."""
-UPDATE = "update"
 CLIP = "privacy.clip"
 """The key in the server's state of the bound that the next update gets, if it adapts."""
 _LEAST_BOUND, _MOST_BOUND = 1e-12, 1e12

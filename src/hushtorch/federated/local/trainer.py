@@ -97,7 +97,7 @@ def _is_off(gradient: Tensor, expected: Tensor) -> bool:
     return bool((gradient - expected).norm() > 0.01 * expected.norm() + 1e-6)
 
 
-def _give_shapes(lazy: nn.Module, x: Inputs) -> None:
+def give_shapes(lazy: nn.Module, x: Inputs) -> None:
     modes = [(module, module.training) for module in lazy.modules()]
     lazy.eval()
     lazy(**x) if isinstance(x, dict) else lazy(x) if isinstance(x, Tensor) else lazy(*x)
@@ -129,7 +129,7 @@ class Trainer:
         is_lazy = isinstance(samples, LazySamples)
         with _naming_client(client, *((self.x, self.y) if is_lazy else samples)):  # type: ignore[misc]
             if any(map(nn.parameter.is_lazy, model.parameters())):
-                _give_shapes(model, self.x)
+                give_shapes(model, self.x)
             self.model = FlatModel(model)
             output = self._choose_output(is_lazy, is_loss_given)
             self.objective = ModelWithLoss(self.model, self.loss)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from hushtorch.errors import UsageError
-from hushtorch.federated.pointers.pieces import Collate, read_pieces
+from hushtorch.federated.client_data import Collate
+from hushtorch.federated.pointers.pieces import read_pieces
 from hushtorch.runtime.coordinator.directory import Party, find_worker, id_of
 from hushtorch.runtime.coordinator.placement import placement_error
 from hushtorch.runtime.coordinator.worker_proxy import BaseWorker

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from hushtorch.data.token_labels import LABELS
 from hushtorch.errors import UsageError
+from hushtorch.federated.client_data import Collate
 
-Collate = Callable[[list[Any]], Any]
 Columns = tuple[Tensor, ...]
 """The data and the targets, with a row for each item."""
 
@@ -101,14 +102,14 @@ def _collate(items: list[Any], kinds: tuple[set[object], ...], where: str) -> tu
 
 def _as_pair(item: Any, subject: str) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        if len(item) != 2 or "labels" not in item:
+        if len(item) != 2 or LABELS not in item:
             raise UsageError(
                 f'federate() needs {subject} to be a pair, or a dict of "labels" and one other '
                 f"key, as a worker holds one tensor of data. This dict has the keys {list(item)}. "
                 "Pass a collate_fn that returns (data, targets), or use fl.simulate, which takes "
                 "any dict."
             )
-        return next(item[key] for key in item if key != "labels"), item["labels"]
+        return next(item[key] for key in item if key != LABELS), item[LABELS]
     if not isinstance(item, Sequence) or isinstance(item, str | bytes) or len(item) != 2:
         raise UsageError(f"federate() needs {subject} to be a pair: the data and its target")
     return item[0], item[1]

@@ -26,7 +26,7 @@ from hushtorch.federated.local.flat import Snapshot
 from hushtorch.federated.local.personal import LOCAL, LayerSplit, has_own_tensors
 from hushtorch.federated.local.round_config import LocalClient, RoundConfig
 from hushtorch.federated.local.scoring import Predictions, for_secure_sum, score
-from hushtorch.federated.local.trainer import Trainer
+from hushtorch.federated.local.trainer import Trainer, give_shapes
 from hushtorch.federated.remote import wire
 from hushtorch.federated.remote.run_setup import LOSSES, OPTIMIZERS, digest_of, layers_of
 from hushtorch.federated.sampling import seeds_for
@@ -198,8 +198,7 @@ class LocalRun:
         classes = len(self._matched.classes) or int(not items)
         model = self._model_spec.build(classes, (*x.shape[1:],) if isinstance(x, Tensor) else (0,))
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            model.eval()
-            model(**x) if isinstance(x, dict) else model(x) if isinstance(x, Tensor) else model(*x)
+            give_shapes(model, x)
         self._configure(model.to(self._device))
         trainer = Trainer(
             model,
