@@ -160,9 +160,32 @@ class _Unchanged:
 
 def _digest(item: Any) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
-    for piece in _pieces(item):
+    for piece in _pieces(_without_padding(item)):
         digest.update(len(piece).to_bytes(8) + piece)
     return digest.digest()
+
+
+def _without_padding(item: Any) -> Any:
+    """A text gives the same gradient however it is padded, so it must count as the same row."""
+    if not isinstance(item, Mapping):
+        return item
+    rows = {key: row for key, each in item.items() if (row := _as_row(each)) is not None}
+    kept = {LABELS: rows[LABELS][rows[LABELS] != IGNORED]} if LABELS in rows else {}
+    for key, row in rows.items():
+        is_target = str(key).startswith("decoder_")
+        mask = rows.get("decoder_attention_mask" if is_target else "attention_mask")
+        if key != LABELS and mask is not None and len(mask) == len(row):
+            kept[key] = row[mask != 0]
+    return {**item, **kept}
+
+
+def _as_row(value: Any) -> Tensor | None:
+    """None unless it is one sequence of numbers."""
+    if isinstance(value, list | tuple) and all(isinstance(e, int | float) for e in value):
+        return torch.tensor(value, dtype=torch.float64)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim == 1:
+        return torch.from_numpy(value.astype(np.float64))
+    return value.double() if isinstance(value, Tensor) and value.ndim == 1 else None
 
 
 def _pieces(value: Any) -> Iterator[bytes]:

@@ -335,6 +335,31 @@ def test_a_change_of_a_few_items_is_noticed(tmp_path):
     assert not why_changed(notes[3:])
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("labels_tokens", [False, True])
+def test_other_padding_does_not_hide_a_new_text(tmp_path, side, labels_tokens):
+    def why_changed(notes, length):
+        def padded(row, filler):
+            gap = [filler] * (length - len(row))
+            return gap + row if side == "left" else row + gap
+
+        texts = [each["input_ids"] for each in notes]
+        np.savez(
+            path := tmp_path / "notes.npz",
+            input_ids=[padded(each, length) for each in texts],
+            attention_mask=[padded([1] * len(each), 0) for each in texts],
+            labels=[padded(e["input_ids"], -100) if labels_tokens else e["labels"] for e in notes],
+        )
+        data = HostedData("north", "notes", DataConfig(path=path, kind="tokens", min_rows=3))
+        limits = ReportLimits(data, DifferenceLedger(tmp_path))
+        return limits.why_changed(wire.PlanJob("any"), records=True)
+
+    notes = notes_of(15)
+    assert not why_changed(notes[:12], 6) and not why_changed(notes[:12], 8)
+    assert "fewer than 3 rows" in why_changed(notes[:13], 9)
+    assert not why_changed(notes, 10)
+
+
 def test_an_item_that_changes_during_a_session_is_refused(tmp_path):
     data = hosted(tmp_path, notes := notes_of(6), loader="item_code:Points", collate_fn=None)
     samples = data.items("train").for_work
