@@ -80,6 +80,11 @@ def test_looking_for_room_spends_nothing(tmp_path):
     assert BudgetLedger(tmp_path).spent("patients", BUDGET) == 0
 
 
+def test_only_its_owner_can_read_the_ledger(tmp_path):
+    (ledger := BudgetLedger(tmp_path)).spend("patients", BUDGET, COST)
+    assert ledger.path.stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize("damage", [b"patiants", None], ids=["a changed byte", "cut short"])
 def test_a_damaged_ledger_lets_nothing_out(tmp_path, damage):
     ledger = BudgetLedger(tmp_path)

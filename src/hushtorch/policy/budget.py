@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from hushtorch.accounting import GaussianMechanism, epsilon_of
 from hushtorch.errors import PrivacyError, WorkerError
 from hushtorch.federated import sqlite_files
+from hushtorch.outputs import open_private
 from hushtorch.policy.datasets import PrivacyBudget
 
 log = logging.getLogger("hushtorch")
@@ -58,6 +60,7 @@ class BudgetLedger:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
+            os.close(open_private(self.path, os.O_CREAT | os.O_RDWR))
             with sqlite_files.transaction(self.path, "BEGIN IMMEDIATE", _LOCK_SECONDS) as database:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 if version not in (0, sqlite_files.FORMAT_VERSION):
@@ -66,7 +69,7 @@ class BudgetLedger:
                     sqlite_files.require_intact(database, version)
                 sqlite_files.prepare(database, version, _TABLES)
                 yield database
-        except sqlite_files.ERRORS as error:
+        except (*sqlite_files.ERRORS, OSError) as error:
             log.error("cannot use %s: %s. Restore it from a backup.", self.path, error)
             raise WorkerError(
                 "the owner cannot read or write its privacy budget, so nothing leaves"
