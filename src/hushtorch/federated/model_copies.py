@@ -18,9 +18,13 @@ def view_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in plain})
 
 
+def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
 def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> nn.Module:
     """Overwrites these parameters and buffers. Unlike a state dict, they may be any of them."""
-    targets = dict([*model.named_parameters(), *model.named_buffers()])
+    targets = dict(named_tensors(model))
     with torch.no_grad():
         for name, value in values.items():
             targets[name].copy_(value)

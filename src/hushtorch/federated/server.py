@@ -26,14 +26,9 @@ from hushtorch.federated.aggregation.rows import largest_of
 from hushtorch.federated.algorithms.base import Report, Round
 from hushtorch.federated.history import ClientCost, ClientId, Record, Scores
 from hushtorch.federated.local.cohort import Cohort
-from hushtorch.federated.local.flat import (
-    FlatModel,
-    Snapshot,
-    buffer_change,
-    bytes_of,
-    named_tensors,
-)
+from hushtorch.federated.local.flat import FlatModel, Snapshot, buffer_change, bytes_of
 from hushtorch.federated.local.personal import LayerSplit
+from hushtorch.federated.model_copies import named_tensors
 from hushtorch.federated.processes import ProcessGroup
 from hushtorch.federated.sampling import ClientSampler, SampledClient
 from hushtorch.federated.settings import RunSettings

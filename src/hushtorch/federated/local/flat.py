@@ -163,10 +163,6 @@ class FlatModel:
         ]
 
 
-def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
-    return [*model.named_parameters(), *model.named_buffers()]
-
-
 def buffer_change(now: Tensor, before: Tensor) -> Tensor:
     """A value that stays at -inf, as in a mask, changes by 0 and not by NaN."""
     now, before = now.double(), before.double()

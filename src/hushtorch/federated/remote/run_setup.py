@@ -16,8 +16,9 @@ from hushtorch.errors import UsageError
 from hushtorch.federated import losses
 from hushtorch.federated.algorithms import ALGORITHMS, Algorithm
 from hushtorch.federated.compression import COMPRESSORS
-from hushtorch.federated.local.flat import FlatModel, bytes_of, named_tensors
+from hushtorch.federated.local.flat import FlatModel, bytes_of
 from hushtorch.federated.local.scoring import Accuracy
+from hushtorch.federated.model_copies import named_tensors
 from hushtorch.federated.named_metrics import METRICS, Metric
 from hushtorch.federated.remote.wire import (
     Code,

@@ -3,8 +3,8 @@
 from hushtorch.accounting import GaussianMechanism
 from hushtorch.federated.remote import wire
 from hushtorch.policy.federation import allowed_code
-from hushtorch.policy.federation.jobs import LocalReport
 from hushtorch.policy.federation.limits import ReportLimits, split_of
+from hushtorch.policy.federation.local_report import LocalReport
 from hushtorch.policy.federation.samples import count_of
 from hushtorch.policy.release import Release
 from hushtorch.wording import counted, listed

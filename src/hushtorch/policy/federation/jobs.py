@@ -1,12 +1,11 @@
 """Computes a job on an owner's samples, with the simulator's code. Nothing here sends anything."""
 
 import functools
-import itertools
 import logging
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from msgspec.structs import replace
@@ -16,9 +15,8 @@ from hushtorch.accounting import GaussianMechanism
 from hushtorch.errors import DataError, PrivacyError, UsageError
 from hushtorch.federated import named_metrics
 from hushtorch.federated.aggregation.accumulators import named_parts
-from hushtorch.federated.aggregation.rows import EXACT_INTEGERS
 from hushtorch.federated.client_data import Pair, Samples, batch_of, size_of, subset_of
-from hushtorch.federated.compression import Encoded, compressed
+from hushtorch.federated.compression import compressed
 from hushtorch.federated.local.batches import Batching
 from hushtorch.federated.local.cohort import Cohort
 from hushtorch.federated.local.dp_sgd import NoisyGradients, PrivateCohort
@@ -34,6 +32,7 @@ from hushtorch.federated.settings import require_only_steps
 from hushtorch.policy.datasets import GuardedDataset, SplitName
 from hushtorch.policy.federation import allowed_code
 from hushtorch.policy.federation.limits import ReportLimits
+from hushtorch.policy.federation.local_report import LocalReport
 from hushtorch.policy.federation.samples import (
     HostedSamples,
     MatchedSamples,
@@ -44,64 +43,9 @@ from hushtorch.policy.federation.samples import (
 )
 from hushtorch.policy.lazy_rows import HostedPair, LazyRows
 from hushtorch.runtime.devices import seed_device
-from hushtorch.runtime.transport.base import Payload
 from hushtorch.zoo.registry import ModelSpec
 
 log = logging.getLogger(__name__)
-
-
-class LocalReport(NamedTuple):
-    spec: wire.ReportSpec
-    parts: dict[str, Tensor]
-    """Each has the shape [1, numbers]."""
-    samples: int
-    """The number of samples, which is the report's weight in a mean."""
-    flops: int = 0
-    remembered: Mapping[str, Tensor] = {}
-    order: wire.SampleOrder = wire.SampleOrder()
-    rows: int | None = None
-    """How many rows it rests on, if not on all."""
-    basis: wire.ReportBasis | None = None
-    encoded: Mapping[str, Encoded] = {}
-    """What leaves in place of the parts that are compressed."""
-    predictions: Sequence[Tensor] = ()
-    """The outputs and the labels, if they leave too."""
-    history: bytes = b""
-    """A digest of the jobs that made the state that it used."""
-    recalled: Sequence[str] = ()
-    """The names in that state."""
-
-    @property
-    def payload(self) -> Payload[wire.JobReply]:
-        """The reply that gives the coordinator this report."""
-        parts = [self.encoded.get(name) or [part] for name, part in self.parts.items()]
-        layout = (*self.encoded,), bool(self.predictions)
-        reply = wire.JobReply(self.spec, self.samples, self.flops, *layout)
-        return Payload(reply, [*itertools.chain(*parts), *self.predictions])
-
-    @staticmethod
-    def of(result: object, order: wire.SampleOrder, samples: int = 1) -> "LocalReport":
-        """Makes one from a tensor, or from a tuple or dict of them."""
-        if isinstance(result, dict):
-            kind, given = "dict", {str(name): each for name, each in result.items()}
-        elif isinstance(result, tuple | list):
-            kind, given = "tuple", {str(place): each for place, each in enumerate(result)}
-        else:
-            kind, given = "tensor", {"result": result}
-        tensors = {name: torch.as_tensor(each).detach() for name, each in given.items()}
-        specs = [wire.PartSpec.of(*each) for each in tensors.items()]
-        parts = {name: _as_row(name, each) for name, each in tensors.items()}
-        spec = wire.ReportSpec(specs, len(specs), kind)  # type: ignore[arg-type]
-        return LocalReport(spec, parts, samples, order=order)
-
-
-def _as_row(name: str, values: Tensor) -> Tensor:
-    if values.is_complex():
-        raise UsageError(f"the result {name!r} is complex: return torch.view_as_real of it")
-    row = values.double().reshape(1, -1)
-    if not values.is_floating_point() and (row.abs() >= EXACT_INTEGERS).any():
-        raise UsageError(f"the result {name!r} has integers past 2^53: return it as float64")
-    return row
 
 
 def prepare_plan(data: GuardedDataset, name: str, names: wire.Names) -> Callable[[], LocalReport]:

@@ -34,15 +34,10 @@ from hushtorch.policy.federation import allowed_code
 from hushtorch.policy.federation.aggregator import Aggregator
 from hushtorch.policy.federation.descriptions import release_of, subject_of
 from hushtorch.policy.federation.differences import DifferenceLedger
-from hushtorch.policy.federation.jobs import (
-    LocalReport,
-    LocalRun,
-    ModelMismatch,
-    count_rows,
-    prepare_plan,
-)
+from hushtorch.policy.federation.jobs import LocalRun, ModelMismatch, count_rows, prepare_plan
 from hushtorch.policy.federation.ledger import HISTORY, PRIVATE_STATE, Ledger
 from hushtorch.policy.federation.limits import ReportLimits
+from hushtorch.policy.federation.local_report import LocalReport
 from hushtorch.runtime.aten.execution import seeded
 from hushtorch.runtime.party.node import Node
 from hushtorch.runtime.party.resources import return_freed_memory
