@@ -117,7 +117,7 @@ def test_a_seeded_fraction_is_held_out_and_stated(hushtorch):
 
 def test_online_and_offline_time_are_apart_only_if_they_were(hushtorch):
     live, ahead = (hushtorch(f"train --virtual --epochs 1 {flag}") for flag in ("", "--preprocess"))
-    assert "dealing live" in live.out
+    assert "includes the dealer" in live.out
     assert "online" not in live.out
     assert re.search(r"s an item online, and .*s offline", ahead.out)
     for part in ("training", "inference"):

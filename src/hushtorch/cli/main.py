@@ -65,8 +65,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add("demo", "demo", flags.demo, "train a small CNN on handwritten digits under encryption")
     for name, summary in [
-        ("train", "train a classifier on secret-shared data"),
-        ("infer", "classify secret-shared data with secret weights"),
+        ("train", "train a model on secret-shared data"),
+        ("infer", "run a model with secret weights on secret-shared data"),
     ]:
         command = add(name, "train.command", train_flags.configure, summary, allow_abbrev=False)
         command.set_defaults(train=name == "train")

@@ -67,7 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.option("precision-bits", int, "N", "fractional bits", default=choices.DEFAULT_PRECISION)
     add.switch("preprocess", "deal ahead of each batch, and time online and offline apart")
     add.switch("websockets", "each party in a process of its own, which is the default")
-    add.switch("virtual", "all the parties in this process, where an overflow is reported")
+    add.switch("virtual", "all the parties in this process, which hides nothing from it")
     add.option("device", str, "DEVICE", "where the parties compute, such as cuda (default: cpu)")
     add.option("latency-ms", float, "F", "simulate this one-way delay on each link", default=0)
     add.option("bandwidth-mbps", float, "F", "simulate this many megabits a second on each link")

@@ -32,7 +32,8 @@ _SHARING_SETTINGS = ("protocol", "holders", "preprocess", "latency_ms", "bandwid
 
 def print_plan(job: Job) -> None:
     flags, items = job.flags, job.sets[0]
-    sizes = [(job.train, "train on"), (job.test, "test" if flags.train else "classify")]
+    verb = "predict for" if job.is_regression else "classify"
+    sizes = [(job.train, "train on"), (job.test, "test" if flags.train else verb)]
     parameters = sum(each.numel() for each in job.model.parameters())
     outputs = "a number to predict" if job.is_regression else f"{len(job.classes):,} classes"
     print_line("Model", f"{flags.model}, with {parameters:,} parameters")
@@ -267,7 +268,7 @@ def _describe_costs(costs: dict[str, Any], monitor: CostMonitor, flags: TrainFla
         online, offline = costs["online_seconds_per_item"], costs["offline_seconds_per_item"]
         time = f"{_duration(online)} an item online, and {_duration(offline)} offline"
     else:
-        time += ", with the dealing live and inside that time (--preprocess parts them)"
+        time += ", which includes the dealer's work (--preprocess times that apart)"
     lines = [
         time,
         f"{_size(costs['holder_bytes_per_item'])} an item among the holders, "
