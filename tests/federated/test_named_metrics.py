@@ -118,6 +118,19 @@ def test_a_failure_is_an_error_only_while_nothing_would_be_lost():
         simulate(metrics=["roc"])
 
 
+@pytest.mark.parametrize("loss", [nn.BCELoss(), nn.functional.binary_cross_entropy])
+def test_probabilities_are_not_read_as_logits(loss):
+    x, y = samples(40)
+    model, clients = nn.Sequential(nn.Linear(2, 1), nn.Sigmoid()), {0: (x, y[:, None].float())}
+    options = {"rounds": 1, "loss": loss, "eval_sets": ["train"]}
+    for name in "f1", "balanced_accuracy":
+        with pytest.raises(sy.UsageError, match="Leave the sigmoid out"):
+            fl.simulate(model, clients, metrics=name, **options)
+    result = fl.simulate(model, clients, metrics="auc", **options)
+    area = sk.roc_auc_score(y, result.model(x).detach())
+    assert result.scores["train"].metrics["auc"] == pytest.approx(area)
+
+
 def test_a_finished_run_is_scored_anew_with_new_metrics(tmp_path):
     simulate(checkpoint=tmp_path / "run")
     result = simulate(checkpoint=tmp_path / "run", resume=True, metrics="auc")

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from support import counting_reveals, plain, sharer, values_in
 from torch import nn
 from torch.nn import functional
@@ -121,6 +123,31 @@ def test_one_output_and_two_classes_is_logistic_regression(share, loss):
     expected, losses = plain_loop(model, y[:, None].float(), logistic, lr=1)
     assert_same(result, expected, losses)
     assert result.history[-1].accuracy == (expected(X.double())[:, 0] > 0).eq(y).sum().item() / 30
+
+
+def test_a_probability_is_scored_as_one(share):
+    y, model = AMOUNTS > 0, nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+    result = fit(model, (share(X), share(y)), test=(X, y), lr=0.5, loss=nn.BCELoss(), auc=True)
+    expected, losses = plain_loop(model, y[:, None].float(), nn.BCELoss(), lr=0.5)
+    assert_same(result, expected, losses)
+    chances = expected(X.double())[:, 0].detach()
+    assert result.history[-1].accuracy == (chances > 0.5).eq(y).sum().item() / 30
+    assert result.history[-1].auc == pytest.approx(roc_auc_score(y, chances), abs=1e-5)
+
+
+class Chance(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sigmoid().squeeze(1)
+
+
+@pytest.mark.parametrize("loss", [None, nn.BCEWithLogitsLoss()])
+def test_a_probability_that_would_be_read_as_a_logit_is_warned_of(share, loss):
+    data = share(X), share(AMOUNTS > 0)
+    for model in nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), share(Chance(4, 1)):
+        with pytest.warns(sy.DataWarning, match="ends in a sigmoid"):
+            fit(model, data, loss=loss, epochs=1)
+    with warnings.catch_warnings(action="error", category=sy.DataWarning):
+        fit(nn.Sequential(nn.Linear(4, 1), nn.Sigmoid(), nn.Linear(1, 1)), data, loss=loss)
 
 
 @pytest.mark.parametrize("asked", [[1, 0.5, 4], "balanced"])

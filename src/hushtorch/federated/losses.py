@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from hushtorch.data.token_labels import IGNORED
@@ -49,6 +49,11 @@ def next_labels(y: Tensor) -> Tensor:
 def squared_error(output: Tensor, y: Tensor) -> Tensor:
     """Unlike `mse_loss`, it takes one target a row for outputs of [rows, 1]."""
     return functional.mse_loss(output, y.reshape(output.shape).to(output.dtype))
+
+
+def takes_probabilities(loss: object) -> bool:
+    """Whether the model's outputs are probabilities, where most losses take logits."""
+    return isinstance(loss, nn.BCELoss) or loss is functional.binary_cross_entropy
 
 
 TOKEN_LOSSES = token_cross_entropy, next_token_cross_entropy

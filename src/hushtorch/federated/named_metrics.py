@@ -17,6 +17,7 @@ from torch.nn import functional
 from hushtorch.data.token_labels import IGNORED
 from hushtorch.errors import DataWarning, UsageError
 from hushtorch.federated.client_data import Pair
+from hushtorch.federated.losses import takes_probabilities
 from hushtorch.wording import listed
 
 Metric: TypeAlias = Callable[[Tensor, Tensor], Any]
@@ -114,7 +115,7 @@ def _class_counts(outputs: Tensor, labels: Tensor) -> list[Tensor]:
     return [each.bincount(minlength=logits.shape[1]).double() for each in groups]
 
 
-def metrics_by_name(given: MetricsOption | None) -> dict[str, Metric]:
+def metrics_by_name(given: MetricsOption | None, loss: object) -> dict[str, Metric]:
     named: list[tuple[Any, Any]]
     if isinstance(given, Mapping):
         named = [*given.items()]
@@ -129,6 +130,12 @@ def metrics_by_name(given: MetricsOption | None) -> dict[str, Metric]:
             raise UsageError(
                 'metrics must map different names to functions, as in {"auc": fl.auc}, or list '
                 f"some of {listed([*METRICS])}. It has {name!r}."
+            )
+        if each in (f1, balanced_accuracy) and takes_probabilities(loss):
+            raise UsageError(
+                f"the metric {name!r} reads logits, and this loss takes probabilities, so every "
+                "sample would count as class 1. Leave the sigmoid out of the model, and use "
+                "binary_cross_entropy_with_logits."
             )
     return found
 

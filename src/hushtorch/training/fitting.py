@@ -28,7 +28,7 @@ from hushtorch.training.dict_task import TokenTask, dict_task
 from hushtorch.training.hosted import HostedDataset
 from hushtorch.training.loop import EpochRecord, Loop, Loss
 from hushtorch.training.optimizers import new_optimizer, set_rates
-from hushtorch.training.preparing import choose_task, prepare
+from hushtorch.training.preparing import choose_task, prepare, warn_of_last_sigmoid
 from hushtorch.training.private_fit import fit_privately, require_private_options
 from hushtorch.training.result import FitResult
 from hushtorch.training.samples import BatchSource, call, digest
@@ -170,6 +170,8 @@ def fit(
         dicts = [each.for_model(own) for each in sets if isinstance(each, DictSource)]
         if dicts and standardise:
             raise UsageError("a dict has no columns to standardise: leave standardise out")
+        if not dicts:
+            warn_of_last_sigmoid(own, sets[0], loss)
         source, shape = sets[0].examples, [each.shapes for each in dicts] or sets[0].shape
         names = (source.classes, source.columns) if source else (None, shape)
         description = digest(sets, *names)
@@ -209,8 +211,13 @@ def fit(
             goal = dict_task(light_stand_in(own), dicts, placement, options)
         else:
             whole, goal = prepare(whole, sets, placement, loss, class_weight, standardise, table)
-        if auc and not (goal.classify and sets[1:]):
-            raise UsageError("auc needs labels that are classes, and a test set, as in test=0.2")
+        if auc and not sets[1:]:
+            raise UsageError("auc needs a test set, as in test=0.2")
+        if auc and not goal.classify:
+            raise UsageError(
+                "auc needs labels that are classes, as in y.long(). With one output, it also needs "
+                "the default loss, nn.BCEWithLogitsLoss() or nn.BCELoss()."
+            )
         if reveal or not goal.checks.are_secret:
             goal.checks.require()
 

@@ -1,13 +1,14 @@
 """Tries the model on the data, and converts the sets to suit it and its loss."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from hushtorch.errors import HushError, UsageError
+from hushtorch.errors import DataWarning, HushError, UsageError
 from hushtorch.torch_internals import BatchNormBase
 from hushtorch.training import scaling
 from hushtorch.training.checks import DataChecks
@@ -15,8 +16,11 @@ from hushtorch.training.loop import Loss
 from hushtorch.training.placement import Placement
 from hushtorch.training.samples import BatchSource, ModelInputs, outputs_of
 from hushtorch.training.scaling import Standardised, TableModel, dtype_of
+from hushtorch.training.stand_ins import light_stand_in
 from hushtorch.training.table_data import TableDataset
 from hushtorch.training.task import ClassWeight, Task, is_logistic
+
+_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select")
 
 
 def choose_task(
@@ -44,6 +48,32 @@ def choose_task(
     elif not table.classes and (task or suggests_classes):
         is_named = label.kind in ("category", "boolean") or len(own) == max(2, outputs)
         table._use_classes(own if is_named else [*map(str, range(max(2, outputs)))])
+
+
+def warn_of_last_sigmoid(model: nn.Module, train: BatchSource, loss: object) -> None:
+    """A probability is never below 0, so as a logit it puts every row in class 1."""
+    has_classes = train.targets is not None and not train.targets.is_floating_point()
+    is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
+    if is_lazy or not (is_logistic(loss) or (has_classes and loss is None)):
+        return
+    inner = light_stand_in(model.model if isinstance(model, Standardised) else model).eval()
+    is_float = train.inputs is None or train.inputs.is_floating_point()
+    zeros = torch.zeros(2, *train.shape, dtype=dtype_of(inner) if is_float else torch.int64)
+    try:
+        with torch.random.fork_rng([]):
+            outputs = outputs_of(inner, zeros)
+        last: Any = outputs.grad_fn if outputs.numel() == 2 else None
+    except Exception:  # The model's trial on real rows comes later, and explains any failure.
+        return
+    while last and last.name().startswith(_RESHAPES):
+        last = last.next_functions[0][0]
+    if last and last.name().startswith("Sigmoid"):
+        warnings.warn(
+            "the model ends in a sigmoid, and its output is read as a logit, so every row counts "
+            "as class 1. Leave the sigmoid out, or pass loss=nn.BCELoss().",
+            DataWarning,
+            stacklevel=3,
+        )
 
 
 def prepare(

@@ -15,6 +15,7 @@ from torch.nn import functional
 from hushtorch.data.labels import class_name
 from hushtorch.data.token_labels import IGNORED
 from hushtorch.errors import DataError, UsageError
+from hushtorch.federated.losses import takes_probabilities
 from hushtorch.tensors.encoded import EncodedTensor
 from hushtorch.training.checks import DataChecks
 from hushtorch.training.loop import Loss, as_scores
@@ -62,7 +63,9 @@ class Task:
         is_label = not (shape or dtype.is_floating_point)
         has_scores = loss is None or outputs.shape[1:] == (classes,)
         is_one_logit = outputs[0].numel() == 1 and is_logistic(loss)
-        if (is_label and has_scores) or (is_integer and is_one_logit):
+        if is_integer and outputs[0].numel() == 1 and takes_probabilities(loss):
+            self.classify = lambda outputs: (outputs > 0.5).long().reshape(-1, *shape)
+        elif (is_label and has_scores) or (is_integer and is_one_logit):
             self.classify = lambda outputs: as_scores(outputs).argmax(1).reshape(-1, *shape)
         self.is_regression = dtype.is_floating_point and (
             loss is None or _ignores_shifts(loss, outputs, shape)

@@ -137,7 +137,7 @@ def train(
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UsageError("the model's lazy layers have no shapes yet: call it once first")
     loop = RoundLoop(rounds, eval_every, checkpoint, resume, on_round, evaluate)
-    named = metrics_by_name(metrics)
+    named = metrics_by_name(metrics, loss)
     dispatcher = Dispatcher(workers, data, deadline)
     if clients_per_round is None:
         clients_per_round = len(dispatcher.workers)

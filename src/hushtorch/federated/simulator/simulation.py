@@ -119,7 +119,7 @@ def simulate(
     """
     settings = RunSettings.from_arguments(locals())
     loop = RoundLoop(rounds, eval_every, checkpoint, resume, on_round, evaluate)
-    named = metrics_by_name(metrics)
+    named = metrics_by_name(metrics, loss)
     require_count("eval_clients", 1 if eval_clients is None else eval_clients)
     require_plain(model, "simulate")
     with keeping_generators(device_of(model)), torch.inference_mode(False), torch.no_grad():
