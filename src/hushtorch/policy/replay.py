@@ -1,12 +1,13 @@
 """Runs a claimed analysis on no data and no workers, for the digests that its result must have."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hushtorch.errors import UsageError
+from hushtorch.errors import DataWarning, UsageError
 from hushtorch.policy.digests import digest
 from hushtorch.policy.lineage import DataSource, Lineage
 from hushtorch.policy.pins import Pin, digest_of_values
@@ -41,7 +42,12 @@ def replay(claim: Claim, analysis: Analysis) -> Replayed:
     backend = SharedBackend(Group(network, claim.roles))
     words = [network.split(part, claim.split) for part in claim.parts]
     try:
-        with public_constants(), torch.inference_mode(False), torch.random.fork_rng([]):
+        with (
+            public_constants(),
+            torch.inference_mode(False),
+            torch.random.fork_rng([]),
+            warnings.catch_warnings(action="ignore", category=DataWarning),  # The script has them.
+        ):
             analysis.run(claim.rows(backend, words))
     except _Asked as asked:
         replayed: Replayed = asked.args[0]
