@@ -225,11 +225,14 @@ def test_two_hospitals_train_together_from_the_manual(tmp_path, prefixes):
         assert accuracy(zoo.mlp(2, 3), "risk.pt") > 0.9
 
         predicting = start("analyst", "python predict.py")
-        finish(start("analyst", COMMANDS["federate"]))
+        assert "epsilon 2 for the whole run" in finish(start("analyst", COMMANDS["federate"]))
         assert finish(predicting) == "ill\n"
         exec(FILES["analyst/nets.py"], nets := {})
         # No seed fixes the noise. In a simulation this is 0.96, with a deviation of 0.008.
         assert accuracy(nets["risk"](3, 2), "federated.pt") > 0.88
+        flags = "--model nets.py:risk --load federated.pt --dataset ../north/patients.csv"
+        scored = finish(start("analyst", f"hushtorch infer {flags} --virtual"))
+        assert float(re.search(r"Accuracy +([\d.]+)%", scored)[1]) > 85
         assert re.search(r"epsilon (1|1\.0\d*) left of 3", finish(start("north", COMMANDS["log"])))
 
         for process in [*workers, relay]:

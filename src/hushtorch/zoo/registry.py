@@ -29,7 +29,10 @@ class ModelSpec:
     flattens: bool = False
     """Whether each input must be flattened for it."""
     arguments: tuple[str, ...] = ("classes", "features", "size")
-    """What `build` tells the factory, if the factory has a parameter of that name."""
+    """What `build` tells the factory, if the factory has a parameter of that name.
+
+    It also gives `features` to any factory that has no default for it.
+    """
 
     @property
     def reads_text(self) -> bool:
@@ -47,7 +50,10 @@ class ModelSpec:
         """A new model for inputs of `shape`. With no `classes`, the factory's default stands."""
         known = {"classes": classes, "features": math.prod(shape), "size": shape and shape[-1]}
         takes = inspect.signature(self.factory).parameters
-        model = self.factory(**{a: known[a] for a in self.arguments if a in takes and known[a]})
+        wanted = [name for name in self.arguments if name in takes]
+        if shape and "features" in takes and takes["features"].default is inspect.Parameter.empty:
+            wanted.append("features")
+        model = self.factory(**{name: known[name] for name in wanted if known[name]})
         if not isinstance(model, nn.Module):
             raise UsageError(f"{self.name} returned a {type(model).__name__}, not an nn.Module")
         return model

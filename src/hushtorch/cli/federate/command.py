@@ -82,7 +82,7 @@ def _simulate(options: Namespace, settings: dict[str, Any]) -> tuple[fl.Result, 
         print_line("Label", clients.encoding.label + LABEL_HINT * (not options.label))
     print_model(name, model)
     print_line("Training", plan_text(options, settings, len(clients)))
-    with round_progress(settings["rounds"]) as on_round, reporting("the run failed"):
+    with round_progress(settings) as on_round, reporting("the run failed"):
         result = fl.simulate(model.to(device), clients, **settings, on_round=on_round)
     result.classes, result.columns = clients.class_names, clients.columns
     return result, clients

@@ -1,12 +1,15 @@
 """What a run prints: results on standard output, and its progress on standard error."""
 
 import contextlib
+import functools
 import io
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
+from hushtorch.accounting import Privacy
 from hushtorch.cli.printing import print_line, warnings_as_lines
 from hushtorch.federated.history import Record, Scores
 from hushtorch.wording import counted
@@ -23,15 +26,19 @@ def console_output(is_first_process: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def round_progress(rounds: int, names_absent: bool = False) -> Iterator[Callable[[Record], None]]:
+def round_progress(
+    settings: Mapping[str, Any], names_absent: bool = False
+) -> Iterator[Callable[[Record], None]]:
     """Shows a progress bar, and yields the function to call after each round."""
     from tqdm import tqdm
 
+    rounds, is_by_row = settings["rounds"], isinstance(settings.get("privacy"), Privacy)
+    describe = functools.partial(_status, names_absent=names_absent, is_by_row=is_by_row)
     with tqdm(desc="Rounds", total=rounds, unit="round", leave=False, disable=None) as bar:
 
         def on_round(record: Record) -> None:
             if record.round:
-                bar.set_postfix_str(_status(record, names_absent), refresh=False)
+                bar.set_postfix_str(describe(record), refresh=False)
                 bar.update()
             is_short = names_absent and (record.stragglers or record.dropouts)
             if (
@@ -42,7 +49,7 @@ def round_progress(rounds: int, names_absent: bool = False) -> Iterator[Callable
                 or record.round == rounds
             ):
                 title = f"Round {record.round}"
-                status = _status(record, names_absent) if record.round else "the first weights"
+                status = describe(record) if record.round else "the first weights"
                 lines = [f"{title:<12}{status}"]
                 for name, scores in record.scores.items():
                     lines += _describe(name, scores)
@@ -51,7 +58,7 @@ def round_progress(rounds: int, names_absent: bool = False) -> Iterator[Callable
                 sys.stdout.flush()
             elif bar.disable and record.round and not record.round % max(rounds // 100, 1):
                 # A log has no bar, and gets about a hundred lines at most in its place.
-                status = _status(record, names_absent)
+                status = describe(record)
                 print(f"Round {record.round}/{rounds}  {status}", file=sys.stderr, flush=True)
 
         yield on_round
@@ -72,7 +79,7 @@ def print_traffic(history: Sequence[Record]) -> None:
     print_line("Traffic", f"the clients sent {sent:,} bytes, and received {received:,}")
 
 
-def _status(record: Record, names_absent: bool) -> str:
+def _status(record: Record, names_absent: bool, is_by_row: bool) -> str:
     parts = []
     if record.loss is not None:
         parts.append(f"training loss {record.loss:.4f}")
@@ -83,7 +90,7 @@ def _status(record: Record, names_absent: bool) -> str:
     if record.rejected:
         parts.append(f"{len(record.rejected):,} left out for NaN or overflow")
     if record.epsilon is not None:
-        parts.append(f"epsilon {record.epsilon:.3g}")
+        parts.append(f"epsilon {record.epsilon:.3g}" + " for the whole run" * is_by_row)
     if record.clip is not None:
         parts.append(f"next clip {record.clip:.3g}")
     if record.staleness:

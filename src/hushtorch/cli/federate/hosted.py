@@ -64,7 +64,7 @@ def train_hosted(
         if secure := settings.get("secure"):
             plan += f", summed in secret by {' and '.join(map(str, secure.aggregators))}"
         print_line("Training", plan)
-        progress = round_progress(settings["rounds"], names_absent=True)
+        progress = round_progress(settings, names_absent=True)
         with progress as on_round, reporting("the run failed"):
             try:
                 result = fl.train(model, cluster, **settings, on_round=on_round)
