@@ -20,6 +20,11 @@ OwnLoss: TypeAlias = Callable[[Tensor], float | None]
 """The model's loss on one batch with these labels. None if it takes no labels, or gives no loss."""
 
 
+def logits_of(output: Any) -> Any:
+    """A Hugging Face model's logits. Any other output stays as it is."""
+    return getattr(output, "logits", output)
+
+
 def shifts(
     own_loss: OwnLoss, outputs: Tensor, dtype: torch.dtype, least: float = 1e-3
 ) -> bool | None:

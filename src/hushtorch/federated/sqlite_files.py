@@ -6,6 +6,7 @@ A tensor's bytes are not in that sum, but their own CRC-32 is, and is checked wh
 """
 
 import contextlib
+import os
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hushtorch.outputs import open_private
 from hushtorch.runtime.aten.specs import DTYPE_NAMES, DTYPES
 from hushtorch.runtime.weak import WeakSet
 
@@ -49,6 +51,12 @@ def transaction(path: Path, begin: str = "BEGIN", timeout: float = 5) -> Iterato
         database.execute(begin)
         yield database
         database.execute("COMMIT")
+
+
+def ledger_transaction(path: Path, timeout: float) -> contextlib.AbstractContextManager[Connection]:
+    """On a file that only this user may read. Each session is a process, so it locks throughout."""
+    os.close(open_private(path, os.O_CREAT | os.O_RDWR))
+    return transaction(path, "BEGIN IMMEDIATE", timeout)
 
 
 def to_pieces(tensor: Tensor) -> Iterator[tuple[int, str, str, int, memoryview]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ from pathlib import Path
 from hushtorch.accounting import GaussianMechanism, epsilon_of
 from hushtorch.errors import PrivacyError, WorkerError
 from hushtorch.federated import sqlite_files
-from hushtorch.outputs import open_private
 from hushtorch.policy.datasets import PrivacyBudget
 
 log = logging.getLogger("hushtorch")
@@ -60,8 +58,7 @@ class BudgetLedger:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
-            os.close(open_private(self.path, os.O_CREAT | os.O_RDWR))
-            with sqlite_files.transaction(self.path, "BEGIN IMMEDIATE", _LOCK_SECONDS) as database:
+            with sqlite_files.ledger_transaction(self.path, _LOCK_SECONDS) as database:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 if version not in (0, sqlite_files.FORMAT_VERSION):
                     raise sqlite3.DataError("it is from a later hushtorch")

@@ -1,14 +1,13 @@
 """Tries the model on the data, and converts the sets to suit it and its loss."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from hushtorch.errors import DataWarning, HushError, UsageError
+from hushtorch.errors import HushError, UsageError, warn_of_data
 from hushtorch.torch_internals import BatchNormBase
 from hushtorch.training import scaling
 from hushtorch.training.checks import DataChecks
@@ -68,11 +67,9 @@ def warn_of_last_sigmoid(model: nn.Module, train: BatchSource, loss: object) -> 
     while last and last.name().startswith(_RESHAPES):
         last = last.next_functions[0][0]
     if last and last.name().startswith("Sigmoid"):
-        warnings.warn(
+        warn_of_data(
             "the model ends in a sigmoid, and its output is read as a logit, so every row counts "
-            "as class 1. Leave the sigmoid out, or pass loss=nn.BCELoss().",
-            DataWarning,
-            stacklevel=3,
+            "as class 1. Leave the sigmoid out, or pass loss=nn.BCELoss()."
         )
 
 

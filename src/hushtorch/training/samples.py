@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hushtorch.data import Examples
+from hushtorch.data.token_labels import logits_of
 from hushtorch.errors import DataError, UsageError
 from hushtorch.tensors.encoded import EncodedTensor
 
@@ -114,7 +115,7 @@ class BatchSource:
 def call(model: nn.Module, inputs: ModelInputs) -> Any:
     """A dict goes to the model as keywords. Gives the output's `logits`, if it has them."""
     outputs = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
-    return getattr(outputs, "logits", outputs)
+    return logits_of(outputs)
 
 
 def outputs_of(model: nn.Module, inputs: ModelInputs) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hushtorch.data.token_labels import logits_of
 from hushtorch.errors import UsageError
 from hushtorch.federated.client_data import Inputs
 from hushtorch.federated.model_copies import copy_of, load_tensors, view_of
@@ -100,7 +101,7 @@ class FlatModel:
         output = self.run(parameters, buffers, x)
         if not self.takes_logits:
             return output
-        logits = getattr(output, "logits", output)
+        logits = logits_of(output)
         is_narrow = isinstance(logits, Tensor) and logits.dtype in (torch.bfloat16, torch.float16)
         return logits.to(self._like.dtype) if is_narrow else logits
 

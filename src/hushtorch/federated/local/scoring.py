@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hushtorch.data.token_labels import IGNORED
+from hushtorch.data.token_labels import IGNORED, logits_of
 from hushtorch.errors import UsageError
 from hushtorch.federated import named_metrics
 from hushtorch.federated.aggregation.accumulators import widened
@@ -109,11 +109,6 @@ def _packs(pieces: Iterable[_Piece], most: int) -> Iterator[list[_Piece]]:
         rows += len(piece[2])
     if pack:
         yield pack
-
-
-def logits_of(output: Any) -> Any:
-    """Even if the loss takes the whole output, metrics and the default accuracy take these."""
-    return getattr(output, "logits", output)
 
 
 def _widened(outputs: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn, optim
 from torch.nn import functional
 
 from hushtorch.data.token_labels import IGNORED, with_decoder_inputs
-from hushtorch.errors import DataError, DataWarning, HushError, UsageError
+from hushtorch.errors import DataError, HushError, UsageError, warn_of_data
 from hushtorch.federated.client_data import (
     Inputs,
     LazySamples,
@@ -225,11 +225,9 @@ class Trainer:
         if not values:
             raise errors[True]
         if len(values) == 2 and not math.isclose(*values.values(), rel_tol=1e-3):
-            warnings.warn(
+            warn_of_data(
                 "the loss takes both the model's output and its logits, with other results. It "
-                "gets the logits, in which [0] is the first sample.",
-                DataWarning,
-                stacklevel=5,
+                "gets the logits, in which [0] is the first sample."
             )
         self.model.takes_logits = next(iter(values))
         return self.forward(self.x)

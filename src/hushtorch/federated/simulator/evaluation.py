@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushtorch.data.token_labels import logits_of
 from hushtorch.errors import UsageError
 from hushtorch.federated import named_metrics
 from hushtorch.federated.aggregation.accumulators import RoundSkipped
@@ -45,9 +46,7 @@ class SetScorer:
         self._trainer, self._population, self._processes = trainer, population, processes
         self._settings, self._accuracy, self._metrics = settings, accuracy, metrics
         self._most_clients = most_clients
-        if metrics and not isinstance(
-            output := scoring.logits_of(trainer.forward(trainer.x)), Tensor
-        ):
+        if metrics and not isinstance(output := logits_of(trainer.forward(trainer.x)), Tensor):
             raise UsageError(
                 f"metrics need a model that gives one tensor, and this gives a "
                 f"{type(output).__name__}. Use evaluate= in their place."

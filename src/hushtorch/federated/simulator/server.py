@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from hushtorch.errors import DataWarning, UsageError
+from hushtorch.errors import DataWarning, UsageError, warn_of_data
 from hushtorch.federated.clock import AsyncSchedule, ClientTimes, Clock
 from hushtorch.federated.history import ClientId, Scores
 from hushtorch.federated.local.batches import Batching
@@ -87,8 +87,7 @@ class SimulatedServer(ServerState):
         self.has_clock, self.schedule = bool(clock), None
         if self.times and settings.fedbuff:
             if (buffer := settings.fedbuff.buffer) > (count := len(population.ids)):
-                message = f"a buffer of {buffer} waits for all {count} clients: make it smaller"
-                warnings.warn(message, DataWarning, stacklevel=3)
+                warn_of_data(f"a buffer of {buffer} waits for all {count} clients: make it smaller")
             sizes = population.per_round, settings.concurrency
             self.schedule = AsyncSchedule(self.times, *sizes, settings.seed)
 

@@ -9,7 +9,6 @@ states  what an algorithm keeps at this owner between rounds. `lineage` is the r
 """
 
 import contextlib
-import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +19,6 @@ from torch import Tensor
 from hushtorch.errors import WorkerError
 from hushtorch.federated import sqlite_files
 from hushtorch.federated.sqlite_files import FORMAT_VERSION, PIECE_COLUMNS, from_pieces, to_pieces
-from hushtorch.outputs import open_private
 
 PRIVATE_STATE = "\nprivate"
 """It follows the name of a data set, for the state of its runs under DP-SGD."""
@@ -78,10 +76,8 @@ class LedgerFile:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """Each session is a process of its own, so the file stays locked throughout."""
         try:
-            os.close(open_private(self._path, os.O_CREAT | os.O_RDWR))
-            with sqlite_files.transaction(self._path, "BEGIN IMMEDIATE", timeout=30) as database:
+            with sqlite_files.ledger_transaction(self._path, timeout=30) as database:
                 self._prepare(database)
                 yield database
         except (*sqlite_files.ERRORS, OSError) as error:
